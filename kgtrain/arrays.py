@@ -1,0 +1,33 @@
+"""Names for the array types that the package passes around."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+# (n, 3): head, relation, tail. Half the size of Ids, since a graph's edges rival its tables.
+Triples = NDArray[np.int32]
+
+# The end of a triple that is asked for: its *answer*. The other end is its *anchor*.
+Side = Literal["tail", "head"]
+SIDES: tuple[Side, Side] = ("tail", "head")
+ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
+ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
+
+
+class Rows(NamedTuple):
+    """Some rows of a table, in place: row i is `table[ids[i]]`."""
+
+    table: Floats
+    ids: Ids
+
+    def part(self, positions: slice | Ids) -> "Rows":
+        return Rows(self.table, self.ids[positions])
+
+
+def runs(values: Ids) -> Ids:
+    """The bounds of each run of equal values: run k is `values[bounds[k] : bounds[k + 1]]`."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return np.concatenate([[0], changes, [len(values)]])

@@ -1,0 +1,1 @@
+"""From files, downloads and generators to a `Graph`."""

@@ -1,0 +1,203 @@
+"""Delimited files of triples, to ids."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.arrays import Floats, Triples
+from kgtrain.data.graph import Graph, Names
+from kgtrain.data.lines import Lines, read_lines
+from kgtrain.errors import KgtrainError, log
+
+_COLUMN_NAMES = {
+    "h": "h s head subject subj source src from start",
+    "r": "r p relation rel predicate pred property edge metaedge relationship type",
+    "t": "t o tail object obj target dst destination to end",
+}
+_ROLES = {name: role for role, names in _COLUMN_NAMES.items() for name in names.split()}
+_NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+
+
+class Weights(Enum):
+    """What becomes of a fourth column."""
+
+    REFUSED = auto()
+    IGNORED = auto()
+    READ = auto()  # from the training file, which alone must have it
+
+
+@dataclass(frozen=True)
+class Layout:
+    order: str = "hrt"
+    delimiter: str = "\t"
+    weights: Weights = Weights.REFUSED
+    # DGL-KE's reading: a line is trimmed but not its fields, surplus columns are passed over,
+    # and there is no header.
+    literal: bool = False
+
+
+class Vocabulary(Protocol):
+    def encode(self, fields: pa.Array) -> np.ndarray:
+        """An id for each field; -1 if it has none."""
+
+    def names(self) -> Names: ...
+
+    refusal: str  # what a field with no id is
+
+
+class GrowingVocabulary:
+    """Numbers names as they first appear."""
+
+    refusal = ""
+
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self._ids = {name: number for number, name in enumerate(names)}
+
+    def encode(self, fields: pa.Array) -> np.ndarray:
+        coded = fields.dictionary_encode()
+        ids = np.array([self._id(name) for name in coded.dictionary.to_pylist()], np.int32)
+        return np.asarray(ids[coded.indices.to_numpy()])
+
+    def _id(self, name: str) -> int:
+        return self._ids.setdefault(name, len(self._ids))
+
+    def names(self) -> Names:
+        return pa.array(list(self._ids), pa.large_string())
+
+
+class ListedVocabulary(GrowingVocabulary):
+    """The names of a mapping file, and no others."""
+
+    def __init__(self, names: Names, source: Path) -> None:
+        super().__init__(names.to_pylist())
+        self.refusal = f"a name that is not in {source}"
+
+    def _id(self, name: str) -> int:
+        return self._ids.get(name, -1)
+
+
+class NumberedVocabulary:
+    """For files that hold the ids themselves."""
+
+    def __init__(self, names: Names, source: Path) -> None:
+        self._names = names
+        self.refusal = f"expected an id from 0 to {len(names) - 1}, as {source} counts them"
+
+    def encode(self, fields: pa.Array) -> np.ndarray:
+        fields = pc.utf8_trim_whitespace(fields)
+        is_id = pc.match_substring_regex(fields, r"^[0-9]{1,18}$")
+        ids = pc.if_else(is_id, fields, "-1").cast(pa.int64()).to_numpy()
+        return np.where(ids < len(self._names), ids, -1).astype(np.int32)
+
+    def names(self) -> Names:
+        return self._names
+
+
+def read_graph(
+    files: Mapping[str, Path],
+    layout: Layout,
+    vocabularies: tuple[Vocabulary, Vocabulary] | None = None,
+) -> Graph:
+    """Read a file for each split, in order, with (entity, relation) vocabularies."""
+    entities, relations = vocabularies or (GrowingVocabulary(), GrowingVocabulary())
+    splits, weights = {}, None
+    for split, path in files.items():
+        weighted = layout.weights is Weights.READ and split == "train"
+        blocks, weight_blocks = [np.empty((0, 3), np.int32)], []
+        for lines, columns in _read_columns(path, layout, 3 + weighted):
+            blocks.append(_encode(lines, columns, entities, relations))
+            if weighted:
+                weight_blocks.append(_weights(lines, columns[3]))
+        splits[split] = np.concatenate(blocks)
+        if split == "train" and not len(splits[split]):
+            raise KgtrainError(f"{path} holds no triples")
+        if weighted:
+            weights = np.concatenate(weight_blocks)
+    return Graph(entities.names(), relations.names(), splits, weights)
+
+
+def _read_columns(path: Path, layout: Layout, width: int) -> Iterator[tuple[Lines, list[pa.Array]]]:
+    """Blocks of (head, relation, tail[, weight]) columns."""
+    order, is_first = layout.order, True
+    for lines in read_lines(path):
+        trim = pc.utf8_trim_whitespace if layout.literal else pc.utf8_rtrim_whitespace
+        fields = pc.split_pattern(trim(lines.text), layout.delimiter)
+        _check_widths(lines, pc.list_value_length(fields).to_numpy(), layout, width)
+        columns = [pc.list_element(fields, column) for column in range(width)]
+        if not layout.literal:
+            columns = [pc.utf8_trim_whitespace(column) for column in columns]
+        for column in columns:
+            lines.refuse(pc.equal(column, ""), "an empty field")
+        header = _header_order([column[0].as_py() for column in columns[:3]]) if is_first else None
+        is_first = False
+        if header and layout.literal:
+            log.warning(
+                f"{path}: the first line looks like a header, but DGL-KE's formats have none"
+            )
+        elif header:
+            log.info(f"{path}: line {lines.numbers[0]} is a header, not a triple.")
+            order, columns = header, [column[1:] for column in columns]
+            lines = Lines(path, lines.text[1:], lines.numbers[1:])
+        yield lines, [columns[order.index(role)] for role in "hrt"] + columns[3:]
+
+
+def _check_widths(lines: Lines, widths: np.ndarray, layout: Layout, width: int) -> None:
+    too_many = not layout.literal and widths > (3 if layout.weights is Weights.REFUSED else 4)
+    bad = np.flatnonzero((widths < width) | too_many)
+    if not len(bad):
+        return
+    index, found = int(bad[0]), widths[bad[0]]
+    separator = "tabs" if layout.delimiter == "\t" else repr(layout.delimiter)
+    problem = f"expected {width} fields separated by {separator}, found {found}"
+    if found == 1:
+        text = lines.text[index].as_py()
+        marks = [mark for mark in ",;|\t " if text.count(mark) >= 2]
+        fix = "set --delimiter" if layout.literal else "save the file as tab-separated text"
+        problem += f" (if {marks[0]!r} separates them, {fix})" if marks else ""
+    elif found == 4:
+        problem += " (if the fourth is a weight, train with --has_edge_importance)"
+    elif found == 3:
+        problem += " (--has_edge_importance needs a weight in the fourth)"
+    raise lines.error(index, problem)
+
+
+def _header_order(fields: list[str]) -> str | None:
+    """The order of columns that these fields name, if they are a header."""
+    words = (
+        re.sub(r"[ _](id|name|entity|type)$", "", field.lower().strip(' "')) for field in fields
+    )
+    order = "".join(_ROLES.get(word, "?") for word in words)
+    return order if sorted(order) == sorted("hrt") else None
+
+
+def _encode(
+    lines: Lines, columns: list[pa.Array], entities: Vocabulary, relations: Vocabulary
+) -> Triples:
+    count = len(lines)
+    # Head, tail, head, tail: the order in which DGL-KE numbers entities.
+    ends = pa.concat_arrays([columns[0], columns[2]]).take(
+        np.arange(2 * count).reshape(2, -1).T.ravel()
+    )
+    triples = np.empty((count, 3), np.int32)
+    triples[:, ::2], triples[:, 1] = (
+        entities.encode(ends).reshape(-1, 2),
+        relations.encode(columns[1]),
+    )
+    lines.refuse((triples[:, ::2] < 0).any(axis=1), entities.refusal)
+    lines.refuse(triples[:, 1] < 0, relations.refusal)
+    return triples
+
+
+def _weights(lines: Lines, fields: pa.Array) -> Floats:
+    fields = pc.utf8_trim_whitespace(fields)
+    weights = pc.if_else(pc.match_substring_regex(fields, _NUMBER), fields, "0").cast(pa.float32())
+    values: Floats = weights.to_numpy()
+    lines.refuse(~(np.isfinite(values) & (values > 0)), "the weight must be a number above 0")
+    return values
