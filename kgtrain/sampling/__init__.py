@@ -1,0 +1,1 @@
+"""Edge partitions, and the samplers that draw batches from them."""
