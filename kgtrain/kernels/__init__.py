@@ -1,0 +1,1 @@
+"""Fused CPU versions of the mathematics in `kgtrain.scoring`."""

@@ -1,0 +1,137 @@
+"""Reading rows from tables, merging their gradients, and writing the update back."""
+
+import numpy as np
+
+from kgtrain.kernels.cpu import LANES
+from kgtrain.kernels.jit import (
+    Index,
+    Mask,
+    Matrix,
+    OutIndex,
+    OutMask,
+    OutMatrix,
+    OutVector,
+    Vector,
+    inline,
+    kernel,
+)
+from kgtrain.kernels.tile_math import fma, times_sign
+from kgtrain.kernels.tiles import Tile, load, prefetch, store, sum_lanes, zero
+
+_GOLDEN = 2654435761  # spreads consecutive ids over a hash table
+
+
+@inline
+def upcoming(ids: Index, i: int) -> int:
+    """The row to prefetch while working on `ids[i]`. The CPU cannot foresee a random one."""
+    return int(ids[min(i + 2, len(ids) - 1)])
+
+
+@kernel
+def gather(table: Matrix, ids: Index, out: OutMatrix) -> None:
+    for i in range(len(ids)):
+        row, later = table[ids[i]], table[upcoming(ids, i)]
+        for k in range(0, len(row), LANES):
+            prefetch(later, k)
+            store(out[i], k, load(row, k))
+
+
+@kernel
+def claim_slots(
+    ids: Index,
+    buckets: OutIndex,
+    distinct: OutIndex,
+    count: OutIndex,
+    slots: OutIndex,
+    first: OutMask,
+) -> None:
+    """Find each id's place in `distinct[: count[0]]`, appending new ones.
+
+    `buckets` is an open hash table of places, -1 where empty, whose length is a power of two. It
+    grows with the batch, where a direct index would grow with the table.
+    """
+    for i in range(len(ids)):
+        bucket = (ids[i] * _GOLDEN >> 7) & (len(buckets) - 1)
+        while buckets[bucket] >= 0 and distinct[buckets[bucket]] != ids[i]:
+            bucket = (bucket + 1) & (len(buckets) - 1)
+        first[i] = buckets[bucket] < 0
+        if first[i]:
+            buckets[bucket], distinct[count[0]] = count[0], ids[i]
+            count[0] += 1
+        slots[i] = buckets[bucket]
+
+
+@inline
+def penalty_slope(x: Tile, norm: int) -> Tile:
+    """sign(x) |x| ** (norm - 1). Times x, it is the penalty |x| ** norm."""
+    if norm == 3:
+        return x * abs(x)
+    slope = times_sign(1.0, x)
+    for _ in range(norm - 1):
+        slope *= abs(x)
+    return slope
+
+
+@kernel
+def merge(
+    gradients: Matrix,
+    table: Matrix,
+    ids: Index,
+    coefficient: float,
+    norm: int,
+    once: bool,
+    slots: Index,
+    first: Mask,
+    sums: OutMatrix,
+    squares: OutVector,
+) -> float:
+    """Add each occurrence's gradient, with its penalty's, into its slot. Returns the penalty.
+
+    `squares` sums mean(g ** 2) over occurrences. With `once`, only the first is penalised.
+    """
+    width, penalty = gradients.shape[1], zero()
+    for i in range(len(ids)):
+        gradient, row, total = gradients[i], table[ids[i]], sums[slots[i]]
+        penalised = coefficient > 0 and (first[i] or not once)
+        square = zero()
+        for k in range(0, width, LANES):
+            g = load(gradient, k)
+            if penalised:
+                x = load(row, k)
+                slope = penalty_slope(x, norm)
+                penalty = fma(slope, x, penalty)
+                g = fma(slope, coefficient * norm, g)
+            square = fma(g, g, square)
+            store(total, k, g if first[i] else g + load(total, k))
+        squares[slots[i]] = sum_lanes(square) / width + (0 if first[i] else squares[slots[i]])
+    return coefficient * sum_lanes(penalty)
+
+
+@kernel
+def adagrad(
+    table: OutMatrix,
+    state: OutVector,
+    ids: Index,
+    sums: Matrix,
+    squares: Vector,
+    once: bool,
+    lr: float,
+) -> None:
+    """Row-wise Adagrad. With `once`, a row's summed gradient counts as its only occurrence."""
+    width = table.shape[1]
+    for i in range(len(ids)):
+        row, gradient, later = table[ids[i]], sums[i], table[upcoming(ids, i)]
+        mean_square = squares[i]
+        if once:
+            square = zero()
+            for k in range(0, width, LANES):
+                square = fma(load(gradient, k), load(gradient, k), square)
+            mean_square = sum_lanes(square) / np.float32(width)
+        # The rate comes from this worker's own sum, not from a second read of the shared one: a
+        # racing write may lose an increment, but can never leave a step unbounded.
+        accumulated = state[ids[i]] + mean_square
+        state[ids[i]] = accumulated
+        rate = -lr / (np.sqrt(accumulated) + np.float32(1e-10))
+        for k in range(0, width, LANES):
+            prefetch(later, k)
+            store(row, k, fma(load(gradient, k), rate, load(row, k)))

@@ -1,0 +1,1 @@
+"""Scores, losses and penalties in plain PyTorch: the definitions that fused kernels must equal."""

@@ -1,0 +1,33 @@
+"""Losses and the penalty on rows."""
+
+import torch
+from torch import Tensor
+
+from kgtrain.settings import LossSettings
+
+
+def triple_losses(
+    settings: LossSettings, positive: Tensor, negative: Tensor, counted: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each triple's positive and negative loss, (n,) each. Its loss is the mean of the two.
+
+    positive: (n,) scores. negative: (n, m) scores, of which `counted` (n, m) marks the real ones.
+    A pairwise loss has no such parts, so it is returned as both.
+    """
+
+    def shortfall(margins: Tensor) -> Tensor:
+        if settings.hinge:
+            return torch.relu(settings.margin - margins)
+        return torch.nn.functional.softplus(-margins)
+
+    temperature = settings.adversarial_temperature if settings.neg_adversarial_sampling else 0.0
+    shares = (temperature * negative.detach()).masked_fill(~counted, -torch.inf).softmax(-1)
+    if settings.pairwise:
+        loss = (shares * shortfall(positive.unsqueeze(-1) - negative)).sum(-1)
+        return loss, loss
+    return shortfall(positive), (shares * shortfall(-negative)).sum(-1)
+
+
+def penalty(settings: LossSettings, rows: Tensor) -> Tensor:
+    coefficient = settings.regularization_coef if settings.penalised else 0.0
+    return coefficient * rows.abs().pow(max(settings.regularization_norm, 1)).sum()

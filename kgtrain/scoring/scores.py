@@ -1,0 +1,64 @@
+"""Query operators and comparators. Rows are the last dimension, and the others broadcast."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kgtrain.arrays import Side
+from kgtrain.scoring.spec import ScoreSpec
+
+_TINY = 1e-30  # keeps the gradient of a root finite at zero
+
+
+def project(entities: Tensor, projections: Tensor) -> Tensor:
+    """(..., n, De) entities through (..., De * Dr) row-major matrices, to (..., n, Dr)."""
+    return entities @ projections.unflatten(-1, (entities.shape[-1], -1))
+
+
+def _times(anchors: Tensor, real: Tensor, imaginary: Tensor, side: Side) -> Tensor:
+    """The complex product with the relation, which is conjugated to ask for a head."""
+    a, b = anchors.chunk(2, -1)
+    imaginary = imaginary if side == "tail" else -imaginary
+    return torch.cat([a * real - b * imaginary, a * imaginary + b * real], -1)
+
+
+def query(spec: ScoreSpec, anchors: Tensor, relations: Tensor, side: Side) -> Tensor:
+    """The vector with which candidates for `side` are compared."""
+    match spec.operator:
+        case "translate":
+            return anchors + relations if side == "tail" else anchors - relations
+        case "scale":
+            return anchors * relations
+        case "complex":
+            real, imaginary = relations.chunk(2, -1)
+            return _times(anchors, real, imaginary, side)
+        case "rotate":
+            angles = relations * (math.pi / spec.init_range)
+            return _times(anchors, angles.cos(), angles.sin(), side)
+        case "simple":
+            as_head, as_tail = anchors.chunk(2, -1)
+            forward, inverse = relations.chunk(2, -1)
+            first, second = (inverse, forward) if side == "tail" else (forward, inverse)
+            return torch.cat([as_tail * first, as_head * second], -1) / 2
+        case "bilinear":
+            matrices = relations.unflatten(-1, (spec.entity_dim, spec.entity_dim))
+            return (anchors.unsqueeze(-2) @ (matrices if side == "tail" else matrices.mT))[
+                ..., 0, :
+            ]
+
+
+def compare(spec: ScoreSpec, queries: Tensor, candidates: Tensor) -> Tensor:
+    """The scores (..., m, n) of queries (..., m, d) against candidates (..., n, d)."""
+    if spec.comparator == "dot":
+        scores = queries @ candidates.mT
+    else:
+        gaps = queries.unsqueeze(-2) - candidates.unsqueeze(-3)
+        if spec.comparator == "l1":
+            scores = -gaps.abs().sum(-1)
+        elif spec.comparator == "l2":
+            scores = -gaps.square().sum(-1).clamp_min(_TINY).sqrt()
+        else:
+            real, imaginary = gaps.chunk(2, -1)
+            scores = -(real.square() + imaginary.square() + _TINY).sqrt().sum(-1)
+    return (spec.offset + scores).clamp(-spec.limit, spec.limit)

@@ -1,0 +1,76 @@
+"""What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from kgtrain.settings import ModelSettings
+
+Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear"]
+Comparator = Literal["dot", "l1", "l2", "modulus"]
+
+ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
+
+_PARTS: dict[str, tuple[Operator, Comparator]] = {
+    "TransE_l1": ("translate", "l1"),
+    "TransE_l2": ("translate", "l2"),
+    "TransR": ("translate", "l1"),
+    "RESCAL": ("bilinear", "dot"),
+    "DistMult": ("scale", "dot"),
+    "ComplEx": ("complex", "dot"),
+    "RotatE": ("rotate", "modulus"),
+    "SimplE": ("simple", "dot"),
+}
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    rows: int
+    width: int
+    init_range: float  # values start uniform within plus and minus this
+
+
+@dataclass(frozen=True)
+class ScoreSpec:
+    """score = clamp(offset + comparator(operator(anchor, relation), candidate), ±limit).
+
+    A comparator that is a distance is negated, so higher is always better.
+    """
+
+    operator: Operator
+    comparator: Comparator
+    projected: bool  # entities first pass through their relation's projection matrix
+    entity_dim: int
+    relation_dim: int
+    init_range: float  # also the stored value that stands for half a turn in a rotation
+    offset: float
+    limit: float
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> Self:
+        operator, comparator = _PARTS[model.canonical_name]
+        return cls(
+            operator,
+            comparator,
+            projected=model.model_name == "TransR",
+            entity_dim=model.entity_dim,
+            relation_dim=model.relation_dim,
+            init_range=model.init_range,
+            offset=0.0 if comparator == "dot" else float(model.gamma),
+            limit=20.0 if model.model_name == "SimplE" else math.inf,
+        )
+
+    @property
+    def query_dim(self) -> int:
+        return self.relation_dim if self.projected else self.entity_dim
+
+    def tables(self, entities: int, relations: int) -> dict[str, TableSpec]:
+        matrix = self.entity_dim * self.relation_dim
+        relation_width = matrix if self.operator == "bilinear" else self.relation_dim
+        tables = {
+            ENTITIES: TableSpec(entities, self.entity_dim, self.init_range),
+            RELATIONS: TableSpec(relations, relation_width, self.init_range),
+        }
+        if self.projected:
+            tables[PROJECTIONS] = TableSpec(relations, matrix, 1.0)
+        return tables
