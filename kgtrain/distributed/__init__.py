@@ -1,0 +1,1 @@
+"""How workers agree and what they share. Every collective call is made here."""

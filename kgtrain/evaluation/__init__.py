@@ -1,0 +1,1 @@
+"""Link-prediction metrics: which triples are ranked, against which candidates."""

@@ -1,0 +1,150 @@
+"""Ranks a split in blocks, which are dealt out to the workers and their threads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, runs
+from kgtrain.distributed.group import Group
+from kgtrain.errors import KgtrainError
+from kgtrain.evaluation.known import KnownAnswers, query_keys, split_keys
+from kgtrain.kernels.counting import all_finite
+from kgtrain.kernels.threads import Threads
+from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.search.ranks import rank_answers
+from kgtrain.search.scorer import FusedScorer, Scorer
+from kgtrain.seeds import Stream, generator
+from kgtrain.settings import ComputeSettings, EvalSettings
+
+# A block of scores is at most 4 MB, whatever the size of the graph.
+TRIPLES_PER_BLOCK = 1024
+CANDIDATES_PER_BLOCK = 1024
+
+Metrics = dict[str, float]
+
+
+def metrics_of(ranks: Ids) -> Metrics:
+    hits = {f"HITS@{k}": float(np.mean(ranks <= k)) for k in (1, 3, 10)}
+    return {"MRR": float(np.mean(1 / ranks)), "MR": float(np.mean(ranks)), **hits}
+
+
+def require_finite(tables: Mapping[str, Floats]) -> None:
+    for name, table in tables.items():
+        if not all_finite(table):
+            raise KgtrainError(f"the model's {name} hold values that are not finite")
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Triples that meet the same candidates."""
+
+    side: Side
+    number: int
+    positions: Ids
+
+
+class Evaluator:
+    """Every worker of the group makes one, and calls it at the same point."""
+
+    def __init__(
+        self,
+        spec: ScoreSpec,
+        tables: Mapping[str, Floats],
+        triples: Triples,
+        known: Sequence[Triples],
+        settings: EvalSettings,
+        compute: ComputeSettings,
+        group: Group,
+    ) -> None:
+        self._spec, self._tables, self._settings = spec, tables, settings
+        self._compute, self._group = compute, group
+        self._entities = len(tables[ENTITIES])
+        self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
+        count = max(1, int(len(triples) * settings.eval_percent))
+        if count < len(triples):
+            random = generator(compute.seed, Stream.EVAL_TRIPLES)
+            triples = triples[np.sort(random.choice(len(triples), count, replace=False))]
+        self._triples = triples
+        self._keys = {side: query_keys(triples, side) for side in SIDES}
+
+        self._blocks: list[_Block] = []
+        self._known: dict[Side, KnownAnswers] = {}
+        for side in SIDES:
+            mine = self._cut(side)[group.rank :: group.size]
+            positions = np.concatenate([np.empty(0, np.int64), *(b.positions for b in mine)])
+            filters = known if settings.eval_filter else ()
+            self._known[side] = KnownAnswers(filters, side, self._keys[side][positions])
+            self._blocks += mine
+
+    def metrics(self) -> Metrics:
+        return metrics_of(self.ranks())
+
+    def ranks(self) -> Ids:
+        """(2, n): the rank of each triple's tail, then of its head, merged over the group."""
+        if self._group.rank == 0:
+            require_finite(self._tables)
+        ranks = np.zeros((len(SIDES), len(self._triples)), np.int64)
+        # PyTorch has threads of its own.
+        count = self._compute.num_thread if self._compute.fused else 1
+        shares = [self._blocks[thread::count] for thread in range(count)]
+        Threads(count).map(partial(self._rank, ranks), shares)
+        self._group.sum(ranks)
+        return ranks
+
+    def _cut(self, side: Side) -> list[_Block]:
+        if self._is_sampled:
+            order = np.arange(len(self._triples))
+            size = min(self._settings.batch_size_eval, self._settings.neg_sample_size_eval)
+        else:  # triples with one query come together, and it is scored once
+            order, size = np.argsort(self._keys[side], kind="stable"), TRIPLES_PER_BLOCK
+        starts = range(0, len(order), size)
+        return [_Block(side, start // size, order[start : start + size]) for start in starts]
+
+    def _rank(self, ranks: Ids, blocks: list[_Block]) -> None:
+        scorer = self._scorer()
+        for block in blocks:
+            side, sample = block.side, self._sample(block)
+            for positions in self._pieces(block):
+                keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
+                scorer.ask(side, *split_keys(keys))
+                answers = self._triples[positions, ANSWER_COLUMN[side]].astype(np.int64)
+                ranks[SIDES.index(side), positions] = rank_answers(
+                    scorer, queries, answers, self._known[side].of(keys), self._candidates(sample)
+                )
+
+    def _scorer(self) -> Scorer:
+        if self._compute.fused:
+            return FusedScorer(self._spec, self._tables)
+        from kgtrain.search.plain_scorer import PlainScorer
+
+        return PlainScorer(self._spec, self._tables)
+
+    def _pieces(self, block: _Block) -> Iterator[Ids]:
+        """The block in parts that a scorer can take at once."""
+        positions = block.positions[np.argsort(self._triples[block.positions, 1], kind="stable")]
+        relations = self._triples[positions, 1].astype(np.int64)
+        for first, last in pairwise(
+            runs(relations) if self._spec.projected else [0, len(positions)]
+        ):
+            for start in range(first, last, TRIPLES_PER_BLOCK):
+                yield positions[start : min(start + TRIPLES_PER_BLOCK, last)]
+
+    def _sample(self, block: _Block) -> Ids | None:
+        """The block's candidates, sorted, or None for all entities."""
+        if not self._is_sampled:
+            return None
+        key = SIDES.index(block.side), block.number
+        random = generator(self._compute.seed, Stream.EVAL_CANDIDATES, *key)
+        sample = random.choice(self._entities, self._settings.neg_sample_size_eval, replace=False)
+        if self._settings.neg_deg_sample_eval:
+            return np.union1d(sample, self._triples[block.positions, ANSWER_COLUMN[block.side]])
+        return np.sort(sample)
+
+    def _candidates(self, sample: Ids | None) -> Iterator[Ids]:
+        count = self._entities if sample is None else len(sample)
+        for start in range(0, count, CANDIDATES_PER_BLOCK):
+            stop = min(start + CANDIDATES_PER_BLOCK, count)
+            yield np.arange(start, stop) if sample is None else sample[start:stop]

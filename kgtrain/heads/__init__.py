@@ -1,0 +1,1 @@
+"""Heads: the loss of a batch and its gradients. A head changes no parameter."""

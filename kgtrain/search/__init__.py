@@ -1,0 +1,1 @@
+"""Queries against blocks of candidates, in bounded memory."""

@@ -1,0 +1,45 @@
+"""The scorer on the plain formulas."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.arrays import Floats, Ids, Side, runs
+from kgtrain.scoring.scores import compare, project, query
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+
+_QUERIES_AT_ONCE = 8  # bounds a distance's (queries, candidates, width) tensor
+
+
+class PlainScorer:
+    """Works in float64 and rounds once, so that BLAS's order of summing cannot break a tie."""
+
+    def __init__(self, spec: ScoreSpec, tables: Mapping[str, Floats]) -> None:
+        self._spec, self._tables = spec, tables
+
+    def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
+        self._relation = relations[0]
+        starts = runs(relations)[:-1]
+        groups = zip(np.split(anchors, starts[1:]), relations[starts], strict=True)
+        self._queries = torch.cat(
+            [
+                query(self._spec, self._entities(group), self._rows(RELATIONS, relation), side)
+                for group, relation in groups
+            ]
+        )
+
+    def scores(self, candidates: Ids) -> Floats:
+        rows = self._entities(candidates)
+        parts = [compare(self._spec, part, rows) for part in self._queries.split(_QUERIES_AT_ONCE)]
+        return torch.cat(parts).float().numpy()
+
+    def _rows(self, table: str, ids: Ids) -> Tensor:
+        return torch.from_numpy(np.array(self._tables[table][ids], np.float64))
+
+    def _entities(self, ids: Ids) -> Tensor:
+        rows = self._rows(ENTITIES, ids)
+        if self._spec.projected:
+            return project(rows, self._rows(PROJECTIONS, self._relation))
+        return rows

@@ -1,0 +1,1 @@
+"""Tables and their sparse optimiser. Nothing else writes a parameter."""

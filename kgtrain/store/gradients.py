@@ -1,0 +1,75 @@
+"""The gradients of one step: for each block, distinct ids and their summed gradients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kgtrain.arrays import Floats, Ids, Rows
+from kgtrain.kernels import rows as kernels
+from kgtrain.kernels.buffers import matrix
+
+NO_PENALTY = (0.0, 0)
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    table: str
+    capacity: int  # the most distinct rows in a step
+    width: int
+    # Adagrad and the penalty see a row once, not once for each time that it occurs.
+    once: bool = False
+
+
+class Block:
+    """Gradients of one table that Adagrad takes as one update.
+
+    Beside each sum stands the sum of mean(g²) over the row's occurrences. That is what DGL-KE's
+    Adagrad accumulates, so its published learning rates keep their meaning.
+    """
+
+    def __init__(self, spec: BlockSpec) -> None:
+        self.spec = spec
+        self._count = np.zeros(1, np.int64)
+        self.sums = matrix(spec.capacity, spec.width)
+        self.squares = np.zeros(spec.capacity, np.float32)
+        self._ids = np.zeros(spec.capacity, np.int64)
+        self._buckets = np.full(4 << spec.capacity.bit_length(), -1, np.int64)
+
+    @property
+    def ids(self) -> Ids:
+        """Indices into the table that the store opened, one for each row of `sums` in use."""
+        return self._ids[: self._count[0]]
+
+    def clear(self) -> None:
+        self._count[0] = 0
+        self._buckets.fill(-1)
+
+    def claim(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
+        """Each id's row of `sums`, and whether it is the first there and so must overwrite it."""
+        slots, first = np.empty(len(ids), np.int64), np.empty(len(ids), np.bool_)
+        kernels.claim_slots(ids, self._buckets, self._ids, self._count, slots, first)
+        return slots, first
+
+    def reserve(self, ids: Ids) -> None:
+        """Give these ids rows of zeros. Threads may then `add` at once, each to its own ids."""
+        slots, first = self.claim(ids)
+        self.sums[slots[first]] = self.squares[slots[first]] = 0
+
+    def add(self, rows: Rows, gradients: Floats, penalty: tuple[float, int] = NO_PENALTY) -> float:
+        """Add one gradient for each of `rows`, with that of a (coefficient, norm) penalty on it.
+
+        Returns the penalty.
+        """
+        places = self.claim(rows.ids)
+        return kernels.merge(
+            gradients, *rows, *penalty, self.spec.once, *places, self.sums, self.squares
+        )
+
+
+# By name, in the order in which they are applied.
+Gradients = dict[str, Block]
+
+
+def allocate(blocks: dict[str, BlockSpec]) -> Gradients:
+    return {name: Block(spec) for name, spec in blocks.items()}
