@@ -1,0 +1,3 @@
+from kgtrain.cli.main import main
+
+main()

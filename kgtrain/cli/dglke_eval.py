@@ -1,0 +1,84 @@
+"""`dglke_eval`."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kgtrain.cli import dglke_flags
+from kgtrain.cli.entry import command, warn
+from kgtrain.cli.flags import given
+from kgtrain.errors import KgtrainError, log
+from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
+
+if TYPE_CHECKING:
+    from kgtrain.data.graph import Graph
+    from kgtrain.model.folder import StoredModel
+
+_SECTIONS = (ModelSettings, EvalSettings, ComputeSettings)
+_DEFAULT_HIDDEN_DIM = 256  # not dglke_train's
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command("dglke_eval"):
+        parser = dglke_flags.Parser(
+            "dglke_eval",
+            "Rank the test split, with DGL-KE's flags. The model's own settings come from its "
+            f"folder; without a config.json there, --hidden_dim defaults to {_DEFAULT_HIDDEN_DIM}.",
+            {setting.name for section in _SECTIONS for setting in fields(section)},
+        )
+        parser.add_argument("--model_path", default="ckpts", help="the run folder [ckpts]")
+        flags = parser.parse_args(argv)
+        dglke_flags.check_common(flags)
+        typed = given(flags, _SECTIONS)
+        settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
+        warn(settings.idle_notes(typed))
+        if not Path(flags.model_path).is_dir():
+            raise KgtrainError(f"--model_path {flags.model_path} is not a folder")
+        graph, _ = dglke_flags.load_data(flags, weighted=False)
+        model = _open_model(flags, graph)
+        triples, known = model.questions("test", graph)
+
+        from kgtrain.cli.dglke_log import banner, print_sizes
+        from kgtrain.training.launch import rank
+
+        print_sizes(graph, ["valid", "test"])
+        result = rank(model, "test", triples, known, settings, compute)
+        print(*banner(result.metrics, ": "), f"Test takes {result.seconds:.3f} seconds", sep="\n")
+
+
+def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
+    from kgtrain.model import dglke_folder, folder
+    from kgtrain.scoring.spec import ScoreSpec
+
+    run, typed = Path(flags.model_path), given(flags, [ModelSettings])
+    if folder.find_model(run):
+        model = folder.load_model(run)
+        _compare(typed, model.settings)
+        return model
+    # DGL-KE's own folder has no names: its rows are in the order in which the data is read.
+    recorded = dglke_folder.read_flags(run)
+    settings = ModelSettings.pick({"hidden_dim": _DEFAULT_HIDDEN_DIM, **typed, **recorded})
+    _compare(typed, settings)
+    files = dglke_folder.table_files(
+        run, settings.model_name, recorded.get("dataset", flags.dataset)
+    )
+    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
+    folder.check_tables(files, specs)
+    return folder.StoredModel(settings, replace(graph, splits={}), files)
+
+
+def _compare(typed: Mapping[str, Any], trained: ModelSettings) -> None:
+    """A retyped flag never changes how a model scores."""
+    for name, value in typed.items():
+        actual = getattr(trained, name)
+        if name == "model_name":
+            if value != actual and {value, actual} != {"TransE", "TransE_l2"}:
+                raise KgtrainError(
+                    f"--model_name is {value}, but the folder holds a {actual} model"
+                )
+        elif value != actual:
+            log.warning(
+                f"--{name} is {value}, but the model was trained with {actual}, which is used"
+            )

@@ -1,0 +1,90 @@
+"""The flags that DGL-KE's commands share, and the data that they name."""
+
+import argparse
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kgtrain.cli.flags import add_flags
+from kgtrain.errors import KgtrainError, log
+from kgtrain.settings import SECTIONS
+
+if TYPE_CHECKING:
+    from kgtrain.data.graph import Graph
+
+# Flags that DGL-KE lacks. They must be spelled out, so they never make an old prefix ambiguous.
+ADDED = ("seed", "precision", "fused")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str, settings: Collection[str]) -> None:
+        super().__init__(name, usage="%(prog)s [flags]", description=description)
+        data = self.add_argument_group("Data")
+        data.add_argument("--data_path", default="data", help="the data folder [data]")
+        data.add_argument("--dataset", default="FB15k", help="a built-in set, or a label [FB15k]")
+        data.add_argument(
+            "--format",
+            default="built_in",
+            help="built_in, raw_udd_XYZ (names) or udd_XYZ (ids), where XYZ orders h, r and t",
+        )
+        data.add_argument("--data_files", nargs="+", help="[entities relations] train [valid test]")
+        data.add_argument("--delimiter", default="\t", help="between the columns [a tab]")
+        devices = self.add_argument_group("Devices")
+        devices.add_argument("--gpu", type=int, nargs="+", default=[-1], help="only -1, the CPU")
+        devices.add_argument("--mix_cpu_gpu", action="store_true", help="has no effect on the CPU")
+        add_flags(self, SECTIONS, only=settings)
+
+    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
+        return [m for m in super()._get_option_tuples(option_string) if m[0].dest not in ADDED]
+
+
+def check_common(flags: argparse.Namespace) -> None:
+    if max(flags.gpu) >= 0:
+        raise KgtrainError("this version computes on the CPU only: drop --gpu")
+    if flags.mix_cpu_gpu:
+        log.warning("--mix_cpu_gpu has no effect on the CPU")
+    if not flags.delimiter:
+        raise KgtrainError("--delimiter cannot be empty")
+    if "/" in flags.dataset:
+        raise KgtrainError(
+            "--dataset is a name, and cannot hold a '/': give folders to --data_path"
+        )
+
+
+def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple[str, str]]:
+    """The graph, and the names that DGL-KE records for its entity and relation mappings."""
+    from kgtrain.data import downloads, mappings
+    from kgtrain.data.graph import SPLITS
+    from kgtrain.data.triples import Layout, Weights, read_graph
+
+    folder, names = Path(flags.data_path), flags.data_files or []
+    weights = Weights.READ if weighted else Weights.IGNORED
+    if flags.format == "built_in":
+        if names or flags.delimiter != "\t":
+            raise KgtrainError("--data_files and --delimiter need a --format, such as raw_udd_hrt")
+        name = downloads.builtin_name(flags.dataset, downloads.DGLKE_ARCHIVES)
+        if name is None:
+            raise KgtrainError(
+                f"--dataset {flags.dataset} is not one of {', '.join(downloads.DGLKE_ARCHIVES)}; "
+                "for your own data, give --format and --data_files"
+            )
+        downloads.fetch(downloads.DGLKE_ARCHIVES[name], folder / name)
+        return mappings.read_builtin(name, folder / name, weights), mappings.builtin_mappings(name)
+
+    match = re.fullmatch("(raw_)?udd_([hrt]{3})", flags.format)
+    if not match or len(set(match[2])) < 3:
+        raise KgtrainError(
+            f"--format {flags.format} is not built_in, raw_udd_XYZ or udd_XYZ, "
+            "where XYZ is an order of h, r and t"
+        )
+    mapping_count = 0 if match[1] else 2
+    if len(names) - mapping_count not in (1, 3):
+        lead = "" if match[1] else "entities relations "
+        raise KgtrainError(f"--format {flags.format} needs --data_files {lead}train [valid test]")
+    paths = [folder / name for name in names]
+    files = dict(zip(SPLITS, paths[mapping_count:], strict=False))
+    layout = Layout(match[2], flags.delimiter, weights, literal=True)
+    if match[1]:
+        return read_graph(files, layout), ("entities.tsv", "relations.tsv")
+    return mappings.read_numbered((paths[0], paths[1]), files, layout), (names[0], names[1])

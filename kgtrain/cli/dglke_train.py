@@ -1,0 +1,116 @@
+"""`dglke_train`."""
+
+import argparse
+import filecmp
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from kgtrain import recipes
+from kgtrain.cli import dglke_flags
+from kgtrain.cli.entry import command, warn
+from kgtrain.cli.flags import given
+from kgtrain.errors import KgtrainError, log
+from kgtrain.settings import SECTIONS, Settings, TrainSettings
+
+if TYPE_CHECKING:
+    from kgtrain.data.graph import Graph
+
+
+def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
+    names = {setting.name for section in SECTIONS for setting in fields(section)} - {"steps"}
+    parser = dglke_flags.Parser("dglke_train", "Train a model, with DGL-KE's flags.", names)
+    steps = TrainSettings().steps
+    parser.add_argument("--max_step", type=int, default=steps, help=f"for each process [{steps}]")
+    parser.add_argument("--save_path", default="ckpts", help="parent of the run folder [ckpts]")
+    parser.add_argument("--no_save_emb", action="store_true", help="write no run folder")
+    flags = parser.parse_args(argv)
+    dglke_flags.check_common(flags)
+    if not 0 <= flags.max_step < 2**50:
+        raise KgtrainError(f"--max_step cannot be {flags.max_step}")
+    typed = given(flags, SECTIONS)
+    total = flags.max_step * max(1, typed.get("num_proc", 1))
+    settings = recipes.resolve("dglke", {**typed, "steps": total})
+    warn(settings.idle_notes(typed))
+    return flags, settings
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command("dglke_train"):
+        start = perf_counter()
+        flags, settings = parse(argv)
+        graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
+
+        from kgtrain.cli.dglke_log import TrainingLog, print_sizes
+        from kgtrain.cli.progress import Bar
+        from kgtrain.model import dglke_folder
+        from kgtrain.training.events import Event, Saved
+        from kgtrain.training.launch import train
+        from kgtrain.training.run_folder import RunFolder
+
+        print_sizes(graph, ["train", *(s for s in ("valid", "test") if getattr(settings.train, s))])
+
+        def make_folder() -> RunFolder:
+            parent, name = Path(flags.save_path), settings.model.model_name
+            return RunFolder(dglke_folder.new_run_folder(parent, name, flags.dataset))
+
+        with closing(Bar()) as bar:
+            lines = TrainingLog(bar, start)
+
+            def report(event: Event) -> None:
+                if isinstance(event, Saved):
+                    run = Path(event.folder)
+                    dglke_folder.write_files(run, _config(flags, settings, run, mappings))
+                    _write_mappings(flags, graph, run)
+                lines(event)
+
+            train(graph, settings, None if flags.no_save_emb else make_folder, report)
+
+
+def _config(
+    flags: argparse.Namespace, settings: Settings, run: Path, mappings: tuple[str, str]
+) -> dict[str, Any]:
+    return {
+        **vars(flags),
+        **{name: value for name, value in settings.flat().items() if name != "steps"},
+        "batch_size": settings.batch.triples,
+        "no_eval_filter": not settings.eval.eval_filter,
+        "save_path": str(run),
+        "emp_file": mappings[0],
+        "rmap_file": mappings[1],
+    }
+
+
+def _write_mappings(flags: argparse.Namespace, graph: "Graph", run: Path) -> None:
+    """Keep the ids with the run and, as DGL-KE does for names, in the data folder too."""
+    from kgtrain.data.mappings import write_mapping
+
+    for file, names in {"entities.tsv": graph.entities, "relations.tsv": graph.relations}.items():
+        write_mapping(run / file, names, flags.delimiter)
+        if not flags.format.startswith("raw_udd"):
+            continue
+        target = Path(flags.data_path, file)
+        try:
+            if any(
+                target.resolve() == Path(flags.data_path, f).resolve() for f in flags.data_files
+            ):
+                raise FileExistsError("it is one of --data_files")
+            _replace_keeping(run / file, target)
+        except OSError as error:
+            log.warning(f"cannot write {target} ({error}); use {run / file}")
+
+
+def _replace_keeping(source: Path, target: Path) -> None:
+    """An earlier mapping may be all that gives an earlier model its names."""
+    if target.exists():
+        if filecmp.cmp(source, target, shallow=False):
+            return
+        backups = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
+        kept = target.rename(next(path for path in backups if not path.exists()))
+        log.warning(f"{target} held something else, which is now in {kept}")
+    shutil.copyfile(source, target)

@@ -1,0 +1,42 @@
+"""What every command does around its work: messages, errors and exit status."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kgtrain.errors import KgtrainError, log
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "note: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def command(name: str) -> Iterator[None]:
+    handler = _Messages()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would try the pipe again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except (KgtrainError, OSError, MemoryError) as error:
+        print(f"{name}: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print(f"{name}: interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        log.removeHandler(handler)
+
+
+def warn(notes: list[str]) -> None:
+    for note in notes:
+        log.warning(note)

@@ -1,0 +1,53 @@
+"""Flags made from the fields of settings."""
+
+import argparse
+from collections.abc import Collection, Iterable
+from dataclasses import fields
+from typing import Any
+
+from kgtrain.settings import Section
+
+
+def add_flags(
+    parser: argparse.ArgumentParser,
+    sections: Iterable[type[Section]],
+    only: Collection[str] | None = None,
+    overridden: Collection[str] = (),
+) -> None:
+    """Add a flag for each field. Only those that the user types appear in the parsed result.
+
+    A switch that is on by default is turned off by `--no_NAME`. The default of an `overridden`
+    field depends on the recipe, so such a switch goes both ways.
+    """
+    for section in sections:
+        group = parser.add_argument_group(section.__doc__)
+        for setting in fields(section):
+            name, facts = setting.name, setting.metadata
+            if only is not None and name not in only:
+                continue
+            options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+            names = [*facts["short"], f"--{name}"]
+            if setting.type is not bool:
+                default = "by recipe" if name in overridden else setting.default
+                choices = facts.get("choices")
+                listed = f" ({', '.join(choices)})" if choices else ""
+                group.add_argument(
+                    *names,
+                    type=setting.type,
+                    choices=choices,
+                    metavar="NAME" if choices else "N" if setting.type is int else "X",
+                    help=f"{facts['help']}{listed} [{default}]",
+                    **options,
+                )
+                continue
+            if not setting.default:
+                group.add_argument(*names, action="store_true", help=facts["help"], **options)
+            if setting.default or name in overridden:
+                text = f"do not {facts['help']}"
+                group.add_argument(f"--no_{name}", action="store_false", help=text, **options)
+
+
+def given(arguments: argparse.Namespace, sections: Iterable[type[Section]]) -> dict[str, Any]:
+    """The settings that the user typed."""
+    names = {setting.name for section in sections for setting in fields(section)}
+    return {name: value for name, value in vars(arguments).items() if name in names}

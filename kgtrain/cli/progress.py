@@ -1,0 +1,86 @@
+"""A training run as its user sees it on standard error."""
+
+import sys
+from time import perf_counter
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from kgtrain.training.events import Evaluated, Event, Interval, Progress, Saved, Started, Trained
+
+
+class Bar:
+    """Rate, loss and time left, on a terminal only."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+        self._steps: dict[int, int] = {}
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Started) and sys.stderr.isatty():
+            self._bar = tqdm(total=event.steps, unit="step", leave=False, dynamic_ncols=True)
+        elif isinstance(event, Progress) and self._bar is not None:
+            self._steps[event.worker] = event.step
+            self._bar.set_postfix_str(f"loss {event.loss:.4f}", refresh=False)
+            self._bar.update(sum(self._steps.values()) - self._bar.n)
+        elif isinstance(event, Trained):
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def write(self, text: str, file: TextIO) -> None:
+        """Print above the bar."""
+        if self._bar is None:  # tqdm's lock would start a helper process
+            print(text, file=file)
+        else:
+            self._bar.write(text, file)
+        file.flush()
+
+
+class Lines:
+    """`kgtrain train`'s account of a run. It speaks for all workers through the first."""
+
+    def __init__(self, bar: Bar) -> None:
+        self._bar = bar
+
+    def __call__(self, event: Event) -> None:
+        self._bar(event)
+        if line := self._line(event):
+            self._bar.write(line, sys.stderr)
+
+    def _line(self, event: Event) -> str | None:
+        match event:
+            case Started():
+                self._run, self._start = event, perf_counter()
+                return (
+                    f"Training for {event.steps:,} steps of {event.triples_per_step:,} triples on "
+                    f"{event.workers} worker{'s' * (event.workers > 1)}, in {event.precision}."
+                )
+            case Interval(worker=0):
+                run = self._run
+                rate = run.workers * event.steps * run.triples_per_step / event.seconds
+                left = (perf_counter() - self._start) * (event.of / event.step - 1)
+                phases = ", ".join(f"{name} {time:.2f}" for name, time in event.phases.items())
+                return (
+                    f"step {self._total(event.step):,}/{run.steps:,}  "
+                    f"loss {event.losses['loss']:.4f}  {rate:,.0f} triples/s  "
+                    f"{tqdm.format_interval(left)} left  ({phases} s)"
+                )
+            case Evaluated(split="valid"):
+                metrics = "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items())
+                return f"step {self._total(event.step):,}  validation  {metrics}"
+            case Trained():
+                return f"Trained in {event.seconds:.1f} s."
+            case Saved():
+                return f"Saved the run in {event.folder}"
+        return None
+
+    def _total(self, step: int) -> int:
+        return min(step * self._run.workers, self._run.steps)
+
+
+def print_metrics(metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        print(f"{name:<8} {value:.4f}")

@@ -1,0 +1,64 @@
+"""DGL-KE's run folder: its name, its arrays and its config.json."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from kgtrain.model.folder import MODEL_FOLDER, read_config, table_file
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
+
+# What DGL-KE's releases call the keys of its later config.json.
+_RELEASED_KEYS = {
+    "model": "model_name",
+    "emb_size": "hidden_dim",
+    "max_train_step": "max_step",
+    "emap_file": "emp_file",
+}
+
+
+def new_run_folder(parent: Path, model_name: str, dataset: str) -> Path:
+    """Make `<model>_<dataset>_<k>`, with k past that of every such folder there."""
+    parent.mkdir(parents=True, exist_ok=True)
+    prefix = f"{model_name}_{dataset}_"
+    found = (re.fullmatch(re.escape(prefix) + "([0-9]+)", path.name) for path in parent.iterdir())
+    for number in count(max((int(match[1]) + 1 for match in found if match), default=0)):
+        try:
+            (parent / f"{prefix}{number}").mkdir()
+            break
+        except FileExistsError:  # another run took it just now
+            continue
+    return parent / f"{prefix}{number}"
+
+
+def table_files(run: Path, model_name: str, dataset: str) -> dict[str, Path]:
+    files = {
+        ENTITIES: run / f"{dataset}_{model_name}_entity.npy",
+        RELATIONS: run / f"{dataset}_{model_name}_relation.npy",
+    }
+    if model_name == "TransR":
+        files[PROJECTIONS] = run / f"{dataset}_TransRprojection.npy"
+    return files
+
+
+def write_files(run: Path, config: Mapping[str, Any]) -> None:
+    """Put DGL-KE's files beside the run's saved model. The config has the keys of both dialects."""
+    for table, path in table_files(run, config["model_name"], config["dataset"]).items():
+        source = table_file(run / MODEL_FOLDER, table)
+        try:
+            os.link(source, path)
+        except OSError:  # a file system without hard links
+            shutil.copyfile(source, path)
+    released = {old: config[new] for old, new in _RELEASED_KEYS.items()}
+    (run / "config.json").write_text(json.dumps({**config, **released}, indent=4) + "\n")
+
+
+def read_flags(run: Path) -> dict[str, Any]:
+    """The flags that a run recorded, under their long names. Empty if it has no config.json."""
+    if not (run / "config.json").exists():
+        return {}
+    return {_RELEASED_KEYS.get(key, key): value for key, value in read_config(run).items()}

@@ -1,0 +1,1 @@
+"""The training loop, the workers that run it, and their supervisor."""

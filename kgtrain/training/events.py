@@ -1,0 +1,88 @@
+"""What workers report. It reaches the parent as JSON, and most of it goes to metrics.jsonl."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Event:
+    def to_json(self) -> str:
+        return json.dumps({"event": type(self).__name__.lower(), **vars(self)})
+
+
+def from_json(text: bytes) -> Event:
+    values = json.loads(text)
+    kinds = {kind.__name__.lower(): kind for kind in Event.__subclasses__()}
+    return kinds[values.pop("event")](**values)
+
+
+Report = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """Every worker is ready for its first step."""
+
+    workers: int
+    steps: int
+    triples_per_step: int
+    precision: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """A few times a second, for a progress bar."""
+
+    worker: int
+    step: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Interval(Event):
+    """A worker's mean losses over its last `steps` steps, and the seconds that they took."""
+
+    worker: int
+    step: int
+    of: int
+    steps: int
+    seconds: float
+    losses: dict[str, float]
+    phases: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """One worker has taken its last step."""
+
+    worker: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Trained(Event):
+    """The tables are final."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    folder: str
+
+
+@dataclass(frozen=True)
+class Evaluated(Event):
+    split: str
+    step: int
+    seconds: float
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    """A worker's last word. `expected` marks a KgtrainError; anything else has its traceback."""
+
+    message: str
+    expected: bool
