@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         from kgtrain.training.launch import train
         from kgtrain.training.run_folder import RunFolder
 
-        print_sizes(graph, ["train", *(s for s in ("valid", "test") if getattr(settings.train, s))])
+        evaluates = settings.train.valid or settings.train.test
+        print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
 
         def make_folder() -> RunFolder:
             parent, name = Path(flags.save_path), settings.model.model_name

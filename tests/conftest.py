@@ -1,0 +1,48 @@
+import gzip
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import kgtrain.training.launch  # noqa: F401  (compiles the kernels before a test moves the cache)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """A download that a test did not set a server up for fails before it opens a socket."""
+    monkeypatch.setenv("KGTRAIN_MIRROR", "offline:")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("KGTRAIN_SHARED")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("KGTRAIN_SHARED does not name the folder of real graphs and DGL-KE runs")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def umls(shared, tmp_path):
+    """DGL-KE's data flags for a writable copy of UMLS."""
+    folder = tmp_path / "umls"
+    folder.mkdir()
+    files = ["train.tsv", "valid.tsv", "test.tsv"]
+    for name in files:
+        (folder / name).write_bytes(gzip.decompress((shared / f"data/umls/{name}.gz").read_bytes()))
+    return ["--dataset", "umls", "--data_path", folder, "--format", "raw_udd_hrt",
+            "--data_files", *files]  # fmt: skip
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder."""
+    from tests.support import Commands
+
+    monkeypatch.chdir(tmp_path)
+    return Commands(capsys)

@@ -1,0 +1,132 @@
+"""Small graphs, tables and batches, and ways to run the commands."""
+
+import shlex
+from dataclasses import dataclass
+
+import numpy as np
+
+from kgtrain.cli import dglke_eval, dglke_train, main
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.heads.choice import make_head
+from kgtrain.heads.link import gradient_blocks
+from kgtrain.sampling.batches import Batch
+from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.settings import Settings
+from kgtrain.store.stores import LocalStore
+from kgtrain.store.tables import Table
+from kgtrain.timers import Timers
+
+MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
+
+
+def settings_for(model, **values):
+    small = {"hidden_dim": 22, "gamma": 4.0, "batch_size": 39, "neg_sample_size": 13}
+    exact = {"precision": "float32", "double_ent": model == "RotatE"}
+    return Settings.pick({"model_name": model, **small, **exact, **values})
+
+
+def random_tables(settings, entities=30, relations=4, seed=0, scale=0.5):
+    random = np.random.default_rng(seed)
+    return {
+        name: random.uniform(-scale, scale, (spec.rows, spec.width)).astype(np.float32)
+        for name, spec in ScoreSpec.of(settings.model).tables(entities, relations).items()
+    }
+
+
+def random_triples(count, entities, relations, seed=0):
+    limits = entities, relations, entities
+    return np.random.default_rng(seed).integers(limits, size=(count, 3)).astype(np.int32)
+
+
+def batch_of(triples, negatives, side, weights=None):
+    heads, relations, tails = np.ascontiguousarray(triples.T, np.int64)
+    anchors, answers = (heads, tails) if side == "tail" else (tails, heads)
+    weights = np.ones(len(triples)) if weights is None else weights
+    negatives = negatives.ravel().astype(np.int64)
+    return Batch(side, anchors, relations, answers, negatives, weights.astype(np.float32))
+
+
+def random_batch(settings, side, entities=30, relations=4, seed=0):
+    size, random = settings.batch.triples, np.random.default_rng(seed + 1000)
+    triples = random_triples(size, entities, relations, seed)
+    return batch_of(
+        triples, random.integers(entities, size=size), side, random.uniform(0.5, 2, size)
+    )
+
+
+class Trainer:
+    """A head and a store over copies of some tables."""
+
+    def __init__(self, settings, tables, store=LocalStore):
+        specs = ScoreSpec.of(settings.model).tables(
+            len(tables["entities"]), len(tables["relations"])
+        )
+        self.tables = {
+            name: Table(SharedArray.copy_of(values), SharedArray.zeros((len(values),), np.float32))
+            for name, values in tables.items()
+        }
+        self.store = store(self.tables, gradient_blocks(specs, settings.batch), settings.train.lr)
+        self.head = make_head(settings, Timers())
+
+    @property
+    def values(self):
+        return {name: table.values.array for name, table in self.tables.items()}
+
+    def compute(self, batch):
+        """The batch's losses and gradients."""
+        gradients = self.store.blank()
+        return self.head.step(batch, self.store.open(self.head.needs(batch)), gradients), gradients
+
+    def dense(self, gradients):
+        """The gradients in the shape of their tables."""
+        dense = {name: np.zeros_like(values) for name, values in self.values.items()}
+        for block in gradients.values():
+            dense[block.spec.table][block.ids] += block.sums[: len(block.ids)]
+        return dense
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Within a share of the largest expected value."""
+    expected = np.asarray(expected)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def write_splits(folder, **splits):
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, triples in splits.items():
+        lines = (f"e{head}\tr{relation}\te{tail}\n" for head, relation, tail in triples)
+        (folder / f"{split}.tsv").write_text("".join(lines))
+    return folder
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+class Commands:
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, line, *more):
+        name, *arguments = shlex.split(line)
+        module = {"kgtrain": main, "dglke_train": dglke_train, "dglke_eval": dglke_eval}[name]
+        status = 0
+        try:
+            module.main([*arguments, *map(str, more)])
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *self._capsys.readouterr())
+
+    def __call__(self, line, *more):
+        result = self.run(line, *more)
+        assert result.status == 0, result.err
+        return result
+
+    def refusal(self, line, *more):
+        """The last line of a command that must fail."""
+        result = self.run(line, *more)
+        assert result.status in (1, 2), result
+        return result.err.splitlines()[-1]

@@ -1,0 +1,89 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kgtrain.sampling import partitions
+from kgtrain.sampling.batches import Sampler
+from kgtrain.sampling.edges import ArrayEdgeSampler, edge_sampler, has_dgl
+from kgtrain.settings import BatchSettings
+from tests.support import random_triples
+
+BATCH = BatchSettings(batch_size=10, neg_sample_size=4)
+
+
+def sampler(triples, weights=None, seed=0, partition=0):
+    return Sampler(ArrayEdgeSampler(triples, weights), 50, BATCH, seed, partition)
+
+
+def same(a, b):
+    return all(map(np.array_equal, vars(a).values(), vars(b).values()))
+
+
+@given(st.integers(1, 300), st.integers(1, 12), st.integers(0, 99))
+def test_a_random_partition_covers_each_edge_once_and_evenly(edges, parts, seed):
+    sizes = np.bincount(partitions.partition_randomly(edges, parts, seed), minlength=parts)
+    assert len(sizes) == parts and sizes.sum() == edges and np.ptp(sizes) <= 1
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=80).filter(any), st.integers(1, 30))
+def test_a_relation_has_one_owner_unless_it_is_too_frequent(counts, parts):
+    relations = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    np.random.default_rng(0).shuffle(relations)
+    owners = partitions.partition_by_relation(relations, parts, 0)
+    sizes, limit = np.bincount(owners, minlength=parts), len(relations) * min(0.05, 1 / parts)
+    assert len(sizes) == parts and sizes.sum() == len(relations)
+    assert np.ptp(sizes) <= max(1, limit) and (sizes.all() or len(relations) < parts)
+    for relation, count in enumerate(counts):
+        shares = np.bincount(owners[relations == relation], minlength=parts)
+        assert np.ptp(shares) <= 1 if count > limit else shares.max() == count
+
+
+def test_equally_frequent_relations_are_partitioned_strictly():
+    relations = np.arange(400, dtype=np.int32) % 40
+    owners = partitions.partition_by_relation(relations, 4, 0).reshape(10, 40)
+    assert (owners == owners[0]).all() and np.bincount(owners[0]).tolist() == [10] * 4
+
+
+@given(st.sampled_from([1, 2, 5, 12, 13, 127, 128, 129, 300]), st.integers(0, 9))
+def test_each_side_sees_each_edge_once_a_pass_with_its_weight(edges, seed):
+    triples = np.arange(edges, dtype=np.int32)[:, None] + np.array([0, 1000, 2000], np.int32)
+    draws = sampler(triples, np.arange(edges, dtype=np.float32), seed)
+    for turn, (side, anchor, answer) in enumerate([("tail", 0, 2000), ("head", 2000, 0)]):
+        batches = [draws.batch(step) for step in range(turn, 2 * edges, 2)]
+        for batch in batches:
+            assert batch.side == side and len(batch.negatives) == 12  # rounded up to chunks
+            columns = batch.anchors - anchor, batch.relations - 1000, batch.answers - answer
+            assert (np.array(columns) == batch.weights).all()
+        passes = np.concatenate([batch.weights for batch in batches]).reshape(12, edges)
+        assert (np.sort(passes) == np.arange(edges)).all()
+        assert edges < 12 or len(np.unique(passes, axis=0)) == 12
+
+
+def test_a_batch_follows_from_seed_partition_and_step():
+    triples = random_triples(500, 50, 3)
+    walked = sampler(triples)
+    batches = [walked.batch(step) for step in range(6000)]
+    assert all(same(sampler(triples).batch(step), batches[step]) for step in (5999, 0, 5460, 17))
+    assert not same(sampler(triples, seed=1).batch(0), batches[0])
+    assert not same(sampler(triples, partition=1).batch(0), batches[0])
+
+
+def test_negatives_are_uniform_over_all_entities():
+    draws = sampler(np.zeros((1, 3), np.int32))
+    counts = Counter(int(entity) for step in range(5000) for entity in draws.batch(step).negatives)
+    assert sorted(counts) == list(range(50))
+    assert list(counts.values()) == pytest.approx([1200] * 50, rel=0.12)
+
+
+@pytest.mark.skipif(not has_dgl(), reason="DGL has no wheel for this platform")
+@pytest.mark.parametrize("weighted", [False, True])
+def test_dgl_is_the_default_and_draws_as_arrays_do(weighted):
+    triples = random_triples(333, 50, 3)
+    weights = np.linspace(1, 2, 333, dtype=np.float32) if weighted else None
+    edges = edge_sampler(triples, weights, 50)
+    assert type(edges.graph).__name__ == "DGLGraph"
+    through_dgl, plain = Sampler(edges, 50, BATCH, 0, 0), sampler(triples, weights)
+    assert all(same(through_dgl.batch(step), plain.batch(step)) for step in range(100))

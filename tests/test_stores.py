@@ -1,0 +1,89 @@
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from kgtrain.arrays import Rows
+from kgtrain.scoring.spec import TableSpec
+from kgtrain.store import stores
+from kgtrain.store.gradients import BlockSpec
+from kgtrain.store.tables import Table, available_bytes
+from kgtrain.timers import Timers
+from kgtrain.training.loop import Meter, Task, run_loop
+
+STEPS = 12
+
+
+class OneRowAStep:
+    """A sampler and a head. Step k pushes row k, so the table shows which updates are in."""
+
+    def __init__(self, table):
+        self.table, self.seen = table, []
+
+    def batch(self, step):
+        return np.array([step])
+
+    def needs(self, batch):
+        return {"entities": batch}
+
+    def step(self, batch, rows, out):
+        self.seen.append(np.count_nonzero(self.table.state.array))
+        out["only"].add(Rows(*rows["entities"]), np.full((1, 4), batch[0] + 1, np.float32))
+        return {"loss": 0.0}
+
+
+def run(store_class, interval=STEPS + 1):
+    """The table, and how many updates it held at each step and at each periodic task."""
+    table, timers, at_tasks = Table.random(TableSpec(STEPS, 4, 1.0), 0, 0), Timers(), []
+    store = store_class({"entities": table}, {"only": BlockSpec("entities", 1, 4)}, 0.1)
+    head = OneRowAStep(table)
+    task = Task(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
+    meter = Meter(0, STEPS, 1, timers, lambda _: None)
+    run_loop(head, store, head, STEPS, STEPS, [task], meter, timers)
+    return table, head.seen, at_tasks
+
+
+@pytest.fixture
+def updaters(monkeypatch):
+    """Slows each update down. Lists the threads that made them."""
+    threads, adagrad = [], stores.adagrad
+
+    def slowly(*arguments):
+        threads.append(threading.current_thread())
+        time.sleep(0.01)
+        adagrad(*arguments)
+
+    monkeypatch.setattr(stores, "adagrad", slowly)
+    return threads
+
+
+def test_an_asynchronous_update_is_at_most_one_step_stale_and_never_lost(updaters):
+    table, seen, _ = run(stores.AsyncStore)
+    state, values = table.state.array.copy(), table.values.array.copy()
+    assert threading.current_thread() not in updaters
+    assert all(step - 1 <= updates <= step for step, updates in enumerate(seen))
+    expected, in_step, _ = run(stores.LocalStore)
+    assert in_step == list(range(STEPS))
+    assert np.array_equal(values, expected.values.array)
+    assert state.tolist() == [(step + 1) ** 2 for step in range(STEPS)]
+
+
+@pytest.mark.usefixtures("updaters")
+def test_a_periodic_task_sees_every_update_before_it():
+    assert run(stores.AsyncStore, interval=4)[2] == [4, 8, 12]
+
+
+def test_rows_start_uniform_within_their_range():
+    values = Table.random(TableSpec(1000, 100, 0.3), 0, 0).values.array
+    quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
+    assert quartiles == pytest.approx([-0.3, -0.15, 0, 0.15, 0.3], abs=0.003)
+
+
+def test_a_containers_limit_bounds_the_available_memory(tmp_path):
+    (tmp_path / "memory.current").write_text("700\n")
+    (tmp_path / "memory.stat").write_text("anon 500\ninactive_file 150\nactive_file 50\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert available_bytes(tmp_path) == 500
+    (tmp_path / "memory.max").write_text("max\n")
+    assert available_bytes(tmp_path) > 10**6

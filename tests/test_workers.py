@@ -1,0 +1,140 @@
+"""Real worker processes: what they share, where they meet, and how they end."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.training.supervisor import run_job
+from tests.support import write_splits
+
+SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 --seed 0"
+PATIENCE = 120  # seconds before a hang counts as one; not a measure of speed
+
+
+def events(run, kind):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [event for event in lines if event["event"] == kind]
+
+
+@dataclass
+class Meetings:
+    """In each round another worker dawdles. All note how far the slowest had come."""
+
+    arrived: SharedArray
+    slowest: SharedArray
+
+    def run(self, group, report):
+        for number in range(self.slowest.array.shape[1]):
+            time.sleep(0.05 * (number % group.size == group.rank))
+            self.arrived.array[group.rank] = number + 1
+            group.barrier()
+            self.slowest.array[group.rank, number] = self.arrived.array.min()
+            group.barrier()
+
+
+def test_no_worker_passes_a_barrier_alone():
+    job = Meetings(SharedArray.zeros((3,), np.int64), SharedArray.zeros((3, 6), np.int64))
+    run_job(job, 3, print)
+    assert (job.slowest.array == np.arange(1, 7)).all()
+
+
+class Bug:
+    def run(self, group, report):
+        if group.rank:
+            raise ZeroDivisionError("the true cause")
+        group.barrier()
+
+
+def test_a_bug_in_a_worker_shows_its_cause():
+    with pytest.raises(RuntimeError, match=r"(?s)worker 1 failed.*the true cause"):
+        run_job(Bug(), 2, print)
+
+
+@pytest.mark.parametrize("flags", ["", "--rel_part --async_update"])
+def test_two_workers_learn_as_one_does(cli, flags):
+    cli(f"kgtrain {SAMPLE} --output one --steps 401")
+    # The second worker has no step in the last round, which ends in a barrier and a validation.
+    meetings = "--force_sync_interval 67 --valid --eval_interval 201"
+    cli(f"kgtrain {SAMPLE} --output two --steps 401 --num_proc 2 {meetings} {flags}")
+    (alone,), (valid, test) = events("one", "evaluated"), events("two", "evaluated")
+    assert test["metrics"]["MRR"] == pytest.approx(alone["metrics"]["MRR"], abs=0.06)
+    assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 201, 1: 200}
+    # Ranks merged over workers are those of one process on the saved tables.
+    assert valid["metrics"] == json.loads(cli("kgtrain eval two --split valid --json").out)
+    assert test["metrics"] == json.loads(cli("kgtrain eval two --json").out)
+
+
+def test_more_workers_than_triples_steps_or_test_triples(cli):
+    write_splits(Path("g"), train=[(0, 0, 1), (1, 0, 2)], test=[(2, 0, 0)])
+    trained = cli("kgtrain train g --output run --num_proc 3 --steps 1 --rel_part")
+    assert "--num_proc is lowered to 2" in trained.err
+    assert cli("kgtrain eval run --num_proc 3").out == trained.out != ""
+
+
+def test_divergence_in_a_worker_ends_the_run(cli):
+    assert "diverged" in cli.refusal(f"kgtrain {SAMPLE} --output run --num_proc 2 --lr 1e30")
+    assert not Path("run/model").exists()
+
+
+def test_a_script_without_a_main_guard_runs_once(tmp_path):
+    arguments = [*SAMPLE.split(), "--output", "run", "--steps", "2", "--num_proc", "2"]
+    script = tmp_path / "script.py"
+    script.write_text(f"from kgtrain.cli.main import main\nprint('began')\nmain({arguments})")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("began") == 1, done.stderr
+
+
+@contextmanager
+def endless_run(folder):
+    """A parent whose two workers are training, and those workers."""
+    flags = "--steps 1000000000 --num_proc 2 --force_sync_interval 5"
+    command = [sys.executable, "-m", "kgtrain", *f"{SAMPLE} {flags}".split(), "--output", folder]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:
+        try:
+            assert any(line.startswith("Training for") for line in parent.stderr)
+            children = psutil.Process(parent.pid).children()
+            workers = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+            assert len(workers) == 2
+            yield parent, workers
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("dead worker", 1, "died of signal 9"),
+        ("killed parent", -9, ""),
+        ("ctrl-c", 130, "interrupted"),
+    ],
+)
+def test_a_fault_ends_every_process(tmp_path, fault, status, message):
+    with endless_run(tmp_path / "run") as (parent, workers):
+        if fault == "ctrl-c":
+            os.killpg(parent.pid, signal.SIGINT)
+        else:
+            (workers[1] if fault == "dead worker" else parent).kill()
+        # Every process of the run holds this pipe, so it ends only when all of them have.
+        _, errors = parent.communicate(timeout=PATIENCE)
+        assert parent.returncode == status and message in errors and "Traceback" not in errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_map_the_same_tables_outside_dev_shm(tmp_path):
+    with endless_run(tmp_path / "run") as (_, workers):
+        maps = [Path(f"/proc/{worker.pid}/maps").read_text().splitlines() for worker in workers]
+    inodes = [{line.split()[4] for line in lines if "memfd:kgtrain" in line} for lines in maps]
+    assert inodes[0] == inodes[1] != set()
+    assert not [line for line in maps[0] if "/dev/shm/" in line]
