@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Makes .venv in the checkout, at the pinned versions, unless it is up to date.
+# PYTHON names the interpreter. The default is 3.11 where there is one, since DGL needs it.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+wanted=$({ pwd -P; cat pyproject.toml constraints.txt; } | cksum)
+[ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ] || exit 0
+
+if [ -z "${PYTHON:-}" ]; then
+    python3.11 -c '' 2>/dev/null && PYTHON=python3.11 || PYTHON=python3
+fi
+"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+    echo "kgtrain needs Python 3.11 or newer: set PYTHON to one" >&2
+    exit 1
+}
+
+echo "Installing kgtrain in $PWD/.venv" >&2
+"$PYTHON" -m venv --clear .venv
+install() { .venv/bin/pip install --quiet --disable-pip-version-check -c constraints.txt "$@" >&2; }
+install torch==2.13.0
+install -e '.[dev]'
+echo "$wanted" > .venv/installed

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets kgtrain up and runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+launch/setup.sh
+exec .venv/bin/pytest -q "$@"
