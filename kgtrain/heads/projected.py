@@ -22,7 +22,7 @@ from kgtrain.kernels.buffers import Scratch, matrix
 from kgtrain.kernels.distances import matched_backward
 from kgtrain.kernels.products import Products
 from kgtrain.kernels.queries import make_queries, vector_queries_backward
-from kgtrain.kernels.rows import gather
+from kgtrain.kernels.rows import accumulate, gather
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import BatchSettings, LossSettings
@@ -113,7 +113,7 @@ class ProjectedLinkHead(LinkHead):
 
         self._timers.enter("backward")
         d_projected = lane.d_projected(*projected.shape)
-        d_projected.fill(0)
+        d_projected[:size] = 0
         d_anchors, d_answers = d_projected[:size], d_projected[size : 2 * size]
         matched_backward(lane.loss.term, queries, answers, d_positives, d_anchors, d_answers, False)
         # Adagrad wants each triple's own gradient of the matrix, from each pass. For the negative
@@ -133,7 +133,7 @@ class ProjectedLinkHead(LinkHead):
             operands[0] = entities[i]
             self._add_matrix(lane, operands, d_own, matrix_rows, out, False)
             d_anchors[i] += d_own[0]
-            d_projected[2 * size :] += d_own[1:]
+            accumulate(d_own[1:], d_projected[2 * size :], i > 0)
 
         vector_queries_backward(spec, span.side, anchors, group.relations, d_anchors, queries)
         self._d_relations[at] = queries
@@ -141,8 +141,8 @@ class ProjectedLinkHead(LinkHead):
         lane.products.a_bt(d_projected, projection, d_entities)
         self._d_anchors[at], self._d_answers[at] = d_entities[:size], d_entities[size : 2 * size]
         if self._in_chunk:
-            lane.d_candidates[0, chunk] += d_entities[2 * size : -self._chunk]
-        lane.d_candidates[1, chunk] += d_entities[-self._chunk :]
+            accumulate(d_entities[2 * size : -self._chunk], lane.d_candidates[0, chunk], True)
+        accumulate(d_entities[-self._chunk :], lane.d_candidates[1, chunk], True)
         return losses
 
     @staticmethod

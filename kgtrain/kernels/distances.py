@@ -29,6 +29,7 @@ from kgtrain.kernels.tiles import (
 
 _ROWS = REGISTERS // 8
 _column = zeros_of(_ROWS, 1)
+_CANDIDATES = 64  # whose strips of values and gradients stay in the first-level cache
 
 
 @inline
@@ -100,13 +101,13 @@ def matched_backward(
 
 @inline
 def _l1_backward(
-    like: Tile, i: int, k: int, q: Matrix, c: Matrix, g: Matrix, dq: OutMatrix, dc: OutMatrix
+    total: Tile, i: int, k: int, q: Matrix, c: Matrix, g: Matrix, dq: OutMatrix, dc: OutMatrix
 ) -> None:
-    queries, total = load_tile(like, q, i, k), like
+    queries, total = load_tile(total, q, i, k), load_tile(total, dq, i, k)
     for j in range(len(c)):
-        pull = times_sign(down(like, g, i, j), queries - load(c[j], k))
+        pull = times_sign(down(total, g, i, j), queries - load(c[j], k))
         total -= pull
-        store(dc[j], k, sum_rows(pull) + load(dc[j], k) if i else sum_rows(pull))
+        store(dc[j], k, sum_rows(pull) + load(dc[j], k))
     store_tile(dq, i, k, total)
 
 
@@ -124,9 +125,12 @@ def _modulus_backward(
 ) -> None:
     half = q.shape[1] // 2
     q_real, q_imaginary = load_tile(like, q[:, :half], i, k), load_tile(like, q[:, half:], i, k)
-    total_real, total_imaginary = like, like
+    total_real = load_tile(like, dq[:, :half], i, k)
+    total_imaginary = load_tile(like, dq[:, half:], i, k)
+    c_real, c_imaginary = c[:, :half], c[:, half:]
+    dc_real, dc_imaginary = dc[:, :half], dc[:, half:]
     for j in range(len(c)):
-        real, imaginary = q_real - load(c[j, :half], k), q_imaginary - load(c[j, half:], k)
+        real, imaginary = q_real - load(c_real[j], k), q_imaginary - load(c_imaginary[j], k)
         square = fma(real, real, fma(imaginary, imaginary, TINY))
         inverse = rsqrt_estimate(square)
         if exact:  # one Newton step
@@ -134,9 +138,8 @@ def _modulus_backward(
         scale = down(like, g, i, j) * inverse
         real, imaginary = real * scale, imaginary * scale
         total_real, total_imaginary = total_real - real, total_imaginary - imaginary
-        dc_real, dc_imaginary = dc[j, :half], dc[j, half:]
-        store(dc_real, k, sum_rows(real) + (load(dc_real, k) if i else zero()))
-        store(dc_imaginary, k, sum_rows(imaginary) + (load(dc_imaginary, k) if i else zero()))
+        store(dc_real[j], k, sum_rows(real) + load(dc_real[j], k))
+        store(dc_imaginary[j], k, sum_rows(imaginary) + load(dc_imaginary[j], k))
     store_tile(dq[:, :half], i, k, total_real)
     store_tile(dq[:, half:], i, k, total_imaginary)
 
@@ -148,18 +151,28 @@ def distances_backward(
     """The gradients of queries (m, d) and candidates (n, d), from those of their scores (m, n)."""
     rows, width = q.shape
     edge = rows - rows % _ROWS
-    if term == L1:
-        for k in range(0, width, LANES):
-            for i in range(0, edge, _ROWS):
-                _l1_backward(_column(), i, k, q, c, g, dq, dc)
-            for i in range(edge, rows):
-                _l1_backward(zero(), i, k, q, c, g, dq, dc)
-    else:
-        for k in range(0, width // 2, LANES):
-            for i in range(0, edge, _ROWS):
-                _modulus_backward(_column(), term == MODULUS, i, k, q, c, g, dq, dc)
-            for i in range(edge, rows):
-                _modulus_backward(zero(), term == MODULUS, i, k, q, c, g, dq, dc)
+    for gradients in (dq, dc):
+        for i in range(len(gradients)):
+            for k in range(0, width, LANES):
+                store(gradients[i], k, zero())
+    for j in range(0, len(c), _CANDIDATES):
+        some = slice(j, j + _CANDIDATES)
+        block = q, c[some], g[:, some], dq, dc[some]
+        if term == L1:
+            for k in range(0, width, LANES):
+                for i in range(0, edge, _ROWS):
+                    _l1_backward(_column(), i, k, *block)
+                for i in range(edge, rows):
+                    _l1_backward(zero(), i, k, *block)
+        else:
+            for k in range(0, width // 2, LANES):
+                for i in range(0, edge, _ROWS):
+                    if term == MODULUS:  # a loop for each: one for both runs out of registers
+                        _modulus_backward(_column(), True, i, k, *block)
+                    else:
+                        _modulus_backward(_column(), False, i, k, *block)
+                for i in range(edge, rows):
+                    _modulus_backward(zero(), term == MODULUS, i, k, *block)
 
 
 # L2 in training: |q - c|² = |q|² + |c|² - 2 q·c. Its terms nearly cancel for near neighbours, so

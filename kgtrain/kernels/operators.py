@@ -25,6 +25,14 @@ OPERATORS = {
 
 
 @inline
+def _prefetch_twice(anchor: Vector, relation: Vector, k: int) -> None:
+    """Cover whole rows from a loop over their halves."""
+    for at in (2 * k, 2 * k + LANES):
+        prefetch(anchor, at)
+        prefetch(relation, at)
+
+
+@inline
 def _factors(
     kind: int, sign: float, half_turn: float, relation: Vector, half: int, k: int
 ) -> tuple[Tile, Tile]:
@@ -62,10 +70,7 @@ def apply(
                 store(query, k, fma(sign, r, a) if kind == TRANSLATE else a * r)
             continue
         for k in range(0, half, LANES):
-            prefetch(later_anchor, 2 * k)
-            prefetch(later_anchor, 2 * k + LANES)
-            prefetch(later_relation, 2 * k)
-            prefetch(later_relation, 2 * k + LANES)
+            _prefetch_twice(later_anchor, later_relation, k)
             a, b = load(anchor[:half], k), load(anchor[half:], k)
             u, v = _factors(kind, sign, half_turn, relation, half, k)
             store(query[:half], k, b * u if kind == SIMPLE else a * u - b * v)
@@ -90,16 +95,20 @@ def backward(
     for i in range(len(ids)):
         anchor, relation = entities[anchors[i]], relations[ids[i]]
         gradient, d_relation = gradients[i], d_relations[i]
+        later_anchor, later_relation = entities[upcoming(anchors, i)], relations[upcoming(ids, i)]
         if kind == TRANSLATE:
             for k in range(0, width, LANES):
                 store(d_relation, k, sign * load(gradient, k))
         elif kind == SCALE:
             for k in range(0, width, LANES):
+                prefetch(later_anchor, k)
+                prefetch(later_relation, k)
                 g = load(gradient, k)
                 store(d_relation, k, g * load(anchor, k))
                 store(gradient, k, g * load(relation, k))
         else:
             for k in range(0, half, LANES):
+                _prefetch_twice(later_anchor, later_relation, k)
                 a, b = load(anchor[:half], k), load(anchor[half:], k)
                 g, h = load(gradient[:half], k), load(gradient[half:], k)
                 u, v = _factors(kind, sign, half_turn, relation, half, k)

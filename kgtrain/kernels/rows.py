@@ -37,11 +37,20 @@ def gather(table: Matrix, ids: Index, out: OutMatrix) -> None:
 
 
 @kernel
+def accumulate(values: Matrix, out: OutMatrix, add: bool) -> None:
+    """out = values, or `+=`. NumPy takes padded rows several times more slowly."""
+    for i in range(len(values)):
+        for k in range(0, values.shape[1], LANES):
+            store(out[i], k, load(values[i], k) + (load(out[i], k) if add else zero()))
+
+
+@kernel
 def claim_slots(
     ids: Index,
     buckets: OutIndex,
     distinct: OutIndex,
     count: OutIndex,
+    claimed: OutMask,
     slots: OutIndex,
     first: OutMask,
 ) -> None:
@@ -54,11 +63,11 @@ def claim_slots(
         bucket = (ids[i] * _GOLDEN >> 7) & (len(buckets) - 1)
         while buckets[bucket] >= 0 and distinct[buckets[bucket]] != ids[i]:
             bucket = (bucket + 1) & (len(buckets) - 1)
-        first[i] = buckets[bucket] < 0
-        if first[i]:
-            buckets[bucket], distinct[count[0]] = count[0], ids[i]
+        if buckets[bucket] < 0:
+            buckets[bucket], distinct[count[0]], claimed[count[0]] = count[0], ids[i], False
             count[0] += 1
-        slots[i] = buckets[bucket]
+        slot = buckets[bucket]
+        slots[i], first[i], claimed[slot] = slot, not claimed[slot], True
 
 
 @inline
@@ -92,18 +101,21 @@ def merge(
     width, penalty = gradients.shape[1], zero()
     for i in range(len(ids)):
         gradient, row, total = gradients[i], table[ids[i]], sums[slots[i]]
-        penalised = coefficient > 0 and (first[i] or not once)
+        is_first, later, later_total = first[i], table[upcoming(ids, i)], sums[upcoming(slots, i)]
+        penalised = coefficient > 0 and (is_first or not once)
         square = zero()
         for k in range(0, width, LANES):
+            prefetch(later_total, k)
             g = load(gradient, k)
             if penalised:
+                prefetch(later, k)
                 x = load(row, k)
                 slope = penalty_slope(x, norm)
                 penalty = fma(slope, x, penalty)
                 g = fma(slope, coefficient * norm, g)
             square = fma(g, g, square)
-            store(total, k, g if first[i] else g + load(total, k))
-        squares[slots[i]] = sum_lanes(square) / width + (0 if first[i] else squares[slots[i]])
+            store(total, k, g if is_first else g + load(total, k))
+        squares[slots[i]] = sum_lanes(square) / width + (0 if is_first else squares[slots[i]])
     return coefficient * sum_lanes(penalty)
 
 

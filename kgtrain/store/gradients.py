@@ -34,6 +34,7 @@ class Block:
         self.sums = matrix(spec.capacity, spec.width)
         self.squares = np.zeros(spec.capacity, np.float32)
         self._ids = np.zeros(spec.capacity, np.int64)
+        self._claimed = np.zeros(spec.capacity, np.bool_)
         self._buckets = np.full(4 << spec.capacity.bit_length(), -1, np.int64)
 
     @property
@@ -48,13 +49,13 @@ class Block:
     def claim(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
         """Each id's row of `sums`, and whether it is the first there and so must overwrite it."""
         slots, first = np.empty(len(ids), np.int64), np.empty(len(ids), np.bool_)
-        kernels.claim_slots(ids, self._buckets, self._ids, self._count, slots, first)
+        kernels.claim_slots(ids, self._buckets, self._ids, self._count, self._claimed, slots, first)
         return slots, first
 
     def reserve(self, ids: Ids) -> None:
-        """Give these ids rows of zeros. Threads may then `add` at once, each to its own ids."""
+        """Give rows to ids that will all be added. Threads may then do so, each for its own."""
         slots, first = self.claim(ids)
-        self.sums[slots[first]] = self.squares[slots[first]] = 0
+        self._claimed[slots[first]] = False
 
     def add(self, rows: Rows, gradients: Floats, penalty: tuple[float, int] = NO_PENALTY) -> float:
         """Add one gradient for each of `rows`, with that of a (coefficient, norm) penalty on it.
