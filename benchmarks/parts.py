@@ -1,0 +1,136 @@
+"""The parts of the benchmark. Each yields the rows of a table, its header first."""
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+import psutil
+
+from benchmarks.published import MODELS, flags_of
+from benchmarks.runs import Bench, Run, write_plain
+from kgtrain.data.graph import SPLITS, Graph, numbered
+
+Table = Iterator[Sequence[str]]
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f}"
+
+
+def _ratio(fast: Sequence[Run], slow: Sequence[Run], digits: int = 1) -> str:
+    """The median and range over rounds, each run against its neighbour in time."""
+    ratios = [a.steps_a_second / b.steps_a_second for a, b in zip(fast, slow, strict=True)]
+    return f"{median(ratios):.{digits}f}x ({min(ratios):.{digits}f}-{max(ratios):.{digits}f})"
+
+
+def _timed(model: str, interval: int, intervals: int = 3) -> str:
+    return f"{flags_of(model)} --max_step {intervals * interval} --log_interval {interval}"
+
+
+def _whole(model: str) -> str:
+    return f"{flags_of(model)} --max_step {MODELS[model].steps // 2} --test --batch_size_eval 16"
+
+
+def speed(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """Milliseconds a step on one core, for both trainers in turn."""
+    yield (
+        *("Model", "DGL-KE", "kgtrain", "Ratio", "float32", "Ratio", "Products' share"),
+        *("Peak MB, DGL-KE", "Peak MB, kgtrain", "DGL-KE's system time"),
+    )
+    for model in models:
+        interval = MODELS[model].peer_interval
+        peer_flags = _timed(model, interval, 3 if interval > 1 else 2)
+        flags = _timed(model, MODELS[model].our_interval)
+        ours, theirs, exact = [], [], []
+        for _ in range(rounds):
+            ours.append(bench.train(bench.ours, flags))
+            theirs.append(bench.train(bench.theirs, peer_flags))
+            exact.append(bench.train(bench.ours, f"{flags} --precision float32"))
+        watched = bench.train([sys.executable, "-m", "benchmarks.products"], flags)
+        share = watched.number("products take") / watched.number("training takes")
+        times = [
+            f"{median(1000 / run.steps_a_second for run in runs):,.1f}"
+            for runs in (theirs, ours, exact)
+        ]
+        yield (
+            *(model, times[0], times[1], _ratio(ours, theirs), times[2], _ratio(exact, theirs)),
+            *(f"{share:.0%}", _megabytes(theirs[0].peak_bytes), _megabytes(ours[0].peak_bytes)),
+            f"{median(run.system_share for run in theirs):.0%}",
+        )
+
+
+def whole(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """The first model's whole run on two cores, training and filtered ranking, by both trainers."""
+    yield "Trainer", "Training, s", "Ratio", "Ranking, s", "Ratio", "Test MRR", "Peak MB"
+    flags = _whole(models[0])
+    runs = {
+        "kgtrain": bench.train(bench.ours, flags, 2),
+        "DGL-KE": bench.train(bench.theirs, flags, 2),
+        "kgtrain, float32": bench.train(bench.ours, f"{flags} --precision float32", 2),
+    }
+    for name, run in runs.items():
+        row = [name]
+        for phase in ("training takes", "testing takes"):
+            seconds = run.number(phase)
+            row += [f"{seconds:,.1f}", f"{runs['DGL-KE'].number(phase) / seconds:.1f}x"]
+        yield *row, f"{run.mrr:.3f}", _megabytes(run.peak_bytes)
+
+
+def quality(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """kgtrain's test MRR when two workers share the published steps."""
+    yield "Model", "Test MRR", "DGL-KE's published"
+    for model in models:
+        if (published := MODELS[model].mrr) is not None:
+            for extra in ["", " --async_update", " --rel_part"] if model == "ComplEx" else [""]:
+                run = bench.train(bench.ours, _whole(model) + extra, 2)
+                yield model + extra, f"{run.mrr:.3f}", f"{published:.3f}"
+
+
+def scaling(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """Two of kgtrain's workers against one on the first model, and the wait for each to start."""
+    yield "Measure", "One worker", "Two workers", "Ratio"
+    flags = _timed(models[0], MODELS[models[0]].our_interval, 8)
+    pairs = [[bench.train(bench.ours, flags, workers) for workers in (1, 2)] for _ in range(rounds)]
+    one, two = zip(*pairs, strict=True)
+    rates = (f"{median(run.steps_a_second for run in runs):.1f}" for runs in (one, two))
+    yield "Steps a second", *rates, _ratio(two, one, 2)
+    waits = (f"{median(run.first_step for run in runs):.1f}" for runs in (one, two))
+    yield "Seconds to the first step", *waits, ""
+
+
+def usage(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """The wait for --help."""
+    yield "Command", "Seconds, slowest round"
+    for name in ("kgtrain", "dglke_train", "dglke_eval"):
+        seconds, command = [], Path(sys.executable).with_name(name)
+        for _ in range(rounds):
+            start = perf_counter()
+            subprocess.run([command, "--help"], check=True, capture_output=True)
+            seconds.append(perf_counter() - start)
+        yield f"{name} --help", f"{max(seconds):.2f}"
+
+
+def memory(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """What a worker holds of its own, on random graphs of 500,000 triples."""
+    yield "Entities", "Entity table, MB", "A worker's own MB"
+    own: list[int] = []
+
+    def look(parent: int, line: str) -> None:
+        if line.startswith("[proc 0][Train](500/") and not own:
+            sizes = (child.memory_info() for child in psutil.Process(parent).children())
+            own.append(max(size.rss - size.shared for size in sizes))
+
+    for entities in (10_000, 1_000_000):
+        ends = np.random.default_rng(0).permutation(1_000_000).reshape(-1, 2) % entities
+        triples = np.insert(ends, 1, ends[:, 0] % 100, axis=1).astype(np.int32)
+        splits = dict(zip(SPLITS, (triples, triples[:1], triples[:1]), strict=True))
+        data = write_plain(Graph(numbered(entities), numbered(100), splits), bench.work / "random")
+        Bench(bench.work, data).train(bench.ours, _timed("ComplEx", 500, 2), 2, look)
+        yield f"{entities:,}", _megabytes(entities * 400 * 4), _megabytes(own.pop())
+
+
+PARTS = {part.__name__: part for part in (speed, whole, quality, scaling, usage, memory)}
