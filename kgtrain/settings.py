@@ -229,7 +229,7 @@ class ComputeSettings(Section):
 
     num_proc: int = _setting(1, "worker processes", least=1, most=1024)
     num_thread: int = _setting(1, "threads in each worker", least=1, most=1024)
-    fused: bool = _setting(True, "use the fused kernels, not plain PyTorch")
+    fused: bool = _setting(True, "use the fused kernels in place of plain PyTorch")
     seed: int = _setting(0, "seed of every random choice; training draws one if not given", least=0)
 
 

@@ -79,6 +79,16 @@ def test_a_file_as_people_save_it(tmp_path, content):
     assert named(read(tmp_path, content)) == FACTS
 
 
+def test_quotes_around_every_name_are_not_part_of_them(tmp_path):
+    quoted = "".join("\t".join('"' + n.replace('"', '""') + '"' for n in f) + "\n" for f in FACTS)
+    assert named(read(tmp_path, '"head"\t"relation"\t"tail"\n' + quoted)) == FACTS
+    assert named(read(tmp_path, 'a\tborn\t"1990"\n')) == [("a", "born", '"1990"')]
+    weighted = read(
+        tmp_path, '"a"\t"r"\t"b"\t2\n"a"\t"r"\t"c"\t"3"\n', Layout(weights=Weights.READ)
+    )
+    assert weighted.weights.tolist() == [2, 3]
+
+
 def test_gzip(tmp_path):
     packed = gzip.compress(CLEAN.encode())
     assert named(read(tmp_path, packed, name="train.tsv.gz")) == FACTS
@@ -91,13 +101,14 @@ def test_gzip(tmp_path):
     [
         ("", "holds no triples"),
         ("head\trelation\ttail\n", "holds no triples"),
+        ("Export\t\t\n" + CLEAN, r"line 1: .*found 1 \(if it is a title"),
         ("a,b,c\n", "line 1: .*',' separates them"),
         ("a\tb\tc\t0.5\n", "line 1: .*--has_edge_importance"),
         ("a\tb\tc\né\tb\tc\n".encode("latin-1"), "line 2: not UTF-8"),
         (CLEAN.encode("utf-16"), "line 1: .*UTF-8"),
         ("a\tb\tc\n" + "x" * (2 * lines.LONGEST_LINE), "line 2: over the limit"),
     ],
-    ids=["empty", "only a header", "commas", "weights", "latin-1", "utf-16", "endless"],
+    ids=["empty", "only a header", "title", "commas", "weights", "latin-1", "utf-16", "endless"],
 )
 def test_a_refusal_names_its_cause(tmp_path, content, message):
     with pytest.raises(KgtrainError, match=message):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import reduce
 from pathlib import Path
 from typing import Protocol
 
@@ -132,7 +133,7 @@ def _read_columns(path: Path, layout: Layout, width: int) -> Iterator[tuple[Line
         _check_widths(lines, pc.list_value_length(fields).to_numpy(), layout, width)
         columns = [pc.list_element(fields, column) for column in range(width)]
         if not layout.literal:
-            columns = [pc.utf8_trim_whitespace(column) for column in columns]
+            columns = _unquoted([pc.utf8_trim_whitespace(column) for column in columns])
         for column in columns:
             lines.refuse(pc.equal(column, ""), "an empty field")
         header = _header_order([column[0].as_py() for column in columns[:3]]) if is_first else None
@@ -148,6 +149,17 @@ def _read_columns(path: Path, layout: Layout, width: int) -> Iterator[tuple[Line
         yield lines, [columns[order.index(role)] for role in "hrt"] + columns[3:]
 
 
+def _unquoted(columns: list[pa.Array]) -> list[pa.Array]:
+    """Quotes around all three names are a writer's, such as R's. Any others are part of a name."""
+    is_quoted = [pc.match_substring_regex(column, '^".*"$') for column in columns]
+    all_quoted = reduce(pc.and_, is_quoted[:3])
+    if not pc.any(all_quoted).as_py():
+        return columns
+    inner = (pc.replace_substring(pc.utf8_slice_codeunits(c, 1, -1), '""', '"') for c in columns)
+    parts = zip(is_quoted, inner, columns, strict=True)
+    return [pc.if_else(pc.and_(all_quoted, quoted), new, old) for quoted, new, old in parts]
+
+
 def _check_widths(lines: Lines, widths: np.ndarray, layout: Layout, width: int) -> None:
     too_many = not layout.literal and widths > (3 if layout.weights is Weights.REFUSED else 4)
     bad = np.flatnonzero((widths < width) | too_many)
@@ -157,10 +169,11 @@ def _check_widths(lines: Lines, widths: np.ndarray, layout: Layout, width: int) 
     separator = "tabs" if layout.delimiter == "\t" else repr(layout.delimiter)
     problem = f"expected {width} fields separated by {separator}, found {found}"
     if found == 1:
-        text = lines.text[index].as_py()
-        marks = [mark for mark in ",;|\t " if text.count(mark) >= 2]
+        text = lines.text[index].as_py().strip()
+        marks = [mark for mark in ",;|\t " if text.count(mark) in (2, 3)]
         fix = "set --delimiter" if layout.literal else "save the file as tab-separated text"
         problem += f" (if {marks[0]!r} separates them, {fix})" if marks else ""
+        problem += " (if it is a title, remove it)" if lines.numbers[index] == 1 else ""
     elif found == 4:
         problem += " (if the fourth is a weight, train with --has_edge_importance)"
     elif found == 3:
