@@ -16,8 +16,10 @@ fi
 }
 
 echo "Installing kgtrain in $PWD/.venv" >&2
-"$PYTHON" -m venv --clear .venv
-install() { .venv/bin/pip install --quiet --disable-pip-version-check -c constraints.txt "$@" >&2; }
+.venv/bin/python -m pip --version >/dev/null 2>&1 || "$PYTHON" -m venv .venv
+install() {
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt "$@" >&2
+}
 install torch==2.13.0
 install -e '.[dev]'
 echo "$wanted" > .venv/installed

@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 launch/setup.sh
-exec .venv/bin/pytest -q "$@"
+exec .venv/bin/python -m pytest -q "$@"
