@@ -42,8 +42,7 @@ def speed(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         *("Peak MB, DGL-KE", "Peak MB, kgtrain", "DGL-KE's system time"),
     )
     for model in models:
-        interval = MODELS[model].peer_interval
-        peer_flags = _timed(model, interval, 3 if interval > 1 else 2)
+        peer_flags = _timed(model, MODELS[model].peer_interval)
         flags = _timed(model, MODELS[model].our_interval)
         ours, theirs, exact = [], [], []
         for _ in range(rounds):
