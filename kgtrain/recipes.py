@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from kgtrain.scoring.spec import is_distance
 from kgtrain.settings import BatchSettings, ComputeSettings, Settings, TrainSettings
 
 RECIPES = ("auto", "dglke")
@@ -41,6 +42,13 @@ def _dglke(given: Mapping[str, Any]) -> dict[str, Any]:
 def _auto(given: Mapping[str, Any], train_triples: int, has_test: bool) -> dict[str, Any]:
     name = given.get("model_name", "ComplEx")
     hidden_dim, gamma, lr, coefficient = _STARTING_POINTS[name]
+    # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
+    # product has no other use for gamma. A distance has, so there the rate gives way instead.
+    narrowing = hidden_dim / max(1, given.get("hidden_dim", hidden_dim))
+    if is_distance(name):
+        lr *= narrowing
+    else:
+        gamma = (gamma + 2) / narrowing - 2
     batch_size = given.get("batch_size", max(1000, given.get("neg_sample_size", 0)))
     sizes = {"batch_size": batch_size, "neg_sample_size": min(200, batch_size)}
     batch = BatchSettings.pick({**sizes, **given})

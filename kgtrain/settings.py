@@ -63,7 +63,7 @@ class Section:
 
     def idle_notes(self, given: Mapping[str, Any]) -> list[str]:
         """A line for each setting in `given` that can have no effect."""
-        idle = [(name, why) for name, is_idle, why in self._idle() if is_idle and given.get(name)]
+        idle = [(name, why) for name, is_idle, why in self._idle() if is_idle and name in given]
         return [f"--{name} has no effect {why}" for name, why in idle]
 
     @classmethod
@@ -83,10 +83,6 @@ class ModelSettings(Section):
     )
     double_ent: bool = _setting(False, "make entity rows twice as wide", "-de")
     double_rel: bool = _setting(False, "make relation rows twice as wide", "-dr")
-
-    @property
-    def canonical_name(self) -> str:
-        return "TransE_l2" if self.model_name == "TransE" else self.model_name
 
     @property
     def entity_dim(self) -> int:
@@ -158,8 +154,9 @@ class LossSettings(Section):
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
         yield "margin", not self.hinge, "without --loss_genre Hinge"
         yield "adversarial_temperature", not self.neg_adversarial_sampling, "without -adv"
-        yield "regularization_coef", not self.penalised, "with --regularization_norm 0"
-        yield "regularization_norm", not self.penalised, "with --regularization_coef 0"
+        coefficient, norm = self.regularization_coef, self.regularization_norm
+        yield "regularization_coef", coefficient > 0 == norm, "with --regularization_norm 0"
+        yield "regularization_norm", norm > 0 == coefficient, "with --regularization_coef 0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,7 +226,7 @@ class ComputeSettings(Section):
 
     num_proc: int = _setting(1, "worker processes", least=1, most=1024)
     num_thread: int = _setting(1, "threads in each worker", least=1, most=1024)
-    fused: bool = _setting(True, "use the fused kernels in place of plain PyTorch")
+    fused: bool = _setting(True, "use the fused kernels (plain PyTorch is the slow reference)")
     seed: int = _setting(0, "seed of every random choice; training draws one if not given", least=0)
 
 
@@ -272,6 +269,11 @@ class Settings:
         idle: dict[str, str] = {}
         if self.compute.num_proc == 1:
             idle |= dict.fromkeys(("rel_part", "force_sync_interval"), "with one worker")
+        rounds = -(-self.train.steps // self.compute.num_proc)
+        if self.train.valid and self.train.eval_interval > rounds:
+            idle["valid"] = f"in a run shorter than --eval_interval ({self.train.eval_interval})"
+        if self.model.model_name == "TransE_l1":
+            idle["precision"] = "on TransE_l1, which has no products"
         if not self.compute.fused:
             idle["precision"] = "with --no_fused, which is always float32"
         if not (self.train.valid or self.train.test):

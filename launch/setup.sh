@@ -10,8 +10,8 @@ wanted=$({ pwd -P; cat pyproject.toml constraints.txt; } | cksum)
 if [ -z "${PYTHON:-}" ]; then
     python3.11 -c '' 2>/dev/null && PYTHON=python3.11 || PYTHON=python3
 fi
-"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-    echo "kgtrain needs Python 3.11 or newer: set PYTHON to one" >&2
+"$PYTHON" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || {
+    echo "the pinned versions need Python 3.11 to 3.13: set PYTHON to one" >&2
     exit 1
 }
 

@@ -13,7 +13,7 @@ def _complex(rows):
 def score(model, h, r, t, projection=None):
     """f(h, r, t). `h` or `t` may be a matrix of candidates."""
     gamma = model.gamma
-    match model.canonical_name:
+    match model.model_name:
         case "TransE_l1":
             return gamma - (h + r - t).norm(1, -1)
         case "TransE_l2":

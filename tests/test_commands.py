@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kgtrain.model.folder import load_model
+from tests.oracle import all_scores
 from tests.support import MODELS, random_triples, write_splits
 
 SMALL = "--hidden_dim 8 -g 4 --batch_size 40 --neg_sample_size 10 --steps 20"
@@ -33,9 +35,8 @@ def contents(folder):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_learns(cli, model):
+    # Far narrower than the recipe's own width, to which its other values must adapt.
     flags = f"--model_name {model} --hidden_dim 32 --neg_sample_size 50 --seed 0 --overwrite"
-    scale = {"TransE_l1": "-g 8 --lr 0.1", "TransE_l2": "-g 4", "RotatE": "-g 6 --lr 0.1"}
-    flags += " " + scale.get(model, "-g 8 --lr 0.2")
     mrr = []
     for steps in (0, 400):
         cli(f"kgtrain train sample --output run {flags} --steps {steps}")
@@ -102,14 +103,15 @@ def test_a_run_is_never_overwritten_unasked(cli, run):
     cli(f"kgtrain train graph --output run {SMALL} --overwrite --hidden_dim 4")
     assert np.load("run/model/entities.npy").shape == (30, 4)
     assert contents(run).keys() == before.keys()
+    assert "hidden_dim = 4\n" in (run / "settings.toml").read_text()
 
 
 @pytest.mark.parametrize("steps", [1, 20])
-def test_a_diverged_run_says_so_and_spares_the_earlier_model(cli, run, steps):
-    before = contents(run / "model")
+def test_a_diverged_run_says_so_and_spares_the_earlier_one(cli, run, steps):
+    before = contents(run)
     flags = f"--overwrite --lr 3e38 --steps {steps}"
     assert "diverged" in cli.refusal(f"kgtrain train graph --output run {SMALL} {flags}")
-    assert contents(run / "model") == before
+    assert contents(run).items() >= before.items()
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -120,9 +122,6 @@ def test_a_graph_smaller_than_a_batch_trains(cli, model):
 
 
 def test_edge_weights_decide_between_rival_facts(cli):
-    from kgtrain.model.folder import load_model
-    from tests.oracle import all_scores
-
     for weights, favourite in [((9, 1), 1), ((1, 9), 2)]:
         Path("g.tsv").write_text("a\tr\tb\t{}\na\tr\tc\t{}\n".format(*weights))
         flags = "--has_edge_importance --steps 300 --seed 0 --overwrite"
@@ -162,10 +161,30 @@ def test_a_malformed_test_file_stops_the_run_before_it_trains(cli, graph):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("flag", ["--margin 2", "--rel_part", "--eval_interval 5"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--margin 0",
+        "--rel_part",
+        "--eval_interval 5",
+        "--valid --eval_interval 21",
+        "--precision float32 --model_name TransE_l1",
+        "--neg_sample_size_eval 30",
+        "--regularization_norm 2 -rc 0",
+    ],
+)
 def test_a_flag_without_effect_is_pointed_out(cli, graph, flag):
     result = cli(f"kgtrain train graph --output run {SMALL} {flag}")
     assert f"note: {flag.split()[0]} has no effect" in result.err
+
+
+def test_held_out_triples_that_cannot_be_judged_are_counted(cli, graph):
+    assert "note:" not in cli(f"kgtrain train sample --output clean {SMALL} -rc 0").err
+    train = [(0, 0, 1), (1, 0, 2)]
+    write_splits(graph, train=train, test=[(0, 0, 1), (0, 0, 9), (0, 7, 1), (2, 0, 1)])
+    notes = cli(f"kgtrain train graph --output run {SMALL}").err
+    assert "2 of the 4 test triples have a name that no training triple has" in notes
+    assert "1 of the 4 test triples are also training triples" in notes
 
 
 def test_each_damaged_file_of_a_model_is_named(cli, run):

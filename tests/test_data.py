@@ -79,10 +79,11 @@ def test_a_file_as_people_save_it(tmp_path, content):
     assert named(read(tmp_path, content)) == FACTS
 
 
-def test_quotes_around_every_name_are_not_part_of_them(tmp_path):
+def test_quotes_around_every_name_are_not_part_of_them(tmp_path, caplog):
     quoted = "".join("\t".join('"' + n.replace('"', '""') + '"' for n in f) + "\n" for f in FACTS)
     assert named(read(tmp_path, '"head"\t"relation"\t"tail"\n' + quoted)) == FACTS
     assert named(read(tmp_path, 'a\tborn\t"1990"\n')) == [("a", "born", '"1990"')]
+    assert "in quotes, which are kept" in caplog.text
     weighted = read(
         tmp_path, '"a"\t"r"\t"b"\t2\n"a"\t"r"\t"c"\t"3"\n', Layout(weights=Weights.READ)
     )
@@ -153,6 +154,15 @@ def test_a_folder_of_splits(tmp_path):
     (tmp_path / "train.tsv").write_text(CLEAN)
     with pytest.raises(KgtrainError, match="more than one train file"):
         load_graph(str(tmp_path))
+
+
+def test_a_file_without_a_header_beside_a_reordered_one_is_ambiguous(tmp_path):
+    (tmp_path / "train.tsv").write_text("subject\tobject\tpredicate\na\tb\tr\n")
+    (tmp_path / "test.tsv").write_text("b\ta\tr\n")
+    with pytest.raises(KgtrainError, match=r"test\.tsv has none"):
+        load_graph(str(tmp_path))
+    (tmp_path / "train.tsv").write_text("subject\tpredicate\tobject\na\tb\tr\n")
+    assert named(load_graph(str(tmp_path)), "test") == [("b", "a", "r")]
 
 
 def test_the_samples_held_out_triples_are_new():

@@ -72,6 +72,23 @@ def test_every_way_to_rank_a_run_agrees(cli, model):
     assert "shape" in cli.refusal(flags)
 
 
+def test_data_that_gives_other_ids_than_a_dglke_folders_is_pointed_out(cli, data):
+    cli(TRAIN)
+    shutil.rmtree("ckpts/TransE_g_0/model")
+    evaluate = f"dglke_eval {DATA} --model_path ckpts/TransE_g_0"
+    assert "other ids" not in cli(evaluate).err
+    lines = (data / "train.tsv").read_text().splitlines()
+    (data / "train.tsv").write_text("\n".join(reversed(lines)))
+    assert "other ids than data/entities.tsv" in cli(evaluate).err
+    assert "--model_path" in cli.refusal(f"dglke_eval {DATA}")
+    assert "dglke_eval" in cli.refusal("kgtrain eval ckpts/TransE_g_0")
+
+
+def test_dglkes_files_are_never_left_beside_another_model(cli):
+    cli(TRAIN)
+    assert "DGL-KE" in cli.refusal("kgtrain train data --output ckpts/TransE_g_0 --overwrite")
+
+
 def test_numbering_passes_a_deleted_run(cli):
     for _ in range(2):
         cli(f"{TRAIN} --save_path deep/er")
@@ -112,6 +129,7 @@ def test_a_lone_process_takes_a_sync_interval_and_validates(cli):
         ("--data_files train.tsv --test", "--test"),
         ("--data_files absent.tsv", "absent.tsv"),
         ("--delimiter ,", "--delimiter"),
+        (r"--delimiter '\t'", "backslash"),
         ("--has_edge_importance", "train.tsv, line 1"),
         ("--max_step -1", "--max_step"),
     ],

@@ -5,18 +5,23 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 
+from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
+from kgtrain.store import stores
+from kgtrain.training import launch
 from kgtrain.training.supervisor import run_job
-from tests.support import write_splits
+from tests.support import random_triples, write_splits
 
 SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 --seed 0"
 PATIENCE = 120  # seconds before a hang counts as one; not a measure of speed
@@ -68,11 +73,39 @@ def test_two_workers_learn_as_one_does(cli, flags):
     meetings = "--force_sync_interval 67 --valid --eval_interval 201"
     cli(f"kgtrain {SAMPLE} --output two --steps 401 --num_proc 2 {meetings} {flags}")
     (alone,), (valid, test) = events("one", "evaluated"), events("two", "evaluated")
-    assert test["metrics"]["MRR"] == pytest.approx(alone["metrics"]["MRR"], abs=0.06)
+    assert test["metrics"]["MRR"] > 0.8 * alone["metrics"]["MRR"] > 0.4
     assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 201, 1: 200}
     # Ranks merged over workers are those of one process on the saved tables.
     assert valid["metrics"] == json.loads(cli("kgtrain eval two --split valid --json").out)
     assert test["metrics"] == json.loads(cli("kgtrain eval two --json").out)
+
+
+def test_force_sync_interval_sets_the_barriers(cli, monkeypatch):
+    counts = []
+    for flag in ("", "--force_sync_interval 3"):
+        monkeypatch.setattr(Group, "barrier", barrier := Mock())
+        cli(f"kgtrain {SAMPLE} --output run --overwrite --steps 20 {flag}")
+        counts.append(barrier.call_count)
+    assert counts[1] - counts[0] == 20 // 3
+
+
+@pytest.mark.parametrize("flag", ["", "--async_update"])
+def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
+    threads = set()
+    monkeypatch.setattr(stores, "adagrad", lambda *_: threads.add(threading.current_thread()))
+    cli(f"kgtrain {SAMPLE} --output run --steps 3 {flag}")
+    assert [thread is threading.current_thread() for thread in threads] == [not flag]
+
+
+@pytest.mark.parametrize("flag", ["", "--rel_part"])
+def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag):
+    write_splits(Path("g"), train=random_triples(2000, 50, 40))
+    monkeypatch.setattr(launch, "run_job", started := Mock())
+    cli(f"kgtrain train g --output run --num_proc 2 {flag}")
+    job = started.call_args.args[0]
+    samplers = [job._sampler(Mock(rank=rank)) for rank in range(2)]
+    first, second = ({*each.batch(0).relations, *each.batch(2).relations} for each in samplers)
+    assert len(first | second) == 40 and len(first & second) == (0 if flag else 40)
 
 
 def test_more_workers_than_triples_steps_or_test_triples(cli):

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,9 +65,31 @@ def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
     files = dglke_folder.table_files(
         run, settings.model_name, recorded.get("dataset", flags.dataset)
     )
+    if missing := [path.name for path in files.values() if not path.exists()]:
+        raise KgtrainError(
+            f"{run} has no {missing[0]}: --model_path must be the folder of a finished run, such "
+            "as ckpts/TransE_FB15k_0"
+        )
+    _compare_names(flags, graph)
     specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
     folder.check_tables(files, specs)
     return folder.StoredModel(settings, replace(graph, splits={}), files)
+
+
+def _compare_names(flags: argparse.Namespace, graph: "Graph") -> None:
+    """DGL-KE rewrites its mappings at every load, so they are a hint and not the truth."""
+    from kgtrain.data.mappings import read_mapping
+
+    for file, names in {"entities.tsv": graph.entities, "relations.tsv": graph.relations}.items():
+        path = Path(flags.data_path, file)
+        if flags.format.startswith("raw_udd") and path.is_file():
+            with suppress(KgtrainError):
+                _, listed = read_mapping(path, flags.delimiter)
+                if listed is not None and not listed.equals(names):
+                    log.warning(
+                        f"--data_files give other ids than {path}: the metrics mean nothing "
+                        "unless these very files were trained on"
+                    )
 
 
 def _compare(typed: Mapping[str, Any], trained: ModelSettings) -> None:

@@ -46,6 +46,8 @@ def check_common(flags: argparse.Namespace) -> None:
         log.warning("--mix_cpu_gpu has no effect on the CPU")
     if not flags.delimiter:
         raise KgtrainError("--delimiter cannot be empty")
+    if flags.delimiter == "\\t":
+        raise KgtrainError("--delimiter is a backslash and a t; for a tab, leave the flag out")
     if "/" in flags.dataset:
         raise KgtrainError(
             "--dataset is a name, and cannot hold a '/': give folders to --data_path"

@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
         + f". Model: {settings.model.model_name}, {settings.model.entity_dim} floats an entity."
     )
     warn(settings.idle_notes(typed))
+    if not sizes.get("test"):
+        log.info("There is no test.tsv to rank. `kgtrain eval RUN FILE` ranks any file of triples.")
 
     from kgtrain.cli.progress import Bar, Lines, print_metrics
     from kgtrain.training.events import Evaluated, Event
@@ -66,5 +68,3 @@ def run(arguments: argparse.Namespace) -> None:
                 print_metrics(event.metrics)
 
         train(graph, settings, lambda: RunFolder(arguments.output, arguments.overwrite), report)
-    if not sizes.get("test"):
-        log.info("The data has no test split. `kgtrain eval RUN FILE` ranks a file of triples.")

@@ -11,7 +11,7 @@ from kgtrain.data.sample import sample_graph
 from kgtrain.data.triples import Layout, Weights, read_graph
 from kgtrain.errors import KgtrainError
 
-_STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test": "test"}
+_STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test": "test|testing"}
 
 
 def load_graph(source: str, weights: Weights = Weights.REFUSED, split: str = "train") -> Graph:

@@ -23,6 +23,7 @@ _COLUMN_NAMES = {
     "t": "t o tail object obj target dst destination to end",
 }
 _ROLES = {name: role for role, names in _COLUMN_NAMES.items() for name in names.split()}
+_QUOTED = '^".*"$'
 _NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
@@ -109,10 +110,13 @@ def read_graph(
     """Read a file for each split, in order, with (entity, relation) vocabularies."""
     entities, relations = vocabularies or (GrowingVocabulary(), GrowingVocabulary())
     splits, weights = {}, None
+    headers: dict[Path, str | None] = {}
     for split, path in files.items():
         weighted = layout.weights is Weights.READ and split == "train"
         blocks, weight_blocks = [np.empty((0, 3), np.int32)], []
-        for lines, columns in _read_columns(path, layout, 3 + weighted):
+        for lines, header, columns in _read_columns(path, layout, 3 + weighted):
+            headers[path] = header
+            _check_headers(headers)
             blocks.append(_encode(lines, columns, entities, relations))
             if weighted:
                 weight_blocks.append(_weights(lines, columns[3]))
@@ -121,12 +125,28 @@ def read_graph(
             raise KgtrainError(f"{path} holds no triples")
         if weighted:
             weights = np.concatenate(weight_blocks)
-    return Graph(entities.names(), relations.names(), splits, weights)
+    graph = Graph(entities.names(), relations.names(), splits, weights)
+    quoted = graph.entities.filter(pc.match_substring_regex(graph.entities, _QUOTED))
+    if len(quoted):
+        log.warning(f"{len(quoted):,} names are in quotes, which are kept: {quoted[0].as_py()!r}")
+    return graph
 
 
-def _read_columns(path: Path, layout: Layout, width: int) -> Iterator[tuple[Lines, list[pa.Array]]]:
-    """Blocks of (head, relation, tail[, weight]) columns."""
-    order, is_first = layout.order, True
+def _check_headers(orders: Mapping[Path, str | None]) -> None:
+    bare = [path for path, order in orders.items() if order is None]
+    reordered = [path for path, order in orders.items() if order not in (None, "hrt")]
+    if bare and reordered:
+        raise KgtrainError(
+            f"the header of {reordered[0]} changes the order of the columns, and {bare[0]} has "
+            "none: give every file a header"
+        )
+
+
+def _read_columns(
+    path: Path, layout: Layout, width: int
+) -> Iterator[tuple[Lines, str | None, list[pa.Array]]]:
+    """Blocks of (head, relation, tail[, weight]) columns, with the order that a header gave."""
+    order, is_first = None, True
     for lines in read_lines(path):
         trim = pc.utf8_trim_whitespace if layout.literal else pc.utf8_rtrim_whitespace
         fields = pc.split_pattern(trim(lines.text), layout.delimiter)
@@ -146,12 +166,13 @@ def _read_columns(path: Path, layout: Layout, width: int) -> Iterator[tuple[Line
             log.info(f"{path}: line {lines.numbers[0]} is a header, not a triple.")
             order, columns = header, [column[1:] for column in columns]
             lines = Lines(path, lines.text[1:], lines.numbers[1:])
-        yield lines, [columns[order.index(role)] for role in "hrt"] + columns[3:]
+        places = map((order or layout.order).index, "hrt")
+        yield lines, order, [columns[place] for place in places] + columns[3:]
 
 
 def _unquoted(columns: list[pa.Array]) -> list[pa.Array]:
     """Quotes around all three names are a writer's, such as R's. Any others are part of a name."""
-    is_quoted = [pc.match_substring_regex(column, '^".*"$') for column in columns]
+    is_quoted = [pc.match_substring_regex(column, _QUOTED) for column in columns]
     all_quoted = reduce(pc.and_, is_quoted[:3])
     if not pc.any(all_quoted).as_py():
         return columns
@@ -175,7 +196,7 @@ def _check_widths(lines: Lines, widths: np.ndarray, layout: Layout, width: int) 
         problem += f" (if {marks[0]!r} separates them, {fix})" if marks else ""
         problem += " (if it is a title, remove it)" if lines.numbers[index] == 1 else ""
     elif found == 4:
-        problem += " (if the fourth is a weight, train with --has_edge_importance)"
+        problem += " (remove any row numbers; for a weight, train with --has_edge_importance)"
     elif found == 3:
         problem += " (--has_edge_importance needs a weight in the fourth)"
     raise lines.error(index, problem)

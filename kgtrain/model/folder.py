@@ -128,7 +128,8 @@ def load_model(path: Path) -> StoredModel:
     """Open a model or run folder. The tables are checked, but stay on disk."""
     folder = find_model(path)
     if folder is None:
-        raise KgtrainError(f"{path} is not a model folder, nor a finished run that holds one")
+        hint = "; dglke_eval reads DGL-KE's" if (path / "config.json").exists() else ""
+        raise KgtrainError(f"{path} is not a kgtrain model, nor a finished run with one{hint}")
     config = read_config(folder)
     if config["format_version"] != FORMAT_VERSION:
         raise KgtrainError(

@@ -12,6 +12,7 @@ Comparator = Literal["dot", "l1", "l2", "modulus"]
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
 
 _PARTS: dict[str, tuple[Operator, Comparator]] = {
+    "TransE": ("translate", "l2"),
     "TransE_l1": ("translate", "l1"),
     "TransE_l2": ("translate", "l2"),
     "TransR": ("translate", "l1"),
@@ -21,6 +22,10 @@ _PARTS: dict[str, tuple[Operator, Comparator]] = {
     "RotatE": ("rotate", "modulus"),
     "SimplE": ("simple", "dot"),
 }
+
+
+def is_distance(model_name: str) -> bool:
+    return _PARTS[model_name][1] != "dot"
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class ScoreSpec:
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
-        operator, comparator = _PARTS[model.canonical_name]
+        operator, comparator = _PARTS[model.model_name]
         return cls(
             operator,
             comparator,

@@ -7,8 +7,9 @@ from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.evaluation.evaluator import require_finite
+from kgtrain.evaluation.held_out import held_out_notes
 from kgtrain.heads.link import gradient_blocks
-from kgtrain.model.folder import StoredModel, save_model
+from kgtrain.model.folder import StoredModel
 from kgtrain.sampling import partitions
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
@@ -27,7 +28,9 @@ def train(
     """Train, and save into a folder that is made only once the run is known to be possible."""
     for split in ("valid", "test"):
         if getattr(settings.train, split):
-            graph.split(split, f"--{split}")
+            for note in held_out_notes(graph, split, graph.split(split, f"--{split}")):
+                log.warning(note)
+    _check_sample(settings.eval, graph)
     specs = ScoreSpec.of(settings.model).tables(len(graph.entities), len(graph.relations))
     workers = _count_workers(graph, settings)
     stored = sum(map(table_bytes, specs.values())) + sum(t.nbytes for t in graph.splits.values())
@@ -65,7 +68,7 @@ def train(
             except KgtrainError as error:
                 raise KgtrainError(f"training diverged: {error}; lower --lr") from None
             if folder:
-                save_model(folder.model, settings, graph, tables)
+                folder.save(settings, graph, tables)
                 report(Saved(str(folder.path)))
 
     run_job(job, workers, relay)
@@ -80,6 +83,7 @@ def rank(
     compute: ComputeSettings,
 ) -> Evaluated:
     """Rank triples that are in the model's ids."""
+    _check_sample(settings, model.graph)
     if compute.num_proc > 1:
         require_memory(compute.num_proc * _PROCESS_BYTES, "the workers", "lower --num_proc")
     job = RankJob(
@@ -94,6 +98,11 @@ def rank(
     events: list[Event] = []
     run_job(job, compute.num_proc, events.append)
     return next(event for event in events if isinstance(event, Evaluated))
+
+
+def _check_sample(settings: EvalSettings, graph: Graph) -> None:
+    if settings.neg_sample_size_eval >= len(graph.entities):
+        log.warning(f"--neg_sample_size_eval has no effect: all {len(graph.entities):,} are ranked")
 
 
 def _count_workers(graph: Graph, settings: Settings) -> int:
