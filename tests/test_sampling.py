@@ -71,6 +71,15 @@ def test_a_batch_follows_from_seed_partition_and_step():
     assert not same(sampler(triples, partition=1).batch(0), batches[0])
 
 
+def test_sorting_by_relation_only_reorders_a_batch():
+    triples, weights = random_triples(500, 50, 5), np.arange(500, dtype=np.float32)
+    grouped = Sampler(ArrayEdgeSampler(triples, weights), 50, BATCH, 0, 0, by_relation=True)
+    for step in range(20):
+        batches = grouped.batch(step), sampler(triples, weights).batch(step)
+        first, second = (sorted(zip(*list(vars(b).values())[1:], strict=True)) for b in batches)
+        assert first == second and (np.diff(batches[0].relations) >= 0).all()
+
+
 def test_negatives_are_uniform_over_all_entities():
     draws = sampler(np.zeros((1, 3), np.int32))
     counts = Counter(int(entity) for step in range(5000) for entity in draws.batch(step).negatives)

@@ -16,7 +16,7 @@ def held_out_notes(graph: Graph, split: str, triples: Triples) -> Iterator[str]:
 
     def keys(block: Triples) -> Ids:
         # These wrap on the very largest graphs, where a rare collision does a count no harm.
-        return block @ np.array([relations * entities, entities, 1], np.int64)
+        return block.astype(np.int64) @ np.array([relations * entities, entities, 1])
 
     has_entity, has_relation = np.zeros(entities, bool), np.zeros(relations, bool)
     distinct, counts = np.unique(keys(triples), return_counts=True)

@@ -51,13 +51,24 @@ class _EdgeOrder:
 
 
 class Sampler:
-    """Even steps corrupt tails and odd steps heads, each side on its own order of the edges."""
+    """Even steps corrupt tails and odd steps heads, each side on its own order of the edges.
+
+    With `by_relation`, each batch is sorted, so that a relation meets few chunks' negatives.
+    """
 
     def __init__(
-        self, edges: EdgeSampler, entities: int, settings: BatchSettings, seed: int, partition: int
+        self,
+        edges: EdgeSampler,
+        entities: int,
+        settings: BatchSettings,
+        seed: int,
+        partition: int,
+        by_relation: bool = False,
     ) -> None:
         self._edges, self._entities, self._seed, self._partition = edges, entities, seed, partition
         self._size = settings.triples
+        # In-chunk negatives would turn into the answers of the same relation.
+        self._by_relation = by_relation and not settings.neg_deg_sample
         self._batches_per_draw = max(1, _EDGES_PER_DRAW // self._size)
         self._orders = [_EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
         self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
@@ -80,5 +91,8 @@ class Sampler:
             random.integers(self._entities, size=count),
             np.ones(count, np.float32) if weights is None else weights,
         )
-        batches = zip(*(column.reshape(-1, self._size) for column in columns), strict=True)
-        return [Batch(side, *batch) for batch in batches]
+        by_batch = [column.reshape(-1, self._size) for column in columns]
+        if self._by_relation:
+            order = np.argsort(by_batch[1], kind="stable")
+            by_batch = [np.take_along_axis(column, order, axis=1) for column in by_batch]
+        return [Batch(side, *batch) for batch in zip(*by_batch, strict=True)]

@@ -16,7 +16,7 @@ from kgtrain.heads.link import gradient_blocks
 from kgtrain.model.folder import map_array
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.edges import edge_sampler
-from kgtrain.scoring.spec import ENTITIES, ScoreSpec, TableSpec
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, ScoreSpec, TableSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.store.stores import AsyncStore, LocalStore
 from kgtrain.store.tables import Table
@@ -66,7 +66,8 @@ class TrainJob:
         mine, entities = self.owners.array == group.rank, self.specs[ENTITIES].rows
         weights = None if self.weights is None else self.weights.array[mine]
         edges = edge_sampler(self.splits["train"].array[mine], weights, entities)
-        return Sampler(edges, entities, self.settings.batch, self.settings.compute.seed, group.rank)
+        batch, seed = self.settings.batch, self.settings.compute.seed
+        return Sampler(edges, entities, batch, seed, group.rank, PROJECTIONS in self.specs)
 
     def _tasks(self, group: Group, report: Report) -> list[Task]:
         train, tasks = self.settings.train, []
