@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks.published import MODELS, flags_of
-from benchmarks.runs import Bench, Run, write_plain
+from benchmarks.runs import Bench, write_plain
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
 Table = Iterator[Sequence[str]]
@@ -21,9 +21,9 @@ def _megabytes(count: float) -> str:
     return f"{count / 1e6:,.0f}"
 
 
-def _ratio(fast: Sequence[Run], slow: Sequence[Run], digits: int = 1) -> str:
+def _ratio(fast: Sequence[float], slow: Sequence[float], digits: int = 1) -> str:
     """The median and range over rounds, each run against its neighbour in time."""
-    ratios = [a.steps_a_second / b.steps_a_second for a, b in zip(fast, slow, strict=True)]
+    ratios = [a / b for a, b in zip(fast, slow, strict=True)]
     return f"{median(ratios):.{digits}f}x ({min(ratios):.{digits}f}-{max(ratios):.{digits}f})"
 
 
@@ -51,12 +51,10 @@ def speed(bench: Bench, models: Sequence[str], rounds: int) -> Table:
             exact.append(bench.train(bench.ours, f"{flags} --precision float32"))
         watched = bench.train([sys.executable, "-m", "benchmarks.products"], flags)
         share = watched.number("products take") / watched.number("training takes")
-        times = [
-            f"{median(1000 / run.steps_a_second for run in runs):,.1f}"
-            for runs in (theirs, ours, exact)
-        ]
+        slow, fast, full = ([run.steps_a_second for run in runs] for runs in (theirs, ours, exact))
+        times = [f"{1000 / median(rates):,.1f}" for rates in (slow, fast, full)]
         yield (
-            *(model, times[0], times[1], _ratio(ours, theirs), times[2], _ratio(exact, theirs)),
+            *(model, times[0], times[1], _ratio(fast, slow), times[2], _ratio(full, slow)),
             *(f"{share:.0%}", _megabytes(theirs[0].peak_bytes), _megabytes(ours[0].peak_bytes)),
             f"{median(run.system_share for run in theirs):.0%}",
         )
@@ -92,11 +90,15 @@ def quality(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 def scaling(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     """Two of kgtrain's workers against one on the first model, and the wait for each to start."""
     yield "Measure", "One worker", "Two workers", "Ratio"
-    flags = _timed(models[0], MODELS[models[0]].our_interval, 8)
+    steps = 10 * MODELS[models[0]].our_interval
+    flags = f"{flags_of(models[0])} --max_step {steps}"
     pairs = [[bench.train(bench.ours, flags, workers) for workers in (1, 2)] for _ in range(rounds)]
     one, two = zip(*pairs, strict=True)
-    rates = (f"{median(run.steps_a_second for run in runs):.1f}" for runs in (one, two))
-    yield "Steps a second", *rates, _ratio(two, one, 2)
+    # Over the whole of training, so that waiting for the slower worker counts.
+    alone = [steps / run.number("training takes") for run in one]
+    together = [2 * steps / run.number("training takes") for run in two]
+    rates = f"{median(alone):.1f}", f"{median(together):.1f}"
+    yield "Steps a second", *rates, _ratio(together, alone, 2)
     waits = (f"{median(run.first_step for run in runs):.1f}" for runs in (one, two))
     yield "Seconds to the first step", *waits, ""
 

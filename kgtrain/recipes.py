@@ -66,6 +66,7 @@ def _auto(given: Mapping[str, Any], train_triples: int, has_test: bool) -> dict[
         "steps": steps,
         "log_interval": max(1, min(1000, steps_each // 5)),
         "eval_interval": max(1, steps_each // 5),
+        "force_sync_interval": max(1, min(1000, steps_each // 10)),
         "test": has_test,
     }
 

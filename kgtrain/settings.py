@@ -196,7 +196,8 @@ class TrainSettings(Section):
     test: bool = _setting(False, "rank the test split at the end")
     rel_part: bool = _setting(False, "give each relation to one worker, where that is balanced")
     async_update: bool = _setting(False, "apply a step's update while the next one computes")
-    force_sync_interval: int = _setting(-1, "a worker's steps between barriers; -1 for none")
+    # A worker that falls behind ends the run alone, and pulls the model toward its own edges.
+    force_sync_interval: int = _setting(1000, "a worker's steps between barriers; -1 for none")
 
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
         yield "eval_interval", not self.valid, "without --valid"

@@ -31,6 +31,7 @@ def test_the_defaults_are_dglkes():
         "model_name": "TransE", "hidden_dim": 400, "gamma": 12.0, "lr": 0.01, "steps": 80000,
         "batch_size": 1024, "neg_sample_size": 256, "regularization_coef": 2e-6,
         "regularization_norm": 3, "neg_adversarial_sampling": False, "batch_size_eval": 8,
+        "force_sync_interval": 1000,
         "log_interval": 1000, "eval_interval": 10000, "test": False, "loss_genre": "Logsigmoid",
     }  # fmt: skip
     assert parse([])[1].flat().items() >= expected.items()

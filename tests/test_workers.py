@@ -82,11 +82,12 @@ def test_two_workers_learn_as_one_does(cli, flags):
 
 def test_force_sync_interval_sets_the_barriers(cli, monkeypatch):
     counts = []
-    for flag in ("", "--force_sync_interval 3"):
+    for flag in ("--force_sync_interval -1", "--force_sync_interval 3", ""):
         monkeypatch.setattr(Group, "barrier", barrier := Mock())
         cli(f"kgtrain {SAMPLE} --output run --overwrite --steps 20 {flag}")
         counts.append(barrier.call_count)
     assert counts[1] - counts[0] == 20 // 3
+    assert counts[2] - counts[0] == 10  # unasked, even a short run keeps its workers level
 
 
 @pytest.mark.parametrize("flag", ["", "--async_update"])
