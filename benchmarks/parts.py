@@ -11,6 +11,8 @@ import numpy as np
 import psutil
 
 from benchmarks.published import MODELS, flags_of
+from benchmarks.race import race
+from benchmarks.recipe_runs import recipes
 from benchmarks.runs import Bench, write_plain
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
@@ -134,4 +136,6 @@ def memory(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         yield f"{entities:,}", _megabytes(entities * 400 * 4), _megabytes(own.pop())
 
 
-PARTS = {part.__name__: part for part in (speed, whole, quality, scaling, usage, memory)}
+PARTS = {
+    part.__name__: part for part in (speed, whole, quality, scaling, usage, memory, recipes, race)
+}

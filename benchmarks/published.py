@@ -1,5 +1,7 @@
 """DGL-KE's published one-GPU settings for FB15k, and the test MRR that it published for them."""
 
+from __future__ import annotations  # a peer reads this file on Python 3.7
+
 from dataclasses import dataclass
 
 _SIZES = "--batch_size 1000 --neg_sample_size 200"

@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks import peer
+from benchmarks import peers
 from kgtrain.data.graph import Graph
 
 _DATA = "--dataset graph --format raw_udd_hrt --data_files train.tsv valid.tsv test.tsv"
-_ENVIRONMENT = {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+ENVIRONMENT = {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Run:
 
 
 class Bench:
-    def __init__(self, work: Path, data: Path) -> None:
-        self.work, self.data = work, data
+    def __init__(self, work: Path, data: Path, configs: Sequence[Path] = ()) -> None:
+        self.work, self.data, self.configs = work, data, configs
         self.ours = [str(Path(sys.executable).with_name("dglke_train"))]
 
     @cached_property
     def theirs(self) -> list[str]:
-        return [str(peer.install(self.work / "dglke"))]
+        return [str(peers.install("dglke", self.work) / "dglke_train")]
 
     def train(
         self,
@@ -62,9 +62,7 @@ class Bench:
         on_line: Callable[[int, str], None] | None = None,
     ) -> Run:
         """Run on the first `workers` cores. `on_line` gets the process id and each line."""
-        cores = sorted(os.sched_getaffinity(0))[:workers]
-        if len(cores) < workers:
-            sys.exit(f"this part needs {workers} cores")
+        cores = first_cores(workers)
         command = [*trainer, "--data_path", str(self.data)]
         command += f"{_DATA} {flags} --num_proc {workers} --num_thread 1 --no_save_emb".split()
         print(shlex.join(command), file=sys.stderr, flush=True)
@@ -72,7 +70,7 @@ class Bench:
         with subprocess.Popen(
             command,
             cwd=self.work,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | ENVIRONMENT,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -92,6 +90,13 @@ class Bench:
             sys.exit(f"that command failed:\n{log[-2000:]}")
         system_share = usage.ru_stime / (usage.ru_stime + usage.ru_utime)
         return Run(log, first_step, usage.ru_maxrss * 1024, system_share)
+
+
+def first_cores(count: int) -> list[int]:
+    cores = sorted(os.sched_getaffinity(0))[:count]
+    if len(cores) < count:
+        sys.exit(f"this part needs {count} cores")
+    return cores
 
 
 def write_plain(graph: Graph, folder: Path) -> Path:

@@ -13,6 +13,7 @@ Triples = NDArray[np.int32]
 # The end of a triple that is asked for: its *answer*. The other end is its *anchor*.
 Side = Literal["tail", "head"]
 SIDES: tuple[Side, Side] = ("tail", "head")
+OTHER_SIDE: dict[Side, Side] = {"tail": "head", "head": "tail"}
 ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
 ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
 
@@ -31,3 +32,9 @@ def runs(values: Ids) -> Ids:
     """The bounds of each run of equal values: run k is `values[bounds[k] : bounds[k + 1]]`."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1
     return np.concatenate([[0], changes, [len(values)]])
+
+
+def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
+    """The place of each value in a sorted array, and whether it is there."""
+    places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
+    return places, ordered[places] == values

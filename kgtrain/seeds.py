@@ -12,6 +12,7 @@ class Stream(IntEnum):
     NEGATIVES = 3
     EVAL_TRIPLES = 4
     EVAL_CANDIDATES = 5
+    HOLDOUT = 6
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -3,86 +3,33 @@
 The defaults are DGL-KE's. `kgtrain.recipes` lays other choices over them.
 """
 
-import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, dataclass, field, fields
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
-from kgtrain.errors import KgtrainError
+from kgtrain.sections import Section, option, require
 
 MODEL_NAMES = (
     "TransE", "TransE_l1", "TransE_l2", "TransR",
     "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE",
 )  # fmt: skip
-_FLOAT32_MAX = 3.4e38
-_INT64_MAX = 2**63 - 1
-
-T = TypeVar("T")
-
-
-def _setting(default: T, help: str, *short: str, **limits: Any) -> T:
-    """Limits: `least` and `most` (inclusive), `above`, `choices`."""
-    return field(default=default, metadata={"help": help, "short": short, **limits})
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise KgtrainError(message)
-
-
-def _check(setting: "Field[Any]", value: Any) -> None:
-    limits, flag = setting.metadata, f"--{setting.name}"
-    allowed = (int, float) if setting.type is float else (setting.type,)
-    _require(type(value) in allowed, f"{flag} cannot be {value!r}")
-    if "choices" in limits:
-        _require(value in limits["choices"], f"{flag} must be one of {limits['choices']}")
-    elif setting.type is not bool:
-        largest = _FLOAT32_MAX if setting.type is float else _INT64_MAX
-        least, most = limits.get("least", -largest), limits.get("most", largest)
-        _require(value == value, f"{flag} must be a number, not {value}")
-        _require(value >= least, f"{flag} must be at least {least}, not {value}")
-        _require(value <= most, f"{flag} must be at most {most}, not {value}")
-        above = limits.get("above", -math.inf)
-        _require(value > above, f"{flag} must be above {above}, not {value}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Section:
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            _check(setting, getattr(self, setting.name))
-        self._check_together()
-
-    def _check_together(self) -> None:
-        pass
-
-    def _idle(self) -> Iterator[tuple[str, bool, str]]:
-        """(setting, whether it has no effect beside the others, why)."""
-        return iter(())
-
-    def idle_notes(self, given: Mapping[str, Any]) -> list[str]:
-        """A line for each setting in `given` that can have no effect."""
-        idle = [(name, why) for name, is_idle, why in self._idle() if is_idle and name in given]
-        return [f"--{name} has no effect {why}" for name, why in idle]
-
-    @classmethod
-    def pick(cls, values: Mapping[str, Any]) -> Self:
-        """Build the section from those of `values` that belong to it."""
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+VECTOR_PRODUCTS = ("DistMult", "ComplEx", "SimplE")
+PRODUCTS = (*VECTOR_PRODUCTS, "RESCAL")  # the others score by a distance
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Section):
     """Model"""
 
-    model_name: str = _setting("TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES)
-    hidden_dim: int = _setting(400, "floats in a row", least=1)
-    gamma: float = _setting(
+    model_name: str = option("TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES)
+    hidden_dim: int = option(400, "floats in a row", least=1)
+    gamma: float = option(
         12.0, "offset of distances; rows start within (gamma + 2) / hidden_dim", "-g", above=-2
     )
-    double_ent: bool = _setting(False, "make entity rows twice as wide", "-de")
-    double_rel: bool = _setting(False, "make relation rows twice as wide", "-dr")
+    double_ent: bool = option(False, "make entity rows twice as wide", "-de")
+    double_rel: bool = option(False, "make relation rows twice as wide", "-dr")
+    inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
 
     @property
     def entity_dim(self) -> int:
@@ -99,54 +46,70 @@ class ModelSettings(Section):
     def _check_together(self) -> None:
         name = self.model_name
         if name == "RotatE":
-            _require(self.double_ent, "RotatE needs --double_ent: its entities are complex")
-            _require(not self.double_rel, "RotatE's relations are angles: drop --double_rel")
+            require(self.double_ent, "RotatE needs --double_ent: its entities are complex")
+            require(not self.double_rel, "RotatE's relations are angles: drop --double_rel")
         elif name != "TransR":
-            _require(
+            require(
                 self.double_ent == self.double_rel,
                 f"{name} needs rows of one width: give both --double_ent and --double_rel, "
                 "or neither",
             )
         if name in ("ComplEx", "SimplE"):
-            _require(self.entity_dim % 2 == 0, f"{name} halves its rows: make --hidden_dim even")
+            require(self.entity_dim % 2 == 0, f"{name} halves its rows: make --hidden_dim even")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossSettings(Section):
     """Loss"""
 
-    loss_genre: str = _setting(
+    loss_genre: str = option(
         "Logsigmoid",
         "Logsigmoid, Logistic and BCE are one loss",
-        choices=("Logsigmoid", "Logistic", "BCE", "Hinge"),
+        choices=("Logsigmoid", "Logistic", "BCE", "Hinge", "Softmax"),
     )
-    pairwise: bool = _setting(False, "take the loss of score differences", "-pw")
-    margin: float = _setting(1.0, "margin of the Hinge loss", "-m")
-    neg_adversarial_sampling: bool = _setting(
+    pairwise: bool = option(False, "take the loss of score differences", "-pw")
+    margin: float = option(1.0, "margin of the Hinge loss", "-m")
+    neg_adversarial_sampling: bool = option(
         False, "weight negatives by a softmax of their scores", "-adv"
     )
-    adversarial_temperature: float = _setting(1.0, "scale of scores in that softmax", "-a", least=0)
-    regularization_coef: float = _setting(2e-6, "weight of the penalty on rows", "-rc", least=0)
-    regularization_norm: int = _setting(
-        3, "power of the penalty; 0 for none", "-rn", least=0, most=16
+    adversarial_temperature: float = option(1.0, "scale of scores in that softmax", "-a", least=0)
+    gradient_samples: int = option(
+        0, "negatives of a triple that get a softmax's gradient; 0 for all", least=0, most=2**20
     )
-    has_edge_importance: bool = _setting(False, "a fourth column weights each triple")
+    regularizer: str = option("Lp", "the penalty on rows", choices=("Lp", "N3", "DURA"))
+    regularization_coef: float = option(2e-6, "weight of the penalty on rows", "-rc", least=0)
+    regularization_norm: int = option(
+        3, "power of the Lp penalty; 0 for none", "-rn", least=0, most=16
+    )
+    relation_prediction: float = option(
+        0.0, "weight of a second loss, for telling a triple's relation from its ends", least=0
+    )
+    has_edge_importance: bool = option(False, "a fourth column weights each triple")
 
     @property
     def hinge(self) -> bool:
         return self.loss_genre == "Hinge"
 
     @property
+    def softmax(self) -> bool:
+        return self.loss_genre == "Softmax"
+
+    @property
     def penalised(self) -> bool:
-        return self.regularization_coef > 0 and self.regularization_norm > 0
+        has_power = self.regularization_norm > 0 or self.regularizer != "Lp"
+        return self.regularization_coef > 0 and has_power
 
     def _check_together(self) -> None:
+        require(
+            not (self.softmax and self.neg_adversarial_sampling),
+            "--loss_genre Softmax weights its negatives itself: drop --neg_adversarial_sampling",
+        )
         if self.pairwise:
-            _require(
+            require(
                 self.loss_genre in ("Hinge", "Logistic"),
                 "--pairwise needs --loss_genre Hinge or --loss_genre Logistic",
             )
-            _require(
+            require(
                 not self.neg_adversarial_sampling,
                 "--pairwise cannot weight its negatives: drop --neg_adversarial_sampling",
             )
@@ -154,33 +117,49 @@ class LossSettings(Section):
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
         yield "margin", not self.hinge, "without --loss_genre Hinge"
         yield "adversarial_temperature", not self.neg_adversarial_sampling, "without -adv"
+        yield "gradient_samples", not self.softmax, "without --loss_genre Softmax"
         coefficient, norm = self.regularization_coef, self.regularization_norm
-        yield "regularization_coef", coefficient > 0 == norm, "with --regularization_norm 0"
-        yield "regularization_norm", norm > 0 == coefficient, "with --regularization_coef 0"
+        if self.regularizer == "Lp":
+            yield "regularization_coef", coefficient > 0 == norm, "with --regularization_norm 0"
+            yield "regularization_norm", norm > 0 == coefficient, "with --regularization_coef 0"
+        else:
+            yield "regularization_norm", True, f"with --regularizer {self.regularizer}"
+            yield "regularizer", coefficient == 0, "with --regularization_coef 0"
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings(Section):
     """Batches"""
 
-    batch_size: int = _setting(
+    batch_size: int = option(
         1024, "triples in one worker's step, rounded up to whole chunks", least=1, most=2**24
     )
-    neg_sample_size: int = _setting(
-        256, "negatives for each triple, shared by a chunk of as many triples", least=1
+    neg_sample_size: int = option(
+        256, "negatives that a chunk of triples shares; -1 for all entities", least=-1, most=2**31
     )
-    neg_deg_sample: bool = _setting(False, "add the chunk's own answers to its negatives")
+    chunk_size: int = option(
+        0, "triples in a chunk; 0 for one a negative, up to the batch", least=0, most=2**24
+    )
+    neg_deg_sample: bool = option(False, "add the chunk's own answers to its negatives")
+
+    @property
+    def chunk(self) -> int:
+        wanted = self.chunk_size or self.neg_sample_size
+        return wanted if 0 < wanted < self.batch_size else self.batch_size
 
     @property
     def triples(self) -> int:
         """Triples in a step."""
-        return -(-self.batch_size // self.neg_sample_size) * self.neg_sample_size
+        return -(-self.batch_size // self.chunk) * self.chunk
 
     def _check_together(self) -> None:
-        _require(
-            self.neg_sample_size <= self.batch_size,
-            f"--neg_sample_size ({self.neg_sample_size}) cannot exceed --batch_size "
-            f"({self.batch_size}): lower the first or raise the second",
+        require(
+            self.chunk_size <= self.batch_size,
+            f"--chunk_size ({self.chunk_size}) cannot exceed --batch_size ({self.batch_size})",
+        )
+        require(
+            self.neg_sample_size != 0 or (self.neg_deg_sample and self.chunk > 1),
+            "--neg_sample_size 0 leaves no negatives: add --neg_deg_sample, in chunks of 2 or more",
         )
 
 
@@ -188,33 +167,70 @@ class BatchSettings(Section):
 class TrainSettings(Section):
     """Training"""
 
-    steps: int = _setting(80000, "steps of all workers together", least=0)
-    lr: float = _setting(0.01, "Adagrad's learning rate", least=0)
-    log_interval: int = _setting(1000, "a worker's steps between loss lines", "-log", least=1)
-    valid: bool = _setting(False, "rank the validation split while training")
-    eval_interval: int = _setting(10000, "a worker's steps between validations", least=1)
-    test: bool = _setting(False, "rank the test split at the end")
-    rel_part: bool = _setting(False, "give each relation to one worker, where that is balanced")
-    async_update: bool = _setting(False, "apply a step's update while the next one computes")
+    steps: int = option(80000, "steps of all workers together", least=0)
+    epochs: float = option(
+        0.0,
+        "instead of --steps: times that each end of each triple is asked for",
+        least=0,
+        most=1e6,
+    )
+    time_limit: float = option(0.0, "seconds by which the run ends; 0 for no limit", least=0)
+    optimizer: str = option(
+        "RowAdagrad",
+        "a sum of squares for each row, or each float",
+        choices=("RowAdagrad", "Adagrad"),
+    )
+    lr: float = option(0.01, "Adagrad's learning rate", least=0)
+    lr_decay: float = option(0.0, "share of --lr that is lost, evenly, by the end", least=0, most=1)
+    init_size: float = option(0.0, "rows start within this; 0 to go by --gamma", least=0)
+    log_interval: int = option(1000, "a worker's steps between loss lines", "-log", least=1)
+    test: bool = option(False, "rank the test split at the end")
+    rel_part: bool = option(False, "give each relation to one worker, where that is balanced")
+    async_update: bool = option(False, "apply a step's update while the next one computes")
     # A worker that falls behind ends the run alone, and pulls the model toward its own edges.
-    force_sync_interval: int = _setting(1000, "a worker's steps between barriers; -1 for none")
+    force_sync_interval: int = option(1000, "a worker's steps between barriers; -1 for none")
+
+    @property
+    def row_wise(self) -> bool:
+        return self.optimizer == "RowAdagrad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationSettings(Section):
+    """Validation"""
+
+    valid: bool = option(False, "rank the validation split while training")
+    eval_interval: int = option(10000, "a worker's steps between validations", least=1)
+    valid_size: int = option(0, "the most triples that a validation ranks; 0 for all", least=0)
+    valid_candidates: int = option(
+        0, "entities that a validation samples; 0 to follow --neg_sample_size_eval", least=0
+    )
+    keep_best: bool = option(False, "save the model of the best validation, not the last")
+    patience: int = option(0, "validations without a gain that end the run; 0 for no end", least=0)
+    refit: bool = option(False, "then train again, on the validation triples too")
+
+    @property
+    def decides(self) -> bool:
+        """Whether the scores bear on the model, or are only shown."""
+        return self.valid and (self.keep_best or self.patience > 0)
 
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
-        yield "eval_interval", not self.valid, "without --valid"
+        for name in vars(self).keys() - {"valid"}:
+            yield name, not self.valid, "without --valid"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(Section):
     """Evaluation"""
 
-    eval_filter: bool = _setting(True, "leave known triples out of the candidates")
-    eval_percent: float = _setting(1.0, "fraction of the split to rank", above=0, most=1)
-    neg_sample_size_eval: int = _setting(-1, "candidates to sample; -1 for all entities")
-    batch_size_eval: int = _setting(8, "triples that share their sampled candidates", least=1)
-    neg_deg_sample_eval: bool = _setting(False, "add those triples' answers to the sample")
+    eval_filter: bool = option(True, "leave known triples out of the candidates")
+    eval_percent: float = option(1.0, "fraction of the split to rank", above=0, most=1)
+    neg_sample_size_eval: int = option(-1, "candidates to sample; -1 for all entities")
+    batch_size_eval: int = option(8, "triples that share their sampled candidates", least=1)
+    neg_deg_sample_eval: bool = option(False, "add those triples' answers to the sample")
 
     def _check_together(self) -> None:
-        _require(self.neg_sample_size_eval != 0, "--neg_sample_size_eval must be positive, or -1")
+        require(self.neg_sample_size_eval != 0, "--neg_sample_size_eval must be positive, or -1")
 
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
         for name in ("batch_size_eval", "neg_deg_sample_eval"):
@@ -225,17 +241,17 @@ class EvalSettings(Section):
 class ComputeSettings(Section):
     """Computation"""
 
-    num_proc: int = _setting(1, "worker processes", least=1, most=1024)
-    num_thread: int = _setting(1, "threads in each worker", least=1, most=1024)
-    fused: bool = _setting(True, "use the fused kernels (plain PyTorch is the slow reference)")
-    seed: int = _setting(0, "seed of every random choice; training draws one if not given", least=0)
+    num_proc: int = option(1, "worker processes", least=1, most=1024)
+    num_thread: int = option(1, "threads in each worker", least=1, most=1024)
+    fused: bool = option(True, "use the fused kernels (plain PyTorch is the slow reference)")
+    seed: int = option(0, "seed of every random choice; training draws one if not given", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionSettings(Section):
     """Precision"""
 
-    precision: str = _setting(
+    precision: str = option(
         "auto",
         "of the products in a fused step; auto is bfloat16 where that is faster",
         choices=("auto", "float32", "bfloat16"),
@@ -250,34 +266,71 @@ class Settings:
     loss: LossSettings
     batch: BatchSettings
     train: TrainSettings
+    validation: ValidationSettings
     eval: EvalSettings
     compute: ComputeSettings
     numerics: PrecisionSettings
+
+    def __post_init__(self) -> None:
+        name, loss = self.model.model_name, self.loss
+        require(
+            loss.regularizer == "Lp" or name in PRODUCTS,
+            f"--regularizer {loss.regularizer} suits {', '.join(PRODUCTS)}, not {name}",
+        )
+        require(
+            not loss.relation_prediction or name in VECTOR_PRODUCTS,
+            f"--relation_prediction suits {', '.join(VECTOR_PRODUCTS)}, not {name}",
+        )
+        require(
+            not loss.gradient_samples or name in PRODUCTS,
+            f"--gradient_samples suits {', '.join(PRODUCTS)}, not {name}",
+        )
+        require(
+            self.batch.neg_sample_size >= 0 or loss.softmax,
+            "--neg_sample_size -1 needs --loss_genre Softmax",
+        )
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         return cls(*(section.pick(values) for section in SECTIONS))
 
+    def changed(self, **values: Any) -> Self:
+        return self.pick(self.flat() | values)
+
+    def in_steps(self, triples: int) -> Self:
+        """With any epochs, of so many training triples, counted out as steps."""
+        steps = math.ceil(2 * triples * self.train.epochs / self.batch.triples)
+        return self.changed(steps=steps, epochs=0.0) if self.train.epochs else self
+
+    def negatives(self, entities: int) -> int:
+        """How many a chunk draws. A softmax takes no entity twice."""
+        count = self.batch.neg_sample_size
+        return entities if self.loss.softmax and not 0 <= count < entities else count
+
+    @property
+    def rounds(self) -> int:
+        """The steps of the busiest worker."""
+        return -(-self.train.steps // self.compute.num_proc)
+
     def flat(self) -> dict[str, Any]:
         return {key: value for part in vars(self).values() for key, value in vars(part).items()}
-
-    def to_toml(self) -> str:
-        # JSON and TOML spell these scalars alike.
-        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in self.flat().items())
 
     def idle_notes(self, given: Mapping[str, Any]) -> list[str]:
         """A line for each setting in `given` that can have no effect."""
         idle: dict[str, str] = {}
         if self.compute.num_proc == 1:
             idle |= dict.fromkeys(("rel_part", "force_sync_interval"), "with one worker")
-        rounds = -(-self.train.steps // self.compute.num_proc)
-        if self.train.valid and self.train.eval_interval > rounds:
-            idle["valid"] = f"in a run shorter than --eval_interval ({self.train.eval_interval})"
+        validation = self.validation
+        if validation.valid and not validation.keep_best and validation.eval_interval > self.rounds:
+            idle["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
+        if self.train.init_size and self.model.model_name in PRODUCTS:
+            idle["gamma"] = f"on {self.model.model_name} with --init_size"
         if self.model.model_name == "TransE_l1":
             idle["precision"] = "on TransE_l1, which has no products"
         if not self.compute.fused:
             idle["precision"] = "with --no_fused, which is always float32"
-        if not (self.train.valid or self.train.test):
+            idle["gradient_samples"] = "with --no_fused, which is always exact"
+        if not (validation.valid or self.train.test):
             idle |= dict.fromkeys(vars(self.eval), "without --valid or --test")
         notes = [
             f"--{'no_' * (given[name] is False)}{name} has no effect {why}"

@@ -1,4 +1,4 @@
-"""DGL-KE's definitions, one triple at a time in float64. Nothing here comes from the package."""
+"""The published definitions, one triple at a time in float64. Nothing comes from the package."""
 
 import math
 
@@ -39,26 +39,66 @@ def _loss(settings, x):
     return (settings.margin - x).relu() if settings.hinge else torch.logaddexp(-x, x * 0)
 
 
+def _squared_query(model, end, r, is_head):
+    """The squared norm of a score's gradient in its other end."""
+    other = torch.zeros_like(end, requires_grad=True)
+    value = score(model, end, r, other) if is_head else score(model, other, r, end)
+    return torch.autograd.grad(value, other, create_graph=True)[0].square().sum()
+
+
+def _triple_penalty(settings, h, r, t):
+    model, kind = settings.model, settings.loss.regularizer
+    if kind == "N3":
+        rows = [_complex(x) if model.model_name == "ComplEx" else x for x in (h, r, t)]
+        return sum(x.abs().pow(3).sum() for x in rows)
+    a, b = (1, 1) if model.model_name == "RESCAL" else (0.5, 1.5)
+    queries = _squared_query(model, h, r, True) + _squared_query(model, t, r, False)
+    return a * (h @ h + t @ t) + b * queries
+
+
 def step(settings, tables, batch):
-    """The losses, and Adagrad's blocks as (table, ids, a gradient for each id)."""
-    loss, n, size = settings.loss, settings.batch.neg_sample_size, len(batch.anchors)
+    """The losses, and row-wise Adagrad's blocks as (table, ids, a gradient for each id)."""
+    model, loss, m, size = settings.model, settings.loss, settings.batch.chunk, len(batch.anchors)
+    side, ids, count = batch.side, batch.relations, len(tables["relations"])
+    if model.inverse_relations and side == "head":
+        side, ids = "tail", ids + count // 2
     distinct, places = np.unique([batch.anchors, batch.answers], return_inverse=True)
-    reads = [("entities", distinct), ("entities", batch.negatives), ("relations", batch.relations)]
-    reads += [("projections", batch.relations)] * 2 * ("projections" in tables)
+    reads = [("entities", distinct), ("entities", batch.negatives.ravel()), ("relations", ids)]
+    reads += [("projections", ids)] * 2 * ("projections" in tables)
+    reads += [("relations", np.arange(count))] * bool(loss.relation_prediction)
     leaves = [torch.tensor(tables[name][ids]).double().requires_grad_() for name, ids in reads]
-    positives, negatives, relations, *projections = leaves
+    positives, negatives, relations = leaves[:3]
+    projections = leaves[3:] if "projections" in tables else []
     anchors, answers = positives[places.reshape(2, -1)]
+    negatives = negatives.unflatten(0, batch.negatives.shape) if len(negatives) else None
+
+    def ends(i, candidates):
+        return (anchors[i], candidates) if side == "tail" else (candidates, anchors[i])
 
     def f(i, candidates, which):
-        h, t = (anchors[i], candidates) if batch.side == "tail" else (candidates, anchors[i])
-        return score(settings.model, h, relations[i], t, *(p[i] for p in projections[which:][:1]))
+        h, t = ends(i, candidates)
+        return score(model, h, relations[i], t, *(p[i] for p in projections[which:][:1]))
 
-    pos = neg = 0
+    pos = neg = relation_loss = penalty = 0
     for i in range(size):
-        chunk = list(range(i - i % n, i - i % n + n))
-        others = [j for j in chunk if j != i and settings.batch.neg_deg_sample]
-        true, false = f(i, answers[i], 0), f(i, torch.cat([answers[others], negatives[chunk]]), 1)
-        weight = float(batch.weights[i]) / size
+        chunk = list(range(i - i % m, i - i % m + m)) * settings.batch.neg_deg_sample
+        sampled = [] if negatives is None else [negatives[i // m]]
+        true, false = f(i, answers[i], 0), f(i, torch.cat([answers[chunk], *sampled]), 1)
+        weight, (h, t) = float(batch.weights[i]) / size, ends(i, answers[i])
+        if loss.regularizer != "Lp":
+            penalty = penalty + _triple_penalty(settings, h, relations[i], t) / size
+        if loss.relation_prediction:
+            surprise = -score(model, h, leaves[-1], t).log_softmax(0)[ids[i]]
+            relation_loss = relation_loss + loss.relation_prediction * weight * surprise
+        if loss.softmax:
+            names = np.concatenate([batch.answers[chunk], batch.negatives[i // m]])
+            others = ~np.isin(names, [batch.anchors[i], batch.answers[i]])
+            total = true.exp() + (false + torch.tensor(batch.shifts[i // m]))[others].exp().sum()
+            if batch.anchors[i] != batch.answers[i]:
+                total = total + f(i, anchors[i], 0).exp()
+            pos = neg = neg + weight * (total.log() - true)
+            continue
+        false = false[[j for j in range(len(false)) if not (chunk and j == i % m)]]
         if loss.pairwise:
             pos = neg = neg + weight * _loss(loss, true - false).mean()
             continue
@@ -67,13 +107,17 @@ def step(settings, tables, batch):
             shares = (loss.adversarial_temperature * false.detach()).softmax(0)
         pos = pos + weight * _loss(loss, true)
         neg = neg + weight * (shares * _loss(loss, -false)).sum()
-    losses = {"loss": (pos + neg) / 2} | (
-        {} if loss.pairwise else {"pos_loss": pos, "neg_loss": neg}
-    )
-    if loss.regularization_coef and loss.regularization_norm:
-        powers = sum(leaf.abs().pow(loss.regularization_norm).sum() for leaf in leaves[:3])
-        losses["regularization"] = loss.regularization_coef * powers
-    gradients = torch.autograd.grad(losses["loss"] + losses.get("regularization", 0), leaves)
+
+    losses = {"loss": (pos + neg) / 2}
+    if loss.regularizer == "Lp" and loss.regularization_norm:
+        penalty = sum(leaf.abs().pow(loss.regularization_norm).sum() for leaf in leaves[:3])
+    if loss.regularization_coef and torch.is_tensor(penalty):
+        losses["regularization"] = loss.regularization_coef * penalty
+    if loss.relation_prediction:
+        losses["relation_loss"] = relation_loss
+    gradients = torch.autograd.grad(sum(losses.values()), leaves, materialize_grads=True)
+    if not (loss.pairwise or loss.softmax):
+        losses |= {"pos_loss": pos, "neg_loss": neg}
     blocks = [(*read, gradient.numpy()) for read, gradient in zip(reads, gradients, strict=True)]
     return {name: value.item() for name, value in losses.items()}, blocks
 
@@ -95,6 +139,8 @@ def adagrad(tables, states, blocks, lr):
 def all_scores(model, tables, triple, side):
     """The score of every entity in place of the triple's `side`."""
     head, relation, tail = triple
+    if model.inverse_relations and side == "head":
+        head, relation, side = tail, relation + len(tables["relations"]) // 2, "tail"
     entities = torch.tensor(tables["entities"]).double()
     rest = [torch.tensor(table[relation]).double() for table in list(tables.values())[1:]]
     h, t = (entities[head], entities) if side == "tail" else (entities, entities[tail])

@@ -1,16 +1,18 @@
 """Small graphs, tables and batches, and ways to run the commands."""
 
+import json
 import shlex
+import tomllib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from kgtrain.cli import dglke_eval, dglke_train, main
-from kgtrain.distributed.shared import SharedArray
 from kgtrain.heads.choice import make_head
 from kgtrain.heads.link import gradient_blocks
 from kgtrain.sampling.batches import Batch
-from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import Settings
 from kgtrain.store.stores import LocalStore
 from kgtrain.store.tables import Table
@@ -38,35 +40,39 @@ def random_triples(count, entities, relations, seed=0):
     return np.random.default_rng(seed).integers(limits, size=(count, 3)).astype(np.int32)
 
 
-def batch_of(triples, negatives, side, weights=None):
+def batch_of(triples, negatives, side, weights=None, shifts=None):
+    """negatives: (chunks, n). Only a softmax reads the shifts."""
     heads, relations, tails = np.ascontiguousarray(triples.T, np.int64)
     anchors, answers = (heads, tails) if side == "tail" else (tails, heads)
     weights = np.ones(len(triples)) if weights is None else weights
-    negatives = negatives.ravel().astype(np.int64)
-    return Batch(side, anchors, relations, answers, negatives, weights.astype(np.float32))
+    shifts = np.zeros(negatives.shape) if shifts is None else shifts
+    dither = np.zeros(len(triples), np.float32)
+    columns = anchors, relations, answers, weights.astype(np.float32), dither
+    return Batch(side, *columns, negatives.astype(np.int64), shifts.astype(np.float32))
 
 
 def random_batch(settings, side, entities=30, relations=4, seed=0):
     size, random = settings.batch.triples, np.random.default_rng(seed + 1000)
     triples = random_triples(size, entities, relations, seed)
-    return batch_of(
-        triples, random.integers(entities, size=size), side, random.uniform(0.5, 2, size)
-    )
+    chunk, count = settings.batch.chunk, settings.negatives(entities)
+    negatives = random.integers(entities, size=(size // chunk, count))
+    weights = random.uniform(0.5, 2, size)
+    shifts = random.uniform(0, 2, (size // chunk, count + chunk * settings.batch.neg_deg_sample))
+    return batch_of(triples, negatives, side, weights, shifts)
 
 
 class Trainer:
     """A head and a store over copies of some tables."""
 
     def __init__(self, settings, tables, store=LocalStore):
-        specs = ScoreSpec.of(settings.model).tables(
-            len(tables["entities"]), len(tables["relations"])
-        )
+        specs = {name: TableSpec(*values.shape, 1.0) for name, values in tables.items()}
         self.tables = {
-            name: Table(SharedArray.copy_of(values), SharedArray.zeros((len(values),), np.float32))
-            for name, values in tables.items()
+            name: Table.random(spec, 0, 0, settings.train.row_wise) for name, spec in specs.items()
         }
-        self.store = store(self.tables, gradient_blocks(specs, settings.batch), settings.train.lr)
-        self.head = make_head(settings, Timers())
+        for name, values in tables.items():
+            self.values[name][...] = values
+        self.store = store(self.tables, gradient_blocks(specs, settings))
+        self.head = make_head(settings, specs, Timers())
 
     @property
     def values(self):
@@ -97,6 +103,19 @@ def write_splits(folder, **splits):
         lines = (f"e{head}\tr{relation}\te{tail}\n" for head, relation, tail in triples)
         (folder / f"{split}.tsv").write_text("".join(lines))
     return folder
+
+
+def events(run, kind):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [event for event in lines if event["event"] == kind]
+
+
+def saved_settings(run):
+    return tomllib.loads(Path(run, "settings.toml").read_text())
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 
 
 @dataclass

@@ -1,10 +1,15 @@
 """The harness's arithmetic. Nothing here is timed."""
 
+import json
+
+import numpy as np
 import pytest
 
 from benchmarks.published import MODELS, flags_of
+from benchmarks.race import best_by, rank_copies
 from benchmarks.runs import Run
 from kgtrain.cli.dglke_train import parse
+from kgtrain.data.sources import load_graph
 
 
 def test_rates_leave_out_the_first_interval_and_add_up_over_workers():
@@ -22,3 +27,19 @@ def test_it_reads_the_real_dglkes_log(shared):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_published_flags_are_accepted(model):
     assert parse(flags_of(model).split())[1].model.model_name == model
+
+
+def test_a_curve_counts_only_the_copies_made_by_then():
+    curve = [(30.0, 0.4), (60.1, 0.3), (61.0, 0.9)]
+    assert [best_by(curve, seconds) for seconds in (5, 60, 90)] == [0, 0.4, 0.9]
+
+
+def test_a_copy_is_ranked_by_its_names_whatever_their_order(cli, tmp_path):
+    cli("kgtrain train sample --output run --hidden_dim 16 --steps 100 --no_valid")
+    expected = json.loads(cli("kgtrain eval run --split valid --json").out)["MRR"]
+    graph = load_graph("sample")
+    names = graph.entities.to_pylist()[::-1], graph.relations.to_pylist()
+    (tmp_path / "names.json").write_text(json.dumps(names))
+    entities, relations = (np.load(f"run/model/{name}.npy") for name in ("entities", "relations"))
+    np.savez(tmp_path / "7.5.npz", entities=entities[::-1], relations=relations)
+    assert rank_copies(graph, tmp_path) == [(7.5, pytest.approx(expected))]

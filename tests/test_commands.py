@@ -12,9 +12,9 @@ import pytest
 
 from kgtrain.model.folder import load_model
 from tests.oracle import all_scores
-from tests.support import MODELS, random_triples, write_splits
+from tests.support import MODELS, contents, random_triples, write_splits
 
-SMALL = "--hidden_dim 8 -g 4 --batch_size 40 --neg_sample_size 10 --steps 20"
+SMALL = "--hidden_dim 8 --batch_size 40 --neg_sample_size 10 --steps 20"
 
 
 @pytest.fixture
@@ -29,14 +29,12 @@ def run(cli, graph):
     return Path("run")
 
 
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
-
-
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_learns(cli, model):
     # Far narrower than the recipe's own width, to which its other values must adapt.
-    flags = f"--model_name {model} --hidden_dim 32 --neg_sample_size 50 --seed 0 --overwrite"
+    flags = (
+        f"--model_name {model} --hidden_dim 32 --neg_sample_size 50 --no_valid --seed 0 --overwrite"
+    )
     mrr = []
     for steps in (0, 400):
         cli(f"kgtrain train sample --output run {flags} --steps {steps}")
@@ -45,8 +43,8 @@ def test_every_model_learns(cli, model):
 
 
 def test_results_go_to_standard_output_and_progress_to_standard_error(cli, graph):
-    before = contents(graph)
-    result = cli(f"kgtrain train graph --output run {SMALL} --valid")
+    before, flags = contents(graph), "--valid --eval_interval 4 -log 4 --test"
+    result = cli(f"kgtrain train graph --output run {SMALL} --recipe dglke {flags}")
     metrics = json.loads(cli("kgtrain eval run graph --json").out)
     assert list(metrics) == ["MRR", "MR", "HITS@1", "HITS@3", "HITS@10"]
     assert result.out.split() == [w for name, v in metrics.items() for w in (name, f"{v:.4f}")]
@@ -134,7 +132,14 @@ def test_edge_weights_decide_between_rival_facts(cli):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--batch_size 10 --neg_sample_size 11", "--neg_sample_size"),
+        ("--batch_size 10 --chunk_size 11", "--chunk_size"),
+        ("--neg_sample_size 0 --no_neg_deg_sample", "--neg_deg_sample"),
+        ("--neg_sample_size -1 --loss_genre Hinge", "Softmax"),
+        ("--loss_genre Softmax -adv", "--neg_adversarial_sampling"),
+        ("--model_name TransE --regularizer N3", "--regularizer"),
+        ("--model_name RESCAL --relation_prediction 1", "--relation_prediction"),
+        ("--steps 5 --epochs 5", "--epochs"),
+        ("--lr_decay 2", "--lr_decay"),
         ("--hidden_dim 7", "--hidden_dim"),
         ("--model_name RotatE --no_double_ent", "--double_ent"),
         ("--model_name DistMult -de", "--double_rel"),
@@ -147,7 +152,7 @@ def test_edge_weights_decide_between_rival_facts(cli):
         ("--eval_percent 50", "--eval_percent"),
         ("--hidden 8", "--hidden"),
         ("--hidden_dim 100000000000", "bytes of memory, and"),
-        ("--batch_size 9000000 --neg_sample_size 9000000", "--neg_sample_size"),
+        ("-adv --batch_size 9000000 --neg_sample_size 9000000", "--neg_sample_size"),
     ],
 )
 def test_impossible_flags_are_named_before_anything_is_written(cli, graph, flags, named):
@@ -167,7 +172,11 @@ def test_a_malformed_test_file_stops_the_run_before_it_trains(cli, graph):
         "--margin 0",
         "--rel_part",
         "--eval_interval 5",
-        "--valid --eval_interval 21",
+        "--valid --eval_interval 21 --no_keep_best",
+        "--refit",
+        "--gradient_samples 8 -adv",
+        "--regularization_norm 2 --regularizer N3",
+        "--gamma 5 --init_size 0.1",
         "--precision float32 --model_name TransE_l1",
         "--neg_sample_size_eval 30",
         "--regularization_norm 2 -rc 0",

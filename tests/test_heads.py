@@ -1,9 +1,13 @@
 """A step's losses, gradients and update, fused and plain, against the oracle."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 
 from kgtrain.arrays import SIDES
+from kgtrain.settings import PRODUCTS
 from tests import oracle
 from tests.support import (
     MODELS,
@@ -15,6 +19,7 @@ from tests.support import (
 )
 
 ADVERSARIAL = {"neg_adversarial_sampling": True, "regularization_coef": 1e-3}
+SOFTMAX = {"loss_genre": "Softmax", "inverse_relations": True}
 VARIANTS = {
     "uniform": {"regularization_coef": 0.0},
     "adversarial": ADVERSARIAL | {"adversarial_temperature": 0.7},
@@ -25,6 +30,16 @@ VARIANTS = {
     "threads": ADVERSARIAL | {"num_thread": 2, "neg_deg_sample": True},
     "wide": ADVERSARIAL | {"hidden_dim": 150, "neg_sample_size": 51, "batch_size": 102},
     "one-by-one": ADVERSARIAL | {"hidden_dim": 2, "neg_sample_size": 1, "batch_size": 3},
+    "inverse": ADVERSARIAL | {"inverse_relations": True, "neg_sample_size": 50},
+    "softmax": {"loss_genre": "Softmax", "neg_sample_size": 20, "chunk_size": 13},
+    "softmax-mixed": SOFTMAX | {"neg_deg_sample": True, "num_thread": 2},
+    "softmax-in-batch": SOFTMAX | {"neg_deg_sample": True, "neg_sample_size": 0},
+    "softmax-all": SOFTMAX | {"neg_sample_size": -1},
+}
+TERMS = {
+    "N3": {"regularizer": "N3", "regularization_coef": 0.3, "hidden_dim": 38},
+    "DURA": {"regularizer": "DURA", "regularization_coef": 0.3},
+    "relations": {"relation_prediction": 0.7, "regularization_coef": 1e-3},
 }
 
 
@@ -47,12 +62,66 @@ def test_fused_step_equals_autograd(model, variant, side):
     check_step(settings, random_tables(settings), side, 1e-4 if variant == "wide" else 2e-5)
 
 
-@pytest.mark.parametrize("variant", ["in-chunk", "pairwise-hinge", "uniform"])
+@pytest.mark.parametrize(
+    "variant", ["in-chunk", "pairwise-hinge", "uniform", "softmax", "softmax-mixed"]
+)
 @pytest.mark.parametrize("model", MODELS)
 def test_plain_step_equals_autograd(model, variant):
     settings = settings_for(model, fused=False, **VARIANTS[variant])
     for side in SIDES:
         check_step(settings, random_tables(settings), side)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("variant", ["uniform", "softmax-mixed"])
+@pytest.mark.parametrize(
+    ("model", "term"),
+    [(m, t) for m in PRODUCTS for t in TERMS if (m, t) != ("RESCAL", "relations")],
+)
+def test_added_terms_equal_autograd(model, term, variant, fused):
+    settings = settings_for(model, fused=fused, **VARIANTS[variant] | TERMS[term])
+    for side in SIDES:
+        check_step(settings, random_tables(settings), side)
+
+
+def test_a_softmax_survives_scores_that_would_overflow():
+    settings = settings_for("ComplEx", **VARIANTS["softmax-mixed"])
+    check_step(settings, random_tables(settings, scale=3.5), "tail")
+
+
+@pytest.mark.parametrize("samples", [1, 8])
+@pytest.mark.parametrize("model", ["ComplEx", "RESCAL"])
+def test_sampled_gradients_are_exact_on_average(model, samples):
+    values = VARIANTS["softmax-mixed"] | {"relation_prediction": float(model == "ComplEx")}
+    settings = settings_for(model, gradient_samples=samples, **values)
+    tables, batch = random_tables(settings, scale=0.8), random_batch(settings, "head")
+    trainer, draws = Trainer(settings, tables), []
+    for dither in np.arange(0.5, 500) / 500:
+        _, gradients = trainer.compute(replace(batch, dither=np.full(39, dither, np.float32)))
+        draws.append(trainer.dense(gradients))
+    for name, exact in oracle.dense(tables, oracle.step(settings, tables, batch)[1]).items():
+        assert_close(np.mean([draw[name] for draw in draws], axis=0), exact, 0.004)
+        assert np.abs(draws[0][name] - exact).max() > 0.02 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("model", ["ComplEx", "RESCAL", "TransR"])
+def test_adagrad_by_coordinate_is_pytorchs(model):
+    settings = settings_for(model, optimizer="Adagrad", **VARIANTS["softmax"])
+    trainer = Trainer(settings, random_tables(settings))
+    tables = {name: values.astype(np.float64) for name, values in trainer.values.items()}
+    parameters = [torch.from_numpy(table) for table in tables.values()]
+    optimizer = torch.optim.Adagrad(parameters, 0.05, initial_accumulator_value=1e-4)
+    for table in trainer.tables.values():
+        table.state.array[...] = 1e-4  # or a first step would blow rounding errors up to ±lr
+    for seed, side in enumerate(SIDES * 2):
+        batch = random_batch(settings, side, seed=seed)
+        gradients = oracle.dense(tables, oracle.step(settings, tables, batch)[1]).values()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = torch.from_numpy(gradient)
+        optimizer.step()
+        trainer.store.apply(trainer.compute(batch)[1], 0.05)
+    for name, table in tables.items():
+        assert_close(trainer.values[name], table, 1e-4)
 
 
 @pytest.mark.parametrize("side", SIDES)
@@ -90,14 +159,14 @@ def test_a_distance_of_zero_has_no_gradient(model, precision):
 @pytest.mark.parametrize("options", [{}, {"num_thread": 2}, {"fused": False}], ids=str)
 @pytest.mark.parametrize("model", MODELS)
 def test_updates_follow_dglkes_adagrad(model, options):
-    settings = settings_for(model, lr=0.05, **VARIANTS["in-chunk"], **options)
+    settings = settings_for(model, **VARIANTS["in-chunk"], **options)
     trainer = Trainer(settings, random_tables(settings))
     tables = {name: values.astype(np.float64) for name, values in trainer.values.items()}
     states = {name: np.zeros(len(values)) for name, values in tables.items()}
     for seed, side in enumerate(SIDES):
         batch = random_batch(settings, side, seed=seed)
         oracle.adagrad(tables, states, oracle.step(settings, tables, batch)[1], 0.05)
-        trainer.store.apply(trainer.compute(batch)[1])
+        trainer.store.apply(trainer.compute(batch)[1], 0.05)
         for name, table in trainer.tables.items():
             assert_close(table.values.array, tables[name], 1e-4)
             np.testing.assert_allclose(table.state.array, states[name], rtol=1e-3)

@@ -42,6 +42,16 @@ def test_a_triple_has_one_score_as_head_and_as_tail(model, scorer_class):
         assert_close(scores if side == "tail" else scores.T, expected)
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("model", MODELS)
+def test_heads_are_ranked_by_the_inverse_relation(model, fused):
+    settings = settings_for(model, inverse_relations=True, fused=fused)
+    tables, known = random_tables(settings), random_triples(200, 30, 4)
+    expected = oracle.ranks(settings.model, tables, known[:25], known)
+    assert len(tables["relations"]) == 8
+    assert (ranks(settings, tables, known[:25], known) == expected).all()
+
+
 @pytest.mark.parametrize("model", [name for name in MODELS if name != "TransR"])
 def test_a_positive_has_that_score_too(model):
     settings = settings_for(model)

@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 from kgtrain.sampling import partitions
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.edges import ArrayEdgeSampler, edge_sampler, has_dgl
-from kgtrain.settings import BatchSettings
+from kgtrain.settings import Settings
 from tests.support import random_triples
 
-BATCH = BatchSettings(batch_size=10, neg_sample_size=4)
+SETTINGS = Settings.pick({"batch_size": 10, "neg_sample_size": 4})
 
 
-def sampler(triples, weights=None, seed=0, partition=0):
-    return Sampler(ArrayEdgeSampler(triples, weights), 50, BATCH, seed, partition)
+def sampler(triples, weights=None, seed=0, partition=0, **values):
+    settings = SETTINGS.changed(seed=seed, **values)
+    return Sampler(ArrayEdgeSampler(triples, weights), 50, settings, partition)
 
 
 def same(a, b):
@@ -54,7 +55,7 @@ def test_each_side_sees_each_edge_once_a_pass_with_its_weight(edges, seed):
     for turn, (side, anchor, answer) in enumerate([("tail", 0, 2000), ("head", 2000, 0)]):
         batches = [draws.batch(step) for step in range(turn, 2 * edges, 2)]
         for batch in batches:
-            assert batch.side == side and len(batch.negatives) == 12  # rounded up to chunks
+            assert batch.side == side and batch.negatives.shape == (3, 4)  # rounded up to chunks
             columns = batch.anchors - anchor, batch.relations - 1000, batch.answers - answer
             assert (np.array(columns) == batch.weights).all()
         passes = np.concatenate([batch.weights for batch in batches]).reshape(12, edges)
@@ -73,18 +74,37 @@ def test_a_batch_follows_from_seed_partition_and_step():
 
 def test_sorting_by_relation_only_reorders_a_batch():
     triples, weights = random_triples(500, 50, 5), np.arange(500, dtype=np.float32)
-    grouped = Sampler(ArrayEdgeSampler(triples, weights), 50, BATCH, 0, 0, by_relation=True)
+    grouped = sampler(triples, weights, model_name="TransR")
     for step in range(20):
         batches = grouped.batch(step), sampler(triples, weights).batch(step)
-        first, second = (sorted(zip(*list(vars(b).values())[1:], strict=True)) for b in batches)
+        first, second = (sorted(zip(*list(vars(b).values())[1:5], strict=True)) for b in batches)
         assert first == second and (np.diff(batches[0].relations) >= 0).all()
 
 
 def test_negatives_are_uniform_over_all_entities():
     draws = sampler(np.zeros((1, 3), np.int32))
-    counts = Counter(int(entity) for step in range(5000) for entity in draws.batch(step).negatives)
+    counts = Counter(int(e) for step in range(5000) for e in draws.batch(step).negatives.flat)
     assert sorted(counts) == list(range(50))
     assert list(counts.values()) == pytest.approx([1200] * 50, rel=0.12)
+
+
+@pytest.mark.parametrize(("count", "in_chunk"), [(7, False), (7, True), (0, True), (-1, False)])
+def test_corrected_samples_estimate_the_sum_over_all_entities(count, in_chunk):
+    random, triples = np.random.default_rng(0), random_triples(5000, 50, 3)
+    triples[:, 2] = (50 * random.random(5000) ** 2).astype(int)  # hubs, on one side only
+    terms = random.exponential(size=50)
+    values = {"neg_sample_size": count, "neg_deg_sample": in_chunk, "chunk_size": 5}
+    draws = sampler(triples, loss_genre="Softmax", **values)
+    for turn in range(2):
+        sums = []
+        for batch in map(draws.batch, range(turn, 8000, 2)):
+            candidates, weights = batch.negatives, np.exp(batch.shifts)
+            if in_chunk:  # as each chunk's first triple sees them
+                candidates = np.hstack([batch.answers.reshape(2, 5)[:, 1:], candidates])
+                weights = weights[:, 1:]
+            sums += list((terms[candidates] * weights).sum(axis=1))
+        assert np.mean(sums) == pytest.approx(terms.sum(), rel=0.02)
+        assert (np.std(sums) < 1e-4) == (count == -1)
 
 
 @pytest.mark.skipif(not has_dgl(), reason="DGL has no wheel for this platform")
@@ -94,5 +114,5 @@ def test_dgl_is_the_default_and_draws_as_arrays_do(weighted):
     weights = np.linspace(1, 2, 333, dtype=np.float32) if weighted else None
     edges = edge_sampler(triples, weights, 50)
     assert type(edges.graph).__name__ == "DGLGraph"
-    through_dgl, plain = Sampler(edges, 50, BATCH, 0, 0), sampler(triples, weights)
+    through_dgl, plain = Sampler(edges, 50, SETTINGS, 0), sampler(triples, weights)
     assert all(same(through_dgl.batch(step), plain.batch(step)) for step in range(100))

@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 
 from kgtrain.arrays import Rows
+from kgtrain.distributed.group import Group
+from kgtrain.machine import allowed_cores, available_bytes
 from kgtrain.scoring.spec import TableSpec
+from kgtrain.settings import TrainSettings
 from kgtrain.store import stores
 from kgtrain.store.gradients import BlockSpec
-from kgtrain.store.tables import Table, available_bytes
+from kgtrain.store.tables import Table
 from kgtrain.timers import Timers
-from kgtrain.training.loop import Meter, Task, run_loop
+from kgtrain.training.loop import Every, Meter, run_loop
+from kgtrain.training.pace import Pace
 
 STEPS = 12
 
@@ -36,25 +40,26 @@ class OneRowAStep:
 def run(store_class, interval=STEPS + 1):
     """The table, and how many updates it held at each step and at each periodic task."""
     table, timers, at_tasks = Table.random(TableSpec(STEPS, 4, 1.0), 0, 0), Timers(), []
-    store = store_class({"entities": table}, {"only": BlockSpec("entities", 1, 4)}, 0.1)
+    store = store_class({"entities": table}, {"only": BlockSpec("entities", 1, 4)})
     head = OneRowAStep(table)
-    task = Task(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
-    meter = Meter(0, STEPS, 1, timers, lambda _: None)
-    run_loop(head, store, head, STEPS, STEPS, [task], meter, timers)
+    task = Every(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
+    pace = Pace(Group(), TrainSettings(steps=STEPS, lr=0.1))
+    meter = Meter(0, pace, 1, timers, lambda _: None)
+    run_loop(head, store, head, pace, [task], meter, timers)
     return table, head.seen, at_tasks
 
 
 @pytest.fixture
 def updaters(monkeypatch):
     """Slows each update down. Lists the threads that made them."""
-    threads, adagrad = [], stores.adagrad
+    threads, adagrad = [], stores.row_adagrad
 
     def slowly(*arguments):
         threads.append(threading.current_thread())
         time.sleep(0.01)
         adagrad(*arguments)
 
-    monkeypatch.setattr(stores, "adagrad", slowly)
+    monkeypatch.setattr(stores, "row_adagrad", slowly)
     return threads
 
 
@@ -87,3 +92,13 @@ def test_a_containers_limit_bounds_the_available_memory(tmp_path):
     assert available_bytes(tmp_path) == 500
     (tmp_path / "memory.max").write_text("max\n")
     assert available_bytes(tmp_path) > 10**6
+
+
+def test_a_containers_quota_bounds_the_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16 if logical else 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
+    for quota, cores in [("max", 8), ("250000", 3), ("5000", 1)]:
+        (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+        assert allowed_cores(tmp_path) == cores
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(2))
+    assert allowed_cores(tmp_path / "none") == 2

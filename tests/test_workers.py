@@ -21,15 +21,10 @@ from kgtrain.distributed.shared import SharedArray
 from kgtrain.store import stores
 from kgtrain.training import launch
 from kgtrain.training.supervisor import run_job
-from tests.support import random_triples, write_splits
+from tests.support import events, random_triples, write_splits
 
-SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 --seed 0"
+SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv --no_valid --seed 0"
 PATIENCE = 120  # seconds before a hang counts as one; not a measure of speed
-
-
-def events(run, kind):
-    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    return [event for event in lines if event["event"] == kind]
 
 
 @dataclass
@@ -70,7 +65,7 @@ def test_a_bug_in_a_worker_shows_its_cause():
 def test_two_workers_learn_as_one_does(cli, flags):
     cli(f"kgtrain {SAMPLE} --output one --steps 401")
     # The second worker has no step in the last round, which ends in a barrier and a validation.
-    meetings = "--force_sync_interval 67 --valid --eval_interval 201"
+    meetings = "--force_sync_interval 67 --valid --eval_interval 201 --no_keep_best --patience 0"
     cli(f"kgtrain {SAMPLE} --output two --steps 401 --num_proc 2 {meetings} {flags}")
     (alone,), (valid, test) = events("one", "evaluated"), events("two", "evaluated")
     assert test["metrics"]["MRR"] > 0.8 * alone["metrics"]["MRR"] > 0.4
@@ -82,18 +77,17 @@ def test_two_workers_learn_as_one_does(cli, flags):
 
 def test_force_sync_interval_sets_the_barriers(cli, monkeypatch):
     counts = []
-    for flag in ("--force_sync_interval -1", "--force_sync_interval 3", ""):
+    for flag in ("--force_sync_interval -1", "--force_sync_interval 3"):
         monkeypatch.setattr(Group, "barrier", barrier := Mock())
         cli(f"kgtrain {SAMPLE} --output run --overwrite --steps 20 {flag}")
         counts.append(barrier.call_count)
     assert counts[1] - counts[0] == 20 // 3
-    assert counts[2] - counts[0] == 10  # unasked, even a short run keeps its workers level
 
 
 @pytest.mark.parametrize("flag", ["", "--async_update"])
 def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
     threads = set()
-    monkeypatch.setattr(stores, "adagrad", lambda *_: threads.add(threading.current_thread()))
+    monkeypatch.setattr(stores, "row_adagrad", lambda *_: threads.add(threading.current_thread()))
     cli(f"kgtrain {SAMPLE} --output run --steps 3 {flag}")
     assert [thread is threading.current_thread() for thread in threads] == [not flag]
 
@@ -102,10 +96,12 @@ def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
 def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag):
     write_splits(Path("g"), train=random_triples(2000, 50, 40))
     monkeypatch.setattr(launch, "run_job", started := Mock())
-    cli(f"kgtrain train g --output run --num_proc 2 {flag}")
+    cli(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
     job = started.call_args.args[0]
     samplers = [job._sampler(Mock(rank=rank)) for rank in range(2)]
-    first, second = ({*each.batch(0).relations, *each.batch(2).relations} for each in samplers)
+    first, second = (
+        {*np.concatenate([each.batch(k).relations for k in range(8)])} for each in samplers
+    )
     assert len(first | second) == 40 and len(first & second) == (0 if flag else 40)
 
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "dglke_eval",
             "Rank the test split, with DGL-KE's flags. The model's own settings come from its "
             f"folder; without a config.json there, --hidden_dim defaults to {_DEFAULT_HIDDEN_DIM}.",
-            {setting.name for section in _SECTIONS for setting in fields(section)},
+            _SECTIONS,
         )
         parser.add_argument("--model_path", default="ckpts", help="the run folder [ckpts]")
         flags = parser.parse_args(argv)

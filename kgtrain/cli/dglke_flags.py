@@ -2,23 +2,32 @@
 
 import argparse
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kgtrain.cli.flags import add_flags
 from kgtrain.errors import KgtrainError, log
-from kgtrain.settings import SECTIONS
+from kgtrain.sections import Section
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
 
 # Flags that DGL-KE lacks. They must be spelled out, so they never make an old prefix ambiguous.
 ADDED = ("seed", "precision", "fused")
+# The settings that have a flag here. The rest are for `kgtrain`.
+_OFFERED = """
+    model_name hidden_dim gamma double_ent double_rel loss_genre pairwise margin
+    neg_adversarial_sampling adversarial_temperature regularization_coef regularization_norm
+    has_edge_importance batch_size neg_sample_size neg_deg_sample lr log_interval valid
+    eval_interval test rel_part async_update force_sync_interval eval_filter eval_percent
+    neg_sample_size_eval batch_size_eval neg_deg_sample_eval num_proc num_thread
+"""
+OFFERED = frozenset([*_OFFERED.split(), *ADDED])
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, name: str, description: str, settings: Collection[str]) -> None:
+    def __init__(self, name: str, description: str, sections: Iterable[type[Section]]) -> None:
         super().__init__(name, usage="%(prog)s [flags]", description=description)
         data = self.add_argument_group("Data")
         data.add_argument("--data_path", default="data", help="the data folder [data]")
@@ -33,7 +42,7 @@ class Parser(argparse.ArgumentParser):
         devices = self.add_argument_group("Devices")
         devices.add_argument("--gpu", type=int, nargs="+", default=[-1], help="only -1, the CPU")
         devices.add_argument("--mix_cpu_gpu", action="store_true", help="has no effect on the CPU")
-        add_flags(self, SECTIONS, only=settings)
+        add_flags(self, sections, only=OFFERED)
 
     def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
         return [m for m in super()._get_option_tuples(option_string) if m[0].dest not in ADDED]

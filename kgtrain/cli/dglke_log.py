@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from time import perf_counter
+from time import monotonic
 
 from kgtrain.cli.progress import Bar
 from kgtrain.data.graph import Graph
@@ -37,7 +37,7 @@ class TrainingLog:
         match event:
             case Started():
                 self._workers = event.workers
-                yield f"Total initialize time {perf_counter() - self._start:.3f} seconds"
+                yield f"Total initialize time {monotonic() - self._start:.3f} seconds"
             case Interval():
                 proc = f"[proc {event.worker}]"
                 for name, value in event.losses.items():

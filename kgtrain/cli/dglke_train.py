@@ -5,17 +5,16 @@ import filecmp
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import fields
 from itertools import count
 from pathlib import Path
-from time import perf_counter
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from kgtrain import recipes
 from kgtrain.cli import dglke_flags
 from kgtrain.cli.entry import command, warn
 from kgtrain.cli.flags import given
 from kgtrain.errors import KgtrainError, log
+from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.settings import SECTIONS, Settings, TrainSettings
 
 if TYPE_CHECKING:
@@ -23,8 +22,7 @@ if TYPE_CHECKING:
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
-    names = {setting.name for section in SECTIONS for setting in fields(section)} - {"steps"}
-    parser = dglke_flags.Parser("dglke_train", "Train a model, with DGL-KE's flags.", names)
+    parser = dglke_flags.Parser("dglke_train", "Train a model, with DGL-KE's flags.", SECTIONS)
     steps = TrainSettings().steps
     parser.add_argument("--max_step", type=int, default=steps, help=f"for each process [{steps}]")
     parser.add_argument("--save_path", default="ckpts", help="parent of the run folder [ckpts]")
@@ -35,14 +33,14 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
         raise KgtrainError(f"--max_step cannot be {flags.max_step}")
     typed = given(flags, SECTIONS)
     total = flags.max_step * max(1, typed.get("num_proc", 1))
-    settings = recipes.resolve("dglke", {**typed, "steps": total})
+    settings = resolve("dglke", {**typed, "steps": total}).settings
     warn(settings.idle_notes(typed))
     return flags, settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_train"):
-        start = perf_counter()
+        start = monotonic()
         flags, settings = parse(argv)
         graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
 
@@ -53,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from kgtrain.training.launch import train
         from kgtrain.training.run_folder import RunFolder
 
-        evaluates = settings.train.valid or settings.train.test
+        evaluates = settings.validation.valid or settings.train.test
         print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
 
         def make_folder() -> RunFolder:
@@ -70,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     _write_mappings(flags, graph, run)
                 lines(event)
 
-            train(graph, settings, None if flags.no_save_emb else make_folder, report)
+            train(graph, Plan(settings), None if flags.no_save_emb else make_folder, report, start)
 
 
 def _config(
@@ -78,7 +76,7 @@ def _config(
 ) -> dict[str, Any]:
     return {
         **vars(flags),
-        **{name: value for name, value in settings.flat().items() if name != "steps"},
+        **{name: value for name, value in settings.flat().items() if name in dglke_flags.OFFERED},
         "batch_size": settings.batch.triples,
         "no_eval_filter": not settings.eval.eval_filter,
         "save_path": str(run),

@@ -5,19 +5,19 @@ from collections.abc import Collection, Iterable
 from dataclasses import fields
 from typing import Any
 
-from kgtrain.settings import Section
+from kgtrain.sections import Section
 
 
 def add_flags(
     parser: argparse.ArgumentParser,
     sections: Iterable[type[Section]],
     only: Collection[str] | None = None,
-    overridden: Collection[str] = (),
+    overridden: Collection[str] | None = None,
 ) -> None:
     """Add a flag for each field. Only those that the user types appear in the parsed result.
 
-    A switch that is on by default is turned off by `--no_NAME`. The default of an `overridden`
-    field depends on the recipe, so such a switch goes both ways.
+    A switch that is on by default is turned off by `--no_NAME`. Where settings come from
+    elsewhere too, `overridden` lists those that a recipe chooses, and every switch goes both ways.
     """
     for section in sections:
         group = parser.add_argument_group(section.__doc__)
@@ -27,8 +27,9 @@ def add_flags(
                 continue
             options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
             names = [*facts["short"], f"--{name}"]
+            by_recipe = name in (overridden or ())
             if setting.type is not bool:
-                default = "by recipe" if name in overridden else setting.default
+                default = "by recipe" if by_recipe else setting.default
                 choices = facts.get("choices")
                 listed = f" ({', '.join(choices)})" if choices else ""
                 group.add_argument(
@@ -40,11 +41,13 @@ def add_flags(
                     **options,
                 )
                 continue
-            if not setting.default:
-                group.add_argument(*names, action="store_true", help=facts["help"], **options)
-            if setting.default or name in overridden:
-                text = f"do not {facts['help']}"
-                group.add_argument(f"--no_{name}", action="store_false", help=text, **options)
+            for value, spellings in [(True, names), (False, [f"--no_{name}"])]:
+                text = ("" if value else "do not ") + facts["help"] + " [by recipe]" * by_recipe
+                if value != setting.default or overridden is not None:
+                    shown = text if value != setting.default else argparse.SUPPRESS
+                    group.add_argument(
+                        *spellings, action="store_const", const=value, help=shown, **options
+                    )
 
 
 def given(arguments: argparse.Namespace, sections: Iterable[type[Section]]) -> dict[str, Any]:

@@ -1,12 +1,25 @@
 """A training run as its user sees it on standard error."""
 
 import sys
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from kgtrain.training.events import Evaluated, Event, Interval, Progress, Saved, Started, Trained
+from kgtrain.training.events import (
+    Chosen,
+    Evaluated,
+    Event,
+    Interval,
+    Kept,
+    Progress,
+    Saved,
+    Stalled,
+    Started,
+    Trained,
+    Tried,
+)
 
 
 class Bar:
@@ -15,12 +28,15 @@ class Bar:
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
         self._steps: dict[int, int] = {}
+        self._ends: dict[int, int] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started) and sys.stderr.isatty():
             self._bar = tqdm(total=event.steps, unit="step", leave=False, dynamic_ncols=True)
+            self._steps, self._ends = {}, {}
         elif isinstance(event, Progress) and self._bar is not None:
-            self._steps[event.worker] = event.step
+            self._steps[event.worker], self._ends[event.worker] = event.step, event.of
+            self._bar.total = sum(self._ends.values())  # a run may be cut short
             self._bar.set_postfix_str(f"loss {event.loss:.4f}", refresh=False)
             self._bar.update(sum(self._steps.values()) - self._bar.n)
         elif isinstance(event, Trained):
@@ -71,14 +87,33 @@ class Lines:
             case Evaluated(split="valid"):
                 metrics = "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items())
                 return f"step {self._total(event.step):,}  validation  {metrics}"
+            case Tried():
+                return (
+                    f"trial  MRR {event.mrr:.4f} in {event.seconds:.0f} s  {as_flags(event.values)}"
+                )
+            case Chosen():
+                return f"The trials chose {as_flags(event.values) or 'nothing, for lack of time'}."
+            case Stalled():
+                end = self._total(event.end)
+                return f"Validation has stopped gaining: the run ends at step {end:,}."
+            case Kept():
+                step, mrr = self._total(event.step), event.metrics["MRR"]
+                return f"Keeping the model of step {step:,}, with validation MRR {mrr:.4f}."
             case Trained():
-                return f"Trained in {event.seconds:.1f} s."
+                return f"Trained for {event.steps:,} steps in {event.seconds:.1f} s."
             case Saved():
                 return f"Saved the run in {event.folder}"
         return None
 
     def _total(self, step: int) -> int:
         return min(step * self._run.workers, self._run.steps)
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"--{'no_' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
+        for name, value in values.items()
+    )
 
 
 def print_metrics(metrics: dict[str, float]) -> None:

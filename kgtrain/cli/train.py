@@ -1,14 +1,23 @@
 """`kgtrain train`."""
 
 import argparse
+import time
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from kgtrain import recipes
 from kgtrain.cli.entry import warn
 from kgtrain.cli.flags import add_flags, given
 from kgtrain.errors import log
-from kgtrain.settings import SECTIONS
+from kgtrain.recipes import auto
+from kgtrain.recipes.facts import LEAST_VALID, Facts
+from kgtrain.recipes.resolve import RECIPES, Plan, overlay, resolve
+from kgtrain.settings import SECTIONS, Settings
+from kgtrain.settings_file import read_settings
+
+if TYPE_CHECKING:
+    from kgtrain.data.graph import Graph
 
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]"
@@ -25,33 +34,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the run folder")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is there")
     parser.add_argument(
+        "--config",
+        metavar="FILE",
+        type=Path,
+        help="settings in TOML, such as a run's settings.toml; flags win over it, and any "
+        "switch --NAME is turned off by --no_NAME",
+    )
+    parser.add_argument(
         "--recipe",
-        choices=recipes.RECIPES,
+        choices=RECIPES,
         default="auto",
         help="where the settings that you leave alone come from [auto]",
     )
-    add_flags(parser, SECTIONS, overridden=recipes.CHOSEN)
+    add_flags(parser, SECTIONS, overridden=auto.CHOSEN)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    typed = given(arguments, SECTIONS)
-    weighted = recipes.resolve(arguments.recipe, typed).loss.has_edge_importance  # checks the flags
+    began, flags = time.monotonic(), given(arguments, SECTIONS)
+    file = read_settings(arguments.config) if arguments.config else {}
+    typed = overlay(file, flags)
+    draft = resolve(arguments.recipe, typed).settings  # checks them before the data is read
 
     from kgtrain.data.sources import load_graph
     from kgtrain.data.triples import Weights
     from kgtrain.training.run_folder import RunFolder, check_free
 
     check_free(arguments.output, arguments.overwrite)
-    graph = load_graph(arguments.data, Weights.READ if weighted else Weights.REFUSED)
-    sizes = {split: len(triples) for split, triples in graph.splits.items()}
-    settings = recipes.resolve(arguments.recipe, typed, sizes["train"], bool(sizes.get("test")))
+    weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
+    graph = load_graph(arguments.data, weights)
     log.info(
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
-        + ", ".join(f"{size:,} {split}" for split, size in sizes.items())
-        + f". Model: {settings.model.model_name}, {settings.model.entity_dim} floats an entity."
+        + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
-    warn(settings.idle_notes(typed))
-    if not sizes.get("test"):
+    if draft.validation.valid:
+        graph = _with_validation(graph, forced="valid" in typed)
+    plan = resolve(arguments.recipe, typed, _facts(graph, draft))
+    _explain(plan, typed)
+    # A run's own file lists every setting, and only those that were changed express a wish.
+    wishes = _changed(typed) | flags
+    warn(plan.settings.idle_notes(wishes))
+    if not len(graph.splits.get("test", ())):
         log.info("There is no test.tsv to rank. `kgtrain eval RUN FILE` ranks any file of triples.")
 
     from kgtrain.cli.progress import Bar, Lines, print_metrics
@@ -67,4 +89,47 @@ def run(arguments: argparse.Namespace) -> None:
                 log.info(f"Ranked the test split in {event.seconds:.1f} s:")
                 print_metrics(event.metrics)
 
-        train(graph, settings, lambda: RunFolder(arguments.output, arguments.overwrite), report)
+        train(graph, plan, lambda: RunFolder(arguments.output, arguments.overwrite), report, began)
+
+
+def _with_validation(graph: "Graph", forced: bool) -> "Graph":
+    from kgtrain.data.holdout import cut_validation
+
+    if not len(graph.splits.get("valid", ())):
+        graph = cut_validation(graph, LEAST_VALID)
+        if "valid" in graph.splits and (count := len(graph.splits["valid"])):
+            log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
+    if (count := len(graph.splits.get("valid", ()))) < LEAST_VALID:
+        cause = f"the data has {count}" if count else "the data cannot spare so many"
+        outcome = "no setting is tuned, and the last model is kept"
+        log.warning(
+            f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}, so "
+            + ("the scores will be mostly noise" if forced and count else outcome)
+        )
+    return graph
+
+
+def _facts(graph: "Graph", draft: Settings) -> Facts:
+    from kgtrain.heads.choice import uses_bfloat16
+    from kgtrain.kernels.cpu import nominal_flops
+    from kgtrain.machine import allowed_cores, available_bytes
+
+    train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
+    machine = allowed_cores(), available_bytes(), nominal_flops(uses_bfloat16(draft))
+    return Facts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
+
+
+def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = Settings.pick({}).flat()
+    return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
+    from kgtrain.cli.progress import as_flags
+
+    searched = ["regularization_coef"] if plan.search else []
+    chosen = _changed(plan.settings.flat()).items()
+    if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
+        log.info(f"The recipe chose {as_flags(rest)}")
+    if searched:
+        log.info("Small trials will choose --regularization_coef.")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Floats, Triples
+from kgtrain.arrays import Floats, Ids, Triples
 from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
@@ -30,6 +30,11 @@ class Graph:
                 f"{wanted_by} needs a {name} split, and the data has no such triples"
             )
         return self.splits[name]
+
+    def keys(self, triples: Triples) -> Ids:
+        """A number for each triple. They wrap on the very largest graphs, and rarely collide."""
+        entities, relations = len(self.entities), len(self.relations)
+        return triples.astype(np.int64) @ np.array([relations * entities, entities, 1])
 
     def renumbered(self, name: str, target: "Graph", strict: bool) -> Triples:
         """A split in the ids of `target`. A name that it lacks is an error, or drops its triple."""

@@ -47,7 +47,10 @@ class _Block:
 
 
 class Evaluator:
-    """Every worker of the group makes one, and calls it at the same point."""
+    """Every worker of the group makes one, and calls it at the same point.
+
+    It ranks a random `most` of the triples if there are more, or all if that is 0.
+    """
 
     def __init__(
         self,
@@ -58,12 +61,13 @@ class Evaluator:
         settings: EvalSettings,
         compute: ComputeSettings,
         group: Group,
+        most: int = 0,
     ) -> None:
         self._spec, self._tables, self._settings = spec, tables, settings
         self._compute, self._group = compute, group
         self._entities = len(tables[ENTITIES])
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
-        count = max(1, int(len(triples) * settings.eval_percent))
+        count = min(max(1, int(len(triples) * settings.eval_percent)), most or len(triples))
         if count < len(triples):
             random = generator(compute.seed, Stream.EVAL_TRIPLES)
             triples = triples[np.sort(random.choice(len(triples), count, replace=False))]
@@ -78,6 +82,12 @@ class Evaluator:
             filters = known if settings.eval_filter else ()
             self._known[side] = KnownAnswers(filters, side, self._keys[side][positions])
             self._blocks += mine
+
+    @property
+    def pairs(self) -> int:
+        """Of a query and a candidate, which is what ranking costs."""
+        candidates = self._settings.neg_sample_size_eval if self._is_sampled else self._entities
+        return len(SIDES) * len(self._triples) * candidates
 
     def metrics(self) -> Metrics:
         return metrics_of(self.ranks())

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples
-from kgtrain.search.ranks import find
+from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find
 
 _TRIPLES_AT_ONCE = 1 << 18
 

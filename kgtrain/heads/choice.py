@@ -1,11 +1,12 @@
 """Which implementation of the head a run gets."""
 
+from collections.abc import Mapping
+
 from kgtrain.heads.fused import FusedLinkHead
 from kgtrain.heads.link import Head
 from kgtrain.heads.projected import ProjectedLinkHead
 from kgtrain.kernels.cpu import BFLOAT16_IS_FASTER
-from kgtrain.kernels.threads import Threads
-from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.scoring.spec import PROJECTIONS, TableSpec
 from kgtrain.settings import Settings
 from kgtrain.timers import Timers
 
@@ -16,12 +17,10 @@ def uses_bfloat16(settings: Settings) -> bool:
     return wanted and settings.compute.fused
 
 
-def make_head(settings: Settings, timers: Timers) -> Head:
-    spec = ScoreSpec.of(settings.model)
+def make_head(settings: Settings, tables: Mapping[str, TableSpec], timers: Timers) -> Head:
     if not settings.compute.fused:
         from kgtrain.heads.plain import PlainLinkHead
 
-        return PlainLinkHead(spec, settings.loss, settings.batch, timers)
-    head = ProjectedLinkHead if spec.projected else FusedLinkHead
-    threads = Threads(settings.compute.num_thread)
-    return head(spec, settings.loss, settings.batch, timers, threads, uses_bfloat16(settings))
+        return PlainLinkHead(settings, tables, timers)
+    head = ProjectedLinkHead if PROJECTIONS in tables else FusedLinkHead
+    return head(settings, tables, timers, uses_bfloat16(settings))

@@ -1,5 +1,6 @@
 """The link-prediction head: what it reads and writes, however it is computed."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ import numpy as np
 from kgtrain.arrays import Floats, Ids, Rows, Side
 from kgtrain.sampling.batches import Batch
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, TableSpec
-from kgtrain.settings import BatchSettings, LossSettings
-from kgtrain.store.gradients import NO_PENALTY, BlockSpec, Gradients
+from kgtrain.settings import Settings
+from kgtrain.store.gradients import NO_PENALTY, BlockSpec, Gradients, Penalty
 from kgtrain.timers import Timers
 
 # The blocks of a step's update, in DGL-KE's order.
@@ -27,42 +28,69 @@ class Head(Protocol):
         """Add the batch's gradients into `out`. Returns named losses, "loss" among them."""
 
 
-def gradient_blocks(tables: Mapping[str, TableSpec], batch: BatchSettings) -> dict[str, BlockSpec]:
+def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict[str, BlockSpec]:
+    """The last block of each table has room for the rows of all its blocks."""
+
     def block(table: str, occurrences: int, once: bool = False) -> BlockSpec:
         return BlockSpec(table, min(occurrences, tables[table].rows), tables[table].width, once)
 
+    triples = settings.batch.triples
+    negatives = triples // settings.batch.chunk * settings.negatives(tables[ENTITIES].rows)
+    relations = tables[RELATIONS].rows if settings.loss.relation_prediction else triples
     blocks = {
-        POSITIVES: block(ENTITIES, 2 * batch.triples, once=True),
-        NEGATIVES: block(ENTITIES, batch.triples),
-        RELATION_ROWS: block(RELATIONS, batch.triples),
+        POSITIVES: block(ENTITIES, 2 * triples, once=True),
+        NEGATIVES: block(ENTITIES, 2 * triples + negatives),
+        RELATION_ROWS: block(RELATIONS, relations),
     }
     if PROJECTIONS in tables:
         for name in (POSITIVE_PROJECTIONS, NEGATIVE_PROJECTIONS):
-            blocks[name] = block(PROJECTIONS, batch.triples)
+            blocks[name] = block(PROJECTIONS, triples)
     return blocks
+
+
+def _row_penalties(spec: ScoreSpec, settings: Settings) -> dict[str, Penalty]:
+    """The penalty on the rows of each block. DURA has another part, on queries."""
+    loss = settings.loss
+    entities = negatives = relations = NO_PENALTY
+    per_triple = loss.regularization_coef / settings.batch.triples
+    if loss.regularizer == "N3":
+        entities = relations = Penalty(per_triple, 3, is_complex=spec.operator == "complex")
+    elif loss.regularizer == "DURA":
+        entities = Penalty(per_triple * spec.dura_weights[0], 2)
+    elif loss.penalised:
+        negatives = relations = Penalty(loss.regularization_coef, loss.regularization_norm)
+        entities = negatives._replace(once=True)
+    return {POSITIVES: entities, NEGATIVES: negatives, RELATION_ROWS: relations}
 
 
 @dataclass(frozen=True)
 class Operands:
-    """The rows of some triples of a batch, and of the negatives at the same positions."""
+    """The rows of some triples of a batch."""
 
     side: Side
     anchors: Rows
     answers: Rows
-    negatives: Rows
     relations: Rows
     projections: Rows  # the relations again, in a model that has none
     weights: Floats  # of each triple in the batch's loss
+    dither: Floats
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def part(self, at: slice | Ids) -> "Operands":
-        rows = (self.anchors, self.answers, self.negatives, self.relations, self.projections)
-        anchors, answers, negatives, relations, projections = (each.part(at) for each in rows)
-        return Operands(
-            self.side, anchors, answers, negatives, relations, projections, self.weights[at]
-        )
+        rows = (self.anchors, self.answers, self.relations, self.projections)
+        anchors, answers, relations, projections = (each.part(at) for each in rows)
+        weights, dither = self.weights[at], self.dither[at]
+        return Operands(self.side, anchors, answers, relations, projections, weights, dither)
+
+
+class Shared(NamedTuple):
+    """What the triples of one chunk are compared with."""
+
+    negatives: Rows
+    candidates: Ids  # the negatives' ids, after those of the chunk's answers if these count too
+    shifts: Floats  # of the candidates' scores in a softmax
 
 
 class Losses(NamedTuple):
@@ -72,49 +100,71 @@ class Losses(NamedTuple):
 
 
 class LinkHead(ABC):
-    def __init__(
-        self, spec: ScoreSpec, loss: LossSettings, batch: BatchSettings, timers: Timers
-    ) -> None:
-        self._spec, self._loss, self._timers = spec, loss, timers
-        self._chunk, self._in_chunk = batch.neg_sample_size, batch.neg_deg_sample
-        self._penalty = (
-            (loss.regularization_coef, loss.regularization_norm) if loss.penalised else NO_PENALTY
-        )
+    def __init__(self, settings: Settings, tables: Mapping[str, TableSpec], timers: Timers) -> None:
+        self._spec, self._loss, self._timers = ScoreSpec.of(settings.model), settings.loss, timers
+        self._chunk, self._in_chunk = settings.batch.chunk, settings.batch.neg_deg_sample
+        self._negatives = settings.negatives(tables[ENTITIES].rows)
+        self._relation_rows = tables[RELATIONS].rows
+        self._penalties = _row_penalties(self._spec, settings)
         self._span = self._chunk  # triples computed at a time: whole chunks
 
     def needs(self, batch: Batch) -> dict[str, Ids]:
-        entities = np.concatenate([batch.anchors, batch.answers, batch.negatives])
-        needs = {ENTITIES: entities, RELATIONS: batch.relations}
-        return needs | {PROJECTIONS: batch.relations} if self._spec.projected else needs
+        entities = np.concatenate([batch.anchors, batch.answers, batch.negatives.ravel()])
+        _, relations = self._spec.directed(batch.side, batch.relations, self._relation_rows)
+        if self._loss.relation_prediction:
+            relations = np.concatenate([relations, np.arange(self._relation_rows)])
+        needs = {ENTITIES: entities, RELATIONS: relations}
+        return needs | {PROJECTIONS: relations} if self._spec.projected else needs
 
     def step(self, batch: Batch, rows: Mapping[str, Rows], out: Gradients) -> dict[str, float]:
-        size = len(batch.weights)
-        anchors, answers, negatives = (
-            Rows(rows[ENTITIES].table, ids) for ids in rows[ENTITIES].ids.reshape(3, size)
-        )
-        relations = rows[RELATIONS]
-        projections = rows.get(PROJECTIONS, relations)
-        weights = batch.weights / np.float32(size)
-        whole = Operands(batch.side, anchors, answers, negatives, relations, projections, weights)
-        spans = (slice(start, start + self._span) for start in range(0, size, self._span))
-        parts = [self._compute(whole.part(span), out) for span in spans]
-        positive, negative, penalty = map(sum, zip(*parts, strict=True))
+        loss, size = self._loss, len(batch.weights)
+        whole, shared = self._operands(batch, rows)
+        parts = []
+        for start in range(0, size, self._span):
+            span, first = whole.part(slice(start, start + self._span)), start // self._chunk
+            parts.append(self._compute(span, shared[first : first + len(span) // self._chunk], out))
+        positive, negative, penalty = map(math.fsum, zip(*parts, strict=True))
 
-        losses: dict[str, float]
-        losses = {} if self._loss.pairwise else {"pos_loss": positive, "neg_loss": negative}
+        losses: dict[str, float] = {}
+        if not (loss.pairwise or loss.softmax):
+            losses |= {"pos_loss": positive, "neg_loss": negative}
         losses["loss"] = (positive + negative) / 2
-        return losses | {"regularization": penalty} if self._loss.penalised else losses
+        if loss.relation_prediction:
+            every_relation = rows[RELATIONS].part(slice(size, None))
+            losses["relation_loss"] = self._predict_relations(whole, every_relation, out)
+        if loss.regularizer == "DURA":
+            weight = loss.regularization_coef / size * self._spec.dura_weights[1]
+            penalty += self._penalise_queries(whole, weight, out)
+        return losses | {"regularization": penalty} if loss.penalised else losses
+
+    def _operands(self, batch: Batch, rows: Mapping[str, Rows]) -> tuple[Operands, list[Shared]]:
+        size, entities = len(batch.weights), rows[ENTITIES]
+        side, _ = self._spec.directed(batch.side, batch.relations, self._relation_rows)
+        anchors, answers = entities.part(slice(size)), entities.part(slice(size, 2 * size))
+        relations = rows[RELATIONS].part(slice(size))
+        weights = batch.weights / np.float32(size)
+        projections = rows.get(PROJECTIONS, relations)
+        whole = Operands(side, anchors, answers, relations, projections, weights, batch.dither)
+        candidates = negatives = entities.ids[2 * size :].reshape(batch.negatives.shape)
+        if self._in_chunk:
+            candidates = np.concatenate(
+                [answers.ids.reshape(len(negatives), -1), negatives], axis=1
+            )
+        chunks = zip(negatives, candidates, batch.shifts, strict=True)
+        return whole, [Shared(Rows(entities.table, ids), *rest) for ids, *rest in chunks]
 
     @abstractmethod
-    def _compute(self, span: Operands, out: Gradients) -> Losses:
+    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
         """Add the gradients of a span into `out`, and return its part of the batch's losses."""
 
-    def _merge_entities(
-        self, span: Operands, out: Gradients, anchors: Floats, answers: Floats, negatives: Floats
-    ) -> float:
-        """Add the gradients of a span's entities, with their penalty, which is returned."""
-        return (
-            out[POSITIVES].add(span.anchors, anchors, self._penalty)
-            + out[POSITIVES].add(span.answers, answers, self._penalty)
-            + out[NEGATIVES].add(span.negatives, negatives, self._penalty)
-        )
+    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+        """Add the gradients of the softmax over `every` relation. Returns its weighted loss."""
+        raise NotImplementedError
+
+    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+        """The same for weight * the squared norms of the queries from both ends of each triple."""
+        raise NotImplementedError
+
+    def _merge(self, block: str, rows: Rows, gradients: Floats, out: Gradients) -> float:
+        """Add gradients into a block, with those of its penalty, which is returned."""
+        return out[block].add(rows, gradients, self._penalties[block])

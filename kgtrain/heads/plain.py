@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kgtrain.arrays import Rows
+from kgtrain.arrays import OTHER_SIDE, Rows
 from kgtrain.heads.link import (
     NEGATIVE_PROJECTIONS,
     NEGATIVES,
@@ -13,50 +13,104 @@ from kgtrain.heads.link import (
     LinkHead,
     Losses,
     Operands,
+    Shared,
 )
-from kgtrain.scoring.losses import penalty, triple_losses
+from kgtrain.scoring.losses import power_sum, softmax_losses, triple_losses
 from kgtrain.scoring.scores import compare, project, query
-from kgtrain.store.gradients import Gradients
+from kgtrain.store.gradients import NO_PENALTY, Gradients, Penalty
+
+
+class _Leaves:
+    """One leaf for each occurrence of a row, since row-wise Adagrad wants their gradients apart."""
+
+    def __init__(self) -> None:
+        self._leaves: list[tuple[str, Rows, Tensor, Penalty]] = []
+
+    def __call__(self, block: str, rows: Rows, penalty: Penalty = NO_PENALTY) -> Tensor:
+        leaf = torch.from_numpy(rows.table[rows.ids]).requires_grad_()
+        self._leaves.append((block, rows, leaf, penalty))
+        return leaf
+
+    def backward(self, loss: Tensor, out: Gradients) -> float:
+        """Add the gradients of the loss and of the leaves' penalties, which are returned."""
+        penalties = torch.zeros(())
+        for _, _, leaf, (coefficient, norm, once, is_complex) in self._leaves:
+            if coefficient and not once:
+                penalties = penalties + coefficient * power_sum(leaf, norm, is_complex)
+        gradients = torch.autograd.grad(loss + penalties, [leaf[2] for leaf in self._leaves])
+        total = penalties.item()
+        for (block, rows, _, penalty), gradient in zip(self._leaves, gradients, strict=True):
+            # Only the block can tell a row's first occurrence in the batch.
+            rest = penalty if penalty.once else NO_PENALTY
+            total += out[block].add(rows, gradient.contiguous().numpy(), rest)
+        return total
 
 
 class PlainLinkHead(LinkHead):
-    def _compute(self, span: Operands, out: Gradients) -> Losses:
+    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
         self._timers.enter("forward")
-        spec, size = self._spec, len(span)
-        # One leaf for each occurrence of a row, since Adagrad wants their gradients apart.
-        leaves: list[tuple[str, Rows, Tensor]] = []
-
-        def leaf(block: str, rows: Rows) -> Tensor:
-            leaves.append((block, rows, torch.from_numpy(rows.table[rows.ids]).requires_grad_()))
-            return leaves[-1][2]
-
-        anchors, answers = leaf(POSITIVES, span.anchors), leaf(POSITIVES, span.answers)
-        negatives, relations = leaf(NEGATIVES, span.negatives), leaf(RELATION_ROWS, span.relations)
+        spec, leaves, (chunk,) = self._spec, _Leaves(), shared
+        anchors, answers, negatives, relations = (
+            leaves(block, rows, self._penalties[block])
+            for block, rows in [
+                (POSITIVES, span.anchors),
+                (POSITIVES, span.answers),
+                (NEGATIVES, chunk.negatives),
+                (RELATION_ROWS, span.relations),
+            ]
+        )
 
         def score(candidates: Tensor, projection_block: str) -> Tensor:
             """(size, m) scores of candidates (m, d), or of each triple's own (size, m, d)."""
             own = anchors.unsqueeze(1)
             if spec.projected:
-                matrices = leaf(projection_block, span.projections)
+                matrices = leaves(projection_block, span.projections)
                 own, candidates = project(own, matrices), project(candidates, matrices)
             queries = query(spec, own, relations.unsqueeze(1), span.side)
             return compare(spec, queries, candidates).squeeze(1)
 
-        positive = score(answers.unsqueeze(1), POSITIVE_PROJECTIONS).squeeze(1)
+        positive, loop = score(torch.stack([answers, anchors], 1), POSITIVE_PROJECTIONS).unbind(1)
         candidates = torch.cat([answers, negatives]) if self._in_chunk else negatives
         negative = score(candidates, NEGATIVE_PROJECTIONS)
-        is_own = torch.eye(size, len(candidates), dtype=torch.bool) & self._in_chunk
-        weights = torch.from_numpy(span.weights)
-        parts = triple_losses(self._loss, positive, negative, ~is_own)
-        positive_loss, negative_loss = (weights @ part for part in parts)
-        # Positive entities are penalised once a batch, which only their block can tell.
-        row_penalty = penalty(self._loss, negatives) + penalty(self._loss, relations)
+        if self._loss.softmax:
+            ids, anchor, answer = map(
+                torch.from_numpy,
+                (chunk.candidates, span.anchors.ids[:, None], span.answers.ids[:, None]),
+            )
+            rivals = torch.cat([loop.unsqueeze(1), negative + torch.from_numpy(chunk.shifts)], 1)
+            counted = torch.cat([anchor != answer, (ids != anchor) & (ids != answer)], 1)
+            losses = softmax_losses(positive, rivals, counted)
+            parts = losses, losses
+        else:
+            is_own = torch.eye(len(span), len(candidates), dtype=torch.bool) & self._in_chunk
+            parts = triple_losses(self._loss, positive, negative, ~is_own)
+        positive_loss, negative_loss = (torch.from_numpy(span.weights) @ part for part in parts)
 
         self._timers.enter("backward")
-        total = (positive_loss + negative_loss) / 2 + row_penalty
-        gradients = torch.autograd.grad(total, [tensor for _, _, tensor in leaves])
-        penalties = row_penalty.item()
-        for (block, rows, _), gradient in zip(leaves, gradients, strict=True):
-            extra = [self._penalty] if block == POSITIVES else []
-            penalties += out[block].add(rows, gradient.contiguous().numpy(), *extra)
-        return Losses(positive_loss.item(), negative_loss.item(), penalties)
+        penalty = leaves.backward((positive_loss + negative_loss) / 2, out)
+        return Losses(positive_loss.item(), negative_loss.item(), penalty)
+
+    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+        leaves, penalty = _Leaves(), torch.zeros(())
+        for side, ends in [(batch.side, batch.anchors), (OTHER_SIDE[batch.side], batch.answers)]:
+            rows = leaves(POSITIVES, ends), leaves(RELATION_ROWS, batch.relations)
+            penalty = penalty + weight * query(self._spec, *rows, side).square().sum()
+        leaves.backward(penalty, out)
+        return penalty.item()
+
+    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+        leaves = _Leaves()
+        anchors, answers = (
+            leaves(POSITIVES, r).unsqueeze(1) for r in (batch.anchors, batch.answers)
+        )
+
+        def score(relations: Tensor) -> Tensor:
+            queries = query(self._spec, anchors, relations, batch.side)
+            return compare(self._spec, queries, answers).squeeze(2)
+
+        positive = score(leaves(RELATION_ROWS, batch.relations).unsqueeze(1)).squeeze(1)
+        counted = torch.from_numpy(every.ids != batch.relations.ids[:, None])
+        losses = softmax_losses(positive, score(leaves(RELATION_ROWS, every)), counted)
+        loss = self._loss.relation_prediction * torch.from_numpy(batch.weights) @ losses
+        leaves.backward(loss, out)
+        return loss.item()

@@ -19,3 +19,8 @@ HAS_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
 # The instruction doubles the rate of products on AMD, which alone has SSE4a. No gain has been
 # measured on Intel, where fast bfloat16 means another unit (AMX).
 BFLOAT16_IS_FASTER = HAS_BFLOAT16 and "sse4a" in FEATURES
+
+
+def nominal_flops(bfloat16: bool) -> float:
+    """What one core of this kind does in matrix products, roughly."""
+    return 1.8e11 if bfloat16 and BFLOAT16_IS_FASTER else 1e10 * min(LANES, 9)

@@ -1,4 +1,4 @@
-"""The losses of `scoring.losses` and their gradients, in two passes over each row of scores."""
+"""The losses of `scoring.losses` and their gradients, in a few passes over each row of scores."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from kgtrain.kernels.tile_math import exp_nonpositive, fma, if_less, log1p_unit,
 from kgtrain.kernels.tiles import Tile, load, load_or, max_lanes, store, sum_lanes, zero
 
 # The score of a negative that does not count. Only an overflow can score as low.
-_ABSENT = np.float32(-3e38)
+ABSENT = np.float32(-3e38)
 
 
 @inline
@@ -39,16 +39,16 @@ def loss_and_gradient(
     for i in range(len(positives)):
         row, weight = negatives[i], weights[i]
         if len(own_columns):
-            row[own_columns[i]] = _ABSENT
-        highest = zero() + _ABSENT
+            row[own_columns[i]] = ABSENT
+        highest = zero() + ABSENT
         for k in range(0, len(row), LANES):
-            highest = maximum(load_or(row, k, _ABSENT), highest)
+            highest = maximum(load_or(row, k, ABSENT), highest)
         peak, baseline = max_lanes(highest), positives[i] if pairwise else np.float32(0)
 
         shares, losses, slopes = zero(), zero(), zero()
         for k in range(0, len(row), LANES):
-            score = load_or(row, k, _ABSENT)
-            share = if_less(score, _ABSENT / 2, 0.0, exp_nonpositive((score - peak) * temperature))
+            score = load_or(row, k, ABSENT)
+            share = if_less(score, ABSENT / 2, 0.0, exp_nonpositive((score - peak) * temperature))
             loss, slope = _excess(score - baseline, hinge, margin)
             shares, losses, slopes = (
                 shares + share,
@@ -70,3 +70,41 @@ def loss_and_gradient(
         for k in range(0, len(row), LANES):
             store(row, k, load(row, k) * scale)
     return positive_loss, negative_loss
+
+
+@kernel
+def strike(scores: OutMatrix, columns: Index, starts: Index, stops: Index) -> None:
+    """Leave `columns[starts[i] : stops[i]]` out of row i's loss."""
+    for i in range(len(scores)):
+        for at in range(starts[i], stops[i]):
+            scores[i, columns[at]] = ABSENT
+
+
+@kernel
+def softmax_and_gradient(
+    positives: OutVector, rivals: OutVector, negatives: OutMatrix, shifts: Vector, weights: Vector
+) -> float:
+    """Replace scores (n,), (n,) and (n, m) by their gradients. Returns the weighted sum of losses.
+
+    Triple i's softmax is over its positive, its one rival, and its negatives plus `shifts` (m,).
+    """
+    loss = 0.0
+    for i in range(len(positives)):
+        row, highest = negatives[i], zero() + max(positives[i], rivals[i])
+        for k in range(0, len(row), LANES):
+            highest = maximum(load_or(row, k, ABSENT) + load(shifts, k), highest)
+        peak, shares = max_lanes(highest), zero()
+        for k in range(0, len(row), LANES):
+            share = exp_nonpositive(load_or(row, k, ABSENT) + load(shifts, k) - peak)
+            shares += share
+            store(row, k, share)
+        rival = np.exp(rivals[i] - peak)
+        others = sum_lanes(shares) + rival
+        total = others + np.exp(positives[i] - peak)
+        loss += weights[i] * (np.log(total) + (peak - positives[i]))
+
+        scale = weights[i] / total
+        positives[i], rivals[i] = -scale * others, scale * rival
+        for k in range(0, len(row), LANES):
+            store(row, k, load(row, k) * scale)
+    return loss

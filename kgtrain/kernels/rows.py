@@ -15,7 +15,7 @@ from kgtrain.kernels.jit import (
     inline,
     kernel,
 )
-from kgtrain.kernels.tile_math import fma, times_sign
+from kgtrain.kernels.tile_math import fma, sqrt, times_sign
 from kgtrain.kernels.tiles import Tile, load, prefetch, store, sum_lanes, zero
 
 _GOLDEN = 2654435761  # spreads consecutive ids over a hash table
@@ -89,6 +89,7 @@ def merge(
     coefficient: float,
     norm: int,
     once: bool,
+    is_complex: bool,
     slots: Index,
     first: Mask,
     sums: OutMatrix,
@@ -97,30 +98,38 @@ def merge(
     """Add each occurrence's gradient, with its penalty's, into its slot. Returns the penalty.
 
     `squares` sums mean(g ** 2) over occurrences. With `once`, only the first is penalised.
+    With `is_complex`, the penalty is on the cubed moduli of a row's halves.
     """
     width, penalty = gradients.shape[1], zero()
+    length = width // 2 if is_complex else width
     for i in range(len(ids)):
-        gradient, row, total = gradients[i], table[ids[i]], sums[slots[i]]
         is_first, later, later_total = first[i], table[upcoming(ids, i)], sums[upcoming(slots, i)]
         penalised = coefficient > 0 and (is_first or not once)
         square = zero()
-        for k in range(0, width, LANES):
-            prefetch(later_total, k)
-            g = load(gradient, k)
-            if penalised:
-                prefetch(later, k)
-                x = load(row, k)
-                slope = penalty_slope(x, norm)
-                penalty = fma(slope, x, penalty)
-                g = fma(slope, coefficient * norm, g)
-            square = fma(g, g, square)
-            store(total, k, g if is_first else g + load(total, k))
+        for start in range(0, width, length):
+            stop = start + length
+            gradient, total = gradients[i, start:stop], sums[slots[i], start:stop]
+            row, partner = table[ids[i], start:stop], table[ids[i], width - stop : width - start]
+            for k in range(0, length, LANES):
+                prefetch(later_total, start + k)
+                g = load(gradient, k)
+                if penalised:
+                    prefetch(later, start + k)
+                    x = load(row, k)
+                    if is_complex:
+                        slope = x * sqrt(fma(x, x, load(partner, k) * load(partner, k)))
+                    else:
+                        slope = penalty_slope(x, norm)
+                    penalty = fma(slope, x, penalty)
+                    g = fma(slope, coefficient * norm, g)
+                square = fma(g, g, square)
+                store(total, k, g if is_first else g + load(total, k))
         squares[slots[i]] = sum_lanes(square) / width + (0 if is_first else squares[slots[i]])
     return coefficient * sum_lanes(penalty)
 
 
 @kernel
-def adagrad(
+def row_adagrad(
     table: OutMatrix,
     state: OutVector,
     ids: Index,
@@ -147,3 +156,32 @@ def adagrad(
         for k in range(0, width, LANES):
             prefetch(later, k)
             store(row, k, fma(load(gradient, k), rate, load(row, k)))
+
+
+@kernel
+def adagrad(table: OutMatrix, state: OutMatrix, ids: Index, sums: Matrix, lr: float) -> None:
+    """Adagrad with a sum of squares for each coordinate."""
+    for i in range(len(ids)):
+        row, squares, gradient = table[ids[i]], state[ids[i]], sums[i]
+        later, later_squares = table[upcoming(ids, i)], state[upcoming(ids, i)]
+        for k in range(0, len(row), LANES):
+            prefetch(later, k)
+            prefetch(later_squares, k)
+            g = load(gradient, k)
+            accumulated = fma(g, g, load(squares, k))
+            store(squares, k, accumulated)
+            store(row, k, fma(g / (sqrt(accumulated) + 1e-10), -lr, load(row, k)))
+
+
+@kernel
+def scale(values: OutMatrix, factor: float) -> float:
+    """Multiply in place. Returns the sum of the squares of what was there."""
+    total = 0.0
+    for i in range(len(values)):
+        square = zero()
+        for k in range(0, values.shape[1], LANES):
+            x = load(values[i], k)
+            square = fma(x, x, square)
+            store(values[i], k, x * factor)
+        total += sum_lanes(square)
+    return total

@@ -6,8 +6,9 @@ import numpy as np
 
 from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Side
 from kgtrain.sampling.edges import EdgeSampler
+from kgtrain.sampling.negatives import Negatives
 from kgtrain.seeds import Stream, generator
-from kgtrain.settings import BatchSettings
+from kgtrain.settings import Settings
 
 # A draw has a fixed cost, so it serves as many steps as fit in this many edges.
 _EDGES_PER_DRAW = 32768
@@ -15,14 +16,16 @@ _EDGES_PER_DRAW = 32768
 
 @dataclass(frozen=True)
 class Batch:
-    """B triples in chunks of n. The triples of a chunk share the n negatives at its positions."""
+    """B triples in C chunks of m. The triples of a chunk share its n negatives."""
 
     side: Side  # the end that negatives replace
     anchors: Ids  # (B,)
     relations: Ids  # (B,)
     answers: Ids  # (B,)
-    negatives: Ids  # (B,)
     weights: Floats  # (B,)
+    dither: Floats  # (B,): uniform in [0, 1), to sample gradients with
+    negatives: Ids  # (C, n)
+    shifts: Floats  # (C, n), or (C, m + n) with the chunk's answers first: see Negatives.shifts
 
 
 class _EdgeOrder:
@@ -51,25 +54,20 @@ class _EdgeOrder:
 
 
 class Sampler:
-    """Even steps corrupt tails and odd steps heads, each side on its own order of the edges.
-
-    With `by_relation`, each batch is sorted, so that a relation meets few chunks' negatives.
-    """
+    """Even steps corrupt tails and odd steps heads, each side on its own order of the edges."""
 
     def __init__(
-        self,
-        edges: EdgeSampler,
-        entities: int,
-        settings: BatchSettings,
-        seed: int,
-        partition: int,
-        by_relation: bool = False,
+        self, edges: EdgeSampler, entities: int, settings: Settings, partition: int
     ) -> None:
-        self._edges, self._entities, self._seed, self._partition = edges, entities, seed, partition
-        self._size = settings.triples
-        # In-chunk negatives would turn into the answers of the same relation.
-        self._by_relation = by_relation and not settings.neg_deg_sample
-        self._batches_per_draw = max(1, _EDGES_PER_DRAW // self._size)
+        batch, seed = settings.batch, settings.compute.seed
+        self._edges, self._seed, self._partition = edges, seed, partition
+        self._size, self._chunk = batch.triples, batch.chunk
+        self._negatives = Negatives(edges, entities, settings)
+        # Sorted, a relation's matrix meets few chunks' negatives. But in-chunk negatives would
+        # turn into the answers of the same relation.
+        self._by_relation = settings.model.model_name == "TransR" and not batch.neg_deg_sample
+        ids = max(self._size, self._size // self._chunk * settings.negatives(entities))
+        self._batches_per_draw = max(1, _EDGES_PER_DRAW // ids)
         self._orders = [_EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
         self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
 
@@ -88,11 +86,14 @@ class Sampler:
             triples[ANCHOR_COLUMN[side]],
             triples[1],
             triples[ANSWER_COLUMN[side]],
-            random.integers(self._entities, size=count),
             np.ones(count, np.float32) if weights is None else weights,
+            random.random(count, np.float32),
         )
-        by_batch = [column.reshape(-1, self._size) for column in columns]
+        by_batch: list[np.ndarray] = [column.reshape(-1, self._size) for column in columns]
         if self._by_relation:
             order = np.argsort(by_batch[1], kind="stable")
             by_batch = [np.take_along_axis(column, order, axis=1) for column in by_batch]
+        negatives = self._negatives.draw(random, count // self._chunk)
+        shifts = self._negatives.shifts(side, by_batch[2].reshape(-1, self._chunk), negatives)
+        by_batch += [np.stack(np.split(x, self._batches_per_draw)) for x in (negatives, shifts)]
         return [Batch(side, *batch) for batch in zip(*by_batch, strict=True)]

@@ -1,4 +1,4 @@
-"""Losses and the penalty on rows."""
+"""Losses and penalties."""
 
 import torch
 from torch import Tensor
@@ -28,6 +28,12 @@ def triple_losses(
     return shortfall(positive), (shares * shortfall(-negative)).sum(-1)
 
 
-def penalty(settings: LossSettings, rows: Tensor) -> Tensor:
-    coefficient = settings.regularization_coef if settings.penalised else 0.0
-    return coefficient * rows.abs().pow(max(settings.regularization_norm, 1)).sum()
+def softmax_losses(positive: Tensor, negative: Tensor, counted: Tensor) -> Tensor:
+    """The cross-entropy (n,) of each positive (n,) among its `counted` negatives (n, m)."""
+    scores = torch.cat([positive.unsqueeze(-1), negative.masked_fill(~counted, -torch.inf)], -1)
+    return scores.logsumexp(-1) - positive
+
+
+def power_sum(rows: Tensor, norm: int, is_complex: bool) -> Tensor:
+    """The sum of |x| ** norm over real coordinates, or over complex ones."""
+    return (torch.complex(*rows.chunk(2, -1)) if is_complex else rows).abs().pow(norm).sum()

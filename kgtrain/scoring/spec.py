@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from kgtrain.arrays import Ids, Side
 from kgtrain.settings import ModelSettings
 
 Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear"]
@@ -24,10 +25,6 @@ _PARTS: dict[str, tuple[Operator, Comparator]] = {
 }
 
 
-def is_distance(model_name: str) -> bool:
-    return _PARTS[model_name][1] != "dot"
-
-
 @dataclass(frozen=True)
 class TableSpec:
     rows: int
@@ -45,6 +42,7 @@ class ScoreSpec:
     operator: Operator
     comparator: Comparator
     projected: bool  # entities first pass through their relation's projection matrix
+    inverse: bool  # the second half of each table of relations asks for heads
     entity_dim: int
     relation_dim: int
     init_range: float  # also the stored value that stands for half a turn in a rotation
@@ -58,6 +56,7 @@ class ScoreSpec:
             operator,
             comparator,
             projected=model.model_name == "TransR",
+            inverse=model.inverse_relations,
             entity_dim=model.entity_dim,
             relation_dim=model.relation_dim,
             init_range=model.init_range,
@@ -69,12 +68,27 @@ class ScoreSpec:
     def query_dim(self) -> int:
         return self.relation_dim if self.projected else self.entity_dim
 
-    def tables(self, entities: int, relations: int) -> dict[str, TableSpec]:
+    @property
+    def dura_weights(self) -> tuple[float, float]:
+        """Of the squared norms of a triple's entities, and of its queries, as DURA published."""
+        return (1.0, 1.0) if self.operator == "bilinear" else (0.5, 1.5)
+
+    def directed(self, side: Side, relations: Ids, rows: int) -> tuple[Side, Ids]:
+        """The operator's side and the relations' rows, out of `rows`, that ask for `side`."""
+        if self.inverse and side == "head":
+            return "tail", relations + rows // 2
+        return side, relations
+
+    def tables(self, entities: int, relations: int, init_size: float = 0) -> dict[str, TableSpec]:
+        relations *= 1 + self.inverse
+        size = init_size or self.init_range
         matrix = self.entity_dim * self.relation_dim
         relation_width = matrix if self.operator == "bilinear" else self.relation_dim
         tables = {
-            ENTITIES: TableSpec(entities, self.entity_dim, self.init_range),
-            RELATIONS: TableSpec(relations, relation_width, self.init_range),
+            ENTITIES: TableSpec(entities, self.entity_dim, size),
+            RELATIONS: TableSpec(
+                relations, relation_width, self.init_range if self.operator == "rotate" else size
+            ),
         }
         if self.projected:
             tables[PROJECTIONS] = TableSpec(relations, matrix, 1.0)

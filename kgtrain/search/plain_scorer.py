@@ -20,6 +20,7 @@ class PlainScorer:
         self._spec, self._tables = spec, tables
 
     def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
+        side, relations = self._spec.directed(side, relations, len(self._tables[RELATIONS]))
         self._relation = relations[0]
         starts = runs(relations)[:-1]
         groups = zip(np.split(anchors, starts[1:]), relations[starts], strict=True)

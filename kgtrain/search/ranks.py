@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids
+from kgtrain.arrays import Floats, Ids, find
 from kgtrain.errors import KgtrainError
 from kgtrain.kernels.counting import all_finite, count_at_least
 from kgtrain.search.scorer import Scorer
@@ -31,12 +31,6 @@ def rank_answers(
         columns, found = find(candidates, answers)
         ranks -= found & (scores[queries, columns] >= true_scores)  # it does not rival itself
     return ranks
-
-
-def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
-    """The place of each value in a sorted array, and whether it is there."""
-    places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
-    return places, ordered[places] == values
 
 
 def _finite(scores: Floats) -> Floats:

@@ -34,6 +34,7 @@ class FusedScorer:
         self._query_rows, self._scores = Scratch(), Scratch()
 
     def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
+        side, relations = self._spec.directed(side, relations, len(self._tables[RELATIONS]))
         self._relation = int(relations[0])
         self._queries = self._query_rows(len(anchors), self._spec.query_dim)
         anchor_rows = Rows(self._entities(anchors), np.arange(len(anchors)))

@@ -1,6 +1,7 @@
 """The gradients of one step: for each block, distinct ids and their summed gradients."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,17 @@ from kgtrain.arrays import Floats, Ids, Rows
 from kgtrain.kernels import rows as kernels
 from kgtrain.kernels.buffers import matrix
 
-NO_PENALTY = (0.0, 0)
+
+class Penalty(NamedTuple):
+    """coefficient * sum(|x| ** norm) on each occurrence of a row."""
+
+    coefficient: float = 0.0
+    norm: int = 0
+    once: bool = False  # only on its first occurrence in the block
+    is_complex: bool = False  # x is the modulus of the row's halves, and the norm is 3
+
+
+NO_PENALTY = Penalty()
 
 
 @dataclass(frozen=True)
@@ -17,7 +28,7 @@ class BlockSpec:
     table: str
     capacity: int  # the most distinct rows in a step
     width: int
-    # Adagrad and the penalty see a row once, not once for each time that it occurs.
+    # Row-wise Adagrad sees a row once, not once for each time that it occurs.
     once: bool = False
 
 
@@ -57,15 +68,11 @@ class Block:
         slots, first = self.claim(ids)
         self._claimed[slots[first]] = False
 
-    def add(self, rows: Rows, gradients: Floats, penalty: tuple[float, int] = NO_PENALTY) -> float:
-        """Add one gradient for each of `rows`, with that of a (coefficient, norm) penalty on it.
-
-        Returns the penalty.
-        """
-        places = self.claim(rows.ids)
-        return kernels.merge(
-            gradients, *rows, *penalty, self.spec.once, *places, self.sums, self.squares
-        )
+    def add(self, rows: Rows, gradients: Floats, penalty: Penalty = NO_PENALTY) -> float:
+        """Add one gradient for each of `rows`, with that of a penalty, which is returned."""
+        slots, first = self.claim(rows.ids)
+        operands = gradients, rows.table, rows.ids
+        return kernels.merge(*operands, *penalty, slots, first, self.sums, self.squares)
 
 
 # By name, in the order in which they are applied.

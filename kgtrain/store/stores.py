@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
-from kgtrain.arrays import Ids, Rows
-from kgtrain.kernels.rows import adagrad
-from kgtrain.store.gradients import BlockSpec, Gradients, allocate
+from kgtrain.arrays import Floats, Ids, Rows
+from kgtrain.kernels.rows import adagrad, row_adagrad
+from kgtrain.store.gradients import Block, BlockSpec, Gradients, allocate
 from kgtrain.store.tables import Table
 
 
@@ -17,7 +17,7 @@ class Store(Protocol):
     def blank(self) -> Gradients:
         """Empty gradients for the next step to fill."""
 
-    def apply(self, gradients: Gradients) -> None:
+    def apply(self, gradients: Gradients, lr: float) -> None:
         """Update the tables, now or before the next `apply` returns."""
 
     def flush(self) -> None:
@@ -27,10 +27,8 @@ class Store(Protocol):
 class LocalStore:
     """Tables in this host's memory, which all its workers read and write without locks."""
 
-    def __init__(
-        self, tables: Mapping[str, Table], blocks: dict[str, BlockSpec], lr: float
-    ) -> None:
-        self._tables, self._lr = tables, lr
+    def __init__(self, tables: Mapping[str, Table], blocks: dict[str, BlockSpec]) -> None:
+        self._tables = tables
         self._gradients = allocate(blocks)
 
     def open(self, needs: Mapping[str, Ids]) -> dict[str, Rows]:
@@ -41,37 +39,40 @@ class LocalStore:
             block.clear()
         return self._gradients
 
-    def apply(self, gradients: Gradients) -> None:
-        for block in gradients.values():
-            table = self._tables[block.spec.table]
-            adagrad(
-                table.values.array,
-                table.state.array,
-                block.ids,
-                block.sums,
-                block.squares,
-                block.spec.once,
-                self._lr,
-            )
+    def apply(self, gradients: Gradients, lr: float) -> None:
+        for name, table in self._tables.items():
+            values, state = table.values.array, table.state.array
+            blocks = [block for block in gradients.values() if block.spec.table == name]
+            if state.ndim == 1:
+                for b in blocks:
+                    row_adagrad(values, state, b.ids, b.sums, b.squares, b.spec.once, lr)
+            else:
+                whole = _summed(blocks, values)
+                adagrad(values, state, whole.ids, whole.sums, lr)
 
     def flush(self) -> None:
         pass
 
 
+def _summed(blocks: list[Block], values: Floats) -> Block:
+    """The last block, which has room for the others, with them added in."""
+    for block in blocks[:-1]:
+        blocks[-1].add(Rows(values, block.ids), block.sums)
+    return blocks[-1]
+
+
 class AsyncStore(LocalStore):
     """Hands each update to a thread, so a step lacks at most the one update before it."""
 
-    def __init__(
-        self, tables: Mapping[str, Table], blocks: dict[str, BlockSpec], lr: float
-    ) -> None:
-        super().__init__(tables, blocks, lr)
+    def __init__(self, tables: Mapping[str, Table], blocks: dict[str, BlockSpec]) -> None:
+        super().__init__(tables, blocks)
         self._spare = allocate(blocks)
         self._updater = ThreadPoolExecutor(1, thread_name_prefix="kgtrain-updater")
         self._pending: Future[None] | None = None
 
-    def apply(self, gradients: Gradients) -> None:
+    def apply(self, gradients: Gradients, lr: float) -> None:
         self.flush()
-        self._pending = self._updater.submit(super().apply, gradients)
+        self._pending = self._updater.submit(super().apply, gradients, lr)
         self._gradients, self._spare = self._spare, self._gradients
 
     def flush(self) -> None:

@@ -36,6 +36,7 @@ class Progress(Event):
 
     worker: int
     step: int
+    of: int
     loss: float
 
 
@@ -62,9 +63,10 @@ class Finished(Event):
 
 @dataclass(frozen=True)
 class Trained(Event):
-    """The tables are final."""
+    """The tables are final, after so many steps of all workers together."""
 
     seconds: float
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,38 @@ class Evaluated(Event):
     split: str
     step: int
     seconds: float
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tried(Event):
+    """A small model was trained, to judge these values of some settings by its validation MRR."""
+
+    values: dict[str, float]
+    seconds: float
+    mrr: float
+
+
+@dataclass(frozen=True)
+class Chosen(Event):
+    """What the trials came to."""
+
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Stalled(Event):
+    """Validation has stopped gaining, so the run will end at step `end`."""
+
+    step: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Kept(Event):
+    """The tables are back at their best validation."""
+
+    step: int
     metrics: dict[str, float]
 
 

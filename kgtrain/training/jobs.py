@@ -1,13 +1,17 @@
 """What a worker does: train and test, or only rank."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
+from typing import Self
 
 import numpy as np
 
+from kgtrain.arrays import Floats
+from kgtrain.data.graph import Graph
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
@@ -16,83 +20,132 @@ from kgtrain.heads.link import gradient_blocks
 from kgtrain.model.folder import map_array
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.edges import edge_sampler
-from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, ScoreSpec, TableSpec
+from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.store.stores import AsyncStore, LocalStore
 from kgtrain.store.tables import Table
 from kgtrain.timers import Timers
-from kgtrain.training.events import Evaluated, Finished, Report, Started, Trained
-from kgtrain.training.loop import Meter, Task, run_loop, steps_of
+from kgtrain.training.events import Finished, Report, Started, Trained
+from kgtrain.training.loop import Every, Meter, Task, run_loop
+from kgtrain.training.pace import Clock, Pace
+from kgtrain.training.validation import Validation, evaluate
+
+_TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 
 
 @dataclass(frozen=True)
-class TrainJob:
-    settings: Settings
-    specs: Mapping[str, TableSpec]
-    tables: Mapping[str, Table]
+class SharedGraph:
+    """A graph without its names, which workers map."""
+
+    entities: int
+    relations: int
     splits: Mapping[str, SharedArray]
     weights: SharedArray | None
-    owners: SharedArray  # the worker of each training triple
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        splits = {split: SharedArray.copy_of(triples) for split, triples in graph.splits.items()}
+        weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
+        return cls(len(graph.entities), len(graph.relations), splits, weights)
+
+
+def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
+    return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)
+
+
+class TrainJob:
+    """`owners` has the worker of each training triple. `deadline` is on the monotonic clock."""
+
+    def __init__(
+        self, settings: Settings, graph: SharedGraph, owners: SharedArray, deadline: float
+    ) -> None:
+        self._settings, self._graph, self._owners = settings, graph, owners
+        self._deadline = deadline
+        self._specs = table_specs(settings, graph.entities, graph.relations)
+        seed, row_wise = settings.compute.seed, settings.train.row_wise
+        self._tables = {
+            name: Table.random(spec, seed, number, row_wise)
+            for number, (name, spec) in enumerate(self._specs.items())
+        }
+
+    @property
+    def values(self) -> dict[str, Floats]:
+        return {name: table.values.array for name, table in self._tables.items()}
 
     def run(self, group: Group, report: Report) -> None:
-        with _torch_threads(self.settings.compute.num_thread):
-            rounds = self._train(group, report)
-            if self.settings.train.test:
-                _evaluate(self._evaluator("test", group), "test", rounds, group, report)
+        settings = self._settings
+        with _torch_threads(settings.compute.num_thread):
+            test = self._evaluator("test", settings.eval, group) if settings.train.test else None
+            rounds = self._train(group, report, test.pairs if test else 0)
+            if test:
+                evaluate(test, "test", rounds, group, report)
 
-    def _train(self, group: Group, report: Report) -> int:
-        settings, train, timers = self.settings, self.settings.train, Timers()
-        sampler, head = self._sampler(group), make_head(settings, timers)
-        blocks = gradient_blocks(self.specs, settings.batch)
-        store = (AsyncStore if train.async_update else LocalStore)(self.tables, blocks, train.lr)
-        tasks = self._tasks(group, report)
-        steps, rounds = steps_of(group, train.steps)
+    def _train(self, group: Group, report: Report, test_pairs: int) -> int:
+        settings, train, timers = self._settings, self._settings.train, Timers()
+        sampler, head = self._sampler(group), make_head(settings, self._specs, timers)
+        blocks = gradient_blocks(self._specs, settings)
+        store = (AsyncStore if train.async_update else LocalStore)(self._tables, blocks)
+        pace = Pace(group, train)
+        validation = self._validation(pace, group, report)
+        if validation and math.isfinite(self._deadline):
+            validation.time()
 
         group.barrier()
         if group.rank == 0:
             precision = "bfloat16" if uses_bfloat16(settings) else "float32"
             report(Started(group.size, train.steps, settings.batch.triples, precision))
-        start = perf_counter()
-        meter = Meter(group.rank, steps, train.log_interval, timers, report)
+        start, tasks = perf_counter(), self._tasks(pace, group, validation, test_pairs)
+        meter = Meter(group.rank, pace, train.log_interval, timers, report)
         with _denormals_flushed():
-            run_loop(sampler, store, head, steps, rounds, tasks, meter, timers)
+            run_loop(sampler, store, head, pace, tasks, meter, timers)
         report(Finished(group.rank, perf_counter() - start))
         group.barrier()
+        if validation:
+            validation.finish()
         if group.rank == 0:
-            report(Trained(perf_counter() - start))
-        return rounds
+            report(Trained(perf_counter() - start, min(train.steps, pace.rounds * group.size)))
+        group.barrier()
+        return pace.rounds
 
     def _sampler(self, group: Group) -> Sampler:
-        mine, entities = self.owners.array == group.rank, self.specs[ENTITIES].rows
-        weights = None if self.weights is None else self.weights.array[mine]
-        edges = edge_sampler(self.splits["train"].array[mine], weights, entities)
-        batch, seed = self.settings.batch, self.settings.compute.seed
-        return Sampler(edges, entities, batch, seed, group.rank, PROJECTIONS in self.specs)
+        graph, mine = self._graph, self._owners.array == group.rank
+        weights = None if graph.weights is None else graph.weights.array[mine]
+        edges = edge_sampler(graph.splits["train"].array[mine], weights, graph.entities)
+        return Sampler(edges, graph.entities, self._settings, group.rank)
 
-    def _tasks(self, group: Group, report: Report) -> list[Task]:
-        train, tasks = self.settings.train, []
-        if train.force_sync_interval > 0:
-            tasks.append(Task(train.force_sync_interval, lambda _: group.barrier()))
-        if train.valid:
-            evaluator = self._evaluator("valid", group)
+    def _tasks(
+        self, pace: Pace, group: Group, validation: Validation | None, test_pairs: int
+    ) -> list[Task]:
+        def reserve() -> float:
+            return validation.seconds_with(test_pairs) if validation else 0.0
 
-            def validate(step: int) -> None:
-                group.barrier()  # the tables must stand still
-                _evaluate(evaluator, "valid", step, group, report)
+        tasks: list[Task] = []
+        if (interval := self._settings.train.force_sync_interval) > 0:
+            tasks.append(Every(interval, lambda _: group.barrier()))
+        if math.isfinite(self._deadline):  # before validation, which must know a last step
+            tasks.append(Clock(pace, group, self._deadline, reserve))
+        return [*tasks, validation] if validation else tasks
 
-            tasks.append(Task(train.eval_interval, validate))
-        return tasks
+    def _validation(self, pace: Pace, group: Group, report: Report) -> Validation | None:
+        settings, ranking = self._settings.validation, self._settings.eval
+        if not settings.valid:
+            return None
+        if count := settings.valid_candidates:
+            ranking = replace(
+                ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
+            )
+        evaluator = self._evaluator("valid", ranking, group, settings.valid_size)
+        return Validation(settings, evaluator, self.values, pace, group, report)
 
-    def _evaluator(self, split: str, group: Group) -> Evaluator:
-        return Evaluator(
-            ScoreSpec.of(self.settings.model),
-            {name: table.values.array for name, table in self.tables.items()},
-            self.splits[split].array,
-            [triples.array for triples in self.splits.values()],
-            self.settings.eval,
-            self.settings.compute,
-            group,
-        )
+    def _evaluator(
+        self, split: str, ranking: EvalSettings, group: Group, most: int = 0
+    ) -> Evaluator:
+        splits = {name: triples.array for name, triples in self._graph.splits.items()}
+        # What is chosen on validation scores must owe nothing to the test split, not even a filter.
+        is_blind = split == "valid" and self._settings.validation.decides
+        known = [triples for name, triples in splits.items() if not (is_blind and name == "test")]
+        spec, compute = ScoreSpec.of(self._settings.model), self._settings.compute
+        return Evaluator(spec, self.values, splits[split], known, ranking, compute, group, most)
 
 
 @dataclass(frozen=True)
@@ -113,14 +166,7 @@ class RankJob:
             evaluator = Evaluator(
                 self.spec, tables, self.triples.array, known, self.settings, self.compute, group
             )
-            _evaluate(evaluator, self.split, 0, group, report)
-
-
-def _evaluate(evaluator: Evaluator, split: str, step: int, group: Group, report: Report) -> None:
-    start = perf_counter()
-    metrics = evaluator.metrics()
-    if group.rank == 0:
-        report(Evaluated(split, step, perf_counter() - start, metrics))
+            evaluate(evaluator, self.split, 0, group, report)
 
 
 @contextmanager

@@ -1,77 +1,134 @@
 """The parent's part in a run: check, allocate, start the workers, save."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 
 from kgtrain.arrays import Triples
 from kgtrain.data.graph import Graph
+from kgtrain.data.holdout import without_validation
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.evaluation.evaluator import require_finite
 from kgtrain.evaluation.held_out import held_out_notes
-from kgtrain.heads.link import gradient_blocks
+from kgtrain.machine import require_memory
 from kgtrain.model.folder import StoredModel
+from kgtrain.recipes import cost
+from kgtrain.recipes.resolve import Plan
+from kgtrain.recipes.search import SEARCH_SHARE, WEIGHTS
 from kgtrain.sampling import partitions
-from kgtrain.scoring.spec import ScoreSpec, TableSpec
+from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
-from kgtrain.store.tables import Table, require_memory, table_bytes
-from kgtrain.training.events import Evaluated, Event, Progress, Report, Saved, Trained
-from kgtrain.training.jobs import RankJob, TrainJob
+from kgtrain.training.events import (
+    Chosen,
+    Evaluated,
+    Event,
+    Kept,
+    Progress,
+    Report,
+    Saved,
+    Trained,
+)
+from kgtrain.training.jobs import RankJob, SharedGraph, TrainJob
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.supervisor import run_job
-
-_PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
+from kgtrain.training.trials import TrialJob
 
 
 def train(
-    graph: Graph, settings: Settings, make_folder: Callable[[], RunFolder] | None, report: Report
+    graph: Graph,
+    plan: Plan,
+    make_folder: Callable[[], RunFolder] | None,
+    report: Report,
+    began: float,
 ) -> None:
-    """Train, and save into a folder that is made only once the run is known to be possible."""
-    for split in ("valid", "test"):
-        if getattr(settings.train, split):
-            for note in held_out_notes(graph, split, graph.split(split, f"--{split}")):
-                log.warning(note)
+    """Train, and save into a folder that is made only once the run is known to be possible.
+
+    A time limit counts from `began`, on the monotonic clock.
+    """
+    settings = plan.settings
+    workers, model_bytes = _check(graph, settings)
+    folder = make_folder() if make_folder else None
+    if folder:
+        folder.begin(settings, model_bytes)
+    run = _Run(workers, folder, report, began + (settings.train.time_limit or math.inf))
+
+    if plan.search:
+        job = TrialJob(plan.search, SharedGraph.of(graph), run.deadline(SEARCH_SHARE))
+        run_job(job, min(workers, len(WEIGHTS)), run.note)
+        settings = settings.changed(**run.chosen)
+        if folder:
+            folder.revise(settings)
+    if not (settings.validation.valid and settings.validation.refit):
+        run.fit(graph, settings, settings, 1)
+        return
+    run.fit(graph, settings.changed(test=False), settings, 0.5)
+    whole = without_validation(graph)
+    steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
+    log.info("Training again, on the validation triples too.")
+    run.fit(whole, settings.changed(valid=False, steps=steps), settings, 1)
+
+
+class _Run:
+    """What the jobs of one run have in common, and what each leaves for the next."""
+
+    def __init__(self, workers: int, folder: RunFolder | None, report: Report, end: float) -> None:
+        self._workers, self._folder, self._report, self._end = workers, folder, report, end
+        self.chosen: dict[str, float] = {}
+        self.steps = 0  # that went into the model
+
+    def deadline(self, share: float) -> float:
+        """For a job that may have this share of the time that is left."""
+        return (1 - share) * time.monotonic() + share * self._end
+
+    def note(self, event: Event) -> None:
+        if self._folder and not isinstance(event, Progress):
+            self._folder.record(event)
+        self._report(event)
+        match event:
+            case Chosen():
+                self.chosen = event.values
+            case Kept():
+                self.steps = event.step * self._workers
+            case Trained():
+                self.steps = min(self.steps or event.steps, event.steps)
+
+    def fit(self, graph: Graph, settings: Settings, recorded: Settings, share: float) -> None:
+        owners = SharedArray.copy_of(_partition(graph.splits["train"], settings, self._workers))
+        job = TrainJob(settings, SharedGraph.of(graph), owners, self.deadline(share))
+
+        def relay(event: Event) -> None:
+            self.note(event)
+            if isinstance(event, Trained):  # workers may go on to test, which only reads
+                try:
+                    require_finite(job.values)
+                except KgtrainError as error:
+                    raise KgtrainError(f"training diverged: {error}; lower --lr") from None
+                if self._folder:
+                    self._folder.save(recorded, graph, job.values)
+                    self._report(Saved(str(self._folder.path)))
+
+        run_job(job, self._workers, relay)
+
+
+def _check(graph: Graph, settings: Settings) -> tuple[int, int]:
+    """Refuse a run that cannot work. Returns its workers, and the bytes of its model."""
+    for split, wanted in {"valid": settings.validation.valid, "test": settings.train.test}.items():
+        for note in (
+            held_out_notes(graph, split, graph.split(split, f"--{split}")) if wanted else ()
+        ):
+            log.warning(note)
     _check_sample(settings.eval, graph)
-    specs = ScoreSpec.of(settings.model).tables(len(graph.entities), len(graph.relations))
-    workers = _count_workers(graph, settings)
-    stored = sum(map(table_bytes, specs.values())) + sum(t.nbytes for t in graph.splits.values())
-    require_memory(stored, "the tables and triples", "lower --hidden_dim")
+    workers, sizes = _count_workers(graph, settings), (len(graph.entities), len(graph.relations))
+    triples = sum(split.nbytes for split in graph.splits.values())
+    model, tables = cost.table_bytes(settings, *sizes)
+    require_memory(tables + triples, "the tables and triples", "lower --hidden_dim")
     require_memory(
-        stored + workers * _worker_bytes(specs, settings),
+        tables + triples + workers * cost.worker_bytes(settings, *sizes),
         "the tables, triples and workers",
         "lower --num_proc, --batch_size, --neg_sample_size or --hidden_dim",
     )
-    folder = make_folder() if make_folder else None
-    if folder:
-        folder.begin(settings, stored)
-
-    seed = settings.compute.seed
-    job = TrainJob(
-        settings,
-        specs,
-        {
-            name: Table.random(spec, seed, number)
-            for number, (name, spec) in enumerate(specs.items())
-        },
-        {split: SharedArray.copy_of(triples) for split, triples in graph.splits.items()},
-        None if graph.weights is None else SharedArray.copy_of(graph.weights),
-        SharedArray.copy_of(_partition(graph.splits["train"], settings, workers)),
-    )
-
-    def relay(event: Event) -> None:
-        if folder and not isinstance(event, Progress):
-            folder.record(event)
-        report(event)
-        if isinstance(event, Trained):  # workers may go on to test, which only reads
-            tables = {name: table.values.array for name, table in job.tables.items()}
-            try:
-                require_finite(tables)
-            except KgtrainError as error:
-                raise KgtrainError(f"training diverged: {error}; lower --lr") from None
-            if folder:
-                folder.save(settings, graph, tables)
-                report(Saved(str(folder.path)))
-
-    run_job(job, workers, relay)
+    return workers, model + triples
 
 
 def rank(
@@ -85,7 +142,7 @@ def rank(
     """Rank triples that are in the model's ids."""
     _check_sample(settings, model.graph)
     if compute.num_proc > 1:
-        require_memory(compute.num_proc * _PROCESS_BYTES, "the workers", "lower --num_proc")
+        require_memory(compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc")
     job = RankJob(
         ScoreSpec.of(model.settings),
         model.table_files,
@@ -119,19 +176,3 @@ def _partition(triples: Triples, settings: Settings, workers: int) -> partitions
     kind = f"soft: all workers share the {shared} most frequent" if shared else "strict"
     log.info(f"The partition by relation is {kind}.")
     return partitions.partition_by_relation(triples[:, 1], workers, settings.compute.seed)
-
-
-def _worker_bytes(specs: Mapping[str, TableSpec], settings: Settings) -> int:
-    """An estimate that follows the batch, not the tables."""
-    batch, chunk = settings.batch, settings.batch.neg_sample_size
-    blocks = gradient_blocks(specs, batch).values()
-    gradients = sum(b.capacity * b.width for b in blocks) * (1 + settings.train.async_update)
-    width = max(settings.model.entity_dim, settings.model.relation_dim)
-    scores = chunk * chunk * (1 + batch.neg_deg_sample)
-    if settings.compute.fused:
-        threads = min(settings.compute.num_thread, batch.triples // chunk)
-        working = threads * (3 * scores + 10 * chunk * width)
-    else:
-        pairs = scores * (1 if ScoreSpec.of(settings.model).comparator == "dot" else width)
-        working = 6 * (pairs + chunk * max(spec.width for spec in specs.values()))
-    return _PROCESS_BYTES + 4 * (gradients + working) + 200 * batch.triples

@@ -5,33 +5,43 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Protocol
 
-from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
 from kgtrain.heads.link import Head
 from kgtrain.sampling.batches import Sampler
 from kgtrain.store.stores import Store
 from kgtrain.timers import Timers
 from kgtrain.training.events import Interval, Progress, Report
+from kgtrain.training.pace import Pace
 
 _PROGRESS_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class Task:
-    """Something that every worker does after each `interval` rounds."""
+class Task(Protocol):
+    """Something that every worker does after the same rounds, which are counted from 1."""
 
+    def is_due(self, step: int) -> bool: ...
+
+    def run(self, step: int, /) -> None: ...
+
+
+@dataclass
+class Every:
     interval: int
     run: Callable[[int], None]
+
+    def is_due(self, step: int) -> bool:
+        return step % self.interval == 0
 
 
 class Meter:
     """Reports one worker's losses and times."""
 
     def __init__(
-        self, rank: int, steps: int, interval: int, timers: Timers, report: Report
+        self, rank: int, pace: Pace, interval: int, timers: Timers, report: Report
     ) -> None:
-        self._rank, self._steps, self._interval = rank, steps, interval
+        self._rank, self._pace, self._interval = rank, pace, interval
         self._timers, self._report = timers, report
         self._losses: Counter[str] = Counter()
         self._since = self._shown = perf_counter()
@@ -44,49 +54,44 @@ class Meter:
                 "lower --lr or --gamma"
             )
         self._losses.update(losses)
-        now = perf_counter()
-        if now - self._shown > _PROGRESS_SECONDS or step == self._steps:
+        now, steps = perf_counter(), self._pace.steps
+        if now - self._shown > _PROGRESS_SECONDS or step == steps:
             self._shown = now
-            self._report(Progress(self._rank, step, losses["loss"]))
+            self._report(Progress(self._rank, step, steps, losses["loss"]))
         if step % self._interval == 0:
             means = {name: total / self._interval for name, total in self._losses.items()}
             seconds, phases = now - self._since, self._timers.take()
-            self._report(
-                Interval(self._rank, step, self._steps, self._interval, seconds, means, phases)
-            )
+            self._report(Interval(self._rank, step, steps, self._interval, seconds, means, phases))
             self._losses.clear()
             self._since = perf_counter()
-
-
-def steps_of(group: Group, total: int) -> tuple[int, int]:
-    """(this worker's steps, the rounds that all of them go through)."""
-    return len(range(group.rank, total, group.size)), len(range(0, total, group.size))
 
 
 def run_loop(
     sampler: Sampler,
     store: Store,
     head: Head,
-    steps: int,
-    rounds: int,
+    pace: Pace,
     tasks: Sequence[Task],
     meter: Meter,
     timers: Timers,
 ) -> None:
     """A worker with no step in the last round still joins its tasks, which may be collective."""
-    for step in range(rounds):
-        if step < steps:
+    step = 0
+    while step < pace.rounds:
+        lr = pace.take_lr(step)
+        if step < pace.steps:
             timers.enter("sample")
             batch = sampler.batch(step)
             timers.enter("forward")
             gradients = store.blank()
             losses = head.step(batch, store.open(head.needs(batch)), gradients)
             timers.enter("update")
-            store.apply(gradients)
+            store.apply(gradients, lr)
             timers.enter(None)
             meter.record(step + 1, losses)
+        step += 1
         for task in tasks:
-            if (step + 1) % task.interval == 0:
+            if task.is_due(step):
                 store.flush()
-                task.run(step + 1)
+                task.run(step)
     store.flush()

@@ -10,6 +10,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
 from kgtrain.model.folder import MODEL_FOLDER, find_model, save_model
 from kgtrain.settings import Settings
+from kgtrain.settings_file import to_toml
 from kgtrain.training.events import Event
 
 _SETTINGS, _METRICS = "settings.toml", "metrics.jsonl"
@@ -46,8 +47,11 @@ class RunFolder:
             )
         mode = "w" if self._overwrite else "x"  # "x" settles a race for a folder that was free
         with open(self._files[_SETTINGS], mode, encoding="utf-8") as file:
-            file.write(settings.to_toml())
+            file.write(to_toml(settings))
         self._files[_METRICS].write_text("")
+
+    def revise(self, settings: Settings) -> None:
+        self._files[_SETTINGS].write_text(to_toml(settings), encoding="utf-8")
 
     def record(self, event: Event) -> None:
         with open(self._files[_METRICS], "a", encoding="utf-8") as file:

@@ -1,0 +1,1 @@
+"""Recipes: the values of the settings that the user left alone."""

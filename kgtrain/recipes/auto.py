@@ -1,0 +1,207 @@
+"""The automatic recipe: the largest model that the graph, time and memory leave room for."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kgtrain.recipes import cost
+from kgtrain.recipes.facts import LEAST_VALID, Facts
+from kgtrain.settings import PRODUCTS, BatchSettings, Settings
+
+Values = dict[str, Any]
+
+_SECONDS = 420  # for the run itself, unless even the smallest size needs more
+_SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
+SHARE_OF_MEMORY = 0.8
+_SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
+_VALIDATIONS, _VALIDATION_SHARE, _VALID_SIZE = 12, 0.08, 5000
+_LEAST_STEPS = 1500
+
+
+class Size(NamedTuple):
+    width: int  # floats in a row
+    negatives: int  # that are sampled; a chunk's own answers are as many again
+    epochs: int
+
+
+# From the cheapest on.
+SIZES = [
+    Size(32, 125, 2),
+    Size(64, 125, 3),
+    Size(128, 250, 3),
+    Size(128, 250, 6),
+    Size(256, 250, 5),
+    Size(256, 250, 10),
+    Size(400, 250, 10),
+    Size(512, 500, 12),
+    Size(512, 500, 20),
+    Size(800, 500, 20),
+    Size(1000, 500, 25),
+    Size(1000, 1000, 40),
+]
+_SMALLEST_FOR_TIME = 3  # only a time limit or the memory leads below this one
+
+# For losses other than a softmax: (hidden_dim, gamma, lr, regularization_coef). A learning rate
+# means something only beside the scale of the rows and the scores, so each model has its own.
+_STARTING_POINTS = {
+    "TransE": (400, 19.9, 0.25, 1e-9),
+    "TransE_l2": (400, 19.9, 0.25, 1e-9),
+    "TransE_l1": (400, 16.0, 0.01, 1e-7),
+    "DistMult": (400, 143.0, 0.08, 2e-6),
+    "ComplEx": (400, 143.0, 0.1, 2e-6),
+    "SimplE": (400, 143.0, 0.1, 2e-6),
+    "RotatE": (200, 12.0, 0.02, 1e-7),
+    "RESCAL": (100, 24.0, 0.1, 2e-6),
+    "TransR": (64, 8.0, 0.05, 5e-8),
+}
+
+
+def choose(given: Mapping[str, Any], facts: Facts) -> Settings:
+    limit = given.get("time_limit", 0) * _SHARE_OF_LIMIT / (1 + given.get("refit", False))
+    for number in reversed(range(len(SIZES))):
+        settings = at_size(SIZES[number], given, facts)
+        _, held = cost.table_bytes(settings, facts.entities, facts.relations)
+        seconds = limit or (_SECONDS if number > _SMALLEST_FOR_TIME else math.inf)
+        if held <= facts.memory * SHARE_OF_MEMORY and cost.run_seconds(settings, facts) <= seconds:
+            break
+    return settings
+
+
+def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
+    name = given.get("model_name", "ComplEx")
+    asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
+    softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
+    family = _softmax if softmax and name in PRODUCTS else _margins
+    values = {"model_name": name, "lr_decay": 1.0, **family(name, size, given, facts)}
+    values |= {"test": facts.has_test, "valid": facts.valid >= LEAST_VALID}
+    if "steps" not in given:
+        batch = BatchSettings.pick({**values, **given}).triples
+        values["epochs"] = max(values["epochs"], _LEAST_STEPS * batch / (2 * facts.train))
+    else:
+        del values["epochs"]
+    wishes = {key: value for key, value in given.items() if key != "epochs" or value}
+    settings = Settings.pick(values | wishes).in_steps(facts.train)
+    settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
+    later = _intervals(settings) | _validation(settings, facts)
+    return settings.changed(**{key: value for key, value in later.items() if key not in given})
+
+
+def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> Values:
+    width, negatives, epochs = size
+    # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
+    width = min(width, 2 * _power_of_two(facts.entities), 128 if name == "RESCAL" else width)
+    batch = given.get("batch_size", max(given.get("chunk_size", 0), _batch(facts)))
+    is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
+    chunk = batch if is_whole else _divisor(batch, negatives)
+    negatives = given.get("neg_sample_size", -1 if is_whole else negatives)
+    is_lp = given.get("regularizer", "Lp" if "regularization_norm" in given else "") == "Lp"
+    row_bytes = 4 * facts.entities * given.get("hidden_dim", width)
+    return {
+        "hidden_dim": width,
+        "inverse_relations": True,
+        "loss_genre": "Softmax",
+        "gradient_samples": 8 * ((facts.entities if is_whole else negatives + chunk) >= 250),
+        "regularizer": "Lp" if is_lp else "DURA" if name == "RESCAL" else "N3",
+        "regularization_coef": 2e-6 if is_lp else _penalty(facts),
+        "batch_size": batch,
+        "neg_sample_size": negatives,
+        "chunk_size": chunk,
+        "neg_deg_sample": not is_whole,
+        "epochs": epochs,
+        # Where memory is short, a third copy of the tables is better spent on wider rows.
+        "optimizer": "Adagrad" if 4 * row_bytes < facts.memory else "RowAdagrad",
+        "lr": 0.3,
+        "init_size": 0.0 if "gamma" in given else 0.002,
+    }
+
+
+def _margins(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> Values:
+    usual, gamma, lr, coefficient = _STARTING_POINTS[name]
+    width = min(usual, size.width)
+    # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
+    # product has no other use for gamma. A distance has, so there the rate gives way instead.
+    narrowing = usual / max(1, given.get("hidden_dim", width))
+    if name in PRODUCTS:
+        gamma = (gamma + 2) / narrowing - 2
+    else:
+        lr *= narrowing
+    batch = given.get("batch_size", max(1000, given.get("chunk_size", 0)))
+    is_softmax = given.get("loss_genre") == "Softmax"
+    return {
+        "hidden_dim": width,
+        "gamma": gamma,
+        "double_ent": name == "RotatE",
+        "neg_adversarial_sampling": not (given.get("pairwise") or is_softmax),
+        "regularization_coef": coefficient if given.get("regularizer", "Lp") == "Lp" else 0.01,
+        "batch_size": batch,
+        "neg_sample_size": 200,
+        "epochs": size.epochs,
+        "lr": lr,
+    }
+
+
+def _power_of_two(count: float) -> int:
+    return 2 ** max(4, math.ceil(math.log2(count)))
+
+
+def _divisor(batch: int, wanted: int) -> int:
+    """A chunk of about the wanted size, for which the batch need not be rounded up."""
+    return next(
+        batch // parts for parts in range(max(1, batch // wanted), 0, -1) if not batch % parts
+    )
+
+
+def _batch(facts: Facts) -> int:
+    return 1000 if facts.train >= 50_000 else 500 if facts.train >= 10_000 else 250
+
+
+def _penalty(facts: Facts) -> float:
+    """Where trials cannot choose it. A graph too large for them has no time to overfit."""
+    return 0.02 if facts.train < 10**6 else 0.005
+
+
+def _workers(settings: Settings, facts: Facts) -> int:
+    _, tables = cost.table_bytes(settings, facts.entities, facts.relations)
+    each = cost.worker_bytes(settings, facts.entities, facts.relations)
+    limits = (
+        facts.cores // settings.compute.num_thread,
+        cost.run_seconds(settings, facts) / _SECONDS_A_WORKER,
+        facts.train / (8 * settings.batch.triples),  # or each would work on stale rows
+        (0.95 * facts.memory - tables) / each,
+    )
+    return max(1, int(min(limits)))
+
+
+def _intervals(settings: Settings) -> Values:
+    rounds = settings.rounds
+    values = {"log_interval": max(1, rounds // _VALIDATIONS)}
+    if settings.compute.num_proc > 1:
+        values["force_sync_interval"] = max(1, min(200, rounds // 10))
+    return values
+
+
+def _validation(settings: Settings, facts: Facts) -> Values:
+    """As many triples and candidates as a small share of the run's time pays for."""
+    if not settings.validation.valid:
+        return {}
+    seconds = settings.train.steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
+    pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings.model.entity_dim, facts)
+    size = min(_VALID_SIZE, max(2000, int(pairs / facts.entities) // 500 * 500))
+    candidates = max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), 2**16)
+    return {
+        "eval_interval": max(1, math.ceil(settings.rounds / _VALIDATIONS)),
+        "valid_size": size if size < facts.valid else 0,
+        "valid_candidates": candidates if candidates < facts.entities else 0,
+        "keep_best": True,
+        "patience": 3,
+    }
+
+
+# The settings whose default depends on the recipe.
+CHOSEN = frozenset(
+    {"model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"}
+    | _softmax("ComplEx", SIZES[0], {}, Facts()).keys()
+    | _margins("ComplEx", SIZES[0], {}, Facts()).keys()
+    | _intervals(Settings.pick({})).keys()
+    | _validation(Settings.pick({"valid": True}), Facts()).keys()
+)

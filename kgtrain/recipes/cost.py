@@ -1,0 +1,71 @@
+"""What a run will take. The times are nominal, never measured, so that a seeded run repeats."""
+
+from kgtrain.recipes.facts import Facts
+from kgtrain.settings import PRODUCTS, Settings
+
+PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
+_STEP_SECONDS = 5e-4  # Python's share
+_ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
+_SCORE_SECONDS = 1.5e-9  # to take one score through the loss
+_DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
+
+
+def step_seconds(settings: Settings, facts: Facts) -> float:
+    batch, loss, model = settings.batch, settings.loss, settings.model
+    width, triples = model.entity_dim, batch.triples
+    negatives = settings.negatives(facts.entities)
+    rows = 4 * triples + triples // batch.chunk * negatives
+    scores = negatives + batch.neg_deg_sample * batch.chunk
+    if loss.relation_prediction:
+        rows += 3 * triples + 2 * facts.relations
+        scores += 2 * facts.relations
+    # A distance has no bfloat16 form, and takes two or three operations where a product takes one.
+    flops = (2 if loss.gradient_samples else 6 if model.model_name in PRODUCTS else 20) * width
+    if model.model_name in ("RESCAL", "TransR"):
+        rows += (triples // 4 + min(triples, facts.relations)) * width
+    draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
+    by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
+    return _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
+
+
+def run_seconds(settings: Settings, facts: Facts) -> float:
+    return settings.rounds * step_seconds(settings, facts)
+
+
+def ranking_seconds(width: int, facts: Facts) -> float:
+    """For one triple and one candidate, on one core. Ranking is float32."""
+    return 2 * (4 * width / facts.flops + _SCORE_SECONDS)
+
+
+def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
+    """An estimate that follows the batch, not the tables."""
+    batch, model, negatives = settings.batch, settings.model, settings.negatives(entities)
+    width, chunks = max(model.entity_dim, model.relation_dim), batch.triples // batch.chunk
+    matrices = {"RESCAL": 1, "TransR": 2}.get(model.model_name, 0)
+    gradients = min(4 * batch.triples + chunks * negatives, 2 * entities) * width
+    gradients += min(batch.triples, 2 * relations) * (width + matrices * width**2)
+    candidates = negatives + batch.neg_deg_sample * batch.chunk
+    scores = batch.chunk * (candidates + bool(settings.loss.relation_prediction) * 2 * relations)
+    if settings.compute.fused:
+        threads = min(settings.compute.num_thread, chunks)
+        working = threads * (3 * scores + (6 * batch.chunk + 4 * negatives) * width)
+    else:
+        pairs = scores * (1 if model.model_name in PRODUCTS else width)
+        working = 6 * (
+            pairs + (batch.chunk + negatives) * width + batch.chunk * matrices * width**2
+        )
+    drawn = 200 * batch.triples + 50 * chunks * negatives
+    return PROCESS_BYTES + 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
+
+
+def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
+    """Of the model, and of all that training holds: the optimiser's state and the best copy too."""
+    model = settings.model
+    matrix = model.entity_dim * model.relation_dim
+    widths = {"RESCAL": matrix, "TransR": matrix + model.relation_dim}
+    relations *= 1 + model.inverse_relations
+    floats = entities * model.entity_dim
+    floats += relations * widths.get(model.model_name, model.relation_dim)
+    state = entities + relations if settings.train.row_wise else floats
+    copies = 1 + (settings.validation.valid and settings.validation.keep_best)
+    return 4 * floats, 4 * (copies * floats + state)

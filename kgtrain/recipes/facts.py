@@ -1,0 +1,20 @@
+"""All that a recipe may know: no name, and nothing of the test split but that it exists."""
+
+from dataclasses import dataclass
+
+# With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
+LEAST_VALID = 100
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The defaults describe no real run. They serve to check flags before the data is read."""
+
+    entities: int = 1000
+    relations: int = 10
+    train: int = 10_000
+    valid: int = 1000
+    has_test: bool = True
+    cores: int = 1
+    memory: int = 2**34  # bytes
+    flops: float = 1e11  # of one core, in matrix products

@@ -1,0 +1,39 @@
+"""From what the user gave to a whole plan."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kgtrain.recipes import auto
+from kgtrain.recipes.facts import Facts
+from kgtrain.recipes.search import Search, plan_search
+from kgtrain.sections import require
+from kgtrain.settings import ComputeSettings, Settings, TrainSettings
+
+RECIPES = ("auto", "dglke")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    search: Search | None = None  # trials, which will revise the settings
+
+
+def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -> Plan:
+    """Complete the user's settings by a recipe. The facts never make them invalid."""
+    facts = facts or Facts()
+    require(not (given.get("epochs") and "steps" in given), "give --steps or --epochs, not both")
+    given = {"seed": secrets.randbelow(2**31), **given}
+    if recipe == "dglke":  # whose default counts the steps of each process
+        steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
+        return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
+    settings = auto.choose(given, facts)
+    return Plan(settings, plan_search(settings, given, facts))
+
+
+def overlay(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags win over a settings file, in whichever way each gives the run's length."""
+    lengths = {"steps", "epochs"}
+    replaced = lengths if lengths & flags.keys() else set()
+    return {name: value for name, value in file.items() if name not in replaced} | dict(flags)

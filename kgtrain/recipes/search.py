@@ -1,0 +1,73 @@
+"""The weight of the penalty, which no statistic of a graph foretells, chosen by small trials."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kgtrain.recipes import auto, cost
+from kgtrain.recipes.facts import LEAST_VALID, Facts
+from kgtrain.settings import Settings
+
+SEARCH_SHARE = 0.35  # the most that trials take of a time limit
+WEIGHTS = (0.003, 0.01, 0.033, 0.11)  # about evenly spaced in their logarithms
+
+_SIZE = auto.Size(width=128, negatives=125, epochs=0)
+_STEPS, _EPOCHS = 1500, (1.5, 20.0)
+_VALID_SIZE = 2000
+_SHORT_RUN = 30  # seconds: trials are worth this much however short the recipe's own run is
+# A wider model overfits sooner. Its best weight grows as about this power of its width.
+_WIDTH_POWER = 1 / 6
+# A trial has sizes of its own. It takes the user's other settings, which say what is trained.
+_SIZES = (
+    "hidden_dim", "batch_size", "chunk_size", "neg_sample_size", "neg_deg_sample",
+    "steps", "epochs", "eval_interval", "log_interval", "valid_size",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Search:
+    trial: Settings
+    widening: float  # from a trial's rows to the run's
+
+    def choose(self, scores: Sequence[float]) -> dict[str, float]:
+        """From the validation MRR at each of WEIGHTS, which is 0 for a trial that did not run."""
+        if not all(scores):  # the best may be among the missing
+            return {}
+        best = max(range(len(scores)), key=scores.__getitem__)
+        weight = WEIGHTS[best]
+        if 0 < best < len(scores) - 1:  # the top of the parabola through it and its neighbours
+            below, at, above = scores[best - 1 : best + 2]
+            offset = (above - below) / (2 * at - below - above) / 2
+            weight *= math.sqrt(WEIGHTS[best + 1] / WEIGHTS[best - 1]) ** offset
+        weight = min(max(weight * self.widening**_WIDTH_POWER, WEIGHTS[0]), WEIGHTS[-1])
+        return {"regularization_coef": float(f"{weight:.2g}")}
+
+
+def plan_search(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Search | None:
+    """None if there is nothing to choose, nothing to judge by, or no time that is well spent."""
+    is_open = "regularization_coef" not in given and settings.loss.regularizer != "Lp"
+    if not (is_open and settings.validation.valid and facts.valid >= LEAST_VALID):
+        return None
+    trial = _trial(settings, given, facts)
+    workers = min(settings.compute.num_proc, len(WEIGHTS))
+    seconds = math.ceil(len(WEIGHTS) / workers) * cost.run_seconds(trial, facts)
+    worth = cost.run_seconds(settings, facts)
+    if not given.keys() & {"steps", "epochs"}:
+        worth = max(worth, _SHORT_RUN)
+    if seconds > min(worth, (settings.train.time_limit or math.inf) * SEARCH_SHARE / 2):
+        return None
+    _, held = cost.table_bytes(trial, facts.entities, facts.relations)
+    if workers * (held + cost.PROCESS_BYTES) > facts.memory * auto.SHARE_OF_MEMORY:
+        return None
+    return Search(trial, settings.model.entity_dim / trial.model.entity_dim)
+
+
+def _trial(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Settings:
+    kept = {name: value for name, value in given.items() if name not in _SIZES}
+    size = _SIZE._replace(width=min(_SIZE.width, settings.model.hidden_dim))
+    trial = auto.at_size(size, kept | {"num_proc": 1, "hidden_dim": size.width}, facts)
+    fewest, most = (2 * facts.train * epochs / trial.batch.triples for epochs in _EPOCHS)
+    steps = math.ceil(max(min(_STEPS, most), fewest))
+    once = {"steps": steps, "eval_interval": steps, "valid_size": _VALID_SIZE, "keep_best": True}
+    return trial.changed(**once, test=False, refit=False, time_limit=0.0)

@@ -1,0 +1,65 @@
+"""What a group of settings is made of: fields with their help and limits, and checks."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Self, TypeVar
+
+from kgtrain.errors import KgtrainError
+
+_FLOAT32_MAX = 3.4e38
+_INT64_MAX = 2**63 - 1
+
+T = TypeVar("T")
+
+
+def option(default: T, help: str, *short: str, **limits: Any) -> T:
+    """Limits: `least` and `most` (inclusive), `above`, `choices`."""
+    return field(default=default, metadata={"help": help, "short": short, **limits})
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise KgtrainError(message)
+
+
+def check(setting: "Field[Any]", value: Any, flag: str) -> None:
+    """Refuse a value that the setting cannot take, calling the setting `flag`."""
+    limits = setting.metadata
+    allowed = (int, float) if setting.type is float else (setting.type,)
+    require(type(value) in allowed, f"{flag} cannot be {value!r}")
+    if "choices" in limits:
+        require(value in limits["choices"], f"{flag} must be one of {limits['choices']}")
+    elif setting.type is not bool:
+        largest = _FLOAT32_MAX if setting.type is float else _INT64_MAX
+        least, most = limits.get("least", -largest), limits.get("most", largest)
+        require(value == value, f"{flag} must be a number, not {value}")
+        require(value >= least, f"{flag} must be at least {least}, not {value}")
+        require(value <= most, f"{flag} must be at most {most}, not {value}")
+        above = limits.get("above", -math.inf)
+        require(value > above, f"{flag} must be above {above}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            check(setting, getattr(self, setting.name), f"--{setting.name}")
+        self._check_together()
+
+    def _check_together(self) -> None:
+        pass
+
+    def _idle(self) -> Iterator[tuple[str, bool, str]]:
+        """(setting, whether it has no effect beside the others, why)."""
+        return iter(())
+
+    def idle_notes(self, given: Mapping[str, Any]) -> list[str]:
+        """A line for each setting in `given` that can have no effect."""
+        idle = [(name, why) for name, is_idle, why in self._idle() if is_idle and name in given]
+        return [f"--{name} has no effect {why}" for name, why in idle]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build the section from those of `values` that belong to it."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})

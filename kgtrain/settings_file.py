@@ -1,0 +1,77 @@
+"""Settings in a TOML file, under the names of their flags."""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from kgtrain.errors import KgtrainError
+from kgtrain.sections import check
+from kgtrain.settings import SECTIONS, Settings
+
+_FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+_FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config")
+_MOST_BYTES = 1_000_000
+
+
+def to_toml(settings: Settings) -> str:
+    # JSON and TOML spell these scalars alike.
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.flat().items())
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise KgtrainError(f"a settings file has at most {_MOST_BYTES:,} bytes")
+        values = tomllib.loads(content.decode("utf-8-sig"))
+        for key, value in values.items():
+            _check(key, value)
+    except UnicodeDecodeError:
+        raise KgtrainError(f"{path} is not UTF-8 text: save it as that") from None
+    except tomllib.TOMLDecodeError as error:
+        raise KgtrainError(f"{path} is not TOML, with lines like `lr = 0.1`: {error}") from None
+    except KgtrainError as error:
+        raise KgtrainError(f"{path}: {error}") from None
+    return values
+
+
+def _nearest(word: str, valid: Iterable[str]) -> str:
+    spellings = {each.lower(): each for each in valid}
+    return spellings[difflib.get_close_matches(word.lower(), spellings, 1, 0)[0]]
+
+
+def _check(key: str, value: Any) -> None:
+    if key in _FLAGS_ONLY:
+        raise KgtrainError(f"{key} belongs on the command line")
+    if isinstance(value, dict):
+        raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
+    if key not in _FIELDS:
+        raise KgtrainError(f"there is no setting {key!r}; the nearest is {_nearest(key, _FIELDS)}")
+    setting = _FIELDS[key]
+    kind: Any = setting.type
+    if choices := setting.metadata.get("choices"):
+        if value not in choices:
+            nearest = _nearest(str(value), choices)
+            raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')
+    elif type(value) is not kind and (kind, type(value)) != (float, int):
+        raise KgtrainError(
+            f"{key} must be {_KINDS[kind]}, not {value!r}; "
+            f"write it like {key} = {json.dumps(_recast(value, kind, setting.default))}"
+        )
+    check(setting, value, key)
+
+
+def _recast(value: Any, kind: type, default: Any) -> Any:
+    """The valid value that is nearest to one of the wrong type."""
+    if kind is bool:
+        return str(value).lower() in ("true", "yes", "on", "1")
+    try:
+        return kind(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return default

@@ -1,0 +1,165 @@
+"""The automatic recipe, and its trials."""
+
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kgtrain.recipes import cost
+from kgtrain.recipes.facts import Facts
+from kgtrain.recipes.resolve import resolve
+from kgtrain.recipes.search import SEARCH_SHARE, WEIGHTS, Search
+from kgtrain.settings import MODEL_NAMES, Settings
+from tests.support import contents, events, random_triples, saved_settings, write_splits
+
+MIDDLING = Facts(20_000, 300, 400_000, 20_000, cores=2, memory=2**33)
+HUGE = Facts(10**7, 1000, 10**8, 10**6, cores=16, memory=2**35)
+
+
+def sizes(most):
+    return st.floats(0, math.log(most)).map(lambda power: int(math.exp(power)))
+
+
+FACTS = st.builds(
+    Facts,
+    entities=sizes(10**8),
+    relations=sizes(10**4),
+    train=sizes(10**9),
+    valid=sizes(10**6).map(lambda count: count - 1),
+    cores=sizes(128),
+    memory=sizes(2**40),
+)
+WISHES = st.fixed_dictionaries(
+    {},
+    optional={
+        "model_name": st.sampled_from(MODEL_NAMES),
+        "hidden_dim": sizes(1000).map(lambda half: 2 * half),
+        "batch_size": sizes(10**5),
+        "neg_sample_size": sizes(10**5),
+        "loss_genre": st.sampled_from(["Softmax", "Hinge"]),
+        "steps": sizes(10**7),
+        "time_limit": st.floats(0.01, 1e5),
+        "lr": st.floats(0, 1),
+        "num_proc": sizes(64),
+        "valid": st.booleans(),
+        "patience": st.integers(0, 9),
+        "regularization_coef": st.floats(0, 1),
+    },
+)
+
+
+@given(WISHES, FACTS)
+def test_whatever_the_user_sets_wins_on_any_graph(wishes, facts):
+    plan = resolve("auto", wishes, facts)
+    assert plan.settings.flat().items() >= wishes.items()
+    assert "num_proc" in wishes or plan.settings.compute.num_proc <= facts.cores
+    assert not (plan.search and "regularization_coef" in wishes)
+
+
+@given(sizes(10**5))
+def test_the_recipes_chunks_leave_the_users_batch_as_it_is(batch):
+    assert resolve("auto", {"batch_size": batch}, MIDDLING).settings.batch.triples == batch
+
+
+def test_ten_million_entities_fit_in_memory_and_are_validated_on_a_sample():
+    settings = resolve("auto", {}, HUGE).settings
+    _, held = cost.table_bytes(settings, HUGE.entities, HUGE.relations)
+    assert held < HUGE.memory and settings.model.hidden_dim >= 128
+    assert settings.compute.num_proc == 16 and 0 < settings.batch.neg_sample_size <= 1000
+    validation = settings.validation
+    assert 1000 <= validation.valid_size <= 5000 and 0 < validation.valid_candidates <= 10**6
+    assert settings.train.steps * settings.batch.triples >= 2 * HUGE.train
+
+
+@pytest.mark.parametrize("limit", [30, 60, 300, 3000])
+def test_a_time_limit_is_planned_for(limit):
+    plan = resolve("auto", {"time_limit": limit}, MIDDLING)
+    assert cost.run_seconds(plan.settings, MIDDLING) < limit
+    if plan.search:
+        assert 2 * cost.run_seconds(plan.search.trial, MIDDLING) < SEARCH_SHARE * limit
+
+
+def test_less_time_or_memory_means_a_narrower_model():
+    def width(facts, **wishes):
+        return resolve("auto", wishes, facts).settings.model.hidden_dim
+
+    assert width(MIDDLING, time_limit=30) < width(MIDDLING) <= width(MIDDLING, time_limit=3000)
+    assert width(replace(HUGE, memory=2**33)) < width(HUGE)
+
+
+@pytest.mark.parametrize(
+    "wishes",
+    [{"steps": 100}, {"valid": False}, {"model_name": "RotatE"}, {"time_limit": 10}],
+    ids=str,
+)
+def test_trials_are_left_out_where_they_cannot_pay(wishes):
+    assert resolve("auto", {}, MIDDLING).search and not resolve("auto", wishes, MIDDLING).search
+
+
+@given(st.floats(0.0065, 0.055))
+def test_the_top_of_a_parabola_is_found_between_the_trials(top):
+    scores = [100 - math.log(weight / top) ** 2 for weight in WEIGHTS]
+    chosen = Search(Settings.pick({}), 1).choose(scores)
+    assert chosen == {"regularization_coef": pytest.approx(top, rel=0.06)}
+
+
+@pytest.mark.parametrize(
+    ("scores", "widening", "weight"),
+    [
+        ([1, 2, 3, 4], 64, 0.11),
+        ([4, 3, 2, 1], 1, 0.003),
+        ([1, 1, 1, 1], 1, 0.003),
+        ([1, 2, 1, 1], 64, 0.02),
+        ([1, 2, 0, 0], 1, None),
+    ],
+)
+def test_a_choice_stays_within_what_was_tried(scores, widening, weight):
+    assert Search(Settings.pick({}), widening).choose(scores).get("regularization_coef") == weight
+
+
+@pytest.fixture
+def graph(tmp_path):
+    train, valid, test = np.split(random_triples(900, 40, 3), [600, 750])
+    return write_splits(tmp_path / "graph", train=train, valid=valid, test=test)
+
+
+def test_trials_choose_the_penalty_and_the_saved_settings_repeat_the_run(cli, graph):
+    said = cli("kgtrain train graph --output first --hidden_dim 8 --num_proc 1").err
+    (chosen,), saved = events("first", "chosen"), saved_settings("first")
+    tried = tuple(event["values"]["regularization_coef"] for event in events("first", "tried"))
+    assert tried == WEIGHTS
+    assert chosen["values"] == {"regularization_coef": saved["regularization_coef"]}
+    assert f"chose --regularization_coef {saved['regularization_coef']}" in said
+    assert f"--steps {saved['steps']}" in said and "has no effect" not in said
+
+    cli("kgtrain train graph --output again --config first/settings.toml")
+    assert contents("first/model") == contents("again/model") and not events("again", "tried")
+
+
+def test_workers_share_the_trials_out_and_get_the_same_scores(cli, graph):
+    scores = []
+    for workers in (1, 2):
+        cli(f"kgtrain train graph --output {workers} --hidden_dim 8 --seed 0 --num_proc {workers}")
+        scores.append(sorted(event["mrr"] for event in events(str(workers), "tried")))
+    assert scores[0] == scores[1] and len(scores[0]) == len(WEIGHTS)
+    assert events("1", "chosen") == events("2", "chosen")
+
+
+def test_neither_the_name_nor_the_test_split_bears_on_the_model(cli, graph):
+    shutil.copytree(graph, "FB15k-237")
+    write_splits(Path("FB15k-237"), test=random_triples(2000, 40, 3, seed=1))
+    for data, run in [("graph", "a"), ("./FB15k-237", "b")]:
+        cli(f"kgtrain train {data} --output {run} --hidden_dim 8 --seed 0 --num_proc 1")
+    assert saved_settings("a") == saved_settings("b")
+    assert events("a", "kept") == events("b", "kept")
+    assert np.array_equal(np.load("a/model/entities.npy"), np.load("b/model/entities.npy"))
+
+
+def test_with_no_flags_a_real_graph_gets_a_good_model(cli, shared):
+    printed = cli(f"kgtrain train {shared}/data/umls --output run --seed 0").out
+    assert float(printed.split()[1]) > 0.93
