@@ -109,9 +109,8 @@ def plot(curves: Mapping[str, Curve], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     for system, curve in curves.items():
-        times = [0.0, *(time for time, _ in curve if time < MARKS[-1] + 0.5)]
-        scores = [best_by(curve, time - 0.4) for time in times]
-        axes.plot(np.array(times) / 60, scores, ".-", label=system)
+        times = (0, *MARKS)
+        axes.plot(np.array(times) / 60, [best_by(curve, t) for t in times], ".-", label=system)
     axes.set(xlabel="minutes of training, on two cores", ylabel="best validation MRR so far")
     axes.set(xlim=(0, MARKS[-1] / 60), ylim=(0, None))
     axes.grid(alpha=0.3)

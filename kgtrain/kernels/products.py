@@ -19,6 +19,18 @@ def transpose(a: Matrix, out: OutMatrix) -> None:
 
 
 @kernel
+def _multiply_turned(
+    term: int, a: Matrix, b: Matrix, panel: OutMatrix, out: OutMatrix, add: bool
+) -> None:
+    """`multiply` by b.T, which is turned a panel at a time, so that it never leaves the cache."""
+    for start in range(0, len(b), panel.shape[1]):
+        rows = b[start : start + panel.shape[1]]
+        turned = panel[:, : len(rows)]
+        transpose(rows, turned)
+        multiply(term, a, turned, out[:, start : start + len(rows)], add)
+
+
+@kernel
 def _pair_columns(a: Matrix, out: OutMatrix) -> None:
     for i in range(len(a)):
         for k in range(0, out.shape[1], LANES):
@@ -39,7 +51,7 @@ class Products:
     def __init__(self, bfloat16: bool) -> None:
         self.bfloat16 = bfloat16
         self._term = PAIRS if bfloat16 else DOT
-        self._left, self._right, self._turned = Scratch(), Scratch(), Scratch()
+        self._left, self._right, self._panel = Scratch(), Scratch(), Scratch()
 
     def a_b(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
         """out = a @ b."""
@@ -53,10 +65,8 @@ class Products:
 
     def a_bt(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
         """out = a @ b.T."""
-        b = self._by_column(b, self._left)
-        right = self._turned(b.shape[1], b.shape[0])
-        transpose(b, right)
-        multiply(self._term, self._by_column(a, self._left), right, out, add)
+        a, b = self._by_column(a, self._left), self._by_column(b, self._right)
+        _multiply_turned(self._term, a, b, self._panel(b.shape[1], 2 * LANES), out, add)
 
     def _by_column(self, a: Floats, scratch: Scratch) -> Floats:
         """An operand whose columns are summed over."""

@@ -10,7 +10,7 @@ from kgtrain.settings import PRODUCTS, BatchSettings, Settings
 
 Values = dict[str, Any]
 
-_SECONDS = 420  # for the run itself, unless even the smallest size needs more
+_SECONDS = 360  # for the run itself, unless even the smallest size needs more
 _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
 SHARE_OF_MEMORY = 0.8
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
@@ -29,9 +29,9 @@ SIZES = [
     Size(32, 125, 2),
     Size(64, 125, 3),
     Size(128, 250, 3),
-    Size(128, 250, 6),
-    Size(256, 250, 5),
-    Size(256, 250, 10),
+    Size(256, 250, 3),
+    Size(256, 250, 6),
+    Size(400, 250, 6),
     Size(400, 250, 10),
     Size(512, 500, 12),
     Size(512, 500, 20),
@@ -39,7 +39,7 @@ SIZES = [
     Size(1000, 500, 25),
     Size(1000, 1000, 40),
 ]
-_SMALLEST_FOR_TIME = 3  # only a time limit or the memory leads below this one
+_LEAST = Size(256, 250, 6)  # a time limit may lead below this one, and the memory to less width
 
 # For losses other than a softmax: (hidden_dim, gamma, lr, regularization_coef). A learning rate
 # means something only beside the scale of the rows and the scores, so each model has its own.
@@ -58,10 +58,11 @@ _STARTING_POINTS = {
 
 def choose(given: Mapping[str, Any], facts: Facts) -> Settings:
     limit = given.get("time_limit", 0) * _SHARE_OF_LIMIT / (1 + given.get("refit", False))
-    for number in reversed(range(len(SIZES))):
-        settings = at_size(SIZES[number], given, facts)
+    for size in reversed(SIZES):
+        epochs = size.epochs if limit else max(size.epochs, _LEAST.epochs)
+        settings = at_size(size._replace(epochs=epochs), given, facts)
         _, held = cost.table_bytes(settings, facts.entities, facts.relations)
-        seconds = limit or (_SECONDS if number > _SMALLEST_FOR_TIME else math.inf)
+        seconds = limit or (_SECONDS if size > _LEAST else math.inf)
         if held <= facts.memory * SHARE_OF_MEMORY and cost.run_seconds(settings, facts) <= seconds:
             break
     return settings
