@@ -7,7 +7,12 @@ from typing import Any
 from kgtrain.cli.dglke_train import main
 from kgtrain.kernels import distances, products, sweep
 
-_SWEEPS = [(products, "multiply"), (sweep, "distances"), (distances, "distances_backward")]
+_SWEEPS = [
+    (products, "multiply"),
+    (products, "_multiply_turned"),
+    (sweep, "distances"),
+    (distances, "distances_backward"),
+]
 _seconds: list[float] = []
 
 

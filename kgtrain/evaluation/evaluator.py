@@ -31,7 +31,7 @@ def metrics_of(ranks: Ids) -> Metrics:
     return {"MRR": float(np.mean(1 / ranks)), "MR": float(np.mean(ranks)), **hits}
 
 
-def require_finite(tables: Mapping[str, Floats]) -> None:
+def _require_finite(tables: Mapping[str, Floats]) -> None:
     for name, table in tables.items():
         if not all_finite(table):
             raise KgtrainError(f"the model's {name} hold values that are not finite")
@@ -95,7 +95,7 @@ class Evaluator:
     def ranks(self) -> Ids:
         """(2, n): the rank of each triple's tail, then of its head, merged over the group."""
         if self._group.rank == 0:
-            require_finite(self._tables)
+            _require_finite(self._tables)
         ranks = np.zeros((len(SIDES), len(self._triples)), np.int64)
         # PyTorch has threads of its own.
         count = self._compute.num_thread if self._compute.fused else 1

@@ -23,4 +23,5 @@ BFLOAT16_IS_FASTER = HAS_BFLOAT16 and "sse4a" in FEATURES
 
 def nominal_flops(bfloat16: bool) -> float:
     """What one core of this kind does in matrix products, roughly."""
-    return 1.8e11 if bfloat16 and BFLOAT16_IS_FASTER else 1e10 * min(LANES, 9)
+    # Some CPUs with AVX2 take each vector in two halves, and nothing in their features says so.
+    return 1.8e11 if bfloat16 and BFLOAT16_IS_FASTER else {16: 9e10, 8: 5e10, 4: 3e10}[LANES]

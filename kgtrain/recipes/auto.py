@@ -15,7 +15,8 @@ _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and
 SHARE_OF_MEMORY = 0.8
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _VALIDATION_SHARE, _VALID_SIZE = 12, 0.08, 5000
-_LEAST_STEPS = 1500
+_CANDIDATES = 2**16, 2**19  # the fewest and the most that a validation ranks
+_LEAST_STEPS, _MOST_EPOCHS = 1500, 10_000
 
 
 class Size(NamedTuple):
@@ -77,7 +78,8 @@ def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
     values |= {"test": facts.has_test, "valid": facts.valid >= LEAST_VALID}
     if "steps" not in given:
         batch = BatchSettings.pick({**values, **given}).triples
-        values["epochs"] = max(values["epochs"], _LEAST_STEPS * batch / (2 * facts.train))
+        enough = min(_LEAST_STEPS * batch / (2 * facts.train), _MOST_EPOCHS)
+        values["epochs"] = max(values["epochs"], enough)
     else:
         del values["epochs"]
     wishes = {key: value for key, value in given.items() if key != "epochs" or value}
@@ -188,7 +190,8 @@ def _validation(settings: Settings, facts: Facts) -> Values:
     seconds = settings.train.steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
     pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings.model.entity_dim, facts)
     size = min(_VALID_SIZE, max(2000, int(pairs / facts.entities) // 500 * 500))
-    candidates = max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), 2**16)
+    fewest, most = _CANDIDATES
+    candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)
     return {
         "eval_interval": max(1, math.ceil(settings.rounds / _VALIDATIONS)),
         "valid_size": size if size < facts.valid else 0,

@@ -2,14 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from kgtrain.arrays import Triples
+from kgtrain.arrays import Floats, Triples
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import without_validation
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
-from kgtrain.evaluation.evaluator import require_finite
 from kgtrain.evaluation.held_out import held_out_notes
 from kgtrain.machine import require_memory
 from kgtrain.model.folder import StoredModel
@@ -33,6 +32,8 @@ from kgtrain.training.jobs import RankJob, SharedGraph, TrainJob
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.supervisor import run_job
 from kgtrain.training.trials import TrialJob
+
+_LARGEST = 1e11  # a score sums products of three values, which beyond this may overflow
 
 
 def train(
@@ -100,15 +101,20 @@ class _Run:
         def relay(event: Event) -> None:
             self.note(event)
             if isinstance(event, Trained):  # workers may go on to test, which only reads
-                try:
-                    require_finite(job.values)
-                except KgtrainError as error:
-                    raise KgtrainError(f"training diverged: {error}; lower --lr") from None
+                _require_bounded(job.values)
                 if self._folder:
                     self._folder.save(recorded, graph, job.values)
                     self._report(Saved(str(self._folder.path)))
 
         run_job(job, self._workers, relay)
+
+
+def _require_bounded(tables: Mapping[str, Floats]) -> None:
+    for name, table in tables.items():
+        if not -_LARGEST < table.min() <= table.max() < _LARGEST:  # a NaN fails too
+            raise KgtrainError(
+                f"training diverged: the model's {name} are too large to score; lower --lr"
+            )
 
 
 def _check(graph: Graph, settings: Settings) -> tuple[int, int]:
