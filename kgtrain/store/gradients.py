@@ -71,8 +71,9 @@ class Block:
     def add(self, rows: Rows, gradients: Floats, penalty: Penalty = NO_PENALTY) -> float:
         """Add one gradient for each of `rows`, with that of a penalty, which is returned."""
         slots, first = self.claim(rows.ids)
-        operands = gradients, rows.table, rows.ids
-        return kernels.merge(*operands, *penalty, slots, first, self.sums, self.squares)
+        return kernels.merge(
+            gradients, rows.table, rows.ids, *penalty, slots, first, self.sums, self.squares
+        )
 
 
 # By name, in the order in which they are applied.
