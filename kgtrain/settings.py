@@ -229,6 +229,10 @@ class EvalSettings(Section):
     batch_size_eval: int = option(8, "triples that share their sampled candidates", least=1)
     neg_deg_sample_eval: bool = option(False, "add those triples' answers to the sample")
 
+    def ranked(self, triples: int, most: int = 0) -> int:
+        """How many are ranked of a split of so many triples, if at most `most` or, for 0, all."""
+        return min(max(1, int(triples * self.eval_percent)), most or triples, triples)
+
     def _check_together(self) -> None:
         require(self.neg_sample_size_eval != 0, "--neg_sample_size_eval must be positive, or -1")
 
@@ -323,6 +327,8 @@ class Settings:
         validation = self.validation
         if validation.valid and not validation.keep_best and validation.eval_interval > self.rounds:
             idle["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
+        if given.get("epochs") == 0:
+            idle["epochs"] = "at 0, which leaves the length to --steps"
         if self.train.init_size and self.model.model_name in PRODUCTS:
             idle["gamma"] = f"on {self.model.model_name} with --init_size"
         if self.model.model_name == "TransE_l1":

@@ -14,6 +14,14 @@ from kgtrain.settings import SECTIONS, Settings
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+# What people may call a setting: its name, its short flags, or another program's word for it.
+_SPELLINGS = {
+    **{flag.lstrip("-"): name for name, each in _FIELDS.items() for flag in each.metadata["short"]},
+    "learning_rate": "lr",
+    "negatives": "neg_sample_size",
+    "embedding_dim": "hidden_dim",
+    **{name: name for name in _FIELDS},
+}
 _FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config")
 _MOST_BYTES = 1_000_000
 
@@ -32,6 +40,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         values = tomllib.loads(content.decode("utf-8-sig"))
         for key, value in values.items():
             _check(key, value)
+        if values.get("epochs") and "steps" in values:
+            raise KgtrainError("steps and epochs both give the length: remove one")
     except UnicodeDecodeError:
         raise KgtrainError(f"{path} is not UTF-8 text: save it as that") from None
     except tomllib.TOMLDecodeError as error:
@@ -52,7 +62,8 @@ def _check(key: str, value: Any) -> None:
     if isinstance(value, dict):
         raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
     if key not in _FIELDS:
-        raise KgtrainError(f"there is no setting {key!r}; the nearest is {_nearest(key, _FIELDS)}")
+        nearest = _SPELLINGS[_nearest(key, _SPELLINGS)]
+        raise KgtrainError(f"there is no setting {key!r}; the nearest is {nearest}")
     setting = _FIELDS[key]
     kind: Any = setting.type
     if choices := setting.metadata.get("choices"):
@@ -60,18 +71,19 @@ def _check(key: str, value: Any) -> None:
             nearest = _nearest(str(value), choices)
             raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')
     elif type(value) is not kind and (kind, type(value)) != (float, int):
-        raise KgtrainError(
-            f"{key} must be {_KINDS[kind]}, not {value!r}; "
-            f"write it like {key} = {json.dumps(_recast(value, kind, setting.default))}"
-        )
+        recast = _recast(value, kind)
+        hint = f"write it like {key} = {json.dumps(recast)}"
+        if recast is None:
+            hint = f"its meaning: {setting.metadata['help']}"
+        raise KgtrainError(f"{key} must be {_KINDS[kind]}, not {value!r}; {hint}")
     check(setting, value, key)
 
 
-def _recast(value: Any, kind: type, default: Any) -> Any:
-    """The valid value that is nearest to one of the wrong type."""
+def _recast(value: Any, kind: type) -> Any:
+    """The valid value that is nearest to one of the wrong type, or None."""
     if kind is bool:
         return str(value).lower() in ("true", "yes", "on", "1")
     try:
         return kind(float(value))
     except (TypeError, ValueError, OverflowError):
-        return default
+        return None

@@ -171,9 +171,9 @@ def test_a_malformed_test_file_stops_the_run_before_it_trains(cli, graph):
     [
         "--margin 0",
         "--rel_part",
-        "--eval_interval 5",
+        "--eval_interval 5 --no_valid",
         "--valid --eval_interval 21 --no_keep_best",
-        "--refit",
+        "--refit --no_valid",
         "--gradient_samples 8 -adv",
         "--regularization_norm 2 --regularizer N3",
         "--gamma 5 --init_size 0.1",

@@ -84,6 +84,25 @@ def test_a_time_limit_is_planned_for(limit):
         assert 2 * cost.run_seconds(plan.search.trial, MIDDLING) < SEARCH_SHARE * limit
 
 
+def test_a_length_beyond_the_time_limit_is_planned_as_what_fits():
+    usual = resolve("auto", {"time_limit": 300}, MIDDLING).settings
+    long = resolve("auto", {"time_limit": 300, "steps": 10**8}, MIDDLING).settings
+    assert long.model == usual.model
+    assert 10 < long.validation.eval_interval * cost.step_seconds(long, MIDDLING) < 30
+
+
+def test_a_short_time_limit_is_not_spent_on_starting_workers():
+    plan = resolve("auto", {"time_limit": 10, "steps": 10**6}, MIDDLING)
+    assert plan.settings.compute.num_proc == 1 and not plan.search
+
+
+@pytest.mark.parametrize("interval", [1, 7, 100, 10**6])
+def test_validating_more_often_does_not_end_a_run_sooner(interval):
+    usual = resolve("auto", {}, MIDDLING).settings.validation
+    patience = resolve("auto", {"eval_interval": interval}, MIDDLING).settings.validation.patience
+    assert patience >= 3 and patience * interval >= usual.patience * usual.eval_interval
+
+
 def test_less_time_or_memory_means_a_narrower_model():
     def width(facts, **wishes):
         return resolve("auto", wishes, facts).settings.model.hidden_dim

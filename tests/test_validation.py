@@ -14,6 +14,7 @@ from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.settings import TrainSettings
 from kgtrain.store.stores import LocalStore
+from kgtrain.training.events import Evaluated
 from kgtrain.training.pace import Pace
 from tests.support import events, random_triples, saved_settings, write_splits
 
@@ -85,8 +86,21 @@ def test_a_time_limit_ends_the_run_and_its_decay_on_time(cli, graph, rates, flag
 
 
 def test_a_limit_that_has_already_passed_still_leaves_a_model(cli, graph):
-    cli(f"kgtrain train graph --output run {SMALL} --time_limit 1e-9")
-    assert events("run", "trained")[0]["steps"] == 1 and Path("run/model").exists()
+    said = cli(f"kgtrain train graph --output run {SMALL} --steps 50 --time_limit 1e-9 --refit").err
+    assert "left time for 1 of 50 steps" in said and "no time to refit" in said
+    assert [event["steps"] for event in events("run", "trained")] == [1]
+    assert Path("run/model/valid_triples.npy").exists()
+
+
+@pytest.mark.parametrize("flags", ["", "--no_valid"])
+def test_a_time_limit_leaves_room_for_the_test(cli, graph, rates, monkeypatch, flags):
+    def evaluate(evaluator, split, step, group, report):
+        return Evaluated(split, step, evaluator.share / 400, {})
+
+    write_splits(graph, test=random_triples(2000, 60, 3))  # 4,000 ranks, so ten seconds
+    monkeypatch.setattr("kgtrain.training.jobs.evaluate", evaluate)
+    cli(f"kgtrain train graph --output run {SMALL} --steps 100000 --time_limit 30 {flags}")
+    assert 194 <= len(rates) <= 200
 
 
 def test_an_epoch_asks_for_both_ends_of_each_triple(cli):
@@ -137,6 +151,22 @@ def test_too_few_triples_to_validate_on_is_said(cli, valid):
     assert "too few triples to validate on" in cli("kgtrain train g --output run --steps 24").err
     assert not events("run", "evaluated") and not events("run", "tried")
     assert len(np.load("run/model/train_triples.npy")) == 500
+
+
+@pytest.mark.parametrize(
+    "flags", ["--valid_size 3", "--eval_percent 0.1 --valid", "--eval_percent 0.1"]
+)
+def test_a_few_ranked_triples_decide_nothing(cli, graph, flags):
+    said = cli(f"kgtrain train graph --output run --hidden_dim 8 {flags}").err
+    assert "too few triples to validate on" in said
+    assert not any(events("run", kind) for kind in ("tried", "stalled", "kept"))
+
+
+def test_a_small_validation_split_is_still_refitted_on(cli):
+    train, valid = np.split(random_triples(508, 30, 3), [500])
+    write_splits(Path("g"), train=train, valid=valid)
+    cli(f"kgtrain train g --output run {SMALL} --steps 24 --refit")
+    assert len(np.load("run/model/train_triples.npy")) == 508
 
 
 def test_validation_can_rank_a_sample_while_the_test_ranks_all(cli):

@@ -13,6 +13,7 @@ from kgtrain.errors import log
 from kgtrain.recipes import auto
 from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.recipes.resolve import RECIPES, Plan, overlay, resolve
+from kgtrain.sections import require
 from kgtrain.settings import SECTIONS, Settings
 from kgtrain.settings_file import read_settings
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]"
 EXAMPLE = "kgtrain train sample --output runs/sample"
+_ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,9 +68,13 @@ def run(arguments: argparse.Namespace) -> None:
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
-    if draft.validation.valid:
-        graph = _with_validation(graph, forced="valid" in typed)
-    plan = resolve(arguments.recipe, typed, _facts(graph, draft))
+    validates = typed.get("valid", arguments.recipe == "auto")
+    if validates and not len(graph.splits.get("valid", ())):
+        graph = _with_validation(graph)
+    facts = _facts(graph, draft, typed.get("valid_size", 0))
+    plan = resolve(arguments.recipe, typed, facts)
+    if validates and facts.valid < LEAST_VALID:
+        _say_too_few(facts.valid, plan.settings.validation.valid)
     _explain(plan, typed)
     # A run's own file lists every setting, and only those that were changed express a wish.
     wishes = _changed(typed) | flags
@@ -92,29 +98,30 @@ def run(arguments: argparse.Namespace) -> None:
         train(graph, plan, lambda: RunFolder(arguments.output, arguments.overwrite), report, began)
 
 
-def _with_validation(graph: "Graph", forced: bool) -> "Graph":
+def _with_validation(graph: "Graph") -> "Graph":
     from kgtrain.data.holdout import cut_validation
 
-    if not len(graph.splits.get("valid", ())):
-        graph = cut_validation(graph, LEAST_VALID)
-        if "valid" in graph.splits and (count := len(graph.splits["valid"])):
-            log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
-    if (count := len(graph.splits.get("valid", ()))) < LEAST_VALID:
-        cause = f"the data has {count}" if count else "the data cannot spare so many"
-        outcome = "no setting is tuned, and the last model is kept"
-        log.warning(
-            f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}, so "
-            + ("the scores will be mostly noise" if forced and count else outcome)
-        )
+    graph = cut_validation(graph, LEAST_VALID)
+    if count := len(graph.splits.get("valid", ())):
+        log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
     return graph
 
 
-def _facts(graph: "Graph", draft: Settings) -> Facts:
+def _say_too_few(count: int, is_ranked: bool) -> None:
+    cause = f"there are {count} to rank" if count else "the data cannot spare so many"
+    text = f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}"
+    require(count > 0 or not is_ranked, f"{text}; leave --valid out")
+    outcome = "no setting is tuned, and the last model is kept"
+    log.warning(f"{text}, so {'the scores will be mostly noise' if is_ranked else outcome}")
+
+
+def _facts(graph: "Graph", draft: Settings, valid_size: int) -> Facts:
     from kgtrain.heads.choice import uses_bfloat16
     from kgtrain.kernels.cpu import nominal_flops
     from kgtrain.machine import allowed_cores, available_bytes
 
     train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
+    valid = draft.eval.ranked(valid, valid_size)
     machine = allowed_cores(), available_bytes(), nominal_flops(uses_bfloat16(draft))
     return Facts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
 
@@ -128,7 +135,9 @@ def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
     from kgtrain.cli.progress import as_flags
 
     searched = ["regularization_coef"] if plan.search else []
-    chosen = _changed(plan.settings.flat()).items()
+    values = plan.settings.flat()
+    shown = {*_changed(values), *_ALWAYS_SHOWN}
+    chosen = [(name, value) for name, value in values.items() if name in shown]
     if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
         log.info(f"The recipe chose {as_flags(rest)}")
     if searched:

@@ -67,8 +67,7 @@ class Evaluator:
         self._compute, self._group = compute, group
         self._entities = len(tables[ENTITIES])
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
-        count = min(max(1, int(len(triples) * settings.eval_percent)), most or len(triples))
-        if count < len(triples):
+        if (count := settings.ranked(len(triples), most)) < len(triples):
             random = generator(compute.seed, Stream.EVAL_TRIPLES)
             triples = triples[np.sort(random.choice(len(triples), count, replace=False))]
         self._triples = triples
@@ -84,10 +83,9 @@ class Evaluator:
             self._blocks += mine
 
     @property
-    def pairs(self) -> int:
-        """Of a query and a candidate, which is what ranking costs."""
-        candidates = self._settings.neg_sample_size_eval if self._is_sampled else self._entities
-        return len(SIDES) * len(self._triples) * candidates
+    def share(self) -> int:
+        """The ranks that this worker computes."""
+        return sum(len(block.positions) for block in self._blocks)
 
     def metrics(self) -> Metrics:
         return metrics_of(self.ranks())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import LEAST_VALID, Facts
-from kgtrain.settings import PRODUCTS, BatchSettings, Settings
+from kgtrain.settings import PRODUCTS, BatchSettings, Settings, ValidationSettings
 
 Values = dict[str, Any]
 
@@ -14,7 +14,7 @@ _SECONDS = 360  # for the run itself, unless even the smallest size needs more
 _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
 SHARE_OF_MEMORY = 0.8
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
-_VALIDATIONS, _VALIDATION_SHARE, _VALID_SIZE = 12, 0.08, 5000
+_VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
 _CANDIDATES = 2**16, 2**19  # the fewest and the most that a validation ranks
 _LEAST_STEPS, _MOST_EPOCHS = 1500, 10_000
 
@@ -58,15 +58,30 @@ _STARTING_POINTS = {
 
 
 def choose(given: Mapping[str, Any], facts: Facts) -> Settings:
-    limit = given.get("time_limit", 0) * _SHARE_OF_LIMIT / (1 + given.get("refit", False))
+    no_length = {key: value for key, value in given.items() if key not in ("steps", "epochs")}
     for size in reversed(SIZES):
-        epochs = size.epochs if limit else max(size.epochs, _LEAST.epochs)
-        settings = at_size(size._replace(epochs=epochs), given, facts)
+        if given.get("time_limit"):
+            settings = at_size(size, given, facts)
+            # The limit will cut a greater length short, so that is no reason for narrower rows.
+            runs, seconds = [settings, at_size(size, no_length, facts)], _allowed_seconds(settings)
+        else:
+            settings = at_size(size._replace(epochs=max(size.epochs, _LEAST.epochs)), given, facts)
+            runs, seconds = [settings], _SECONDS if size > _LEAST else math.inf
         _, held = cost.table_bytes(settings, facts.entities, facts.relations)
-        seconds = limit or (_SECONDS if size > _LEAST else math.inf)
-        if held <= facts.memory * SHARE_OF_MEMORY and cost.run_seconds(settings, facts) <= seconds:
+        is_in_time = any(cost.run_seconds(run, facts) <= seconds for run in runs)
+        if is_in_time and held <= facts.memory * SHARE_OF_MEMORY:
             break
     return settings
+
+
+def _allowed_seconds(settings: Settings) -> float:
+    limit = settings.train.time_limit or math.inf
+    return limit * _SHARE_OF_LIMIT / (1 + settings.validation.refit)
+
+
+def _likely_rounds(settings: Settings, facts: Facts) -> int:
+    allowed = _allowed_seconds(settings) / cost.step_seconds(settings, facts)
+    return math.ceil(min(settings.rounds, allowed))
 
 
 def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
@@ -75,7 +90,8 @@ def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
     softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
     family = _softmax if softmax and name in PRODUCTS else _margins
     values = {"model_name": name, "lr_decay": 1.0, **family(name, size, given, facts)}
-    values |= {"test": facts.has_test, "valid": facts.valid >= LEAST_VALID}
+    is_asked = any(given.get(name) for name in vars(ValidationSettings()))
+    values |= {"test": facts.has_test, "valid": facts.valid >= (1 if is_asked else LEAST_VALID)}
     if "steps" not in given:
         batch = BatchSettings.pick({**values, **given}).triples
         enough = min(_LEAST_STEPS * batch / (2 * facts.train), _MOST_EPOCHS)
@@ -85,7 +101,7 @@ def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
     wishes = {key: value for key, value in given.items() if key != "epochs" or value}
     settings = Settings.pick(values | wishes).in_steps(facts.train)
     settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
-    later = _intervals(settings) | _validation(settings, facts)
+    later = _intervals(settings, facts) | _validation(settings, given, facts)
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
 
 
@@ -168,36 +184,41 @@ def _workers(settings: Settings, facts: Facts) -> int:
     each = cost.worker_bytes(settings, facts.entities, facts.relations)
     limits = (
         facts.cores // settings.compute.num_thread,
-        cost.run_seconds(settings, facts) / _SECONDS_A_WORKER,
+        min(cost.run_seconds(settings, facts), _allowed_seconds(settings)) / _SECONDS_A_WORKER,
         facts.train / (8 * settings.batch.triples),  # or each would work on stale rows
         (0.95 * facts.memory - tables) / each,
     )
     return max(1, int(min(limits)))
 
 
-def _intervals(settings: Settings) -> Values:
-    rounds = settings.rounds
+def _intervals(settings: Settings, facts: Facts) -> Values:
+    rounds = _likely_rounds(settings, facts)
     values = {"log_interval": max(1, rounds // _VALIDATIONS)}
     if settings.compute.num_proc > 1:
         values["force_sync_interval"] = max(1, min(200, rounds // 10))
     return values
 
 
-def _validation(settings: Settings, facts: Facts) -> Values:
+def _validation(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Values:
     """As many triples and candidates as a small share of the run's time pays for."""
     if not settings.validation.valid:
         return {}
-    seconds = settings.train.steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
+    rounds = _likely_rounds(settings, facts)
+    steps = rounds * settings.compute.num_proc
+    seconds = steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
     pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings.model.entity_dim, facts)
     size = min(_VALID_SIZE, max(2000, int(pairs / facts.entities) // 500 * 500))
     fewest, most = _CANDIDATES
     candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)
+    interval, decides = max(1, math.ceil(rounds / _VALIDATIONS)), facts.valid >= LEAST_VALID
+    # Validating more often must not end the run sooner.
+    patience = _PATIENCE * math.ceil(interval / given.get("eval_interval", interval))
     return {
-        "eval_interval": max(1, math.ceil(settings.rounds / _VALIDATIONS)),
+        "eval_interval": interval,
         "valid_size": size if size < facts.valid else 0,
         "valid_candidates": candidates if candidates < facts.entities else 0,
-        "keep_best": True,
-        "patience": 3,
+        "keep_best": decides,
+        "patience": patience * decides,
     }
 
 
@@ -206,6 +227,6 @@ CHOSEN = frozenset(
     {"model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"}
     | _softmax("ComplEx", SIZES[0], {}, Facts()).keys()
     | _margins("ComplEx", SIZES[0], {}, Facts()).keys()
-    | _intervals(Settings.pick({})).keys()
-    | _validation(Settings.pick({"valid": True}), Facts()).keys()
+    | _intervals(Settings.pick({}), Facts()).keys()
+    | _validation(Settings.pick({"valid": True}), {}, Facts()).keys()
 )

@@ -4,6 +4,7 @@ from kgtrain.recipes.facts import Facts
 from kgtrain.settings import PRODUCTS, Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
+START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss

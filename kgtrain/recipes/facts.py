@@ -13,7 +13,7 @@ class Facts:
     entities: int = 1000
     relations: int = 10
     train: int = 10_000
-    valid: int = 1000
+    valid: int = 1000  # as many as the user's flags let a validation rank
     has_test: bool = True
     cores: int = 1
     memory: int = 2**34  # bytes

@@ -55,7 +55,8 @@ def plan_search(settings: Settings, given: Mapping[str, Any], facts: Facts) -> S
     worth = cost.run_seconds(settings, facts)
     if not given.keys() & {"steps", "epochs"}:
         worth = max(worth, _SHORT_RUN)
-    if seconds > min(worth, (settings.train.time_limit or math.inf) * SEARCH_SHARE / 2):
+    share = (settings.train.time_limit or math.inf) * SEARCH_SHARE
+    if seconds > min(worth, (share - cost.START_SECONDS * (workers > 1)) / 2):
         return None
     _, held = cost.table_bytes(trial, facts.entities, facts.relations)
     if workers * (held + cost.PROCESS_BYTES) > facts.memory * auto.SHARE_OF_MEMORY:

@@ -31,6 +31,7 @@ from kgtrain.training.pace import Clock, Pace
 from kgtrain.training.validation import Validation, evaluate
 
 _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
+_TRIPLES_TIMED = 500
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,18 @@ class TrainJob:
         settings = self._settings
         with _torch_threads(settings.compute.num_thread):
             test = self._evaluator("test", settings.eval, group) if settings.train.test else None
-            rounds = self._train(group, report, test.pairs if test else 0)
+            rounds = self._train(group, report, self._seconds_for(test) if test else 0.0)
             if test:
                 evaluate(test, "test", rounds, group, report)
 
-    def _train(self, group: Group, report: Report, test_pairs: int) -> int:
+    def _seconds_for(self, test: Evaluator) -> float:
+        """What a deadline must leave for the test, going by a few of its triples."""
+        if math.isinf(self._deadline):
+            return 0.0
+        few = self._evaluator("test", self._settings.eval, Group(), _TRIPLES_TIMED)
+        return evaluate(few, "test", 0, Group(), lambda _: None).seconds * test.share / few.share
+
+    def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
         sampler, head = self._sampler(group), make_head(settings, self._specs, timers)
         blocks = gradient_blocks(self._specs, settings)
@@ -94,7 +102,7 @@ class TrainJob:
         if group.rank == 0:
             precision = "bfloat16" if uses_bfloat16(settings) else "float32"
             report(Started(group.size, train.steps, settings.batch.triples, precision))
-        start, tasks = perf_counter(), self._tasks(pace, group, validation, test_pairs)
+        start, tasks = perf_counter(), self._tasks(pace, group, validation, test_seconds)
         meter = Meter(group.rank, pace, train.log_interval, timers, report)
         with _denormals_flushed():
             run_loop(sampler, store, head, pace, tasks, meter, timers)
@@ -114,10 +122,10 @@ class TrainJob:
         return Sampler(edges, graph.entities, self._settings, group.rank)
 
     def _tasks(
-        self, pace: Pace, group: Group, validation: Validation | None, test_pairs: int
+        self, pace: Pace, group: Group, validation: Validation | None, test_seconds: float
     ) -> list[Task]:
         def reserve() -> float:
-            return validation.seconds_with(test_pairs) if validation else 0.0
+            return test_seconds + (validation.seconds if validation else 0.0)
 
         tasks: list[Task] = []
         if (interval := self._settings.train.force_sync_interval) > 0:

@@ -26,6 +26,7 @@ from kgtrain.training.events import (
     Progress,
     Report,
     Saved,
+    Stalled,
     Trained,
 )
 from kgtrain.training.jobs import RankJob, SharedGraph, TrainJob
@@ -63,7 +64,11 @@ def train(
     if not (settings.validation.valid and settings.validation.refit):
         run.fit(graph, settings, settings, 1)
         return
-    run.fit(graph, settings.changed(test=False), settings, 0.5)
+    start = time.monotonic()
+    run.fit(graph, settings.changed(test=False), settings.changed(refit=False), 0.5)
+    if run.deadline(1) - time.monotonic() < (time.monotonic() - start) / 2:
+        log.warning("--time_limit leaves no time to refit or test, so the first model stays")
+        return
     whole = without_validation(graph)
     steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
     log.info("Training again, on the validation triples too.")
@@ -97,10 +102,16 @@ class _Run:
     def fit(self, graph: Graph, settings: Settings, recorded: Settings, share: float) -> None:
         owners = SharedArray.copy_of(_partition(graph.splits["train"], settings, self._workers))
         job = TrainJob(settings, SharedGraph.of(graph), owners, self.deadline(share))
+        planned = settings.train.steps
 
         def relay(event: Event) -> None:
+            nonlocal planned
             self.note(event)
+            if isinstance(event, Stalled):
+                planned = event.end * self._workers
             if isinstance(event, Trained):  # workers may go on to test, which only reads
+                if event.steps < planned / 2:
+                    log.warning(f"--time_limit left time for {event.steps:,} of {planned:,} steps")
                 _require_bounded(job.values)
                 if self._folder:
                     self._folder.save(recorded, graph, job.values)
@@ -124,7 +135,8 @@ def _check(graph: Graph, settings: Settings) -> tuple[int, int]:
             held_out_notes(graph, split, graph.split(split, f"--{split}")) if wanted else ()
         ):
             log.warning(note)
-    _check_sample(settings.eval, graph)
+    _check_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, graph)
+    _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
     workers, sizes = _count_workers(graph, settings), (len(graph.entities), len(graph.relations))
     triples = sum(split.nbytes for split in graph.splits.values())
     model, tables = cost.table_bytes(settings, *sizes)
@@ -146,7 +158,7 @@ def rank(
     compute: ComputeSettings,
 ) -> Evaluated:
     """Rank triples that are in the model's ids."""
-    _check_sample(settings, model.graph)
+    _check_sample("neg_sample_size_eval", settings.neg_sample_size_eval, model.graph)
     if compute.num_proc > 1:
         require_memory(compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc")
     job = RankJob(
@@ -163,9 +175,9 @@ def rank(
     return next(event for event in events if isinstance(event, Evaluated))
 
 
-def _check_sample(settings: EvalSettings, graph: Graph) -> None:
-    if settings.neg_sample_size_eval >= len(graph.entities):
-        log.warning(f"--neg_sample_size_eval has no effect: all {len(graph.entities):,} are ranked")
+def _check_sample(flag: str, size: int, graph: Graph) -> None:
+    if size >= len(graph.entities):
+        log.warning(f"--{flag} has no effect: all {len(graph.entities):,} are ranked")
 
 
 def _count_workers(graph: Graph, settings: Settings) -> int:

@@ -42,15 +42,11 @@ class Validation:
         self._best: Metrics = {}
         keeps = settings.keep_best and group.rank == 0
         self._copies = {name: np.empty_like(table) for name, table in tables.items() if keeps}
-        self._seconds = 0.0
-
-    def seconds_with(self, pairs: int) -> float:
-        """What one more validation would take, and then scoring so many other pairs."""
-        return self._seconds * (1 + pairs / self._evaluator.pairs)
+        self.seconds = 0.0  # that the last one took
 
     def time(self) -> None:
         """Learn what a validation takes, before there is anything to validate."""
-        self._seconds = evaluate(self._evaluator, "valid", 0, self._group, lambda _: None).seconds
+        self.seconds = evaluate(self._evaluator, "valid", 0, self._group, lambda _: None).seconds
 
     def is_due(self, step: int) -> bool:
         is_last = self._settings.keep_best and step == self._pace.rounds
@@ -59,7 +55,7 @@ class Validation:
     def run(self, step: int) -> None:
         self._group.barrier()  # the tables must stand still
         result = evaluate(self._evaluator, "valid", step, self._group, self._report)
-        self._seconds = result.seconds
+        self.seconds = result.seconds
         self._stalls += 1
         if result.metrics["MRR"] > self._best.get("MRR", 0):
             self._best, self._best_step, self._stalls = result.metrics, step, 0
