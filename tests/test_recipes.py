@@ -84,6 +84,12 @@ def test_a_time_limit_is_planned_for(limit):
         assert 2 * cost.run_seconds(plan.search.trial, MIDDLING) < SEARCH_SHARE * limit
 
 
+@pytest.mark.parametrize("facts", [MIDDLING, replace(MIDDLING, cores=64), HUGE])
+@pytest.mark.parametrize(("negatives", "chunk"), [(10, 125), (250, 250), (500, 500), (4000, 1000)])
+def test_a_chunk_follows_the_users_negatives(facts, negatives, chunk):
+    assert resolve("auto", {"neg_sample_size": negatives}, facts).settings.batch.chunk == chunk
+
+
 def test_a_length_beyond_the_time_limit_is_planned_as_what_fits():
     usual = resolve("auto", {"time_limit": 300}, MIDDLING).settings
     long = resolve("auto", {"time_limit": 300, "steps": 10**8}, MIDDLING).settings

@@ -111,7 +111,9 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
     width = min(width, 2 * _power_of_two(facts.entities), 128 if name == "RESCAL" else width)
     batch = given.get("batch_size", max(given.get("chunk_size", 0), _batch(facts)))
     is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
-    chunk = batch if is_whole else _divisor(batch, negatives)
+    # A chunk's own answers are candidates too, so a chunk follows the number that is sampled.
+    wanted = max(given.get("neg_sample_size") or negatives, SIZES[0].negatives)
+    chunk = batch if is_whole else _divisor(batch, wanted)
     negatives = given.get("neg_sample_size", -1 if is_whole else negatives)
     is_lp = given.get("regularizer", "Lp" if "regularization_norm" in given else "") == "Lp"
     row_bytes = 4 * facts.entities * given.get("hidden_dim", width)
