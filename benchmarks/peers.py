@@ -23,8 +23,9 @@ def install(name: str, work: Path) -> Path:
         python = _old_python() if _OLD[0] in _STEPS[name] else sys.executable
         subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
         for step in _STEPS[name]:
-            pip = [str(folder / "bin/pip"), "install", "--quiet", *step.split()]
-            subprocess.run(pip, check=True, stdout=sys.stderr)
+            # -I hides kgtrain's own metadata, which pip would report as in conflict.
+            pip = [str(folder / "bin/python"), "-I", "-m", "pip", "install", "--quiet"]
+            subprocess.run([*pip, *step.split()], check=True, stdout=sys.stderr)
         (folder / "installed").touch()
     return folder / "bin"
 
