@@ -68,12 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
-    validates = typed.get("valid", arguments.recipe == "auto")
-    if validates and not len(graph.splits.get("valid", ())):
+    if draft.validation.valid and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph)
     facts = _facts(graph, draft, typed.get("valid_size", 0))
     plan = resolve(arguments.recipe, typed, facts)
-    if validates and facts.valid < LEAST_VALID:
+    if draft.validation.valid and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, plan.settings.validation.valid)
     _explain(plan, typed)
     # A run's own file lists every setting, and only those that were changed express a wish.
