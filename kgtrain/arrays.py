@@ -34,6 +34,13 @@ def runs(values: Ids) -> Ids:
     return np.concatenate([[0], changes, [len(values)]])
 
 
+def scrambled(values: np.ndarray) -> np.ndarray:
+    """A hash of each uint64: SplitMix64's. Checkpoints rely on its staying the same."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
+
+
 def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
     """The place of each value in a sorted array, and whether it is there."""
     places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)

@@ -7,3 +7,11 @@ log = logging.getLogger("kgtrain")
 
 class KgtrainError(Exception):
     """A failure that the user can act on. Commands print its message, and no traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal has ended the work."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal

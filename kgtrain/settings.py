@@ -183,6 +183,7 @@ class TrainSettings(Section):
     lr: float = option(0.01, "Adagrad's learning rate", least=0)
     lr_decay: float = option(0.0, "share of --lr that is lost, evenly, by the end", least=0, most=1)
     init_size: float = option(0.0, "rows start within this; 0 to go by --gamma", least=0)
+    freeze_known: bool = option(False, "with --init_from, train the rows of new names only")
     log_interval: int = option(1000, "a worker's steps between loss lines", "-log", least=1)
     test: bool = option(False, "rank the test split at the end")
     rel_part: bool = option(False, "give each relation to one worker, where that is balanced")
@@ -220,6 +221,23 @@ class ValidationSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckpointSettings(Section):
+    """Checkpoints"""
+
+    checkpoints: bool = option(True, "keep checkpoints, to resume or extend the run from")
+    checkpoint_seconds: float = option(
+        0.0, "seconds between them; 0 for 120, or more if they are slow to write", least=0
+    )
+    checkpoint_interval: int = option(
+        0, "also take one after so many steps of a worker; 0 for none", least=0
+    )
+
+    def _idle(self) -> Iterator[tuple[str, bool, str]]:
+        for name in ("checkpoint_seconds", "checkpoint_interval"):
+            yield name, not self.checkpoints, "with --no_checkpoints"
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalSettings(Section):
     """Evaluation"""
 
@@ -249,6 +267,12 @@ class ComputeSettings(Section):
     num_thread: int = option(1, "threads in each worker", least=1, most=1024)
     fused: bool = option(True, "use the fused kernels (plain PyTorch is the slow reference)")
     seed: int = option(0, "seed of every random choice; training draws one if not given", least=0)
+    hang_timeout: float = option(
+        600.0, "seconds without progress after which a worker counts as hung", least=1
+    )
+
+    def _idle(self) -> Iterator[tuple[str, bool, str]]:
+        yield "hang_timeout", self.num_proc == 1, "with one worker"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,6 +295,7 @@ class Settings:
     batch: BatchSettings
     train: TrainSettings
     validation: ValidationSettings
+    saving: CheckpointSettings
     eval: EvalSettings
     compute: ComputeSettings
     numerics: PrecisionSettings

@@ -22,7 +22,7 @@ _SPELLINGS = {
     "embedding_dim": "hidden_dim",
     **{name: name for name in _FIELDS},
 }
-_FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config")
+_FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config", "resume", "init_from")
 _MOST_BYTES = 1_000_000
 
 

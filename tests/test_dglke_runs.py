@@ -57,7 +57,9 @@ def test_its_command_gives_its_log_files_and_quality(shared, umls, cli):
     log = (runs / "ComplEx_umls_0.log").read_text()
     assert re.sub(r"\d+\.\d+", "X", out) == re.sub(r"\d+\.\d+", "X", log)
     ours, theirs = (re.findall(r"average (?:\w*loss|MRR): (.+)", text) for text in (out, log))
-    np.testing.assert_allclose(np.array(ours, float), np.array(theirs, float), atol=0.03)
+    gaps = np.abs(np.array(ours, float) - np.array(theirs, float))
+    # How the first interval's loss divides into its two parts varies by 0.04 with the seed.
+    assert (gaps[:2] < 0.06).all() and (gaps[2:] < 0.03).all()
 
     for name in ("entities.tsv", "relations.tsv"):
         assert Path("umls", name).read_bytes() == (runs / name).read_bytes()

@@ -15,6 +15,7 @@ from kgtrain.store.tables import Table
 from kgtrain.timers import Timers
 from kgtrain.training.loop import Every, Meter, run_loop
 from kgtrain.training.pace import Pace
+from kgtrain.training.position import Position
 
 STEPS = 12
 
@@ -43,8 +44,9 @@ def run(store_class, interval=STEPS + 1):
     store = store_class({"entities": table}, {"only": BlockSpec("entities", 1, 4)})
     head = OneRowAStep(table)
     task = Every(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
-    pace = Pace(Group(), TrainSettings(steps=STEPS, lr=0.1))
-    meter = Meter(0, pace, 1, timers, lambda _: None)
+    settings = TrainSettings(steps=STEPS, lr=0.1)
+    pace = Pace(Group(), settings, Position.first(settings))
+    meter = Meter(Group(), pace, 1, timers, lambda _: None)
     run_loop(head, store, head, pace, [task], meter, timers)
     return table, head.seen, at_tasks
 

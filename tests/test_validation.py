@@ -16,6 +16,7 @@ from kgtrain.settings import TrainSettings
 from kgtrain.store.stores import LocalStore
 from kgtrain.training.events import Evaluated
 from kgtrain.training.pace import Pace
+from kgtrain.training.position import Position
 from tests.support import events, random_triples, saved_settings, write_splits
 
 SMALL = "--hidden_dim 16 --batch_size 100 -rc 0.01 --seed 0"
@@ -72,9 +73,10 @@ def test_workers_agree_on_the_end_and_on_the_best_model(cli, graph):
 
 @given(st.integers(1, 50), st.floats(0, 1))
 def test_the_rate_falls_in_a_line(steps, decay):
-    pace = Pace(Group(), TrainSettings(steps=steps, lr=0.5, lr_decay=decay))
+    settings = TrainSettings(steps=steps, lr=0.5, lr_decay=decay)
+    pace = Pace(Group(), settings, Position.first(settings))
     expected = 0.5 * (1 - decay * np.arange(steps) / steps)
-    assert [pace.take_lr(step) for step in range(steps)] == pytest.approx(expected)
+    assert [pace.advance() for _ in range(steps)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("flags", "runs"), [("", 1), ("--no_valid", 1), ("--refit", 2)])

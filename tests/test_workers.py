@@ -19,7 +19,7 @@ import pytest
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.store import stores
-from kgtrain.training import launch
+from kgtrain.training import run
 from kgtrain.training.supervisor import run_job
 from tests.support import events, random_triples, write_splits
 
@@ -45,7 +45,7 @@ class Meetings:
 
 def test_no_worker_passes_a_barrier_alone():
     job = Meetings(SharedArray.zeros((3,), np.int64), SharedArray.zeros((3, 6), np.int64))
-    run_job(job, 3, print)
+    run_job(job, 3, PATIENCE, print)
     assert (job.slowest.array == np.arange(1, 7)).all()
 
 
@@ -58,7 +58,7 @@ class Bug:
 
 def test_a_bug_in_a_worker_shows_its_cause():
     with pytest.raises(RuntimeError, match=r"(?s)worker 1 failed.*the true cause"):
-        run_job(Bug(), 2, print)
+        run_job(Bug(), 2, PATIENCE, print)
 
 
 @pytest.mark.parametrize("flags", ["", "--rel_part --async_update"])
@@ -95,7 +95,7 @@ def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
 @pytest.mark.parametrize("flag", ["", "--rel_part"])
 def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag):
     write_splits(Path("g"), train=random_triples(2000, 50, 40))
-    monkeypatch.setattr(launch, "run_job", started := Mock())
+    monkeypatch.setattr(run, "run_job", started := Mock())
     cli(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
     job = started.call_args.args[0]
     samplers = [job._sampler(Mock(rank=rank)) for rank in range(2)]

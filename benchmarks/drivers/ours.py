@@ -16,7 +16,7 @@ import numpy as np
 
 from kgtrain.cli.main import main
 from kgtrain.data.graph import Graph
-from kgtrain.training import launch
+from kgtrain.training import launch, run
 from kgtrain.training.events import Event, Report, Started, Trained
 from kgtrain.training.jobs import TrainJob
 
@@ -31,7 +31,7 @@ def make_job(*arguments: Any) -> TrainJob:
     return jobs[-1]
 
 
-def watched(graph: Graph, plan: Any, make_folder: Any, report: Report, began: float) -> None:
+def watched(graph: Graph, state: Any, make_folder: Any, report: Report, began: float) -> None:
     def copy() -> None:
         tables: dict[str, Any] = jobs[-1].values
         np.savez(OUT / f"{time.monotonic() - start:.1f}.npz", **tables)
@@ -53,8 +53,8 @@ def watched(graph: Graph, plan: Any, make_folder: Any, report: Report, began: fl
     names = [graph.entities.to_pylist(), graph.relations.to_pylist()]
     (OUT / "names.json").write_text(json.dumps(names))
     start, ended = time.monotonic(), threading.Event()
-    train(graph, plan, make_folder, watch, began)
+    train(graph, state, make_folder, watch, began)
 
 
-with patch.multiple(launch, train=watched, TrainJob=make_job):
+with patch.object(launch, "train", watched), patch.object(run, "TrainJob", make_job):
     main(["train", DATA, "--output", str(OUT / "run"), *sys.argv[split + 1 :]])

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
 
 # Flags that DGL-KE lacks. They must be spelled out, so they never make an old prefix ambiguous.
-ADDED = ("seed", "precision", "fused")
+ADDED = (
+    "seed", "precision", "fused", "hang_timeout",
+    "checkpoints", "checkpoint_seconds", "checkpoint_interval",
+)  # fmt: skip
 # The settings that have a flag here. The rest are for `kgtrain`.
 _OFFERED = """
     model_name hidden_dim gamma double_ent double_rel loss_genre pairwise margin

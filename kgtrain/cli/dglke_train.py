@@ -2,13 +2,14 @@
 
 import argparse
 import filecmp
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import count
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kgtrain.cli import dglke_flags
 from kgtrain.cli.entry import command, warn
@@ -19,6 +20,7 @@ from kgtrain.settings import SECTIONS, Settings, TrainSettings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
+    from kgtrain.training.checkpoints import RunState
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
@@ -34,6 +36,9 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     typed = given(flags, SECTIONS)
     total = flags.max_step * max(1, typed.get("num_proc", 1))
     settings = resolve("dglke", {**typed, "steps": total}).settings
+    if flags.no_save_emb:
+        idle = vars(settings.saving).keys() & typed.keys() - {"checkpoints"}
+        warn([f"--{name} has no effect with --no_save_emb" for name in sorted(idle)])
     warn(settings.idle_notes(typed))
     return flags, settings
 
@@ -47,12 +52,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         from kgtrain.cli.dglke_log import TrainingLog, print_sizes
         from kgtrain.cli.progress import Bar
         from kgtrain.model import dglke_folder
+        from kgtrain.training.checkpoints import RunState
         from kgtrain.training.events import Event, Saved
         from kgtrain.training.launch import train
         from kgtrain.training.run_folder import RunFolder
 
         evaluates = settings.validation.valid or settings.train.test
         print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
+
+        data = os.path.abspath(flags.data_path)
+        origin = {
+            "data": data,
+            "recipe": "dglke",
+            "fingerprints": graph.fingerprints(),
+            "dglke": vars(flags) | dict(zip(dglke_folder.MAPPINGS, mappings, strict=True)),
+        }
+        state = RunState(Plan(settings), origin)
 
         def make_folder() -> RunFolder:
             parent, name = Path(flags.save_path), settings.model.model_name
@@ -63,26 +78,27 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             def report(event: Event) -> None:
                 if isinstance(event, Saved):
-                    run = Path(event.folder)
-                    dglke_folder.write_files(run, _config(flags, settings, run, mappings))
-                    _write_mappings(flags, graph, run)
+                    write_outputs(state, graph, Path(event.folder))
                 lines(event)
 
-            train(graph, Plan(settings), None if flags.no_save_emb else make_folder, report, start)
+            train(graph, state, None if flags.no_save_emb else make_folder, report, start)
 
 
-def _config(
-    flags: argparse.Namespace, settings: Settings, run: Path, mappings: tuple[str, str]
-) -> dict[str, Any]:
-    return {
-        **vars(flags),
+def write_outputs(state: "RunState", graph: "Graph", run: Path) -> None:
+    """What DGL-KE leaves behind, once the run's own model is saved."""
+    from kgtrain.model import dglke_folder
+
+    flags, settings = state.origin["dglke"], state.plan.settings
+    config = {
+        **flags,
         **{name: value for name, value in settings.flat().items() if name in dglke_flags.OFFERED},
+        "max_step": settings.rounds,
         "batch_size": settings.batch.triples,
         "no_eval_filter": not settings.eval.eval_filter,
         "save_path": str(run),
-        "emp_file": mappings[0],
-        "rmap_file": mappings[1],
     }
+    dglke_folder.write_files(run, config)
+    _write_mappings(argparse.Namespace(**flags | {"data_path": state.origin["data"]}), graph, run)
 
 
 def _write_mappings(flags: argparse.Namespace, graph: "Graph", run: Path) -> None:

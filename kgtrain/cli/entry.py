@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from kgtrain.errors import KgtrainError, log
+from kgtrain.errors import Interrupted, KgtrainError, log
 
 
 class _Messages(logging.Handler):
@@ -30,9 +30,10 @@ def command(name: str) -> Iterator[None]:
     except (KgtrainError, OSError, MemoryError) as error:
         print(f"{name}: error: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(1)
-    except KeyboardInterrupt:
-        print(f"{name}: interrupted", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):  # the signal may have ended the reader too
+            print(f"{name}: interrupted", file=sys.stderr)
+        sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
     finally:
         log.removeHandler(handler)
 

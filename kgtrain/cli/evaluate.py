@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     typed = given(arguments, _SECTIONS)
     settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
-    warn(settings.idle_notes(typed))
+    warn(settings.idle_notes(typed) + compute.idle_notes(typed))
 
     from kgtrain.data.sources import load_graph
     from kgtrain.data.triples import Weights

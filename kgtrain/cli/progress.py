@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from kgtrain.training.events import (
+    Checkpointed,
     Chosen,
     Evaluated,
     Event,
@@ -32,8 +33,11 @@ class Bar:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started) and sys.stderr.isatty():
-            self._bar = tqdm(total=event.steps, unit="step", leave=False, dynamic_ncols=True)
-            self._steps, self._ends = {}, {}
+            self._bar = tqdm(
+                total=event.steps, initial=event.first, unit="step", leave=False, dynamic_ncols=True
+            )
+            self._steps = dict.fromkeys(range(event.workers), event.first // event.workers)
+            self._ends = dict.fromkeys(range(event.workers), event.steps // event.workers)
         elif isinstance(event, Progress) and self._bar is not None:
             self._steps[event.worker], self._ends[event.worker] = event.step, event.of
             self._bar.total = sum(self._ends.values())  # a run may be cut short
@@ -72,12 +76,14 @@ class Lines:
                 self._run, self._start = event, perf_counter()
                 return (
                     f"Training for {event.steps:,} steps of {event.triples_per_step:,} triples on "
-                    f"{event.workers} worker{'s' * (event.workers > 1)}, in {event.precision}."
+                    f"{event.workers} worker{'s' * (event.workers > 1)}, in {event.precision}"
+                    + (f", from step {event.first:,}." if event.first else ".")
                 )
             case Interval(worker=0):
                 run = self._run
                 rate = run.workers * event.steps * run.triples_per_step / event.seconds
-                left = (perf_counter() - self._start) * (event.of / event.step - 1)
+                taken = event.step - run.first // run.workers
+                left = (perf_counter() - self._start) * (event.of - event.step) / taken
                 phases = ", ".join(f"{name} {time:.2f}" for name, time in event.phases.items())
                 return (
                     f"step {self._total(event.step):,}/{run.steps:,}  "
@@ -97,10 +103,14 @@ class Lines:
                 end = self._total(event.end)
                 return f"Validation has stopped gaining: the run ends at step {end:,}."
             case Kept():
-                step, mrr = self._total(event.step), event.metrics["MRR"]
+                step, mrr = event.steps, event.metrics["MRR"]
                 return f"Keeping the model of step {step:,}, with validation MRR {mrr:.4f}."
+            case Checkpointed():
+                return f"step {event.steps:,}  checkpoint, in {event.seconds:.1f} s"
             case Trained():
-                return f"Trained for {event.steps:,} steps in {event.seconds:.1f} s."
+                return (
+                    f"Trained for {event.steps - self._run.first:,} steps in {event.seconds:.1f} s."
+                )
             case Saved():
                 return f"Saved the run in {event.folder}"
         return None

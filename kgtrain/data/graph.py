@@ -1,17 +1,17 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Floats, Ids, Triples
+from kgtrain.arrays import Floats, Ids, Triples, scrambled
 from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
+_TRIPLES_AT_ONCE = 1 << 20
 
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
@@ -21,7 +21,7 @@ Names: TypeAlias = pa.Array
 class Graph:
     entities: Names
     relations: Names
-    splits: Mapping[str, Triples]  # those of SPLITS that it has
+    splits: dict[str, Triples]  # those of SPLITS that it has
     weights: Floats | None = None  # of the training triples
 
     def split(self, name: str, wanted_by: str) -> Triples:
@@ -46,7 +46,7 @@ class Graph:
             ]
         )
         old = self.splits[name]
-        new = np.stack([entities[old[:, 0]], relations[old[:, 1]], entities[old[:, 2]]], axis=1)
+        new = _looked_up(old, entities, relations)
         is_known = (new >= 0).all(axis=1)
         if strict and not is_known.all():
             row, column = np.argwhere(new < 0)[0]
@@ -56,6 +56,46 @@ class Graph:
                 f"{np.sum(~is_known):,} of the {len(old):,} triples to rank have such names"
             )
         return new[is_known]
+
+    def after(self, earlier: "Graph") -> "Graph":
+        """The same triples, with every name of `earlier` at its id there, and new names behind."""
+        entities, entity_ids = _appended(earlier.entities, self.entities)
+        relations, relation_ids = _appended(earlier.relations, self.relations)
+        splits = {
+            name: _looked_up(triples, entity_ids, relation_ids)
+            for name, triples in self.splits.items()
+        }
+        return replace(self, entities=entities, relations=relations, splits=splits)
+
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of each split's ids and weights, in whatever order its triples stand."""
+        sums = dict.fromkeys(self.splits, 0)
+        for split, triples in self.splits.items():
+            columns: list[np.ndarray] = [*triples.T]
+            if split == "train" and self.weights is not None:
+                columns.append(self.weights)
+            for start in range(0, len(triples), _TRIPLES_AT_ONCE):
+                hashes: Any = np.uint64(1)
+                for column in columns:
+                    part = column[start : start + _TRIPLES_AT_ONCE].view(np.uint32)
+                    hashes = scrambled(hashes + part)
+                sums[split] += int(hashes.sum())
+        return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
+
+
+def _appended(old: Names, names: Names) -> tuple[Names, np.ndarray]:
+    """`old` and then the other names, with the place of each of `names` in that."""
+    if names.equals(old):
+        return old, np.arange(len(old), dtype=np.int32)
+    coded = pa.concat_arrays([old, names]).dictionary_encode()
+    return coded.dictionary, coded.indices[len(old) :].to_numpy()
+
+
+def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) -> Triples:
+    new = np.empty(triples.shape, np.int32)
+    for column, ids in enumerate([entities, relations, entities]):
+        new[:, column] = ids[triples[:, column]]
+    return new
 
 
 def numbered(count: int) -> Names:

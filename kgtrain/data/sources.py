@@ -17,14 +17,11 @@ _STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test"
 def load_graph(source: str, weights: Weights = Weights.REFUSED, split: str = "train") -> Graph:
     """Load DATA, which must have `split`: a lone file is taken to be that. A path beats a name."""
     path = Path(source)
-    # A run folder is often named after its built-in set, and must not hide it.
-    if path.is_dir() and (_split_files(path) or not _is_builtin(source)):
-        files = _split_files(path)
+    if is_path(source):
+        files = _split_files(path) if path.is_dir() else {split: path}
         if split not in files:
             raise KgtrainError(f"{path} has no {split} file, such as {split}.tsv or {split}.txt.gz")
         return read_graph(files, Layout(weights=weights))
-    if path.exists() and not path.is_dir():
-        return read_graph({split: path}, Layout(weights=weights))
     if not _is_builtin(source):
         names = ", ".join(["sample", *downloads.ARCHIVES])
         raise KgtrainError(f"{source} is no file or folder, nor a built-in graph ({names})")
@@ -32,6 +29,13 @@ def load_graph(source: str, weights: Weights = Weights.REFUSED, split: str = "tr
         raise KgtrainError(f"{source} has no weights: drop --has_edge_importance")
     name = downloads.builtin_name(source, downloads.ARCHIVES)
     return sample_graph() if name is None else _load_builtin(name)
+
+
+def is_path(source: str) -> bool:
+    # A run folder is often named after its built-in set, and must not hide it.
+    if (path := Path(source)).is_dir():
+        return bool(_split_files(path)) or not _is_builtin(source)
+    return path.exists()
 
 
 def _is_builtin(source: str) -> bool:

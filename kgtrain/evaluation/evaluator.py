@@ -1,6 +1,6 @@
 """Ranks a split in blocks, which are dealt out to the workers and their threads."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -49,7 +49,8 @@ class _Block:
 class Evaluator:
     """Every worker of the group makes one, and calls it at the same point.
 
-    It ranks a random `most` of the triples if there are more, or all if that is 0.
+    It ranks a random `most` of the triples if there are more, or all if that is 0. Once
+    `is_cancelled` it hurries to its end, and the ranks mean nothing.
     """
 
     def __init__(
@@ -62,9 +63,10 @@ class Evaluator:
         compute: ComputeSettings,
         group: Group,
         most: int = 0,
+        is_cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
         self._spec, self._tables, self._settings = spec, tables, settings
-        self._compute, self._group = compute, group
+        self._compute, self._group, self.is_cancelled = compute, group, is_cancelled
         self._entities = len(tables[ENTITIES])
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
         if (count := settings.ranked(len(triples), most)) < len(triples):
@@ -154,5 +156,8 @@ class Evaluator:
     def _candidates(self, sample: Ids | None) -> Iterator[Ids]:
         count = self._entities if sample is None else len(sample)
         for start in range(0, count, CANDIDATES_PER_BLOCK):
+            if self.is_cancelled():
+                return
+            self._group.pulse.beat()
             stop = min(start + CANDIDATES_PER_BLOCK, count)
             yield np.arange(start, stop) if sample is None else sample[start:stop]

@@ -132,6 +132,7 @@ def merge(
 def row_adagrad(
     table: OutMatrix,
     state: OutVector,
+    frozen: Mask,
     ids: Index,
     sums: Matrix,
     squares: Vector,
@@ -141,6 +142,8 @@ def row_adagrad(
     """Row-wise Adagrad. With `once`, a row's summed gradient counts as its only occurrence."""
     width = table.shape[1]
     for i in range(len(ids)):
+        if len(frozen) and frozen[ids[i]]:
+            continue
         row, gradient, later = table[ids[i]], sums[i], table[upcoming(ids, i)]
         mean_square = squares[i]
         if once:
@@ -159,9 +162,13 @@ def row_adagrad(
 
 
 @kernel
-def adagrad(table: OutMatrix, state: OutMatrix, ids: Index, sums: Matrix, lr: float) -> None:
+def adagrad(
+    table: OutMatrix, state: OutMatrix, frozen: Mask, ids: Index, sums: Matrix, lr: float
+) -> None:
     """Adagrad with a sum of squares for each coordinate."""
     for i in range(len(ids)):
+        if len(frozen) and frozen[ids[i]]:
+            continue
         row, squares, gradient = table[ids[i]], state[ids[i]], sums[i]
         later, later_squares = table[upcoming(ids, i)], state[upcoming(ids, i)]
         for k in range(0, len(row), LANES):

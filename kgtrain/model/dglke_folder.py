@@ -1,17 +1,30 @@
 """DGL-KE's run folder: its name, its arrays and its config.json."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kgtrain.model.folder import MODEL_FOLDER, read_config, table_file
-from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
+from kgtrain.data.graph import Graph, Names
+from kgtrain.data.mappings import read_mapping
+from kgtrain.errors import KgtrainError
+from kgtrain.model.files import link, reading
+from kgtrain.model.folder import (
+    MODEL_FOLDER,
+    StoredModel,
+    check_tables,
+    find_model,
+    load_model,
+    read_config,
+    table_file,
+)
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.settings import ModelSettings
 
+# The keys under which config.json names its mapping files, and their usual names.
+MAPPINGS = {"emp_file": "entities.tsv", "rmap_file": "relations.tsv"}
 # What DGL-KE's releases call the keys of its later config.json.
 _RELEASED_KEYS = {
     "model": "model_name",
@@ -48,11 +61,7 @@ def table_files(run: Path, model_name: str, dataset: str) -> dict[str, Path]:
 def write_files(run: Path, config: Mapping[str, Any]) -> None:
     """Put DGL-KE's files beside the run's saved model. The config has the keys of both dialects."""
     for table, path in table_files(run, config["model_name"], config["dataset"]).items():
-        source = table_file(run / MODEL_FOLDER, table)
-        try:
-            os.link(source, path)
-        except OSError:  # a file system without hard links
-            shutil.copyfile(source, path)
+        link(table_file(run / MODEL_FOLDER, table), path)
     released = {old: config[new] for old, new in _RELEASED_KEYS.items()}
     (run / "config.json").write_text(json.dumps({**config, **released}, indent=4) + "\n")
 
@@ -62,3 +71,29 @@ def read_flags(run: Path) -> dict[str, Any]:
     if not (run / "config.json").exists():
         return {}
     return {_RELEASED_KEYS.get(key, key): value for key, value in read_config(run).items()}
+
+
+def load_any_model(path: Path) -> StoredModel:
+    """Open one of our folders, or one of DGL-KE's, whose names are in its mapping files."""
+    if find_model(path) or not (flags := read_flags(path)):
+        return load_model(path)
+    with reading(path / "config.json"):
+        settings = ModelSettings.pick({**flags, "model_name": flags["model_name"]})
+        tables = table_files(path, settings.model_name, flags["dataset"])
+        entities, relations = (_read_names(path, flags, key) for key in MAPPINGS)
+    check_tables(tables, ScoreSpec.of(settings).tables(len(entities), len(relations)))
+    return StoredModel(settings, Graph(entities, relations, {}), tables, flags)
+
+
+def _read_names(run: Path, flags: Mapping[str, Any], key: str) -> Names:
+    """DGL-KE leaves its mappings with the data, and only its master branch records where."""
+    name, folders = flags.get(key) or MAPPINGS[key], [run]
+    if "data_path" in flags:
+        folders += [Path(flags["data_path"]), Path(flags["data_path"], flags["dataset"])]
+    path = next((folder / name for folder in folders if (folder / name).is_file()), None)
+    if path is None:
+        raise KgtrainError(f"its rows have no names: copy {name} from its data folder into {run}")
+    _, names = read_mapping(path, flags.get("delimiter", "\t"))
+    if names is None:
+        raise KgtrainError(f"{path} does not pair each id, from 0, with a name of its own")
+    return names

@@ -1,28 +1,27 @@
 """The model folder: self-contained, free of pickles, and never seen half written."""
 
 import json
-import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from kgtrain.arrays import Floats, Triples
+from kgtrain.arrays import Triples
 from kgtrain.data.graph import SPLITS, Graph, Names
 from kgtrain.errors import KgtrainError
+from kgtrain.model import files
+from kgtrain.model.files import Blocks, reading
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import ModelSettings, Settings
 
 FORMAT_VERSION = 1
 MODEL_FOLDER = "model"  # in a run folder
-_NAMES_AT_ONCE = 1 << 16
+_ASIDE = ".kgtrain-model-"
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class StoredModel:
     settings: ModelSettings
     graph: Graph  # its vocabularies, and the triples known when it was trained
     table_files: Mapping[str, Path]
+    trained_with: Mapping[str, Any] = field(default_factory=dict)
 
     def questions(self, split: str, data: Graph | None) -> tuple[Triples, list[Triples]]:
         """A split of `data` (or of its own), and every triple known to either, in its ids."""
@@ -52,54 +52,70 @@ def table_file(folder: Path, table: str) -> Path:
     return folder / f"{table}.npy"
 
 
-def save_model(
-    folder: Path, settings: Settings, graph: Graph, tables: Mapping[str, Floats]
-) -> None:
-    """Write the model aside and rename it into place. A model already there goes only then."""
+def graph_files(graph: Graph) -> dict[str, Blocks]:
+    triples = {f"{split}_triples.npy": part for split, part in graph.splits.items()}
+    return {name: files.array_blocks(part) for name, part in triples.items()} | {
+        "entity_names.json": files.name_blocks(graph.entities),
+        "relation_names.json": files.name_blocks(graph.relations),
+    }
+
+
+def graph_counts(graph: Graph) -> dict[str, Any]:
+    triples = {split: len(triples) for split, triples in graph.splits.items()}
+    return {"entities": len(graph.entities), "relations": len(graph.relations), "triples": triples}
+
+
+def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
+    with reading(folder / "config.json"):
+        entities, relations = int(counts["entities"]), int(counts["relations"])
+        sizes = {split: counts["triples"][split] for split in SPLITS if split in counts["triples"]}
+    splits = {
+        split: _read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
+        for split, size in sizes.items()
+    }
+    return Graph(
+        _read_names(folder / "entity_names.json", entities),
+        _read_names(folder / "relation_names.json", relations),
+        splits,
+    )
+
+
+def save_model(folder: Path, settings: Settings, graph: Graph, tables: Path) -> None:
+    """Write the model aside and rename it into place. A model already there goes only then.
+
+    `tables` is a folder with the files of its tables, which it then shares.
+    """
     config = {
         "format_version": FORMAT_VERSION,
         "model": vars(settings.model),
-        "entities": len(graph.entities),
-        "relations": len(graph.relations),
-        "triples": {split: len(triples) for split, triples in graph.splits.items()},
+        **graph_counts(graph),
         "trained_with": settings.flat(),
     }
-    aside = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
-    new = aside / "new"
-    try:
-        new.mkdir()
-        arrays = {**tables, **{f"{split}_triples": part for split, part in graph.splits.items()}}
-        for name, array in arrays.items():
-            with _durable(table_file(new, name)) as file:
-                np.save(file, array, allow_pickle=False)
-        _write_names(new / "entity_names.json", graph.entities)
-        _write_names(new / "relation_names.json", graph.relations)
-        with _durable(new / "config.json") as file:
-            file.write(json.dumps(config, indent=2).encode() + b"\n")
-    except BaseException:
-        shutil.rmtree(aside, ignore_errors=True)
-        raise
-    if folder.exists():
-        folder.rename(aside / "old")
-    new.rename(folder)
-    shutil.rmtree(aside)
+    with files.writing(folder):
+        aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder.parent))
+        new = aside / "new"
+        try:
+            new.mkdir()
+            for table in tables.iterdir():
+                files.link(table, new / table.name)
+            contents = graph_files(graph) | {"config.json": files.json_blocks(config)}
+            for name, blocks in contents.items():
+                files.write(new / name, blocks)
+            files.flush_folder(new)
+        except BaseException:
+            shutil.rmtree(aside, ignore_errors=True)
+            raise
+        if folder.exists():
+            folder.rename(aside / "old")
+        new.rename(folder)
+        files.flush(folder.parent)
+        shutil.rmtree(aside)
 
 
-@contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
-    with open(path, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _write_names(path: Path, names: Names) -> None:
-    with _durable(path) as file:
-        for start in range(0, len(names), _NAMES_AT_ONCE):
-            block = names[start : start + _NAMES_AT_ONCE].to_pylist()
-            items = json.dumps(block, ensure_ascii=False, separators=(",\n", ":"))[1:-1]
-            file.write((",\n" if start else "[\n").encode() + items.encode())
-        file.write(b"\n]\n")
+def clear_aside(run: Path) -> None:
+    """Remove what a killed `save_model` left."""
+    for folder in run.glob(_ASIDE + "*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def find_model(path: Path) -> Path | None:
@@ -110,17 +126,8 @@ def find_model(path: Path) -> Path | None:
     return None
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, ValueError, KeyError, TypeError, KgtrainError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise KgtrainError(f"cannot use {path}: {reason}") from error
-
-
 def read_config(folder: Path) -> dict[str, Any]:
-    with _reading(folder / "config.json"):
+    with reading(folder / "config.json"):
         return dict(json.loads((folder / "config.json").read_bytes()))
 
 
@@ -136,27 +143,18 @@ def load_model(path: Path) -> StoredModel:
             f"{folder} has format {config['format_version']}, and this version reads format "
             f"{FORMAT_VERSION}: upgrade kgtrain"
         )
-    with _reading(folder / "config.json"):
+    with reading(folder / "config.json"):
         settings = ModelSettings(**config["model"])
-        entities, relations = int(config["entities"]), int(config["relations"])
-        sizes = {split: config["triples"][split] for split in SPLITS if split in config["triples"]}
-    splits = {
-        split: _read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
-        for split, size in sizes.items()
-    }
-    graph = Graph(
-        _read_names(folder / "entity_names.json", entities),
-        _read_names(folder / "relation_names.json", relations),
-        splits,
-    )
-    specs = ScoreSpec.of(settings).tables(entities, relations)
-    files = {name: table_file(folder, name) for name in specs}
-    check_tables(files, specs)
-    return StoredModel(settings, graph, files)
+        trained_with = dict(config.get("trained_with", {}))
+    graph = read_graph_files(folder, config)
+    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
+    paths = {name: table_file(folder, name) for name in specs}
+    check_tables(paths, specs)
+    return StoredModel(settings, graph, paths, trained_with)
 
 
 def map_array(path: Path) -> Any:
-    with _reading(path):
+    with reading(path):
         return np.ascontiguousarray(np.lib.format.open_memmap(path, mode="r"))
 
 
@@ -170,9 +168,9 @@ def _mapped(path: Path, shape: tuple[int, int], dtype: type) -> Any:
     return array
 
 
-def check_tables(files: Mapping[str, Path], specs: Mapping[str, TableSpec]) -> None:
+def check_tables(paths: Mapping[str, Path], specs: Mapping[str, TableSpec]) -> None:
     for name, spec in specs.items():
-        _mapped(files[name], (spec.rows, spec.width), np.float32)
+        _mapped(paths[name], (spec.rows, spec.width), np.float32)
 
 
 def _read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
@@ -186,8 +184,8 @@ def _read_triples(path: Path, size: int, entities: int, relations: int) -> Tripl
 
 
 def _read_names(path: Path, count: int) -> Names:
-    with _reading(path):
-        names = pa.array(json.loads(path.read_bytes()), pa.large_string())
+    with reading(path):
+        names = files.read_names(path)
         if len(names) != count:
             raise ValueError(f"it has {len(names):,} names, and the model {count:,}")
     return names

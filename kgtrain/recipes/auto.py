@@ -129,8 +129,8 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
         "chunk_size": chunk,
         "neg_deg_sample": not is_whole,
         "epochs": epochs,
-        # Where memory is short, a third copy of the tables is better spent on wider rows.
-        "optimizer": "Adagrad" if 4 * row_bytes < facts.memory else "RowAdagrad",
+        # Where memory is short, a second copy of the tables is better spent on wider rows.
+        "optimizer": "Adagrad" if 3 * row_bytes < facts.memory else "RowAdagrad",
         "lr": 0.3,
         "init_size": 0.0 if "gamma" in given else 0.002,
     }

@@ -60,7 +60,7 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
 
 
 def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
-    """Of the model, and of all that training holds: the optimiser's state and the best copy too."""
+    """Of the model, and of all that training holds: the optimiser's state too."""
     model = settings.model
     matrix = model.entity_dim * model.relation_dim
     widths = {"RESCAL": matrix, "TransR": matrix + model.relation_dim}
@@ -68,5 +68,4 @@ def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int,
     floats = entities * model.entity_dim
     floats += relations * widths.get(model.model_name, model.relation_dim)
     state = entities + relations if settings.train.row_wise else floats
-    copies = 1 + (settings.validation.valid and settings.validation.keep_best)
-    return 4 * floats, 4 * (copies * floats + state)
+    return 4 * floats, 4 * (floats + state)

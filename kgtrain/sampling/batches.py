@@ -7,6 +7,7 @@ import numpy as np
 from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Side
 from kgtrain.sampling.edges import EdgeSampler
 from kgtrain.sampling.negatives import Negatives
+from kgtrain.sampling.order import EdgeOrder
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import Settings
 
@@ -28,31 +29,6 @@ class Batch:
     shifts: Floats  # (C, n), or (C, m + n) with the chunk's answers first: see Negatives.shifts
 
 
-class _EdgeOrder:
-    """An endless run of shuffled passes. A batch may span passes, so no graph is too small."""
-
-    def __init__(self, edges: int, seed: int, *key: int) -> None:
-        self._edges, self._seed, self._key = edges, seed, key
-        self._passes_at_once = -(-_EDGES_PER_DRAW // edges)
-        self._number, self._order = -1, np.empty(0, np.uint32)
-
-    def positions(self, start: int, count: int) -> Ids:
-        pieces, stop = [], start + count
-        while start < stop:
-            number, offset = divmod(start, self._edges * self._passes_at_once)
-            pieces.append(self._shuffled(number)[offset : offset + stop - start])
-            start += len(pieces[-1])
-        return np.concatenate(pieces, dtype=np.int64)
-
-    def _shuffled(self, number: int) -> np.ndarray:
-        if number != self._number:
-            one_pass = np.arange(self._edges, dtype=np.min_scalar_type(-self._edges))
-            order = np.tile(one_pass, (self._passes_at_once, 1))
-            random = generator(self._seed, Stream.EDGE_ORDER, *self._key, number)
-            self._number, self._order = number, random.permuted(order, axis=1, out=order).ravel()
-        return self._order
-
-
 class Sampler:
     """Even steps corrupt tails and odd steps heads, each side on its own order of the edges."""
 
@@ -68,7 +44,7 @@ class Sampler:
         self._by_relation = settings.model.model_name == "TransR" and not batch.neg_deg_sample
         ids = max(self._size, self._size // self._chunk * settings.negatives(entities))
         self._batches_per_draw = max(1, _EDGES_PER_DRAW // ids)
-        self._orders = [_EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
+        self._orders = [EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
         self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
 
     def batch(self, step: int) -> Batch:

@@ -19,7 +19,8 @@ class DGLEdgeSampler(dgl.dataloading.Sampler):
 
     def __init__(self, triples: Triples, weights: Floats | None, entities: int) -> None:
         super().__init__()
-        heads, relations, tails = (torch.from_numpy(column.copy()) for column in triples.T)
+        # Triples that lie by column are not copied, here or in DGL.
+        heads, relations, tails = (torch.from_numpy(np.ascontiguousarray(c)) for c in triples.T)
         # COO alone: the other formats hold an entry for every entity.
         self.graph = dgl.graph((heads, tails), num_nodes=entities).formats("coo")
         self.graph.edata["relation"] = relations

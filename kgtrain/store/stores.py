@@ -41,14 +41,14 @@ class LocalStore:
 
     def apply(self, gradients: Gradients, lr: float) -> None:
         for name, table in self._tables.items():
-            values, state = table.values.array, table.state.array
+            values, state, frozen = table.values.array, table.state.array, table.frozen.array
             blocks = [block for block in gradients.values() if block.spec.table == name]
             if state.ndim == 1:
                 for b in blocks:
-                    row_adagrad(values, state, b.ids, b.sums, b.squares, b.spec.once, lr)
+                    row_adagrad(values, state, frozen, b.ids, b.sums, b.squares, b.spec.once, lr)
             else:
                 whole = _summed(blocks, values)
-                adagrad(values, state, whole.ids, whole.sums, lr)
+                adagrad(values, state, frozen, whole.ids, whole.sums, lr)
 
     def flush(self) -> None:
         pass

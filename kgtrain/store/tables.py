@@ -14,12 +14,22 @@ from kgtrain.seeds import Stream, generator
 class Table:
     values: SharedArray  # (rows, width) float32
     state: SharedArray  # float32: the sum so far of g² (rows, width), or of mean(g²) (rows,)
+    frozen: SharedArray  # bool: the rows that no update may change (rows,), or (0,) for none
+
+    @classmethod
+    def zeros(cls, spec: TableSpec, row_wise: bool) -> Self:
+        shape = spec.rows, spec.width
+        return cls(
+            SharedArray.zeros(shape, np.float32),
+            SharedArray.zeros(shape[:1] if row_wise else shape, np.float32),
+            SharedArray.zeros((0,), np.bool_),
+        )
 
     @classmethod
     def random(cls, spec: TableSpec, seed: int, number: int, row_wise: bool = True) -> Self:
-        values = SharedArray.zeros((spec.rows, spec.width), np.float32)
-        generator(seed, Stream.TABLE, number).random(dtype=np.float32, out=values.array)
-        values.array -= 0.5
-        values.array *= 2 * spec.init_range
-        shape = (spec.rows,) if row_wise else (spec.rows, spec.width)
-        return cls(values, SharedArray.zeros(shape, np.float32))
+        table = cls.zeros(spec, row_wise)
+        values = table.values.array
+        generator(seed, Stream.TABLE, number).random(dtype=np.float32, out=values)
+        values -= 0.5
+        values *= 2 * spec.init_range
+        return table

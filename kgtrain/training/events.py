@@ -3,10 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
 class Event:
+    # Whether the workers wait, and leave the tables alone, until the parent has dealt with it.
+    is_awaited: ClassVar[bool] = False
+
     def to_json(self) -> str:
         return json.dumps({"event": type(self).__name__.lower(), **vars(self)})
 
@@ -28,6 +32,7 @@ class Started(Event):
     steps: int
     triples_per_step: int
     precision: str
+    first: int  # the steps that were taken before a checkpoint
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,30 @@ class Finished(Event):
     """One worker has taken its last step."""
 
     worker: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Improved(Event):
+    """The tables are the best so far, after so many steps of all workers together."""
+
+    is_awaited = True
+    steps: int
+
+
+@dataclass(frozen=True)
+class Paused(Event):
+    """The tables stand still for a checkpoint, at this `Position`."""
+
+    is_awaited = True
+    position: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpointed(Event):
+    """The checkpoint after so many steps of all workers together is on the disk."""
+
+    steps: int
     seconds: float
 
 
@@ -108,9 +137,10 @@ class Stalled(Event):
 
 @dataclass(frozen=True)
 class Kept(Event):
-    """The tables are back at their best validation."""
+    """The tables go back to their best validation, after so many steps of all workers together."""
 
-    step: int
+    is_awaited = True
+    steps: int
     metrics: dict[str, float]
 
 

@@ -1,17 +1,15 @@
 """What a worker does: train and test, or only rank."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Self
 
 import numpy as np
 
 from kgtrain.arrays import Floats
-from kgtrain.data.graph import Graph
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
@@ -25,53 +23,58 @@ from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.store.stores import AsyncStore, LocalStore
 from kgtrain.store.tables import Table
 from kgtrain.timers import Timers
-from kgtrain.training.events import Finished, Report, Started, Trained
+from kgtrain.training.events import Finished, Paused, Report, Started, Trained
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.pace import Clock, Pace
+from kgtrain.training.pauses import Pauses
+from kgtrain.training.position import Position
+from kgtrain.training.shared_graph import SharedGraph
+from kgtrain.training.stopping import Stop
 from kgtrain.training.validation import Validation, evaluate
 
 _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 _TRIPLES_TIMED = 500
 
 
-@dataclass(frozen=True)
-class SharedGraph:
-    """A graph without its names, which workers map."""
-
-    entities: int
-    relations: int
-    splits: Mapping[str, SharedArray]
-    weights: SharedArray | None
-
-    @classmethod
-    def of(cls, graph: Graph) -> Self:
-        splits = {split: SharedArray.copy_of(triples) for split, triples in graph.splits.items()}
-        weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
-        return cls(len(graph.entities), len(graph.relations), splits, weights)
-
-
 def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
     return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)
 
 
+def random_tables(settings: Settings, entities: int, relations: int) -> dict[str, Table]:
+    specs, seed = table_specs(settings, entities, relations), settings.compute.seed
+    return {
+        name: Table.random(spec, seed, number, settings.train.row_wise)
+        for number, (name, spec) in enumerate(specs.items())
+    }
+
+
 class TrainJob:
-    """`owners` has the worker of each training triple. `deadline` is on the monotonic clock."""
+    """`deadline` is on the monotonic clock."""
 
     def __init__(
-        self, settings: Settings, graph: SharedGraph, owners: SharedArray, deadline: float
+        self,
+        settings: Settings,
+        graph: SharedGraph,
+        tables: Mapping[str, Table],
+        start: Position,
+        deadline: float,
+        stop: Stop,
     ) -> None:
-        self._settings, self._graph, self._owners = settings, graph, owners
-        self._deadline = deadline
+        self._settings, self._graph, self._tables = settings, graph, tables
+        self._start, self._deadline, self._stop = start, deadline, stop
         self._specs = table_specs(settings, graph.entities, graph.relations)
-        seed, row_wise = settings.compute.seed, settings.train.row_wise
-        self._tables = {
-            name: Table.random(spec, seed, number, row_wise)
-            for number, (name, spec) in enumerate(self._specs.items())
-        }
 
     @property
     def values(self) -> dict[str, Floats]:
         return {name: table.values.array for name, table in self._tables.items()}
+
+    @property
+    def states(self) -> dict[str, Floats]:
+        return {name: table.state.array for name, table in self._tables.items()}
+
+    @property
+    def keeps_best(self) -> bool:
+        return self._settings.validation.keep_best
 
     def run(self, group: Group, report: Report) -> None:
         settings = self._settings
@@ -93,46 +96,65 @@ class TrainJob:
         sampler, head = self._sampler(group), make_head(settings, self._specs, timers)
         blocks = gradient_blocks(self._specs, settings)
         store = (AsyncStore if train.async_update else LocalStore)(self._tables, blocks)
-        pace = Pace(group, train)
+        pace = Pace(group, train, self._start)
         validation = self._validation(pace, group, report)
         if validation and math.isfinite(self._deadline):
             validation.time()
 
+        def pause() -> None:
+            group.barrier()
+            if group.rank == 0:
+                report(Paused(asdict((validation or pace).position)))
+            group.barrier()
+
         group.barrier()
         if group.rank == 0:
             precision = "bfloat16" if uses_bfloat16(settings) else "float32"
-            report(Started(group.size, train.steps, settings.batch.triples, precision))
-        start, tasks = perf_counter(), self._tasks(pace, group, validation, test_seconds)
-        meter = Meter(group.rank, pace, train.log_interval, timers, report)
+            first, end = self._start.steps, self._start.end
+            report(Started(group.size, end, settings.batch.triples, precision, first))
+        start = perf_counter()
+        if validation and validation.is_due(pace.step):  # a stop cut it short
+            validation.run(pace.step)
+        tasks = self._tasks(pace, group, validation, pause, test_seconds)
+        meter = Meter(group, pace, train.log_interval, timers, report)
         with _denormals_flushed():
             run_loop(sampler, store, head, pace, tasks, meter, timers)
         report(Finished(group.rank, perf_counter() - start))
+        if settings.saving.checkpoints:
+            pause()
         group.barrier()
         if validation:
             validation.finish()
         if group.rank == 0:
-            report(Trained(perf_counter() - start, min(train.steps, pace.rounds * group.size)))
+            report(Trained(perf_counter() - start, pace.position.steps))
         group.barrier()
         return pace.rounds
 
     def _sampler(self, group: Group) -> Sampler:
-        graph, mine = self._graph, self._owners.array == group.rank
-        weights = None if graph.weights is None else graph.weights.array[mine]
-        edges = edge_sampler(graph.splits["train"].array[mine], weights, graph.entities)
-        return Sampler(edges, graph.entities, self._settings, group.rank)
+        edges = edge_sampler(*self._graph.partition(group.rank), self._graph.entities)
+        return Sampler(edges, self._graph.entities, self._settings, group.rank)
 
     def _tasks(
-        self, pace: Pace, group: Group, validation: Validation | None, test_seconds: float
+        self,
+        pace: Pace,
+        group: Group,
+        validation: Validation | None,
+        pause: Callable[[], None],
+        test_seconds: float,
     ) -> list[Task]:
+        size = sum(array.nbytes for array in [*self.values.values(), *self.states.values()])
+        pauses = Pauses(self._settings.saving, pace, group, self._stop, pause, size)
+
         def reserve() -> float:
-            return test_seconds + (validation.seconds if validation else 0.0)
+            return test_seconds + pauses.seconds + (validation.seconds if validation else 0.0)
 
         tasks: list[Task] = []
         if (interval := self._settings.train.force_sync_interval) > 0:
             tasks.append(Every(interval, lambda _: group.barrier()))
         if math.isfinite(self._deadline):  # before validation, which must know a last step
             tasks.append(Clock(pace, group, self._deadline, reserve))
-        return [*tasks, validation] if validation else tasks
+        # A checkpoint comes last, so that it holds what the others did at its step.
+        return [*tasks, validation, pauses] if validation else [*tasks, pauses]
 
     def _validation(self, pace: Pace, group: Group, report: Report) -> Validation | None:
         settings, ranking = self._settings.validation, self._settings.eval
@@ -143,17 +165,21 @@ class TrainJob:
                 ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
             )
         evaluator = self._evaluator("valid", ranking, group, settings.valid_size)
-        return Validation(settings, evaluator, self.values, pace, group, report)
+        return Validation(settings, evaluator, self._start, pace, group, report)
 
     def _evaluator(
         self, split: str, ranking: EvalSettings, group: Group, most: int = 0
     ) -> Evaluator:
-        splits = {name: triples.array for name, triples in self._graph.splits.items()}
+        splits = self._graph.splits
         # What is chosen on validation scores must owe nothing to the test split, not even a filter.
         is_blind = split == "valid" and self._settings.validation.decides
         known = [triples for name, triples in splits.items() if not (is_blind and name == "test")]
         spec, compute = ScoreSpec.of(self._settings.model), self._settings.compute
-        return Evaluator(spec, self.values, splits[split], known, ranking, compute, group, most)
+        # A stop need not wait for a validation. The parent cuts a test short.
+        is_cancelled = self._stop.is_asked if split == "valid" else bool
+        return Evaluator(
+            spec, self.values, splits[split], known, ranking, compute, group, most, is_cancelled
+        )
 
 
 @dataclass(frozen=True)

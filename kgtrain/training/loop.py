@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Protocol
 
+from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
 from kgtrain.heads.link import Head
 from kgtrain.sampling.batches import Sampler
@@ -39,9 +40,10 @@ class Meter:
     """Reports one worker's losses and times."""
 
     def __init__(
-        self, rank: int, pace: Pace, interval: int, timers: Timers, report: Report
+        self, group: Group, pace: Pace, interval: int, timers: Timers, report: Report
     ) -> None:
-        self._rank, self._pace, self._interval = rank, pace, interval
+        self._rank, self._pulse = group.rank, group.pulse
+        self._pace, self._interval, self._count = pace, interval, 0
         self._timers, self._report = timers, report
         self._losses: Counter[str] = Counter()
         self._since = self._shown = perf_counter()
@@ -53,17 +55,19 @@ class Meter:
                 f"training diverged: the loss is not finite at step {step} of worker {self._rank}; "
                 "lower --lr or --gamma"
             )
+        self._pulse.beat()
         self._losses.update(losses)
+        self._count += 1
         now, steps = perf_counter(), self._pace.steps
         if now - self._shown > _PROGRESS_SECONDS or step == steps:
             self._shown = now
             self._report(Progress(self._rank, step, steps, losses["loss"]))
         if step % self._interval == 0:
-            means = {name: total / self._interval for name, total in self._losses.items()}
+            means = {name: total / self._count for name, total in self._losses.items()}
             seconds, phases = now - self._since, self._timers.take()
-            self._report(Interval(self._rank, step, steps, self._interval, seconds, means, phases))
+            self._report(Interval(self._rank, step, steps, self._count, seconds, means, phases))
             self._losses.clear()
-            self._since = perf_counter()
+            self._since, self._count = perf_counter(), 0
 
 
 def run_loop(
@@ -76,10 +80,9 @@ def run_loop(
     timers: Timers,
 ) -> None:
     """A worker with no step in the last round still joins its tasks, which may be collective."""
-    step = 0
-    while step < pace.rounds:
-        lr = pace.take_lr(step)
-        if step < pace.steps:
+    while pace.is_on:
+        step, has_step, lr = pace.step, pace.has_step, pace.advance()
+        if has_step:
             timers.enter("sample")
             batch = sampler.batch(step)
             timers.enter("forward")
@@ -88,10 +91,9 @@ def run_loop(
             timers.enter("update")
             store.apply(gradients, lr)
             timers.enter(None)
-            meter.record(step + 1, losses)
-        step += 1
+            meter.record(pace.step, losses)
         for task in tasks:
-            if task.is_due(step):
+            if task.is_due(pace.step):
                 store.flush()
-                task.run(step)
+                task.run(pace.step)
     store.flush()

@@ -1,62 +1,119 @@
-"""The run folder: its settings, its growing metrics, and the place of its model."""
+"""The run folder: its lock, its settings, its growing metrics, and the place of its model."""
 
+import fcntl
 import os
 import shutil
-from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
-from kgtrain.arrays import Floats
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
-from kgtrain.model.folder import MODEL_FOLDER, find_model, save_model
+from kgtrain.model import files
+from kgtrain.model.folder import MODEL_FOLDER, clear_aside, find_model, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
+from kgtrain.training.checkpoints import Checkpoints, RunState
 from kgtrain.training.events import Event
 
-_SETTINGS, _METRICS = "settings.toml", "metrics.jsonl"
-
-
-def check_free(path: Path, overwrite: bool) -> None:
-    """Refuse a place where a new run would destroy something unasked."""
-    if path.exists() and not path.is_dir():
-        raise KgtrainError(f"{path} is a file: choose another --output")
-    if os.path.lexists(path / MODEL_FOLDER) and find_model(path) != path / MODEL_FOLDER:
-        raise KgtrainError(f"{path / MODEL_FOLDER} is not a kgtrain model: choose another --output")
-    if (path / "config.json").exists() and any(path.glob("*_entity.npy")):
-        raise KgtrainError(f"{path} holds DGL-KE's files of a model: choose another --output")
-    found = [name for name in (MODEL_FOLDER, _SETTINGS, _METRICS) if (path / name).exists()]
-    if found and not overwrite:
-        run = "a run" if MODEL_FOLDER in found else "an unfinished run"
-        raise KgtrainError(f"{path} holds {run}: choose another --output, or add --overwrite")
+_SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.toml", "metrics.jsonl", "checkpoints", ".lock"
+_NEW = ".new"
 
 
 class RunFolder:
+    """Nothing is written before `begin`. `close` it to let another run in."""
+
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path, self._overwrite = path, overwrite
-        # An earlier model keeps its own settings and metrics for as long as it is there.
-        suffix = ".new" if (path / MODEL_FOLDER).exists() else ""
-        self._files = {name: path / (name + suffix) for name in (_SETTINGS, _METRICS)}
+        self.checkpoints = Checkpoints(path / _CHECKPOINTS)
+        self._files = {name: path / name for name in (_SETTINGS, _METRICS)}
+        self._exits = ExitStack()
+        self._is_locked = self._is_resumed = False
 
-    def begin(self, settings: Settings, model_bytes: int) -> None:
-        """Claim the folder."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(self.path).free
-        if model_bytes > free:
+    def close(self) -> None:
+        self._exits.close()
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.checkpoints.index.exists()
+
+    def _lock(self) -> None:
+        """The system drops the lock when this process ends, however it does."""
+        if not self._is_locked:
+            with files.writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                file = self._exits.enter_context(open(self.path / _LOCK, "a"))  # noqa: SIM115
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise KgtrainError(f"another run is writing to {self.path}") from None
+            self._is_locked = True
+
+    def check_free(self) -> None:
+        """Refuse a place where a new run could not write, or would destroy something unasked."""
+        path = self.path
+        if not (nearest := next(filter(Path.exists, [path, *path.absolute().parents]))).is_dir():
+            raise KgtrainError(f"{nearest} is a file: choose another --output")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise KgtrainError(f"{nearest} is read-only: choose another --output")
+        if (path / _LOCK).exists():
+            self._lock()
+        if os.path.lexists(model := path / MODEL_FOLDER) and find_model(path) != model:
+            raise KgtrainError(f"{model} is not a kgtrain model: choose another --output")
+        if (path / "config.json").exists() and any(path.glob("*_entity.npy")):
+            raise KgtrainError(f"{path} holds DGL-KE's files of a model: choose another --output")
+        parts = model, path / _SETTINGS, path / _METRICS, self.checkpoints.index
+        if any(map(Path.exists, parts)) and not self._overwrite:
+            run = "a run" if model.exists() else "an unfinished run"
+            resume = f"go on with --resume {path}, " * self.has_checkpoint
             raise KgtrainError(
-                f"the model needs {model_bytes:,} bytes of disk, and {self.path} has {free:,} free"
+                f"{path} holds {run}: {resume}choose another --output, or add --overwrite"
             )
-        mode = "w" if self._overwrite else "x"  # "x" settles a race for a folder that was free
-        with open(self._files[_SETTINGS], mode, encoding="utf-8") as file:
-            file.write(to_toml(settings))
-        self._files[_METRICS].write_text("")
+
+    def resume(self) -> RunState:
+        self._lock()
+        self._is_resumed = True
+        return self.checkpoints.load()
+
+    def begin(self, state: RunState, graph: Graph, size: int) -> None:
+        """Claim the folder for a run that will take `size` bytes of it at most."""
+        self._lock()
+        if not self._is_resumed:
+            self.check_free()  # another run may have come and gone meanwhile
+        clear_aside(self.path)
+        settings = state.plan.settings
+        if size > (free := shutil.disk_usage(self.path).free + self.checkpoints.size):
+            can_do_without = settings.saving.checkpoints and not self._is_resumed
+            raise KgtrainError(
+                f"the run needs {size:,} bytes of disk, and {self.path} has {free:,} free"
+                + "; it needs less with --no_checkpoints" * can_do_without
+            )
+        if not self._is_resumed:
+            self.checkpoints.clear()
+        self._exits.callback(self.checkpoints.tidy)
+        if settings.saving.checkpoints and not self._is_resumed:
+            self.checkpoints.put_graph(graph)
+            self.checkpoints.commit(state)
+
+        # An earlier model keeps its own settings and metrics for as long as it is there.
+        replaces = state.position is None and (self.path / MODEL_FOLDER).exists()
+        for name in self._files:
+            if replaces or (self.path / (name + _NEW)).exists():
+                self._files[name] = self.path / (name + _NEW)
+        self.revise(settings)
+        with files.writing(path := self._files[_METRICS]), open(path, "a+b") as file:
+            file.seek(0)  # a killed run may have left half a line
+            whole = sum(len(line) for line in file if line.endswith(b"\n"))
+            file.truncate(whole if self._is_resumed else 0)
 
     def revise(self, settings: Settings) -> None:
-        self._files[_SETTINGS].write_text(to_toml(settings), encoding="utf-8")
+        with files.writing(path := self._files[_SETTINGS]):
+            path.write_text(to_toml(settings), encoding="utf-8")
 
     def record(self, event: Event) -> None:
-        with open(self._files[_METRICS], "a", encoding="utf-8") as file:
-            file.write(event.to_json() + "\n")
+        with files.writing(path := self._files[_METRICS]), open(path, "ab") as file:
+            file.write(event.to_json().encode() + b"\n")
 
-    def save(self, settings: Settings, graph: Graph, tables: Mapping[str, Floats]) -> None:
-        save_model(self.path / MODEL_FOLDER, settings, graph, tables)
+    def save(self, settings: Settings, graph: Graph, snapshot: str) -> None:
+        """Make a model of the tables in this kind of snapshot."""
+        save_model(self.path / MODEL_FOLDER, settings, graph, self.checkpoints.path(snapshot))
         self._files = {name: file.replace(self.path / name) for name, file in self._files.items()}

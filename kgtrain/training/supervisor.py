@@ -18,12 +18,19 @@ from pathlib import Path
 from typing import Protocol
 from unittest.mock import patch
 
+import numpy as np
+
+from kgtrain.arrays import Ids
 from kgtrain.distributed.group import Group, LocalGroup
+from kgtrain.distributed.pulse import Pulse
+from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
 from kgtrain.training.events import Event, Failed, Report, from_json
+from kgtrain.training.stopping import SIGNALS
 
 # A lost worker breaks its neighbours' collectives. This long is left for the cause to arrive.
 _GRACE_SECONDS = 1.0
+_BEAT_SECONDS = 0.2
 
 
 class Job(Protocol):
@@ -32,7 +39,7 @@ class Job(Protocol):
     def run(self, group: Group, report: Report) -> None: ...
 
 
-def run_job(job: Job, workers: int, report: Report) -> None:
+def run_job(job: Job, workers: int, hang_timeout: float, report: Report) -> None:
     """Return when every worker has done the job. A lone worker is this process."""
     if workers == 1:
         job.run(Group(), report)
@@ -41,16 +48,17 @@ def run_job(job: Job, workers: int, report: Report) -> None:
 
     context = torch.multiprocessing.get_context("spawn")
     running: dict[Connection, BaseProcess] = {}
+    beats = SharedArray.zeros((workers,), np.int64)
     with tempfile.TemporaryDirectory(prefix="kgtrain-", ignore_cleanup_errors=True) as folder:
         try:
             for rank in range(workers):
-                receiver, sender = context.Pipe(duplex=False)
-                arguments = job, rank, workers, Path(folder), sender
+                receiver, sender = context.Pipe()
+                arguments = job, rank, beats, Path(folder), sender
                 process = context.Process(target=_work, args=arguments, name=f"worker {rank}")
                 with sender, _quiet_start():
                     process.start()
                     running[receiver] = process
-            _relay(dict(running), report)
+            _relay(dict(running), _Watchdog([*running.values()], beats.array, hang_timeout), report)
         finally:
             for child in running.values():
                 child.kill()
@@ -61,10 +69,10 @@ def run_job(job: Job, workers: int, report: Report) -> None:
 
 @contextmanager
 def _quiet_start() -> Iterator[None]:
-    """A child started in here neither runs the caller's script again nor hears Ctrl-C."""
+    """A child started in here neither runs the caller's script again nor hears a signal to stop."""
     # Starting the tracker unblocks signals, so it must come first.
     multiprocessing.resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         # NumPy's BLAS is not used, but would start a thread for each core in each worker.
@@ -75,11 +83,31 @@ def _quiet_start() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _relay(running: dict[Connection, BaseProcess], report: Report) -> None:
+class _Watchdog:
+    def __init__(self, workers: list[BaseProcess], beats: Ids, timeout: float) -> None:
+        self._workers, self._beats, self._timeout = workers, beats, timeout
+        self._seen, self._silences = beats.copy(), np.zeros(len(beats))
+        self._looked = time.monotonic()
+
+    def check(self) -> None:
+        before, self._looked, beats = self._looked, time.monotonic(), self._beats.copy()
+        # A longer gap means that this process was busy, or asleep with all the others.
+        self._silences += min(self._looked - before, _GRACE_SECONDS)
+        self._silences[beats != self._seen], self._seen = 0, beats
+        for rank in np.flatnonzero(self._silences > self._timeout):
+            if (worker := self._workers[rank]).is_alive():
+                raise KgtrainError(
+                    f"{worker.name} (process {worker.pid}) hangs: it has made no progress for "
+                    f"{self._timeout:g} s (--hang_timeout)"
+                )
+
+
+def _relay(running: dict[Connection, BaseProcess], watchdog: _Watchdog, report: Report) -> None:
     crash: RuntimeError | None = None
     deadline = 0.0
     while running and not (crash and time.monotonic() > deadline):
         ready = wait(list(running), _GRACE_SECONDS)
+        watchdog.check()
         for receiver in [each for each in running if each in ready]:
             process = running[receiver]
             try:
@@ -90,6 +118,9 @@ def _relay(running: dict[Connection, BaseProcess], report: Report) -> None:
                 continue
             if not isinstance(event, Failed):
                 report(event)
+                if event.is_awaited:
+                    with suppress(ConnectionError):  # a worker's death shows at the next read
+                        receiver.send_bytes(b"")
             elif event.expected:
                 raise KgtrainError(event.message)
             elif not crash:
@@ -111,15 +142,21 @@ def _check_exit(process: BaseProcess) -> None:
         raise KgtrainError(f"{process.name} ended with status {status}")
 
 
-def _work(job: Job, rank: int, size: int, folder: Path, sender: Connection) -> None:
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connection) -> None:
+    pulse = Pulse(beats.array[rank : rank + 1])
+    threading.Thread(target=_live_with_parent, args=(pulse, folder), daemon=True).start()
 
     def report(event: Event) -> None:
-        with suppress(BrokenPipeError):  # the parent is gone, which the thread above handles
+        # If the parent is gone, the thread above ends this process.
+        with suppress(ConnectionError, EOFError), pulse.waiting():
             sender.send_bytes(event.to_json().encode())
+            if event.is_awaited:
+                sender.recv_bytes()
 
     try:
-        group = LocalGroup(rank, size, folder / "rendezvous")
+        group = LocalGroup(rank, len(beats.array), folder / "rendezvous", pulse)
+        group.barrier()
+        shutil.rmtree(folder, ignore_errors=True)  # now, since a killed run could not
         job.run(group, report)
         group.barrier()  # none leaves while another still waits for its part of a collective
         group.close()
@@ -130,8 +167,10 @@ def _work(job: Job, rank: int, size: int, folder: Path, sender: Connection) -> N
     os._exit(0)  # nothing is left to flush, and unloading PyTorch takes a second
 
 
-def _end_with_parent(folder: Path) -> None:
+def _live_with_parent(pulse: Pulse, folder: Path) -> None:
     if parent := multiprocessing.parent_process():
-        parent.join()
+        while parent.is_alive():
+            pulse.beat_if_waiting()
+            parent.join(_BEAT_SECONDS)
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)

@@ -1,16 +1,15 @@
 """Validation while training: the scores, the best model so far, and early stopping."""
 
-from collections.abc import Mapping
 from time import perf_counter
 
 import numpy as np
 
-from kgtrain.arrays import Floats
 from kgtrain.distributed.group import Group
-from kgtrain.evaluation.evaluator import Evaluator, Metrics
+from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.settings import ValidationSettings
-from kgtrain.training.events import Evaluated, Kept, Report, Stalled
+from kgtrain.training.events import Evaluated, Event, Improved, Kept, Report, Stalled
 from kgtrain.training.pace import Pace
+from kgtrain.training.position import Position
 
 
 def evaluate(
@@ -31,18 +30,22 @@ class Validation:
         self,
         settings: ValidationSettings,
         evaluator: Evaluator,
-        tables: Mapping[str, Floats],
+        start: Position,
         pace: Pace,
         group: Group,
         report: Report,
     ) -> None:
-        self._settings, self._evaluator, self._tables = settings, evaluator, tables
+        self._settings, self._evaluator = settings, evaluator
         self._pace, self._group, self._report = pace, group, report
-        self._best_step, self._stalls = 0, 0
-        self._best: Metrics = {}
-        keeps = settings.keep_best and group.rank == 0
-        self._copies = {name: np.empty_like(table) for name, table in tables.items() if keeps}
+        self._validated, self._stalls = start.validated, start.stalls
+        self._best_step, self._best = start.best_step, start.best
         self.seconds = 0.0  # that the last one took
+
+    @property
+    def position(self) -> Position:
+        scores = self._validated, self._stalls, self._best_step, self._best
+        now = self._pace.position
+        return Position(now.steps, now.end, now.lr, *scores)
 
     def time(self) -> None:
         """Learn what a validation takes, before there is anything to validate."""
@@ -50,18 +53,25 @@ class Validation:
 
     def is_due(self, step: int) -> bool:
         is_last = self._settings.keep_best and step == self._pace.rounds
-        return is_last or step % self._settings.eval_interval == 0
+        is_on_time = is_last or step % self._settings.eval_interval == 0
+        return is_on_time and self._pace.position.steps > self._validated
 
     def run(self, step: int) -> None:
         self._group.barrier()  # the tables must stand still
-        result = evaluate(self._evaluator, "valid", step, self._group, self._report)
-        self.seconds = result.seconds
+        result = evaluate(self._evaluator, "valid", step, self._group, lambda _: None)
+        cancelled = np.array([self._evaluator.is_cancelled()], np.int64)
+        self._group.sum(cancelled)
+        if cancelled[0]:  # a resumed run finds this validation still due
+            self._pace.stop()
+            return
+        self._say(result)
+        self.seconds, self._validated = result.seconds, self._pace.position.steps
         self._stalls += 1
         if result.metrics["MRR"] > self._best.get("MRR", 0):
-            self._best, self._best_step, self._stalls = result.metrics, step, 0
-            for name, copy in self._copies.items():
-                copy[...] = self._tables[name]
-            self._group.barrier()
+            self._best, self._best_step, self._stalls = result.metrics, self._validated, 0
+            if self._settings.keep_best:
+                self._say(Improved(self._best_step))
+                self._group.barrier()
         elif self._stalls == self._settings.patience:
             self._stop(step)
 
@@ -70,12 +80,13 @@ class Validation:
         end = step if self._pace.is_cooled else step + self._settings.eval_interval
         if end < self._pace.rounds:
             self._pace.end_by(end)
-            if self._group.rank == 0:
-                self._report(Stalled(step, end))
+            self._say(Stalled(step, end))
 
     def finish(self) -> None:
-        """Put the best model back in the tables, once every worker has stopped writing them."""
-        if self._copies and self._best:
-            for name, copy in self._copies.items():
-                self._tables[name][...] = copy
-            self._report(Kept(self._best_step, self._best))
+        """Have the best model put back in the tables, once no worker writes them any more."""
+        if self._settings.keep_best and self._best:
+            self._say(Kept(self._best_step, self._best))
+
+    def _say(self, event: Event) -> None:
+        if self._group.rank == 0:
+            self._report(event)

@@ -1,0 +1,108 @@
+"""`kgtrain train --resume`: what a run's checkpoint comes to with the flags beside it."""
+
+import argparse
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kgtrain.cli import dglke_flags
+from kgtrain.cli.entry import warn
+from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.sources import is_path, load_graph
+from kgtrain.data.triples import Weights
+from kgtrain.errors import KgtrainError, log
+from kgtrain.sections import require
+from kgtrain.settings import Settings
+from kgtrain.training.checkpoints import RunState
+from kgtrain.training.run_folder import RunFolder
+
+# The others say what is trained, and a run that changed one would be another run.
+CHANGEABLE = (
+    "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
+    "log_interval", "eval_interval", "patience", "test", "hang_timeout",
+    "checkpoint_interval", "checkpoint_seconds",
+)  # fmt: skip
+
+
+def resumed(
+    folder: RunFolder, arguments: argparse.Namespace, typed: Mapping[str, Any]
+) -> tuple[Graph, RunState]:
+    state = folder.resume()
+    if arguments.init_from:
+        require(
+            bool(state.growth and state.growth.model == os.path.abspath(arguments.init_from)),
+            f"{folder.path} did not start from {arguments.init_from}: drop --init_from or --resume",
+        )
+    if arguments.recipe not in (None, state.origin["recipe"]):
+        log.warning("--recipe has no effect on a run that has its settings")
+    graph = folder.checkpoints.read_graph()
+    state = _changed(state, typed, graph)
+    warn(state.plan.settings.idle_notes(typed))
+    if arguments.data:
+        require("dglke" not in state.origin, "a run of dglke_train finds its own data: drop DATA")
+        state = replace(state, origin=state.origin | {"data": absolute(arguments.data)})
+    _check_data(state, graph, folder.path, bool(arguments.data))
+    if state.position is None:
+        log.info("No checkpoint had been due, so training starts from its first step.")
+    elif state.position.steps == state.position.end:
+        log.info(f"The run has taken its {state.position.steps:,} steps. --steps extends it.")
+    return graph, state
+
+
+def absolute(data: str) -> str:
+    """DATA, as it can be found from any folder. A built-in name stays a name."""
+    return os.path.abspath(data) if is_path(data) else data
+
+
+def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunState:
+    """A flag that repeats what the run has is no change, so its first command may be reused."""
+    old = state.plan.settings
+    require(not (typed.get("epochs") and "steps" in typed), "give --steps or --epochs, not both")
+    for name, value in typed.items():
+        require(
+            name in CHANGEABLE or value == old.flat()[name],
+            f"the run has {name} = {old.flat()[name]}, which --resume cannot change: drop that "
+            "flag, or start a new run with --init_from",
+        )
+    triples = len(graph.splits["train"])
+    new = old.changed(**typed).in_steps(triples)
+    if "eval_interval" not in typed:  # patience must stand for as many triples as before
+        spacing = old.validation.eval_interval * old.compute.num_proc / new.compute.num_proc
+        new = new.changed(eval_interval=math.ceil(spacing))
+    position = state.position
+    if position and _length(new) != _length(old):
+        require(
+            new.train.steps >= position.steps,
+            f"the run has taken {position.steps:,} steps: it cannot end at {new.train.steps:,}",
+        )
+        if "time_limit" not in typed:  # the old one was meant for the old length
+            new = new.changed(time_limit=0.0)
+        position = position.replanned(new.train)
+    return replace(state, plan=replace(state.plan, settings=new), position=position)
+
+
+def _length(settings: Settings) -> tuple[int, float]:
+    return settings.train.steps, settings.train.time_limit
+
+
+def _check_data(state: RunState, graph: Graph, run: Path, is_named: bool) -> None:
+    """The run goes on with its own copy, which must not be mistaken for newer data."""
+    origin, weighted = state.origin, state.plan.settings.loss.has_edge_importance
+    source = origin["data"]
+    if os.path.isabs(source) and not (is_named or os.path.exists(source)):
+        log.warning(f"{source} is gone, so the run goes on with its own copy, unchecked")
+        return
+    if "dglke" in origin:
+        flags = argparse.Namespace(**origin["dglke"] | {"data_path": source})
+        data, _ = dglke_flags.load_data(flags, weighted)
+    else:
+        data = load_graph(source, Weights.READ if weighted else Weights.REFUSED)
+    now, then = data.after(graph).fingerprints(), origin["fingerprints"]
+    if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
+        raise KgtrainError(
+            f"the {' and '.join(changed)} triples of {source} are not those that the run began "
+            f"with: put those back, or train on these in a new run, with --init_from {run}"
+        )

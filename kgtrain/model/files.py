@@ -1,0 +1,133 @@
+"""Files that are written and read in blocks, with a checksum, and flushed to disk on request."""
+
+import io
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kgtrain.data.graph import Names
+from kgtrain.errors import KgtrainError
+
+Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
+
+_BYTES_AT_ONCE = 1 << 22
+_NAMES_AT_ONCE = 1 << 16
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, KeyError, TypeError, KgtrainError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise KgtrainError(f"cannot use {path}: {reason}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KgtrainError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write(path: Path, blocks: Blocks) -> int:
+    """Returns the file's CRC-32."""
+    crc = 0
+    with open(path, "wb") as file:
+        for block in blocks:
+            file.write(block)
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(_BYTES_AT_ONCE):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def flush(path: Path) -> None:
+    """Return when a file, or the list of a folder's entries, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def flush_folder(folder: Path) -> None:
+    for path in [*folder.iterdir(), folder]:
+        flush(path)
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name."""
+    target.unlink(missing_ok=True)  # writing through it could change its other names too
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(source, target)
+
+
+def json_blocks(value: Any) -> Blocks:
+    return [json.dumps(value, indent=2).encode() + b"\n"]
+
+
+def _row_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    rows = max(1, _BYTES_AT_ONCE // max(1, array[:1].nbytes))
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def array_blocks(array: np.ndarray) -> Blocks:
+    """A row-major .npy file."""
+    header = io.BytesIO()
+    description = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(header, description)
+    yield header.getvalue()
+    yield from map(np.ascontiguousarray, _row_blocks(array))
+
+
+def read_into(path: Path, out: np.ndarray) -> int:
+    """Fill a contiguous array from a .npy file, which is not mapped. Returns the file's CRC-32."""
+    with open(path, "rb") as file:
+        np.lib.format.read_magic(file)
+        if np.lib.format.read_array_header_1_0(file) != (out.shape, False, out.dtype):
+            raise ValueError(f"it does not hold {out.dtype} values of shape {out.shape}")
+        header = file.tell()
+        file.seek(0)
+        crc = zlib.crc32(file.read(header))
+        for block in _row_blocks(out):
+            if file.readinto(block.data) < block.nbytes:
+                raise EOFError("it is cut short")
+            crc = zlib.crc32(block.data, crc)
+    return crc
+
+
+def name_blocks(names: Names) -> Blocks:
+    """A JSON list, with a name on each line."""
+    for start in range(0, len(names), _NAMES_AT_ONCE):
+        block = names[start : start + _NAMES_AT_ONCE].to_pylist()
+        items = json.dumps(block, ensure_ascii=False, separators=(",\n", ":"))[1:-1]
+        yield (",\n" if start else "[\n").encode() + items.encode()
+    yield b"\n]\n"
+
+
+def read_names(path: Path) -> Names:
+    """No JSON string spans lines, so any run of a list's lines holds whole ones."""
+    blocks = [pa.array([], pa.large_string())]
+    with open(path, "rb") as file:
+        while lines := file.readlines(_BYTES_AT_ONCE):
+            items = b"".join(lines).strip(b"[], \t\r\n")
+            blocks.append(pa.array(json.loads(b"[" + items + b"]"), pa.large_string()))
+    return pa.concat_arrays(blocks)

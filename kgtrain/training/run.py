@@ -1,0 +1,169 @@
+"""The parent's part in one training: its tables, and what becomes of the workers' reports."""
+
+import math
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kgtrain.arrays import Floats
+from kgtrain.data.graph import Graph
+from kgtrain.errors import KgtrainError, log
+from kgtrain.recipes.resolve import Plan
+from kgtrain.recipes.search import SEARCH_SHARE, WEIGHTS
+from kgtrain.settings import Settings
+from kgtrain.store.tables import Table
+from kgtrain.training import events
+from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
+from kgtrain.training.events import Event, Report
+from kgtrain.training.jobs import TrainJob, random_tables, table_specs
+from kgtrain.training.position import Position
+from kgtrain.training.run_folder import RunFolder
+from kgtrain.training.shared_graph import SharedGraph
+from kgtrain.training.stopping import Stop
+from kgtrain.training.supervisor import run_job
+from kgtrain.training.trials import TrialJob
+
+_LARGEST = 1e11  # a score sums products of three values, which beyond this may overflow
+_UNRECORDED = events.Progress, events.Improved, events.Paused, events.Saved
+
+
+class Run:
+    """What the jobs of one run have in common, and what each leaves for the next.
+
+    Only this process writes to the folder. `began` is when it started, on the monotonic clock.
+    """
+
+    def __init__(
+        self, state: RunState, workers: int, folder: RunFolder | None, report: Report, began: float
+    ) -> None:
+        self.state, self.stop = state, Stop()
+        self._workers, self._folder, self._report = workers, folder, report
+        self._began = began - state.seconds
+        self.steps = 0  # that went into the last model
+
+    def deadline(self, share: float) -> float:
+        """For a job that may have this share of the time that is left."""
+        end = self._began + (self.state.plan.settings.train.time_limit or math.inf)
+        return (1 - share) * time.monotonic() + share * end
+
+    def search(self, graph: Graph) -> None:
+        """Run any trials, and take the settings that they choose."""
+        settings, search = self.state.plan.settings, self.state.plan.search
+
+        def relay(event: Event) -> None:
+            self._note(event)
+            if isinstance(event, events.Chosen):
+                chosen = settings.changed(**event.values)
+                self._commit(replace(self.state, plan=Plan(chosen)))
+                if self._folder:
+                    self._folder.revise(chosen)
+
+        if search:
+            job = TrialJob(search, SharedGraph.of(graph), self.deadline(SEARCH_SHARE))
+            run_job(job, min(self._workers, len(WEIGHTS)), settings.compute.hang_timeout, relay)
+
+    def fit(
+        self, graph: Graph, settings: Settings, recorded: Settings, share: float, is_refit: bool
+    ) -> None:
+        """Train, from the checkpoint if it is this training's, and save with `recorded`."""
+        saved = self.state.position if self.state.is_refitting == is_refit else None
+        shared = SharedGraph.partitioned(graph, settings, self._workers)
+        start, tables = (
+            saved or Position.first(settings.train),
+            self._tables(graph, settings, saved),
+        )
+        job = TrainJob(settings, shared, tables, start, self.deadline(share), self.stop)
+        planned, kept = start.end, 0
+
+        def relay(event: Event) -> None:
+            nonlocal planned, kept, saved
+            if isinstance(event, events.Started) and self._folder:
+                self.stop.hold()
+            self._note(event)
+            match event:
+                case events.Stalled():
+                    planned = event.end * self._workers
+                case events.Improved():
+                    self._put(BEST, job.values)
+                case events.Paused():
+                    saved, before = Position(**event.position), saved
+                    self._checkpoint(job, saved, before, is_refit)
+                case events.Kept():
+                    kept = event.steps
+                    if self._folder and not self.stop.is_asked():  # for the test
+                        self._folder.checkpoints.read_tables(BEST, job.values)
+                case events.Trained():  # workers may go on to test, which only reads
+                    self.steps, is_cut = kept or event.steps, event.steps < planned
+                    if not self.stop.is_asked() and event.steps < planned / 2:
+                        log.warning(
+                            f"--time_limit left time for {event.steps:,} of {planned:,} steps"
+                        )
+                    if not (kept or (self._folder and settings.saving.checkpoints)):
+                        self._put(VALUES, job.values)
+                    # Half a refit is worse than the model that it is to replace.
+                    if self._folder and not (is_refit and is_cut and self.stop.is_asked()):
+                        self._folder.save(recorded, graph, BEST if kept else VALUES)
+                        self._note(events.Saved(str(self._folder.path)))
+                    self.stop.release()
+
+        run_job(job, self._workers, settings.compute.hang_timeout, relay)
+
+    def say_how_to_resume(self) -> None:
+        if self._folder and self._folder.has_checkpoint and (position := self.state.position):
+            command = shlex.join(["kgtrain", "train", "--resume", str(self._folder.path)])
+            log.info(f"The checkpoint is at step {position.steps:,}. To go on: {command}")
+
+    def _tables(self, graph: Graph, settings: Settings, saved: Position | None) -> dict[str, Table]:
+        sizes, growth = (len(graph.entities), len(graph.relations)), self.state.growth
+        if saved and self._folder:
+            specs, checkpoints = table_specs(settings, *sizes), self._folder.checkpoints
+            tables = {name: Table.zeros(s, settings.train.row_wise) for name, s in specs.items()}
+            checkpoints.read_tables(VALUES, {name: t.values.array for name, t in tables.items()})
+            checkpoints.read_tables(STATE, {name: t.state.array for name, t in tables.items()})
+        else:
+            tables = random_tables(settings, *sizes)
+            if self._folder:
+                self._folder.checkpoints.drop(BEST)
+            if growth:
+                growth.start({name: table.values.array for name, table in tables.items()}, graph)
+        return growth.freeze(tables, graph) if growth and settings.train.freeze_known else tables
+
+    def _note(self, event: Event) -> None:
+        if self._folder and not isinstance(event, _UNRECORDED):
+            self._folder.record(event)
+        try:
+            self._report(event)
+        except OSError:  # the signal that stops us may have ended the reader of our output too
+            if not self.stop.is_asked():
+                raise
+
+    def _put(self, kind: str, tables: Mapping[str, Floats]) -> None:
+        for name, table in tables.items():
+            if not -_LARGEST < table.min() <= table.max() < _LARGEST:  # a NaN fails too
+                raise KgtrainError(
+                    f"training diverged: the model's {name} are too large to score; lower --lr"
+                )
+        if self._folder:
+            self._folder.checkpoints.put_tables(kind, tables)
+
+    def _checkpoint(
+        self, job: TrainJob, position: Position, before: Position | None, is_refit: bool
+    ) -> None:
+        if not self._folder:
+            return
+        start, checkpoints = time.perf_counter(), self._folder.checkpoints
+        if not (before and before.steps == position.steps):
+            if job.keeps_best and position.best and position.best_step == position.steps:
+                checkpoints.put_same(VALUES, BEST)
+            else:
+                self._put(VALUES, job.values)
+            checkpoints.put_tables(STATE, job.states)
+        self._commit(replace(self.state, position=position, is_refitting=is_refit))
+        self._note(events.Checkpointed(position.steps, time.perf_counter() - start))
+
+    def _commit(self, state: RunState) -> None:
+        state = replace(state, seconds=time.monotonic() - self._began)
+        if self._folder and state.plan.settings.saving.checkpoints:
+            self._folder.checkpoints.commit(state)
+        self.state = state

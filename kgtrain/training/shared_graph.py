@@ -1,0 +1,62 @@
+"""A graph as its workers see it: without names, in shared memory, and cut into partitions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from kgtrain.arrays import Floats, Triples
+from kgtrain.data.graph import Graph
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.errors import log
+from kgtrain.sampling import partitions
+from kgtrain.settings import Settings
+
+
+@dataclass(frozen=True)
+class SharedGraph:
+    entities: int
+    relations: int
+    # (3, n) for each split, by column, which is how a DGLGraph can hold them without a copy.
+    columns: Mapping[str, SharedArray]
+    weights: SharedArray | None
+    bounds: tuple[int, ...]  # of each partition among the training triples
+
+    @classmethod
+    def of(cls, graph: Graph, bounds: tuple[int, ...] | None = None) -> Self:
+        columns = {name: SharedArray.copy_of(triples.T) for name, triples in graph.splits.items()}
+        weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
+        bounds = bounds or (0, len(graph.splits["train"]))
+        return cls(len(graph.entities), len(graph.relations), columns, weights, bounds)
+
+    @classmethod
+    def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:
+        """So that the triples are held once, `graph` takes the shared ones, in their new order."""
+        owners = _owners(graph.splits["train"], settings, workers)
+        shared = cls.of(graph, (0, *np.bincount(owners, minlength=workers).cumsum().tolist()))
+        graph.splits.update(shared.splits)
+        if workers > 1:
+            order = np.argsort(owners, kind="stable")
+            for column in shared.columns["train"].array:
+                column[:] = column[order]
+            if shared.weights and graph.weights is not None:
+                graph.weights[:] = shared.weights.array[:] = graph.weights[order]
+        return shared
+
+    @property
+    def splits(self) -> dict[str, Triples]:
+        return {name: columns.array.T for name, columns in self.columns.items()}
+
+    def partition(self, number: int) -> tuple[Triples, Floats | None]:
+        mine = slice(*self.bounds[number : number + 2])
+        return self.splits["train"][mine], self.weights.array[mine] if self.weights else None
+
+
+def _owners(triples: Triples, settings: Settings, workers: int) -> partitions.Owners:
+    if not settings.train.rel_part or workers == 1:
+        return partitions.partition_randomly(len(triples), workers, settings.compute.seed)
+    shared = int(partitions.cross_relations(triples[:, 1], workers).sum())
+    kind = f"soft: all workers share the {shared} most frequent" if shared else "strict"
+    log.info(f"The partition by relation is {kind}.")
+    return partitions.partition_by_relation(triples[:, 1], workers, settings.compute.seed)
