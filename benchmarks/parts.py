@@ -10,6 +10,7 @@ from time import perf_counter
 import numpy as np
 import psutil
 
+from benchmarks.long_runs import growth, scale
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import race
 from benchmarks.recipe_runs import recipes
@@ -137,5 +138,6 @@ def memory(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 
 
 PARTS = {
-    part.__name__: part for part in (speed, whole, quality, scaling, usage, memory, recipes, race)
+    part.__name__: part
+    for part in (speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale)
 }

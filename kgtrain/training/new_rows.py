@@ -16,6 +16,9 @@ from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 _HOPS = 3  # a name that lies further from the known ones keeps its random row
 _TRIPLES_AT_ONCE = 4096  # also the most that a relation is guessed from
 _ROWS_MEASURED = 10_000
+# A guess points straight at its queries, as no trained row does. At full size it would outscore
+# the true answers of all that are like them.
+_SHARE_OF_NORM = 0.4
 
 
 def start_new_rows(
@@ -77,7 +80,7 @@ def _start_entities(
 
 def _sized(rows: Tensor, norm: float) -> Tensor:
     """A product only says in which direction its score rises."""
-    return torch.nn.functional.normalize(rows, dim=-1) * norm
+    return torch.nn.functional.normalize(rows, dim=-1) * (_SHARE_OF_NORM * norm)
 
 
 def _start_relation(
