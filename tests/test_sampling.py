@@ -5,10 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgtrain.data.graph import Graph, numbered
 from kgtrain.sampling import partitions
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.edges import ArrayEdgeSampler, edge_sampler, has_dgl
+from kgtrain.sampling.order import EdgeOrder
 from kgtrain.settings import Settings
+from kgtrain.training.shared_graph import SharedGraph
 from tests.support import random_triples
 
 SETTINGS = Settings.pick({"batch_size": 10, "neg_sample_size": 4})
@@ -61,6 +64,32 @@ def test_each_side_sees_each_edge_once_a_pass_with_its_weight(edges, seed):
         passes = np.concatenate([batch.weights for batch in batches]).reshape(12, edges)
         assert (np.sort(passes) == np.arange(edges)).all()
         assert edges < 12 or len(np.unique(passes, axis=0)) == 12
+
+
+@given(st.integers(1, 3000), st.integers(0, 99), st.integers(0, 10**9))
+def test_any_pass_of_an_order_is_a_permutation(edges, seed, number):
+    positions = EdgeOrder(edges, seed).positions(number * edges, edges)
+    assert np.array_equal(np.sort(positions), np.arange(edges))
+
+
+def test_neighbours_in_an_order_are_unrelated():
+    tenths = EdgeOrder(1_000_003, 0).positions(0, 200_000) * 10 // 1_000_003
+    for gap in (1, 2, 1001):  # the last is the width of its grid
+        pairs = np.bincount(10 * tenths[gap:] + tenths[:-gap])
+        assert pairs == pytest.approx([2000] * 100, rel=0.1)
+
+
+@pytest.mark.parametrize("rel_part", [False, True])
+def test_partitions_hold_each_edge_once_with_its_weight_and_share_the_graphs_memory(rel_part):
+    triples = random_triples(300, 50, 40)
+    weights = (triples @ [1, 50, 2000]).astype(np.float32)
+    graph = Graph(numbered(50), numbered(40), {"train": triples.copy()}, weights)
+    shared = SharedGraph.partitioned(graph, SETTINGS.changed(rel_part=rel_part), 3)
+    parts = [shared.partition(number) for number in range(3)]
+    assert sorted(np.concatenate([part for part, _ in parts]).tolist()) == sorted(triples.tolist())
+    for part, own in [*parts, (graph.splits["train"], graph.weights)]:
+        assert len(part) > 80 and (part @ [1, 50, 2000] == own).all()
+        assert np.shares_memory(part, graph.splits["train"])
 
 
 def test_a_batch_follows_from_seed_partition_and_step():

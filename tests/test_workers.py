@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks.faults import run_faults
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.store import stores
@@ -126,9 +127,9 @@ def test_a_script_without_a_main_guard_runs_once(tmp_path):
 
 
 @contextmanager
-def endless_run(folder):
+def endless_run(folder, flags=""):
     """A parent whose two workers are training, and those workers."""
-    flags = "--steps 1000000000 --num_proc 2 --force_sync_interval 5"
+    flags = f"--steps 1000000000 --num_proc 2 --force_sync_interval 5 {flags}"
     command = [sys.executable, "-m", "kgtrain", *f"{SAMPLE} {flags}".split(), "--output", folder]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:
         try:
@@ -142,23 +143,53 @@ def endless_run(folder):
                 os.killpg(parent.pid, signal.SIGKILL)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
+def test_killed_runs_leave_nothing_behind_and_resume():
+    assert sum(count["kills"] for count in run_faults(kills=4, seed=1).values()) == 4
+
+
 @pytest.mark.parametrize(
-    ("fault", "status", "message"),
+    ("number", "message"),
     [
-        ("dead worker", 1, "died of signal 9"),
-        ("killed parent", -9, ""),
-        ("ctrl-c", 130, "interrupted"),
+        (signal.SIGKILL, "worker 1 died of signal 9"),
+        (signal.SIGSTOP, "worker 1 (process {}) hangs"),
     ],
 )
-def test_a_fault_ends_every_process(tmp_path, fault, status, message):
-    with endless_run(tmp_path / "run") as (parent, workers):
-        if fault == "ctrl-c":
-            os.killpg(parent.pid, signal.SIGINT)
-        else:
-            (workers[1] if fault == "dead worker" else parent).kill()
+def test_a_worker_that_dies_or_hangs_is_named(tmp_path, number, message):
+    with endless_run(tmp_path / "run", "--hang_timeout 15") as (parent, workers):
+        workers[1].send_signal(number)
         # Every process of the run holds this pipe, so it ends only when all of them have.
         _, errors = parent.communicate(timeout=PATIENCE)
-        assert parent.returncode == status and message in errors and "Traceback" not in errors
+    assert parent.returncode == 1 and "Traceback" not in errors
+    assert message.format(workers[1].pid) in errors
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_saves_a_checkpoint_and_a_model(cli, tmp_path, number):
+    with endless_run(tmp_path / "run") as (parent, _):
+        if number == signal.SIGINT:
+            parent.stderr.close()  # Ctrl-C also ends the `tee` that reads the output
+            os.killpg(parent.pid, number)
+            parent.wait(PATIENCE)
+        else:
+            os.killpg(parent.pid, number)
+            assert "kgtrain train --resume" in parent.communicate(timeout=PATIENCE)[1]
+            assert parent.returncode == 128 + number
+    (saved,) = events("run", "checkpointed")
+    cli("kgtrain eval run")
+    cli(f"kgtrain train --resume run --num_proc 1 --steps {saved['steps'] + 1}")
+    assert events("run", "started")[-1]["first"] == saved["steps"] > 0
+
+
+def test_a_second_ctrl_c_exits_without_waiting(tmp_path):
+    with endless_run(tmp_path / "run") as (parent, workers):
+        workers[0].suspend()
+        os.killpg(parent.pid, signal.SIGINT)
+        assert any("Ctrl-C again" in line for line in parent.stderr)
+        time.sleep(0.3)
+        os.killpg(parent.pid, signal.SIGINT)
+        parent.communicate(timeout=PATIENCE)
+    assert parent.returncode == 130 and not events(tmp_path / "run", "checkpointed")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
