@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from kgtrain.data.sources import load_graph
 
 Table = Iterator[Sequence[str]]
 
-_WIDTH, _RELATIONS, _HELD_OUT = 128, 100, 1000
+_WIDTH, _RELATIONS, _HELD_OUT = 128, 100, 250
 _LINES_AT_ONCE = 1_000_000
 
 
@@ -43,7 +43,7 @@ def _resident_bytes(parent: psutil.Process) -> int:
     return sum(size.rss - size.shared for size in sizes) + max([0, *(s.shared for s in sizes)])
 
 
-def kgtrain(*arguments: object, stop_when: Any = None) -> Command:
+def kgtrain(*arguments: object, stop_when: Callable[[], bool] | None = None) -> Command:
     """Run a command on two cores. It gets SIGTERM once `stop_when()` holds."""
     command, cores = [sys.executable, "-m", "kgtrain", *map(str, arguments)], first_cores(2)
     start, peak, status = time.perf_counter(), 0, 0
@@ -102,7 +102,7 @@ def growth(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 
 
 def generate(folder: Path, entities: int, edges: int) -> Path:
-    """Heads take turns. A tail is one of a hundredth of the entities, by head and relation."""
+    """Heads take turns. Half of the tails are any entity, and half one of the relation's ten hubs."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
@@ -113,9 +113,9 @@ def generate(folder: Path, entities: int, edges: int) -> Path:
                 heads = random.permutation((start + np.arange(count)) % entities)
                 heads = heads if split == "train" else random.integers(entities, size=count)
                 relations = random.integers(_RELATIONS, size=count)
-                tails = (
-                    random.integers(entities // 100, size=count) * 100 + (heads + relations) % 100
-                )
+                hubs = 10 * relations + random.integers(10, size=count)
+                others = random.integers(entities, size=count)
+                tails = np.where(random.random(count) < 0.5, hubs, others)
                 columns = {
                     name: pc.binary_join_element_wise(name[0], pa.array(ids).cast(pa.string()), "")
                     for name, ids in {"Q1": heads, "P": relations, "Q2": tails}.items()
@@ -128,7 +128,7 @@ def scale(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     """A generated graph is trained on, stopped, resumed and ranked, at two sizes."""
     yield (
         *("Entities", "Edges", "Optimiser", "Triples a second", "To the first step, s"),
-        *("A checkpoint, s", "Ranking, s", "Tables, state and edges, GB"),
+        *("A checkpoint, s", "Ranking, s", "Test MRR", "Tables, state and edges, GB"),
         *("Peak: training", "resuming", "eval"),
     )
     for entities, edges in [(10**6, 5 * 10**6), (10**7, 5 * 10**7)]:
@@ -170,6 +170,7 @@ def _at_scale(data: Path, run: Path, optimizer: str, needed: int) -> list[str]:
     shutil.rmtree(run)
     return [
         *(f"{rate:,.0f}", f"{first_step[0]:.0f}", f"{saving:.1f}", f"{ranked.seconds:.0f}"),
+        ranked.out.split()[1],
         f"{needed / 1e9:.2f}",
         *(f"{each.peak_bytes / needed:.2f}x" for each in (first, resumed, ranked)),
     ]

@@ -59,8 +59,10 @@ class Graph:
 
     def after(self, earlier: "Graph") -> "Graph":
         """The same triples, with every name of `earlier` at its id there, and new names behind."""
-        entities, entity_ids = _appended(earlier.entities, self.entities)
-        relations, relation_ids = _appended(earlier.relations, self.relations)
+        if self.entities.equals(earlier.entities) and self.relations.equals(earlier.relations):
+            return self
+        entities, entity_ids = appended(earlier.entities, self.entities)
+        relations, relation_ids = appended(earlier.relations, self.relations)
         splits = {
             name: _looked_up(triples, entity_ids, relation_ids)
             for name, triples in self.splits.items()
@@ -83,10 +85,8 @@ class Graph:
         return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
 
 
-def _appended(old: Names, names: Names) -> tuple[Names, np.ndarray]:
+def appended(old: Names, names: Names) -> tuple[Names, np.ndarray]:
     """`old` and then the other names, with the place of each of `names` in that."""
-    if names.equals(old):
-        return old, np.arange(len(old), dtype=np.int32)
     coded = pa.concat_arrays([old, names]).dictionary_encode()
     return coded.dictionary, coded.indices[len(old) :].to_numpy()
 

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from kgtrain.data.graph import SPLITS, Graph, Names, numbered
 from kgtrain.data.lines import read_lines
-from kgtrain.data.triples import Layout, ListedVocabulary, NumberedVocabulary, Weights, read_graph
+from kgtrain.data.triples import Layout, Weights, read_graph
+from kgtrain.data.vocabularies import ListedVocabulary, NumberedVocabulary
 from kgtrain.errors import KgtrainError, log
 
 _MOST_IDS = 2**31 - 1

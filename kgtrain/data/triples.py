@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import reduce
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.arrays import Floats, Triples
-from kgtrain.data.graph import Graph, Names
+from kgtrain.data.graph import Graph
 from kgtrain.data.lines import Lines, read_lines
+from kgtrain.data.vocabularies import GrowingVocabulary, Vocabulary
 from kgtrain.errors import KgtrainError, log
 
 _COLUMN_NAMES = {
@@ -45,63 +45,6 @@ class Layout:
     literal: bool = False
 
 
-class Vocabulary(Protocol):
-    def encode(self, fields: pa.Array) -> np.ndarray:
-        """An id for each field; -1 if it has none."""
-
-    def names(self) -> Names: ...
-
-    refusal: str  # what a field with no id is
-
-
-class GrowingVocabulary:
-    """Numbers names as they first appear."""
-
-    refusal = ""
-
-    def __init__(self, names: Sequence[str] = ()) -> None:
-        self._ids = {name: number for number, name in enumerate(names)}
-
-    def encode(self, fields: pa.Array) -> np.ndarray:
-        coded = fields.dictionary_encode()
-        ids = np.array([self._id(name) for name in coded.dictionary.to_pylist()], np.int32)
-        return np.asarray(ids[coded.indices.to_numpy()])
-
-    def _id(self, name: str) -> int:
-        return self._ids.setdefault(name, len(self._ids))
-
-    def names(self) -> Names:
-        return pa.array(list(self._ids), pa.large_string())
-
-
-class ListedVocabulary(GrowingVocabulary):
-    """The names of a mapping file, and no others."""
-
-    def __init__(self, names: Names, source: Path) -> None:
-        super().__init__(names.to_pylist())
-        self.refusal = f"a name that is not in {source}"
-
-    def _id(self, name: str) -> int:
-        return self._ids.get(name, -1)
-
-
-class NumberedVocabulary:
-    """For files that hold the ids themselves."""
-
-    def __init__(self, names: Names, source: Path) -> None:
-        self._names = names
-        self.refusal = f"expected an id from 0 to {len(names) - 1}, as {source} counts them"
-
-    def encode(self, fields: pa.Array) -> np.ndarray:
-        fields = pc.utf8_trim_whitespace(fields)
-        is_id = pc.match_substring_regex(fields, r"^[0-9]{1,18}$")
-        ids = pc.if_else(is_id, fields, "-1").cast(pa.int64()).to_numpy()
-        return np.where(ids < len(self._names), ids, -1).astype(np.int32)
-
-    def names(self) -> Names:
-        return self._names
-
-
 def read_graph(
     files: Mapping[str, Path],
     layout: Layout,
@@ -113,22 +56,28 @@ def read_graph(
     headers: dict[Path, str | None] = {}
     for split, path in files.items():
         weighted = layout.weights is Weights.READ and split == "train"
-        blocks, weight_blocks = [np.empty((0, 3), np.int32)], []
+        blocks, weight_blocks = [], []
+        waiting: list[tuple[Lines, list[pa.Array]]] = []
         for lines, header, columns in _read_columns(path, layout, 3 + weighted):
             headers[path] = header
             _check_headers(headers)
-            blocks.append(_encode(lines, columns, entities, relations))
+            waiting.append((lines, columns))
+            # Each encoding hashes the names again, so it waits for enough lines to pay for that.
+            if sum(len(lines) for lines, _ in waiting) >= len(entities.names) / 2:
+                blocks.append(_encode(waiting, entities, relations))
+                waiting = []
             if weighted:
                 weight_blocks.append(_weights(lines, columns[3]))
-        splits[split] = np.concatenate(blocks)
+        splits[split] = np.concatenate([*blocks, _encode(waiting, entities, relations)])
         if split == "train" and not len(splits[split]):
             raise KgtrainError(f"{path} holds no triples")
         if weighted:
             weights = np.concatenate(weight_blocks)
-    graph = Graph(entities.names(), relations.names(), splits, weights)
+    graph = Graph(entities.names, relations.names, splits, weights)
     quoted = graph.entities.filter(pc.match_substring_regex(graph.entities, _QUOTED))
     if len(quoted):
         log.warning(f"{len(quoted):,} names are in quotes, which are kept: {quoted[0].as_py()!r}")
+    pa.default_memory_pool().release_unused()
     return graph
 
 
@@ -212,21 +161,28 @@ def _header_order(fields: list[str]) -> str | None:
 
 
 def _encode(
-    lines: Lines, columns: list[pa.Array], entities: Vocabulary, relations: Vocabulary
+    blocks: Sequence[tuple[Lines, list[pa.Array]]], entities: Vocabulary, relations: Vocabulary
 ) -> Triples:
-    count = len(lines)
-    # Head, tail, head, tail: the order in which DGL-KE numbers entities.
-    ends = pa.concat_arrays([columns[0], columns[2]]).take(
-        np.arange(2 * count).reshape(2, -1).T.ravel()
-    )
-    triples = np.empty((count, 3), np.int32)
-    triples[:, ::2], triples[:, 1] = (
-        entities.encode(ends).reshape(-1, 2),
-        relations.encode(columns[1]),
-    )
-    lines.refuse((triples[:, ::2] < 0).any(axis=1), entities.refusal)
-    lines.refuse(triples[:, 1] < 0, relations.refusal)
+    bounds = np.cumsum([0, *(len(lines) for lines, _ in blocks)])
+    triples = np.empty((bounds[-1], 3), np.int32)
+    if not len(triples):
+        return triples
+    ends = _joined([_interleaved(columns[0], columns[2]) for _, columns in blocks])
+    triples[:, ::2] = entities.encode(ends).reshape(-1, 2)
+    triples[:, 1] = relations.encode(_joined([columns[1] for _, columns in blocks]))
+    for (lines, _), part in zip(blocks, np.split(triples, bounds[1:-1]), strict=True):
+        lines.refuse(np.minimum(part[:, 0], part[:, 2]) < 0, entities.refusal)
+        lines.refuse(part[:, 1] < 0, relations.refusal)
     return triples
+
+
+def _interleaved(heads: pa.Array, tails: pa.Array) -> pa.Array:
+    """Head, tail, head, tail: the order in which DGL-KE numbers entities."""
+    return pa.concat_arrays([heads, tails]).take(np.arange(2 * len(heads)).reshape(2, -1).T.ravel())
+
+
+def _joined(arrays: Sequence[pa.Array]) -> pa.Array:
+    return pa.concat_arrays([array.cast(pa.large_string()) for array in arrays])
 
 
 def _weights(lines: Lines, fields: pa.Array) -> Floats:

@@ -16,6 +16,7 @@ _SIZE = auto.Size(width=128, negatives=125, epochs=0)
 _STEPS, _EPOCHS = 1500, (1.5, 20.0)
 _VALID_SIZE = 2000
 _SHORT_RUN = 30  # seconds: trials are worth this much however short the recipe's own run is
+_SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
 # A wider model overfits sooner. Its best weight grows as about this power of its width.
 _WIDTH_POWER = 1 / 6
 # A trial has sizes of its own. It takes the user's other settings, which say what is trained.
@@ -59,7 +60,9 @@ def plan_search(settings: Settings, given: Mapping[str, Any], facts: Facts) -> S
     if seconds > min(worth, (share - cost.START_SECONDS * (workers > 1)) / 2):
         return None
     _, held = cost.table_bytes(trial, facts.entities, facts.relations)
-    if workers * (held + cost.PROCESS_BYTES) > facts.memory * auto.SHARE_OF_MEMORY:
+    _, own = cost.table_bytes(settings, facts.entities, facts.relations)
+    is_small = workers * held <= max(own, _SMALL_BYTES)
+    if not is_small or workers * (held + cost.PROCESS_BYTES) > facts.memory * auto.SHARE_OF_MEMORY:
         return None
     return Search(trial, settings.model.entity_dim / trial.model.entity_dim)
 

@@ -11,7 +11,7 @@ _LARGEST_WHOLE_SHARE = 0.05
 
 
 def partition_randomly(edges: int, parts: int, seed: int) -> Owners:
-    owners = np.resize(np.arange(parts, dtype=np.int16), edges)
+    owners = np.tile(np.arange(parts, dtype=np.int16), -(-edges // parts))[:edges]
     generator(seed, Stream.PARTITION).shuffle(owners)
     return owners
 
