@@ -102,7 +102,7 @@ def growth(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 
 
 def generate(folder: Path, entities: int, edges: int) -> Path:
-    """Heads take turns. Half of the tails are any entity, and half one of the relation's ten hubs."""
+    """Heads take turns. Half of the tails are any entity, and half among a relation's hubs."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
