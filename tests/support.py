@@ -1,10 +1,15 @@
 """Small graphs, tables and batches, and ways to run the commands."""
 
+import errno
 import json
+import os
 import shlex
+import signal
 import tomllib
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -116,6 +121,33 @@ def saved_settings(run):
 
 def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+def at_call(number, owner, name, act):
+    """A context in which `act` comes before that call of a function, counted from 1."""
+    calls, original = count(1), getattr(owner, name)
+
+    def counted(*arguments):
+        if next(calls) == number:
+            act()
+        return original(*arguments)
+
+    return patch.object(owner, name, counted)
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def disk_full():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def stopped(cli, line, update):
+    with at_call(update, LocalStore, "apply", interrupt):
+        result = cli.run(line)
+    assert result.status == 128 + signal.SIGTERM, result.err
+    return result
 
 
 @dataclass

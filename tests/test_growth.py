@@ -12,8 +12,18 @@ from hypothesis import strategies as st
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.sample import sample_graph
 from kgtrain.model.folder import load_model
-from tests.support import MODELS, contents, events, random_triples, saved_settings, write_splits
-from tests.test_resume import stopped
+from kgtrain.store.stores import LocalStore
+from tests.support import (
+    MODELS,
+    at_call,
+    contents,
+    disk_full,
+    events,
+    random_triples,
+    saved_settings,
+    stopped,
+    write_splits,
+)
 
 SMALL = "--hidden_dim 16 --neg_sample_size 50 --no_valid --no_test --seed 0"
 
@@ -91,6 +101,21 @@ def test_a_model_grows_in_place_and_resumes_without_the_old_one(cli, data):
     assert contents("run/model") != contents("whole/model")
     cli("kgtrain train --resume run")
     assert contents("run/model") == contents("whole/model")
+
+
+def test_growth_may_change_the_loss(cli, data):
+    cli(f"kgtrain train early --output old {SMALL} --steps 1 --neg_sample_size -1")
+    cli("kgtrain train late --init_from old --output new --steps 1 --loss_genre Hinge")
+    assert saved_settings("new")["neg_sample_size"] > 0
+
+
+def test_a_run_that_starts_again_refuses_another_model_in_the_old_ones_place(cli, data):
+    cli(f"kgtrain train early --output old {SMALL} --steps 1")
+    with at_call(1, LocalStore, "apply", disk_full):
+        cli.refusal("kgtrain train late --init_from old --output new")
+    for other in (f"early {SMALL} --hidden_dim 8", f"late {SMALL}"):
+        cli(f"kgtrain train {other} --output old --overwrite --steps 1")
+        assert "no longer the model" in cli.refusal("kgtrain train --resume new")
 
 
 def test_held_out_triples_that_the_old_model_saw_are_counted(cli):

@@ -1,8 +1,6 @@
 """Checkpoints: what a resumed run repeats, changes and refuses, and what a bad disk costs."""
 
-import errno
 import json
-import os
 import shutil
 import signal
 from collections import Counter
@@ -24,7 +22,17 @@ from kgtrain.training import pauses, trials
 from kgtrain.training.pace import Pace
 from kgtrain.training.position import Position
 from kgtrain.training.run_folder import RunFolder
-from tests.support import contents, events, random_triples, saved_settings, write_splits
+from tests.support import (
+    at_call,
+    contents,
+    disk_full,
+    events,
+    interrupt,
+    random_triples,
+    saved_settings,
+    stopped,
+    write_splits,
+)
 
 SMALL = "--hidden_dim 8 --batch_size 50 --neg_sample_size 10 -rc 0.01 --seed 0"
 TRAIN = f"kgtrain train graph {SMALL} --eval_interval 3"
@@ -40,33 +48,6 @@ def graph(tmp_path, monkeypatch):
     triples = np.random.default_rng(0).permutation(np.unique(random_triples(900, 40, 3), axis=0))
     train, valid, test = triples[150:], triples[:120], triples[120:150]
     return write_splits(tmp_path / "graph", train=train, valid=valid, test=test)
-
-
-def at_call(number, owner, name, act):
-    """A context in which `act` comes before that call of a function, counted from 1."""
-    calls, original = count(1), getattr(owner, name)
-
-    def counted(*arguments):
-        if next(calls) == number:
-            act()
-        return original(*arguments)
-
-    return patch.object(owner, name, counted)
-
-
-def interrupt():
-    signal.raise_signal(signal.SIGTERM)
-
-
-def disk_full():
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def stopped(cli, line, update):
-    with at_call(update, LocalStore, "apply", interrupt):
-        result = cli.run(line)
-    assert result.status == 128 + signal.SIGTERM, result.err
-    return result
 
 
 def checkpoint_step(run):
@@ -93,7 +74,8 @@ def test_a_run_stopped_at_any_step_gives_the_bytes_of_an_unbroken_one(cli, flags
     assert bool(events("whole", "stalled")) == ("--patience 1" in flags)
     updates, resumed_at = sum(event["steps"] for event in events("whole", "trained")), set()
     for update in range(1, updates + 1):
-        stopped(cli, f"{line} --output run --overwrite", update)
+        shutil.rmtree("run", ignore_errors=True)
+        stopped(cli, f"{line} --output run", update)
         resumed_at.add(checkpoint_step("run"))
         cli("kgtrain eval run")
         assert cli("kgtrain train --resume run").out == printed
@@ -156,6 +138,45 @@ def test_an_extended_run_is_the_longer_run(cli):
     assert contents("run/model") == contents("whole/model")
 
 
+def test_flags_beside_resume_outlast_a_fault(cli):
+    cli(f"{TRAIN} --no_valid --steps 4 --output run")
+    with at_call(1, LocalStore, "apply", disk_full):
+        cli.refusal("kgtrain train --resume run --steps 9")
+    cli("kgtrain train --resume run")
+    assert events("run", "trained")[-1]["steps"] == 9
+
+
+def test_another_patience_reopens_a_run_that_ended_early(cli):
+    line = f"{TRAIN} --steps 40 --lr 3 --patience 1 --resume run"
+    cli(line)
+    assert "ended early" in cli(line).err
+    cli("kgtrain train --resume run --patience 0")
+    first, again, reopened = (event["steps"] for event in events("run", "trained"))
+    assert first == again < reopened == 40
+
+
+def test_a_new_time_limit_leaves_a_refit_its_length(cli):
+    cli(f"{TRAIN} --steps 20 --refit --no_keep_best --patience 0 --output run")
+    before = np.load("run/model/entities.npy")
+    cli("kgtrain train --resume run --time_limit 1000")
+    assert np.array_equal(before, np.load("run/model/entities.npy"))
+
+
+@pytest.mark.parametrize("flags", ["--output run --overwrite", "--resume run"])
+def test_a_stop_replaces_an_unfinished_model_but_not_a_finished_one(cli, flags):
+    line, models = f"{TRAIN} --no_valid --steps 20 --resume run", []
+    for _ in range(2):
+        stopped(cli, line, 2)
+        models.append(contents("run/model"))
+    assert models[0] != models[1]
+    cli(line)
+    finished = contents("run/model")
+    assert "stays" in stopped(cli, f"{TRAIN} --no_valid --steps 30 {flags}", 2).err
+    assert contents("run/model") == finished
+    cli("kgtrain train --resume run")
+    assert contents("run/model") != finished and saved_settings("run")["steps"] == 30
+
+
 def test_an_extension_takes_the_rate_up_again(cli):
     cli(f"{TRAIN} --no_valid --steps 6 --lr 0.4 --output run")
     with patch.object(LocalStore, "apply") as apply:
@@ -198,7 +219,7 @@ def test_the_number_of_workers_may_change(cli):
     mrr = float(cli("kgtrain train --resume run --num_proc 2").out.split()[1])
     assert [(e["workers"], e["first"]) for e in events("run", "started")] == [(1, 0), (2, first)]
     assert events("run", "trained")[-1]["steps"] == 401 and mrr > 0.8 * alone > 0.4
-    assert saved_settings("run")["eval_interval"] == 50
+    assert saved_settings("run").items() > {("eval_interval", 50), ("force_sync_interval", 20)}
 
 
 def test_checkpoints_come_by_steps_and_by_time(cli, monkeypatch):
@@ -216,7 +237,7 @@ def test_checkpoints_come_by_steps_and_by_time(cli, monkeypatch):
     assert taken("") == [30]
     assert len([*Path("run/checkpoints").iterdir()]) == 4  # the index, graph, values and state
     assert taken("--no_checkpoints") == [] and not Path("run/checkpoints").exists()
-    assert "--init_from run" in cli.refusal("kgtrain train --resume run")
+    assert "--init_from run" in cli.refusal("kgtrain train graph --resume run")
 
 
 def test_changed_data_is_refused_but_not_data_that_was_moved_or_sorted(cli, graph):
@@ -245,6 +266,7 @@ def test_changed_data_is_refused_but_not_data_that_was_moved_or_sorted(cli, grap
         ("--resume run --init_from run", "did not start from"),
         ("--resume run --steps 9 --epochs 9", "--epochs"),
         ("--resume nowhere", "no checkpoint"),
+        ("--resume run/model", "which is run"),
         ("graph --output run", "--resume run"),
         ("graph", "--output"),
     ],
@@ -266,12 +288,14 @@ def test_two_runs_cannot_write_one_folder(cli):
 
 
 def test_each_damaged_file_of_a_checkpoint_is_named(cli):
-    stopped(cli, f"{TRAIN} --steps 9 --no_valid --output run", 4)
+    stopped(cli, f"{TRAIN} --steps 9 --output run", 4)
+    assert len([*Path("run/checkpoints").glob("*-*")]) == 4
     for name, whole in contents("run/checkpoints").items():
         path = Path("run/checkpoints", name)
         for damaged in (whole[: len(whole) // 2], whole[:-2] + bytes([whole[-2] ^ 1]) + whole[-1:]):
             path.write_bytes(damaged)
             assert str(name) in cli.refusal("kgtrain train --resume run")
+        assert len(events("run", "started")) == 1
         path.write_bytes(whole)
     Path("run/checkpoints/checkpoint.json").write_text('{"format_version": 2}')
     assert "upgrade kgtrain" in cli.refusal("kgtrain train --resume run")
@@ -296,11 +320,10 @@ def test_a_disk_that_fills_at_any_point_spares_the_last_checkpoint(cli, function
 def test_a_checkpoint_is_flushed_before_it_is_current_and_current_before_the_last_goes(cli):
     cli(f"{TRAIN} --steps 2 --no_valid --output run")
     folder, seen = Path("run/checkpoints"), []
-    old, index = set(folder.glob("values-*/*")), (folder / "checkpoint.json").read_bytes()
+    old = set(folder.glob("values-*/*"))
 
     def flush(path):
-        is_current = (folder / "checkpoint.json").read_bytes() != index
-        seen.append((path, is_current, all(map(Path.exists, old))))
+        seen.append((path, checkpoint_step("run") == 4, all(map(Path.exists, old))))
 
     with patch.object(files, "flush", flush):
         cli("kgtrain train --resume run --steps 4")
@@ -309,10 +332,12 @@ def test_a_checkpoint_is_flushed_before_it_is_current_and_current_before_the_las
 
 
 def test_a_disk_that_is_too_small_or_read_only_is_found_before_training(cli, monkeypatch):
+    cli(f"{TRAIN} --steps 4 --output kept")
     monkeypatch.setattr("shutil.disk_usage", lambda _: Mock(free=20_000))
     assert "--no_checkpoints" in cli.refusal(f"{TRAIN} --steps 4 --output run")
     cli(f"{TRAIN} --steps 4 --output run --no_checkpoints")
     monkeypatch.setattr("os.access", lambda *_: False)
+    assert "read-only" in cli.refusal("kgtrain train --resume kept")
     assert "read-only" in cli.refusal(f"{TRAIN} --output deep/down")
 
 

@@ -34,7 +34,9 @@ class Base:
 
     def plan(self, recipe: str, given: Mapping[str, Any], facts: Facts) -> Plan:
         rows = map_array(self._model.table_files[ENTITIES])
-        scale = np.sqrt(np.mean(np.square(rows[:: max(1, len(rows) // _ROWS_MEASURED)])))
+        scale = np.sqrt(
+            np.mean(np.square(rows[:: max(1, len(rows) // _ROWS_MEASURED)], dtype=float))
+        )
         require(np.isfinite(scale), f"{self._path} holds values that are not finite")
         return resolve_growth(recipe, given, float(scale), facts)
 

@@ -14,8 +14,8 @@ from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.sources import is_path, load_graph
 from kgtrain.data.triples import Weights
 from kgtrain.errors import KgtrainError, log
+from kgtrain.recipes import auto
 from kgtrain.sections import require
-from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.run_folder import RunFolder
 
@@ -48,7 +48,14 @@ def resumed(
     if state.position is None:
         log.info("No checkpoint had been due, so training starts from its first step.")
     elif state.position.steps == state.position.end:
-        log.info(f"The run has taken its {state.position.steps:,} steps. --steps extends it.")
+        taken, planned = state.position.steps, state.plan.settings.train.steps
+        if taken < planned and not state.is_refitting:
+            log.info(
+                f"The run ended early, at step {taken:,} of {planned:,}. Another --patience, "
+                "--time_limit or number of --steps takes it further."
+            )
+        else:
+            log.info(f"The run has taken its {taken:,} steps. A greater --steps extends it.")
     return graph, state
 
 
@@ -65,27 +72,28 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
         require(
             name in CHANGEABLE or value == old.flat()[name],
             f"the run has {name} = {old.flat()[name]}, which --resume cannot change: drop that "
-            "flag, or start a new run with --init_from",
+            "flag, or start a new run with --output, from noise or by --init_from",
         )
     triples = len(graph.splits["train"])
     new = old.changed(**typed).in_steps(triples)
     if "eval_interval" not in typed:  # patience must stand for as many triples as before
         spacing = old.validation.eval_interval * old.compute.num_proc / new.compute.num_proc
         new = new.changed(eval_interval=math.ceil(spacing))
+    if old.compute.num_proc == 1 < new.compute.num_proc and state.origin["recipe"] == "auto":
+        interval = typed.get("force_sync_interval", auto.sync_interval(new.rounds))
+        new = new.changed(force_sync_interval=interval)
     position = state.position
-    if position and _length(new) != _length(old):
+    # A refit has a length of its own, which only another length replaces.
+    ends = ["steps"] if state.is_refitting else ["steps", "time_limit", "patience"]
+    if position and any(new.flat()[name] != old.flat()[name] for name in ends):
         require(
             new.train.steps >= position.steps,
             f"the run has taken {position.steps:,} steps: it cannot end at {new.train.steps:,}",
         )
-        if "time_limit" not in typed:  # the old one was meant for the old length
-            new = new.changed(time_limit=0.0)
+        if new.train.steps != old.train.steps and "time_limit" not in typed:
+            new = new.changed(time_limit=0.0)  # it was meant for the old length
         position = position.replanned(new.train)
     return replace(state, plan=replace(state.plan, settings=new), position=position)
-
-
-def _length(settings: Settings) -> tuple[int, float]:
-    return settings.train.steps, settings.train.time_limit
 
 
 def _check_data(state: RunState, graph: Graph, run: Path, is_named: bool) -> None:
@@ -103,6 +111,6 @@ def _check_data(state: RunState, graph: Graph, run: Path, is_named: bool) -> Non
     now, then = data.after(graph).fingerprints(), origin["fingerprints"]
     if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
         raise KgtrainError(
-            f"the {' and '.join(changed)} triples of {source} are not those that the run began "
-            f"with: put those back, or train on these in a new run, with --init_from {run}"
+            f"{source} has changed since the run began, in its {', '.join(changed)} triples: "
+            f"put the old ones back, or train on these in a new run, with --init_from {run}"
         )

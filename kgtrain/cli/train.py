@@ -78,11 +78,8 @@ def run(arguments: argparse.Namespace) -> None:
 
             graph, state = resumed(folder, arguments, typed)
         else:
-            require(
-                arguments.data is not None,
-                f"{path} holds no checkpoint: start a run with DATA and --output"
-                + f", and --init_from {path} to build on this model" * (path / "model").exists(),
-            )
+            if arguments.resume:
+                _require_startable(folder, arguments.data)
             # A run's own file lists every setting, and only those that were changed are wishes.
             graph, state = _planned(folder, arguments, typed, _changed(typed) | flags)
         _train(graph, state, folder, began)
@@ -101,6 +98,21 @@ def _run_path(arguments: argparse.Namespace) -> Path:
     return resume
 
 
+def _require_startable(folder: "RunFolder", data: str | None) -> None:
+    """--resume has found no checkpoint."""
+    path = folder.path
+    require(
+        not (path.name in ("model", "checkpoints") and (path.parent / "settings.toml").exists()),
+        f"--resume takes the run folder, which is {path.parent}",
+    )
+    require(
+        not folder.has_run,
+        f"{path} holds a run, but no checkpoint: replace it with --output {path} --overwrite"
+        + f", or build on its model with --init_from {path}" * (path / "model").exists(),
+    )
+    require(data is not None, f"{path} holds no checkpoint: give DATA too, to start a run there")
+
+
 def _planned(
     folder: "RunFolder",
     arguments: argparse.Namespace,
@@ -117,6 +129,8 @@ def _planned(
     recipe, base = arguments.recipe or "auto", arguments.init_from and Base(arguments.init_from)
     require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
     values = (base.inherited(typed) if base else {}) | dict(typed)
+    if base and arguments.config and typed.keys() & {"steps", "epochs", "lr"}:
+        log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
     folder.check_free()
     weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED

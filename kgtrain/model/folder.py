@@ -80,7 +80,9 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
     )
 
 
-def save_model(folder: Path, settings: Settings, graph: Graph, tables: Path) -> None:
+def save_model(
+    folder: Path, settings: Settings, graph: Graph, tables: Path, is_finished: bool
+) -> None:
     """Write the model aside and rename it into place. A model already there goes only then.
 
     `tables` is a folder with the files of its tables, which it then shares.
@@ -89,6 +91,7 @@ def save_model(folder: Path, settings: Settings, graph: Graph, tables: Path) -> 
         "format_version": FORMAT_VERSION,
         "model": vars(settings.model),
         **graph_counts(graph),
+        "finished": is_finished,
         "trained_with": settings.flat(),
     }
     with files.writing(folder):

@@ -193,11 +193,15 @@ def _workers(settings: Settings, facts: Facts) -> int:
     return max(1, int(min(limits)))
 
 
+def sync_interval(rounds: int) -> int:
+    return max(1, min(200, rounds // 10))
+
+
 def _intervals(settings: Settings, facts: Facts) -> Values:
     rounds = _likely_rounds(settings, facts)
     values = {"log_interval": max(1, rounds // _VALIDATIONS)}
     if settings.compute.num_proc > 1:
-        values["force_sync_interval"] = max(1, min(200, rounds // 10))
+        values["force_sync_interval"] = sync_interval(rounds)
     return values
 
 

@@ -40,6 +40,7 @@ class RunState:
     origin: dict[str, Any] = field(default_factory=dict)  # the command's record of its data
     growth: Growth | None = None
     seconds: float = 0.0  # of a time limit, that have been spent
+    seconds_before: float = 0.0  # of those, the ones before the first training
     is_refitting: bool = False
     position: Position | None = None  # None until there are tables
 
@@ -59,9 +60,10 @@ class Checkpoints:
 
     @property
     def size(self) -> int:
-        """In bytes, of the snapshots that are there."""
+        """In bytes, that removing the snapshots would free."""
         folders = (folder for folder in self.folder.glob("*") if _SNAPSHOT.fullmatch(folder.name))
-        return sum(file.stat().st_size for folder in folders for file in folder.iterdir())
+        found = (file.stat() for folder in folders for file in folder.iterdir())
+        return sum(file.st_size for file in found if file.st_nlink == 1)
 
     def path(self, kind: str) -> Path:
         return self.folder / self._next[kind].folder
@@ -100,6 +102,7 @@ class Checkpoints:
             "origin": state.origin,
             "growth": state.growth and asdict(state.growth),
             "seconds": state.seconds,
+            "seconds_before": state.seconds_before,
             "is_refitting": state.is_refitting,
             "position": state.position and asdict(state.position),
             "graph": self._counts,
@@ -156,17 +159,21 @@ class Checkpoints:
                 dict(index["origin"]),
                 growth and Growth(**growth),
                 float(index["seconds"]),
+                float(index["seconds_before"]),
                 bool(index["is_refitting"]),
                 position and Position(**position),
             )
             self._counts, self._current, self._next = index["graph"], snapshots, dict(snapshots)
         return state
 
+    def verify(self, kind: str) -> None:
+        for name in self._next[kind].checksums:
+            with files.reading(path := self.path(kind) / name):
+                self._compare(kind, name, files.checksum(path))
+
     def read_graph(self) -> Graph:
+        self.verify(GRAPH)
         folder = self.path(GRAPH)
-        for name in self._next[GRAPH].checksums:
-            with files.reading(folder / name):
-                self._compare(GRAPH, name, files.checksum(folder / name))
         graph = read_graph_files(folder, self._counts)
         if _WEIGHTS in self._next[GRAPH].checksums:
             return replace(graph, weights=np.load(folder / _WEIGHTS))

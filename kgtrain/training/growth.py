@@ -13,6 +13,7 @@ from kgtrain.errors import KgtrainError
 from kgtrain.model.dglke_folder import load_any_model
 from kgtrain.model.folder import map_array
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.settings import ModelSettings
 from kgtrain.store.tables import Table
 
 
@@ -22,17 +23,17 @@ class Growth:
     entities: int  # that it knows
     relations: int
 
-    def start(self, tables: Mapping[str, Floats], graph: Graph) -> None:
+    def start(self, tables: Mapping[str, Floats], graph: Graph, settings: ModelSettings) -> None:
         """Give known names their rows, and move those of new names to their neighbours."""
         from kgtrain.training.new_rows import start_new_rows
 
         model = load_any_model(Path(self.model))
         names = graph.entities[: self.entities], graph.relations[: self.relations]
-        if not (names[0].equals(model.graph.entities) and names[1].equals(model.graph.relations)):
+        spec, known = ScoreSpec.of(settings), (model.graph.entities, model.graph.relations)
+        if names != known or spec != ScoreSpec.of(model.settings):
             raise KgtrainError(f"{self.model} is no longer the model that this run started from")
         for name, table in tables.items():
             table[self._known_rows(name, len(table), graph)] = map_array(model.table_files[name])
-        spec = ScoreSpec.of(model.settings)
         start_new_rows(spec, tables, graph, self.entities, self.relations)
 
     def freeze(self, tables: Mapping[str, Table], graph: Graph) -> dict[str, Table]:

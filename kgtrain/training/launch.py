@@ -54,20 +54,21 @@ def train(
 
 
 def _fit(run: Run, graph: Graph) -> None:
-    settings = run.state.plan.settings
+    settings, end = run.state.plan.settings, run.deadline(1)
     if not (settings.validation.valid and settings.validation.refit):
-        run.fit(graph, settings, settings, 1, is_refit=False)
+        run.fit(graph, settings, settings, end, is_refit=False)
         return
     if not run.state.is_refitting:
-        start = time.monotonic()
-        run.fit(graph, settings.changed(test=False), settings.changed(refit=False), 0.5, False)
-        if run.deadline(1) - time.monotonic() < (time.monotonic() - start) / 2:
+        start = run.begin_training()
+        first, recorded = settings.changed(test=False), settings.changed(refit=False)
+        run.fit(graph, first, recorded, (start + end) / 2, is_refit=False)
+        if end - time.monotonic() < (time.monotonic() - start) / 2:
             log.warning("--time_limit leaves no time to refit or test, so the first model stays")
             return
     whole = without_validation(graph)
     steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
     log.info("Training again, on the validation triples too.")
-    run.fit(whole, settings.changed(valid=False, steps=steps), settings, 1, is_refit=True)
+    run.fit(whole, settings.changed(valid=False, steps=steps), settings, end, is_refit=True)
 
 
 def _disk_bytes(graph: Graph, settings: Settings) -> int:

@@ -4,6 +4,7 @@ import math
 import shlex
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from kgtrain.arrays import Floats
@@ -63,17 +64,21 @@ class Run:
             job = TrialJob(search, SharedGraph.of(graph), self.deadline(SEARCH_SHARE))
             run_job(job, min(self._workers, len(WEIGHTS)), settings.compute.hang_timeout, relay)
 
+    def begin_training(self) -> float:
+        """When the first training began, had the run never been stopped."""
+        if self.state.position is None:
+            self.state = replace(self.state, seconds_before=time.monotonic() - self._began)
+        return self._began + self.state.seconds_before
+
     def fit(
-        self, graph: Graph, settings: Settings, recorded: Settings, share: float, is_refit: bool
+        self, graph: Graph, settings: Settings, recorded: Settings, deadline: float, is_refit: bool
     ) -> None:
         """Train, from the checkpoint if it is this training's, and save with `recorded`."""
         saved = self.state.position if self.state.is_refitting == is_refit else None
         shared = SharedGraph.partitioned(graph, settings, self._workers)
-        start, tables = (
-            saved or Position.first(settings.train),
-            self._tables(graph, settings, saved),
-        )
-        job = TrainJob(settings, shared, tables, start, self.deadline(share), self.stop)
+        tables = self._tables(graph, settings, saved)
+        start = saved or Position.first(settings.train)
+        job = TrainJob(settings, shared, tables, start, deadline, self.stop)
         planned, kept = start.end, 0
 
         def relay(event: Event) -> None:
@@ -94,17 +99,15 @@ class Run:
                     if self._folder and not self.stop.is_asked():  # for the test
                         self._folder.checkpoints.read_tables(BEST, job.values)
                 case events.Trained():  # workers may go on to test, which only reads
-                    self.steps, is_cut = kept or event.steps, event.steps < planned
-                    if not self.stop.is_asked() and event.steps < planned / 2:
+                    self.steps = kept or event.steps
+                    is_stopped = self.stop.is_asked() and event.steps < planned
+                    if not is_stopped and event.steps < planned / 2:
                         log.warning(
                             f"--time_limit left time for {event.steps:,} of {planned:,} steps"
                         )
                     if not (kept or (self._folder and settings.saving.checkpoints)):
                         self._put(VALUES, job.values)
-                    # Half a refit is worse than the model that it is to replace.
-                    if self._folder and not (is_refit and is_cut and self.stop.is_asked()):
-                        self._folder.save(recorded, graph, BEST if kept else VALUES)
-                        self._note(events.Saved(str(self._folder.path)))
+                    self._save(recorded, graph, BEST if kept else VALUES, not is_stopped)
                     self.stop.release()
 
         run_job(job, self._workers, settings.compute.hang_timeout, relay)
@@ -121,12 +124,15 @@ class Run:
             tables = {name: Table.zeros(s, settings.train.row_wise) for name, s in specs.items()}
             checkpoints.read_tables(VALUES, {name: t.values.array for name, t in tables.items()})
             checkpoints.read_tables(STATE, {name: t.state.array for name, t in tables.items()})
+            if saved.best and settings.validation.keep_best:  # now, and not after all the training
+                checkpoints.verify(BEST)
         else:
             tables = random_tables(settings, *sizes)
             if self._folder:
                 self._folder.checkpoints.drop(BEST)
             if growth:
-                growth.start({name: table.values.array for name, table in tables.items()}, graph)
+                values = {name: table.values.array for name, table in tables.items()}
+                growth.start(values, graph, settings.model)
         return growth.freeze(tables, graph) if growth and settings.train.freeze_known else tables
 
     def _note(self, event: Event) -> None:
@@ -161,6 +167,16 @@ class Run:
             checkpoints.put_tables(STATE, job.states)
         self._commit(replace(self.state, position=position, is_refitting=is_refit))
         self._note(events.Checkpointed(position.steps, time.perf_counter() - start))
+
+    def _save(self, settings: Settings, graph: Graph, snapshot: str, is_finished: bool) -> None:
+        if not self._folder:
+            return
+        if is_finished or not self._folder.has_finished_model:
+            self._folder.save(settings, graph, snapshot, is_finished)
+            self._note(events.Saved(str(self._folder.path)))
+        else:
+            with suppress(OSError):
+                log.info(f"The finished model in {self._folder.path} stays.")
 
     def _commit(self, state: RunState) -> None:
         state = replace(state, seconds=time.monotonic() - self._began)

@@ -9,7 +9,7 @@ from pathlib import Path
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
-from kgtrain.model.folder import MODEL_FOLDER, clear_aside, find_model, save_model
+from kgtrain.model.folder import MODEL_FOLDER, clear_aside, find_model, read_config, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
 from kgtrain.training.checkpoints import Checkpoints, RunState
@@ -17,6 +17,11 @@ from kgtrain.training.events import Event
 
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.toml", "metrics.jsonl", "checkpoints", ".lock"
 _NEW = ".new"
+
+
+def _require_writable(folder: Path, remedy: str) -> None:
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise KgtrainError(f"{folder} is read-only: {remedy}")
 
 
 class RunFolder:
@@ -36,6 +41,16 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return self.checkpoints.index.exists()
 
+    @property
+    def has_finished_model(self) -> bool:
+        model = find_model(self.path)
+        return model is not None and bool(read_config(model).get("finished", True))
+
+    @property
+    def has_run(self) -> bool:
+        names = MODEL_FOLDER, _SETTINGS, _METRICS
+        return self.has_checkpoint or any((self.path / name).exists() for name in names)
+
     def _lock(self) -> None:
         """The system drops the lock when this process ends, however it does."""
         if not self._is_locked:
@@ -53,16 +68,14 @@ class RunFolder:
         path = self.path
         if not (nearest := next(filter(Path.exists, [path, *path.absolute().parents]))).is_dir():
             raise KgtrainError(f"{nearest} is a file: choose another --output")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise KgtrainError(f"{nearest} is read-only: choose another --output")
+        _require_writable(nearest, "choose another --output")
         if (path / _LOCK).exists():
             self._lock()
         if os.path.lexists(model := path / MODEL_FOLDER) and find_model(path) != model:
             raise KgtrainError(f"{model} is not a kgtrain model: choose another --output")
         if (path / "config.json").exists() and any(path.glob("*_entity.npy")):
             raise KgtrainError(f"{path} holds DGL-KE's files of a model: choose another --output")
-        parts = model, path / _SETTINGS, path / _METRICS, self.checkpoints.index
-        if any(map(Path.exists, parts)) and not self._overwrite:
+        if self.has_run and not self._overwrite:
             run = "a run" if model.exists() else "an unfinished run"
             resume = f"go on with --resume {path}, " * self.has_checkpoint
             raise KgtrainError(
@@ -70,6 +83,8 @@ class RunFolder:
             )
 
     def resume(self) -> RunState:
+        for folder in (self.path, self.checkpoints.folder):
+            _require_writable(folder, "resume a copy of the run")
         self._lock()
         self._is_resumed = True
         return self.checkpoints.load()
@@ -90,9 +105,10 @@ class RunFolder:
         if not self._is_resumed:
             self.checkpoints.clear()
         self._exits.callback(self.checkpoints.tidy)
-        if settings.saving.checkpoints and not self._is_resumed:
-            self.checkpoints.put_graph(graph)
-            self.checkpoints.commit(state)
+        if settings.saving.checkpoints:
+            if not self._is_resumed:
+                self.checkpoints.put_graph(graph)
+            self.checkpoints.commit(state)  # flags beside --resume must outlast a kill too
 
         # An earlier model keeps its own settings and metrics for as long as it is there.
         replaces = state.position is None and (self.path / MODEL_FOLDER).exists()
@@ -113,7 +129,8 @@ class RunFolder:
         with files.writing(path := self._files[_METRICS]), open(path, "ab") as file:
             file.write(event.to_json().encode() + b"\n")
 
-    def save(self, settings: Settings, graph: Graph, snapshot: str) -> None:
+    def save(self, settings: Settings, graph: Graph, snapshot: str, is_finished: bool) -> None:
         """Make a model of the tables in this kind of snapshot."""
-        save_model(self.path / MODEL_FOLDER, settings, graph, self.checkpoints.path(snapshot))
+        tables = self.checkpoints.path(snapshot)
+        save_model(self.path / MODEL_FOLDER, settings, graph, tables, is_finished)
         self._files = {name: file.replace(self.path / name) for name, file in self._files.items()}
