@@ -128,7 +128,7 @@ def scale(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     """A generated graph is trained on, stopped, resumed and ranked, at two sizes."""
     yield (
         *("Entities", "Edges", "Optimiser", "Triples a second", "To the first step, s"),
-        *("A checkpoint, s", "Ranking, s", "Test MRR", "Tables, state and edges, GB"),
+        *("A checkpoint, s", "Ranking, s", "Tables, state and edges, GB"),
         *("Peak: training", "resuming", "eval"),
     )
     for entities, edges in [(10**6, 5 * 10**6), (10**7, 5 * 10**7)]:
@@ -170,7 +170,6 @@ def _at_scale(data: Path, run: Path, optimizer: str, needed: int) -> list[str]:
     shutil.rmtree(run)
     return [
         *(f"{rate:,.0f}", f"{first_step[0]:.0f}", f"{saving:.1f}", f"{ranked.seconds:.0f}"),
-        ranked.out.split()[1],
         f"{needed / 1e9:.2f}",
         *(f"{each.peak_bytes / needed:.2f}x" for each in (first, resumed, ranked)),
     ]

@@ -77,7 +77,6 @@ def read_graph(
     quoted = graph.entities.filter(pc.match_substring_regex(graph.entities, _QUOTED))
     if len(quoted):
         log.warning(f"{len(quoted):,} names are in quotes, which are kept: {quoted[0].as_py()!r}")
-    pa.default_memory_pool().release_unused()
     return graph
 
 

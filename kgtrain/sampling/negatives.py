@@ -6,7 +6,7 @@ from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side
 from kgtrain.sampling.edges import EdgeSampler
 from kgtrain.settings import Settings
 
-_EDGES_AT_ONCE = 1 << 20
+_EDGES_AT_ONCE = 1 << 16
 
 
 class Negatives:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import pyarrow as pa
+
 from kgtrain.arrays import Triples
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import without_validation
@@ -35,6 +37,7 @@ def train(
 
     A time limit counts from `began`, on the monotonic clock. The graph's triples are reordered.
     """
+    pa.default_memory_pool().release_unused()  # what reading took, which the tables now need
     workers = _check(graph, state.plan.settings)
     folder = make_folder() if make_folder else None
     run = Run(state, workers, folder, report, began)

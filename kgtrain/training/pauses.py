@@ -12,7 +12,7 @@ from kgtrain.training.stopping import Stop
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LEAST_SECONDS = 120  # between checkpoints, if the user leaves that open
-_TRAINING_PER_PAUSE = 60  # the next checkpoint waits for this many times as long as the last took
+_TRAINING_PER_PAUSE = 60  # the next checkpoint waits for this many times as long as one takes
 _BYTES_A_SECOND = 3e8  # of a disk, until a checkpoint has been timed
 
 
@@ -59,7 +59,8 @@ class Pauses:
             start = perf_counter()
             self._pause()
             self._saved = perf_counter()
-            self.seconds = self._saved - start
+            # One alone misleads: it is quick when it shares its tables with the best model.
+            self.seconds = (self.seconds + self._saved - start) / 2
         if gap:
             self._look(step, gap, rate)
 
