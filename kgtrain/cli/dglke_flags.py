@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Flags that DGL-KE lacks. They must be spelled out, so they never make an old prefix ambiguous.
 ADDED = (
-    "seed", "precision", "fused", "hang_timeout",
+    "seed", "precision", "fused", "hang_timeout", "sharded", "peer_timeout",
     "checkpoints", "checkpoint_seconds", "checkpoint_interval",
 )  # fmt: skip
 # The settings that have a flag here. The rest are for `kgtrain`.
@@ -29,8 +29,10 @@ _OFFERED = """
 OFFERED = frozenset([*_OFFERED.split(), *ADDED])
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, name: str, description: str, sections: Iterable[type[Section]]) -> None:
+class DataParser(argparse.ArgumentParser):
+    added: tuple[str, ...] = ADDED
+
+    def __init__(self, name: str, description: str) -> None:
         super().__init__(name, usage="%(prog)s [flags]", description=description)
         data = self.add_argument_group("Data")
         data.add_argument("--data_path", default="data", help="the data folder [data]")
@@ -42,13 +44,19 @@ class Parser(argparse.ArgumentParser):
         )
         data.add_argument("--data_files", nargs="+", help="[entities relations] train [valid test]")
         data.add_argument("--delimiter", default="\t", help="between the columns [a tab]")
+
+    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
+        matches = super()._get_option_tuples(option_string)
+        return [match for match in matches if match[0].dest not in self.added]
+
+
+class Parser(DataParser):
+    def __init__(self, name: str, description: str, sections: Iterable[type[Section]]) -> None:
+        super().__init__(name, description)
         devices = self.add_argument_group("Devices")
         devices.add_argument("--gpu", type=int, nargs="+", default=[-1], help="only -1, the CPU")
         devices.add_argument("--mix_cpu_gpu", action="store_true", help="has no effect on the CPU")
         add_flags(self, sections, only=OFFERED)
-
-    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
-        return [m for m in super()._get_option_tuples(option_string) if m[0].dest not in ADDED]
 
 
 def check_common(flags: argparse.Namespace) -> None:
@@ -56,6 +64,10 @@ def check_common(flags: argparse.Namespace) -> None:
         raise KgtrainError("this version computes on the CPU only: drop --gpu")
     if flags.mix_cpu_gpu:
         log.warning("--mix_cpu_gpu has no effect on the CPU")
+    check_data(flags)
+
+
+def check_data(flags: argparse.Namespace) -> None:
     if not flags.delimiter:
         raise KgtrainError("--delimiter cannot be empty")
     if flags.delimiter == "\\t":

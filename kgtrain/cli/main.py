@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from kgtrain import __version__
-from kgtrain.cli import evaluate, train
+from kgtrain.cli import evaluate, partition, train
 from kgtrain.cli.entry import command
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"train": train, "eval": evaluate}.items():
+    for name, module in {"train": train, "eval": evaluate, "partition": partition}.items():
         subparser = commands.add_parser(
             name,
             help=module.SUMMARY,

@@ -1,0 +1,103 @@
+"""`kgtrain partition`."""
+
+import argparse
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kgtrain.errors import log
+from kgtrain.sampling.methods import METHODS, MOST_PARTS
+from kgtrain.sections import require
+
+if TYPE_CHECKING:
+    from kgtrain.data.graph import Graph
+    from kgtrain.sampling.placement import Report
+
+SUMMARY = "split a graph for sharded training, and report balance and cut"
+USAGE = "%(prog)s DATA --num_parts K --output DIR [flags]"
+EXAMPLE = "kgtrain partition sample --num_parts 4 --output parts/sample"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="as for train, or a partition folder")
+    parser.add_argument("--num_parts", metavar="K", type=int, required=True, help="how many parts")
+    parser.add_argument(
+        "--output", metavar="DIR", type=Path, required=True, help="the partition folder"
+    )
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        default="random",
+        help="deal edges at random, keep relations whole, or keep neighbours together [random]",
+    )
+    parser.add_argument("--seed", metavar="N", type=int, help="seed of the partition [0]")
+    parser.add_argument(
+        "--has_edge_importance", action="store_true", help="keep a fourth column, of weights"
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace a partition folder that is there"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    method, parts, seed = arguments.method, arguments.num_parts, arguments.seed or 0
+    check_request(method, parts, seed, "--num_parts")
+    if arguments.seed is not None and method != "metis":
+        log.warning(f"with --method {method}, --seed only sets the report: training deals its own")
+
+    from kgtrain.model.partition_folder import check_free, save_partition
+    from kgtrain.sampling.placement import measure, place
+
+    check_free(arguments.output, arguments.overwrite)
+    graph = _load(arguments.data, arguments.has_edge_importance)
+    announce(graph, method, parts)
+    placement = place(graph, method, parts, seed)
+    report = measure(graph, placement)
+    graph = replace(graph, parts=placement.entities if method == "metis" else None)
+    description = {"method": method, "num_parts": parts, "seed": seed, "report": asdict(report)}
+    save_partition(arguments.output, graph, description, arguments.overwrite)
+    print_report(report)
+    log.info(f"Wrote {arguments.output}, which `kgtrain train` takes as DATA.")
+
+
+def check_request(method: str, parts: int, seed: int, flag: str) -> None:
+    """Refuse what can be refused before the data is read."""
+    require(1 <= parts <= MOST_PARTS, f"{flag} must be from 1 to {MOST_PARTS}, not {parts}")
+    require(seed >= 0, f"--seed must be at least 0, not {seed}")
+    if method == "metis":
+        from kgtrain.sampling.metis import require_metis
+
+        require_metis()
+
+
+def announce(graph: "Graph", method: str, parts: int) -> None:
+    log.info(
+        f"Placing {len(graph.entities):,} entities, {len(graph.relations):,} relations and "
+        f"{len(graph.splits['train']):,} training triples (method: {method}, parts: {parts:,})."
+    )
+
+
+def print_report(report: "Report") -> None:
+    rows = [("part", "entities", "edges")]
+    for part, (entities, edges) in enumerate(zip(report.entities, report.edges, strict=True)):
+        rows.append((str(part), f"{entities:,}", f"{edges:,}"))
+    rows.append(("largest / mean", f"{report.entity_balance:.3f}", f"{report.edge_balance:.3f}"))
+    for row in rows:
+        print("{:<14} {:>13} {:>13}".format(*row))
+    print(f"entity cut     {report.entity_cut:.1%} of heads and tails are not on their edge's part")
+    print(f"relation cut   {report.relation_cut:.1%} of relations are not on their edge's part")
+
+
+def _load(source: str, weighted: bool) -> "Graph":
+    from kgtrain.data.sources import load_graph
+    from kgtrain.data.triples import Weights
+    from kgtrain.model.partition_folder import partition_method, read_partition
+
+    if partition_method(Path(source)) is None:
+        return load_graph(source, Weights.READ if weighted else Weights.REFUSED)
+    graph = read_partition(Path(source))
+    if graph.weights is None:
+        require(not weighted, f"{source} has no weights: drop --has_edge_importance")
+    else:
+        require(weighted, f"{source} has weights: keep them with --has_edge_importance")
+    return graph
