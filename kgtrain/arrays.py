@@ -1,6 +1,6 @@
 """Names for the array types that the package passes around."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,26 @@ SIDES: tuple[Side, Side] = ("tail", "head")
 OTHER_SIDE: dict[Side, Side] = {"tail": "head", "head": "tail"}
 ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
 ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
+
+
+class Sliced(Protocol):
+    """An array, or a stand-in for one that lies elsewhere, to be read and written by slices."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Any: ...
+
+    def __setitem__(self, rows: slice, values: Any, /) -> None: ...
+
+    def min(self) -> Any: ...
+
+    def max(self) -> Any: ...
 
 
 class Rows(NamedTuple):

@@ -41,9 +41,9 @@ def allowed_cores(cgroups: Path = _ROOT) -> int:
     return cores
 
 
-def require_memory(needed: int, what: str, remedy: str) -> None:
+def require_memory(needed: int, what: str, remedy: str, available: int = 0) -> None:
     """Refuse now what the system would grant lazily, and later kill the process for."""
-    available = available_bytes()
+    available = available or available_bytes()
     if needed > available:
         raise KgtrainError(
             f"{what} need {needed:,} bytes of memory, and {available:,} are available: {remedy}"

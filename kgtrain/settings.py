@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from kgtrain.launcher import is_rank
 from kgtrain.sections import Section, option, require
 
 MODEL_NAMES = (
@@ -276,12 +277,22 @@ class ComputeSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardSettings(Section):
+    """Sharding"""
+
+    sharded: bool = option(False, "give each worker a part of the tables, as torchrun does")
+    peer_timeout: float = option(
+        60.0, "seconds of silence after which a rank under torchrun counts as lost", least=2
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrecisionSettings(Section):
     """Precision"""
 
     precision: str = option(
         "auto",
-        "of the products in a fused step; auto is bfloat16 where that is faster",
+        "of a fused step's products, and of rows between ranks; auto is bfloat16 where faster",
         choices=("auto", "float32", "bfloat16"),
     )
 
@@ -299,6 +310,7 @@ class Settings:
     eval: EvalSettings
     compute: ComputeSettings
     numerics: PrecisionSettings
+    shards: ShardSettings
 
     def __post_init__(self) -> None:
         name, loss = self.model.model_name, self.loss
@@ -337,6 +349,11 @@ class Settings:
         return entities if self.loss.softmax and not 0 <= count < entities else count
 
     @property
+    def halves_rows(self) -> bool:
+        """Whether ranks send each other bfloat16."""
+        return self.numerics.precision != "float32" and self.compute.fused
+
+    @property
     def rounds(self) -> int:
         """The steps of the busiest worker."""
         return -(-self.train.steps // self.compute.num_proc)
@@ -348,7 +365,11 @@ class Settings:
         """A line for each setting in `given` that can have no effect."""
         idle: dict[str, str] = {}
         if self.compute.num_proc == 1:
-            idle |= dict.fromkeys(("rel_part", "force_sync_interval"), "with one worker")
+            idle |= dict.fromkeys(("rel_part", "force_sync_interval", "sharded"), "with one worker")
+        elif self.shards.sharded:
+            idle["force_sync_interval"] = "on sharded tables, whose ranks move in step"
+        if not is_rank():
+            idle["peer_timeout"] = "without a launcher such as torchrun"
         validation = self.validation
         if validation.valid and not validation.keep_best and validation.eval_interval > self.rounds:
             idle["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
@@ -356,7 +377,7 @@ class Settings:
             idle["epochs"] = "at 0, which leaves the length to --steps"
         if self.train.init_size and self.model.model_name in PRODUCTS:
             idle["gamma"] = f"on {self.model.model_name} with --init_size"
-        if self.model.model_name == "TransE_l1":
+        if self.model.model_name == "TransE_l1" and not self.shards.sharded:
             idle["precision"] = "on TransE_l1, which has no products"
         if not self.compute.fused:
             idle["precision"] = "with --no_fused, which is always float32"

@@ -20,7 +20,7 @@ from benchmarks.faults import run_faults
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.store import stores
-from kgtrain.training import run
+from kgtrain.training import teams
 from kgtrain.training.supervisor import run_job
 from tests.support import events, random_triples, write_splits
 
@@ -96,7 +96,7 @@ def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
 @pytest.mark.parametrize("flag", ["", "--rel_part"])
 def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag):
     write_splits(Path("g"), train=random_triples(2000, 50, 40))
-    monkeypatch.setattr(run, "run_job", started := Mock())
+    monkeypatch.setattr(teams, "run_job", started := Mock())
     cli(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
     job = started.call_args.args[0]
     samplers = [job._sampler(Mock(rank=rank)) for rank in range(2)]

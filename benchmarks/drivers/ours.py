@@ -31,9 +31,9 @@ def make_job(*arguments: Any) -> TrainJob:
     return jobs[-1]
 
 
-def watched(graph: Graph, state: Any, make_folder: Any, report: Report, began: float) -> None:
+def watched(graph: Graph, state: Any, make_folder: Any, report: Report, *rest: Any) -> None:
     def copy() -> None:
-        tables: dict[str, Any] = jobs[-1].values
+        tables: dict[str, Any] = dict(jobs[-1].holdings.values)
         np.savez(OUT / f"{time.monotonic() - start:.1f}.npz", **tables)
 
     def copy_at_marks() -> None:
@@ -53,7 +53,7 @@ def watched(graph: Graph, state: Any, make_folder: Any, report: Report, began: f
     names = [graph.entities.to_pylist(), graph.relations.to_pylist()]
     (OUT / "names.json").write_text(json.dumps(names))
     start, ended = time.monotonic(), threading.Event()
-    train(graph, state, make_folder, watch, began)
+    train(graph, state, make_folder, watch, *rest)
 
 
 with patch.object(launch, "train", watched), patch.object(run, "TrainJob", make_job):

@@ -78,6 +78,16 @@ def check_data(flags: argparse.Namespace) -> None:
         )
 
 
+def data_files(flags: argparse.Namespace) -> list[Path]:
+    """Where the data would be on this host."""
+    from kgtrain.data import downloads
+
+    if flags.format != "built_in":
+        return [Path(flags.data_path, name) for name in flags.data_files or ()]
+    name = downloads.builtin_name(flags.dataset, downloads.DGLKE_ARCHIVES) or flags.dataset
+    return [Path(flags.data_path, name, f"{split}.txt") for split in ("train", "valid", "test")]
+
+
 def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple[str, str]]:
     """The graph, and the names that DGL-KE records for its entity and relation mappings."""
     from kgtrain.data import downloads, mappings

@@ -6,15 +6,19 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from kgtrain.cli import dglke_flags
+from kgtrain.cli.as_rank import Job, as_rank
 from kgtrain.cli.entry import command, warn
 from kgtrain.cli.flags import given
 from kgtrain.errors import KgtrainError, log
+from kgtrain.launcher import is_rank
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.settings import SECTIONS, Settings, TrainSettings
 
@@ -39,7 +43,8 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     if flags.no_save_emb:
         idle = vars(settings.saving).keys() & typed.keys() - {"checkpoints"}
         warn([f"--{name} has no effect with --no_save_emb" for name in sorted(idle)])
-    warn(settings.idle_notes(typed))
+    if not is_rank():  # whose number is yet to be set
+        warn(settings.idle_notes(typed))
     return flags, settings
 
 
@@ -47,41 +52,59 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_train"):
         start = monotonic()
         flags, settings = parse(argv)
-        graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
+        if is_rank():
+            common = vars(flags) | {"data_path": None, "save_path": None}  # which may differ
+            files = dglke_flags.data_files(flags)
+            as_rank(common, files, None, partial(_train, flags, settings, start))
+        else:
+            _train(flags, settings, start, None)
 
-        from kgtrain.cli.dglke_log import TrainingLog, print_sizes
-        from kgtrain.cli.progress import Bar
-        from kgtrain.model import dglke_folder
-        from kgtrain.training.checkpoints import RunState
-        from kgtrain.training.events import Event, Saved
-        from kgtrain.training.launch import train
-        from kgtrain.training.run_folder import RunFolder
 
-        evaluates = settings.validation.valid or settings.train.test
-        print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
+def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job | None) -> None:
+    from kgtrain.cli.dglke_log import TrainingLog, print_sizes
+    from kgtrain.cli.progress import Bar
+    from kgtrain.model import dglke_folder
+    from kgtrain.model.partition_folder import read_partition_book
+    from kgtrain.training.checkpoints import RunState
+    from kgtrain.training.events import Event, Saved
+    from kgtrain.training.launch import train
+    from kgtrain.training.run_folder import RunFolder
 
-        data = os.path.abspath(flags.data_path)
-        origin = {
-            "data": data,
-            "recipe": "dglke",
-            "fingerprints": graph.fingerprints(),
-            "dglke": vars(flags) | dict(zip(dglke_folder.MAPPINGS, mappings, strict=True)),
-        }
-        state = RunState(Plan(settings), origin)
+    if job:
+        launched = job.settings(vars(flags))
+        settings = settings.changed(**launched, steps=flags.max_step * launched["num_proc"])
+        warn(settings.idle_notes(given(flags, SECTIONS)))
+    graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
+    if settings.shards.sharded:
+        cut = Path(flags.data_path, flags.dataset)
+        graph = replace(graph, parts=read_partition_book(cut, len(graph.entities)))
+        if graph.parts is not None:
+            log.info(f"Entities are placed by the partition in {cut}.")
+    evaluates = settings.validation.valid or settings.train.test
+    print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
 
-        def make_folder() -> RunFolder:
-            parent, name = Path(flags.save_path), settings.model.model_name
-            return RunFolder(dglke_folder.new_run_folder(parent, name, flags.dataset))
+    origin = {
+        "data": os.path.abspath(flags.data_path),
+        "recipe": "dglke",
+        "fingerprints": graph.fingerprints(),
+        "dglke": vars(flags) | dict(zip(dglke_folder.MAPPINGS, mappings, strict=True)),
+    }
+    state = RunState(Plan(settings), origin)
 
-        with closing(Bar()) as bar:
-            lines = TrainingLog(bar, start)
+    def make_folder() -> RunFolder:
+        parent, name = Path(flags.save_path), settings.model.model_name
+        return RunFolder(dglke_folder.new_run_folder(parent, name, flags.dataset))
 
-            def report(event: Event) -> None:
-                if isinstance(event, Saved):
-                    write_outputs(state, graph, Path(event.folder))
-                lines(event)
+    with closing(Bar()) as bar:
+        lines = TrainingLog(bar, start)
 
-            train(graph, state, None if flags.no_save_emb else make_folder, report, start)
+        def report(event: Event) -> None:
+            if isinstance(event, Saved):
+                write_outputs(state, graph, Path(event.folder))
+            lines(event)
+
+        folder = None if flags.no_save_emb else make_folder
+        train(graph, state, folder, report, start, job.ranks if job else None)
 
 
 def write_outputs(state: "RunState", graph: "Graph", run: Path) -> None:
@@ -129,3 +152,7 @@ def _replace_keeping(source: Path, target: Path) -> None:
         kept = target.rename(next(path for path in backups if not path.exists()))
         log.warning(f"{target} held something else, which is now in {kept}")
     shutil.copyfile(source, target)
+
+
+if __name__ == "__main__":
+    main()

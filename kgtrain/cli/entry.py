@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kgtrain.errors import Interrupted, KgtrainError, log
+from kgtrain.launcher import is_rank
 
 
 class _Messages(logging.Handler):
@@ -18,6 +19,19 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def command(name: str) -> Iterator[None]:
+    try:
+        with _reported(name):
+            yield
+    except SystemExit as stop:
+        if is_rank():  # a collective with a lost rank would never let Python shut down
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(stop.code if isinstance(stop.code, int) else 1)
+        raise
+
+
+@contextmanager
+def _reported(name: str) -> Iterator[None]:
     handler = _Messages()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -28,11 +42,11 @@ def command(name: str) -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
     except (KgtrainError, OSError, MemoryError) as error:
-        print(f"{name}: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.stderr.write(f"{name}: error: {str(error) or 'out of memory'}\n")  # whole, among ranks
         sys.exit(1)
     except KeyboardInterrupt as stop:
         with suppress(OSError):  # the signal may have ended the reader too
-            print(f"{name}: interrupted", file=sys.stderr)
+            sys.stderr.write(f"{name}: interrupted\n")
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
     finally:
         log.removeHandler(handler)

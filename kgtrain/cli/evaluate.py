@@ -35,12 +35,12 @@ def run(arguments: argparse.Namespace) -> None:
     settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
     warn(settings.idle_notes(typed) + compute.idle_notes(typed))
 
-    from kgtrain.data.sources import load_graph
+    from kgtrain.cli.data import load_data
     from kgtrain.data.triples import Weights
     from kgtrain.model.folder import load_model
 
     model, split = load_model(arguments.model), arguments.split
-    data = None if arguments.data is None else load_graph(arguments.data, Weights.IGNORED, split)
+    data = None if arguments.data is None else load_data(arguments.data, Weights.IGNORED, split)
     triples, known = model.questions(split, data)
 
     from kgtrain.cli.progress import print_metrics

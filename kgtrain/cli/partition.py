@@ -89,12 +89,12 @@ def print_report(report: "Report") -> None:
 
 
 def _load(source: str, weighted: bool) -> "Graph":
-    from kgtrain.data.sources import load_graph
+    from kgtrain.cli.data import load_data
     from kgtrain.data.triples import Weights
     from kgtrain.model.partition_folder import partition_method, read_partition
 
     if partition_method(Path(source)) is None:
-        return load_graph(source, Weights.READ if weighted else Weights.REFUSED)
+        return load_data(source, Weights.READ if weighted else Weights.REFUSED)
     graph = read_partition(Path(source))
     if graph.weights is None:
         require(not weighted, f"{source} has no weights: drop --has_edge_importance")

@@ -12,6 +12,7 @@ from kgtrain.training.events import (
     Chosen,
     Evaluated,
     Event,
+    Exchanged,
     Interval,
     Kept,
     Progress,
@@ -74,6 +75,7 @@ class Lines:
         match event:
             case Started():
                 self._run, self._start = event, perf_counter()
+                self._exchanges: list[Exchanged] = []
                 return (
                     f"Training for {event.steps:,} steps of {event.triples_per_step:,} triples on "
                     f"{event.workers} worker{'s' * (event.workers > 1)}, in {event.precision}"
@@ -107,13 +109,23 @@ class Lines:
                 return f"Keeping the model of step {step:,}, with validation MRR {mrr:.4f}."
             case Checkpointed():
                 return f"step {event.steps:,}  checkpoint, in {event.seconds:.1f} s"
+            case Exchanged():
+                self._exchanges.append(event)
             case Trained():
+                steps = event.steps - self._run.first
                 return (
-                    f"Trained for {event.steps - self._run.first:,} steps in {event.seconds:.1f} s."
+                    f"Trained for {steps:,} steps in {event.seconds:.1f} s.{self._traffic(steps)}"
                 )
             case Saved():
                 return f"Saved the run in {event.folder}"
         return None
+
+    def _traffic(self, steps: int) -> str:
+        if not (self._exchanges and steps):
+            return ""
+        sent = sum(each.sent for each in self._exchanges) / (steps * self._run.triples_per_step)
+        waited = sum(each.waited / each.seconds for each in self._exchanges) / len(self._exchanges)
+        return f" Ranks sent {sent:,.0f} bytes a triple, and waited for {waited:.0%} of the time."
 
     def _total(self, step: int) -> int:
         return min(step * self._run.workers, self._run.steps)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.cli import dglke_flags
+from kgtrain.cli.data import load_data
 from kgtrain.cli.entry import warn
 from kgtrain.data.graph import SPLITS, Graph
-from kgtrain.data.sources import is_path, load_graph
+from kgtrain.data.sources import is_path
 from kgtrain.data.triples import Weights
 from kgtrain.errors import KgtrainError, log
 from kgtrain.recipes import auto
@@ -23,13 +24,17 @@ from kgtrain.training.run_folder import RunFolder
 CHANGEABLE = (
     "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
     "log_interval", "eval_interval", "patience", "test", "hang_timeout",
-    "checkpoint_interval", "checkpoint_seconds",
+    "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout",
 )  # fmt: skip
 
 
 def resumed(
-    folder: RunFolder, arguments: argparse.Namespace, typed: Mapping[str, Any]
+    folder: RunFolder,
+    arguments: argparse.Namespace,
+    typed: Mapping[str, Any],
+    launched: Mapping[str, Any],
 ) -> tuple[Graph, RunState]:
+    """`launched` are the settings that a launcher has decided."""
     state = folder.resume()
     if arguments.init_from:
         require(
@@ -39,7 +44,7 @@ def resumed(
     if arguments.recipe not in (None, state.origin["recipe"]):
         log.warning("--recipe has no effect on a run that has its settings")
     graph = folder.checkpoints.read_graph()
-    state = _changed(state, typed, graph)
+    state = _changed(state, {**typed, **launched}, graph)
     warn(state.plan.settings.idle_notes(typed))
     if arguments.data:
         require("dglke" not in state.origin, "a run of dglke_train finds its own data: drop DATA")
@@ -107,7 +112,7 @@ def _check_data(state: RunState, graph: Graph, run: Path, is_named: bool) -> Non
         flags = argparse.Namespace(**origin["dglke"] | {"data_path": source})
         data, _ = dglke_flags.load_data(flags, weighted)
     else:
-        data = load_graph(source, Weights.READ if weighted else Weights.REFUSED)
+        data = load_data(source, Weights.READ if weighted else Weights.REFUSED)
     now, then = data.after(graph).fingerprints(), origin["fingerprints"]
     if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
         raise KgtrainError(

@@ -3,18 +3,20 @@
 import argparse
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.cli.entry import warn
+from kgtrain.cli.as_rank import Job, as_rank
 from kgtrain.cli.flags import add_flags, given
 from kgtrain.errors import log
+from kgtrain.launcher import is_rank
 from kgtrain.recipes import auto
-from kgtrain.recipes.facts import LEAST_VALID, Facts
-from kgtrain.recipes.resolve import RECIPES, Plan, overlay, resolve
+from kgtrain.recipes.resolve import RECIPES, overlay
 from kgtrain.sections import require
-from kgtrain.settings import SECTIONS, Settings
+from kgtrain.settings import SECTIONS
 from kgtrain.settings_file import read_settings
 
 if TYPE_CHECKING:
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
 EXAMPLE = "kgtrain train sample --output runs/sample"
-_ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=RECIPES,
         help="where the settings that you leave alone come from [auto]",
     )
+    parser.add_argument(
+        "--dry_run",
+        action="store_true",
+        help="print the settings, the memory of a rank and the bytes that it sends, and stop",
+    )
     add_flags(parser, SECTIONS, overridden=auto.CHOSEN)
 
 
@@ -69,26 +75,61 @@ def run(arguments: argparse.Namespace) -> None:
     began, flags = time.monotonic(), given(arguments, SECTIONS)
     file = read_settings(arguments.config) if arguments.config else {}
     typed, path = overlay(file, flags), _run_path(arguments)
+    lead = partial(_lead, arguments, typed, flags, path, began)
+    if not is_rank():
+        lead(None)
+        return
 
+    from kgtrain.cli.data import data_files
     from kgtrain.training.run_folder import RunFolder
 
-    with closing(RunFolder(path, arguments.overwrite)) as folder:
-        if arguments.resume and folder.has_checkpoint:
-            from kgtrain.cli.resume import resumed
+    # Paths may differ from host to host.
+    files = data_files(arguments.data)
+    common = {"recipe": arguments.recipe or "auto", "dry_run": arguments.dry_run, **typed}
+    as_rank(common, files or arguments.data, path and RunFolder(path).checkpoints.index, lead)
 
-            graph, state = resumed(folder, arguments, typed)
+
+def _lead(
+    arguments: argparse.Namespace,
+    typed: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    path: Path | None,
+    began: float,
+    job: Job | None,
+) -> None:
+    from kgtrain.cli.dry_run import describe
+    from kgtrain.cli.planning import planned
+    from kgtrain.cli.resume import resumed
+    from kgtrain.training.run_folder import RunFolder
+
+    with ExitStack() as stack:
+        folder = RunFolder(path, arguments.overwrite) if path else None
+        if folder:
+            stack.callback(folder.close)
+        if folder and folder.has_checkpoint and (arguments.resume or _is_restart(folder, job)):
+            graph, state = resumed(folder, arguments, typed, job.settings(flags) if job else {})
         else:
-            if arguments.resume:
+            if folder and arguments.resume:
                 _require_startable(folder, arguments.data)
-            # A run's own file lists every setting, and only those that were changed are wishes.
-            graph, state = _planned(folder, arguments, typed, _changed(typed) | flags)
-        _train(graph, state, folder, began)
+            graph, state = planned(folder, arguments, typed, flags, job)
+        if job:
+            state = replace(state, origin=state.origin | {"launchers": job.launchers})
+        if arguments.dry_run:
+            print(describe(state.plan, graph), end="")
+        elif folder:
+            _train(graph, state, folder, began, job)
 
 
-def _run_path(arguments: argparse.Namespace) -> Path:
+def _is_restart(folder: "RunFolder", job: Job | None) -> bool:
+    """Whether the checkpoint is that of an earlier attempt, by a launcher that is still here."""
+    return bool(job and set(job.launchers) & set(folder.checkpoints.launchers))
+
+
+def _run_path(arguments: argparse.Namespace) -> Path | None:
     output, resume = arguments.output, arguments.resume
     if not resume:
-        require(bool(arguments.data and output), "give DATA and --output DIR, or --resume DIR")
+        is_whole = arguments.data and (output or arguments.dry_run)
+        require(bool(is_whole), "give DATA and --output DIR, or --resume DIR")
         return output
     require(not arguments.overwrite, "--overwrite would replace the run to --resume: drop one")
     require(
@@ -113,51 +154,9 @@ def _require_startable(folder: "RunFolder", data: str | None) -> None:
     require(data is not None, f"{path} holds no checkpoint: give DATA too, to start a run there")
 
 
-def _planned(
-    folder: "RunFolder",
-    arguments: argparse.Namespace,
-    typed: Mapping[str, Any],
-    wishes: Mapping[str, Any],
-) -> tuple["Graph", "RunState"]:
-    """Read the data of a new run, and choose its settings."""
-    from kgtrain.cli.init_from import Base
-    from kgtrain.cli.resume import absolute
-    from kgtrain.data.sources import load_graph
-    from kgtrain.data.triples import Weights
-    from kgtrain.training.checkpoints import RunState
-
-    recipe, base = arguments.recipe or "auto", arguments.init_from and Base(arguments.init_from)
-    require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
-    values = (base.inherited(typed) if base else {}) | dict(typed)
-    if base and arguments.config and typed.keys() & {"steps", "epochs", "lr"}:
-        log.info("The given length and rate replace the gentler ones that growth would choose.")
-    draft = resolve(recipe, values).settings  # checks them before the data is read
-    folder.check_free()
-    weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
-    graph = load_graph(arguments.data, weights)
-    log.info(
-        f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
-        + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
-    )
-    graph = base.extended(graph, draft.train.freeze_known) if base else graph
-    source = absolute(arguments.data)
-    origin = {"data": source, "recipe": recipe, "fingerprints": graph.fingerprints()}
-    # A cut would take triples that the earlier model was trained on, or the new facts themselves.
-    validates = draft.validation.valid and (not base or len(graph.splits.get("valid", ())) > 0)
-    if validates and not len(graph.splits.get("valid", ())):
-        graph = _with_validation(graph)
-    facts = _facts(graph, draft, typed.get("valid_size", 0))
-    plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
-    if validates and facts.valid < LEAST_VALID:
-        _say_too_few(facts.valid, plan.settings.validation.valid)
-    _explain(plan, typed)
-    warn(plan.settings.idle_notes(wishes))
-    if not len(graph.splits.get("test", ())):
-        log.info("There is no test.tsv to rank. `kgtrain eval RUN FILE` ranks any file of triples.")
-    return graph, RunState(plan, origin, base.growth if base else None)
-
-
-def _train(graph: "Graph", state: "RunState", folder: "RunFolder", began: float) -> None:
+def _train(
+    graph: "Graph", state: "RunState", folder: "RunFolder", began: float, job: Job | None
+) -> None:
     from kgtrain.cli.dglke_train import write_outputs
     from kgtrain.cli.progress import Bar, Lines, print_metrics
     from kgtrain.training.events import Evaluated, Event, Saved
@@ -174,50 +173,4 @@ def _train(graph: "Graph", state: "RunState", folder: "RunFolder", began: float)
                 log.info(f"Ranked the test split in {event.seconds:.1f} s:")
                 print_metrics(event.metrics)
 
-        train(graph, state, lambda: folder, report, began)
-
-
-def _with_validation(graph: "Graph") -> "Graph":
-    from kgtrain.data.holdout import cut_validation
-
-    graph = cut_validation(graph, LEAST_VALID)
-    if count := len(graph.splits.get("valid", ())):
-        log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
-    return graph
-
-
-def _say_too_few(count: int, is_ranked: bool) -> None:
-    cause = f"there are {count} to rank" if count else "the data cannot spare so many"
-    text = f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}"
-    require(count > 0 or not is_ranked, f"{text}; leave --valid out")
-    outcome = "no setting is tuned, and the last model is kept"
-    log.warning(f"{text}, so {'the scores will be mostly noise' if is_ranked else outcome}")
-
-
-def _facts(graph: "Graph", draft: Settings, valid_size: int) -> Facts:
-    from kgtrain.heads.choice import uses_bfloat16
-    from kgtrain.kernels.cpu import nominal_flops
-    from kgtrain.machine import allowed_cores, available_bytes
-
-    train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
-    valid = draft.eval.ranked(valid, valid_size)
-    machine = allowed_cores(), available_bytes(), nominal_flops(uses_bfloat16(draft))
-    return Facts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
-
-
-def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = Settings.pick({}).flat()
-    return {name: value for name, value in values.items() if value != defaults[name]}
-
-
-def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
-    from kgtrain.cli.progress import as_flags
-
-    searched = ["regularization_coef"] if plan.search else []
-    values = plan.settings.flat()
-    shown = {*_changed(values), *_ALWAYS_SHOWN}
-    chosen = [(name, value) for name, value in values.items() if name in shown]
-    if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
-        log.info(f"The recipe chose {as_flags(rest)}")
-    if searched:
-        log.info("Small trials will choose --regularization_coef.")
+        train(graph, state, lambda: folder, report, began, job.ranks if job else None)

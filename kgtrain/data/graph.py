@@ -1,17 +1,18 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from kgtrain.arrays import Floats, Ids, Triples, scrambled
+from kgtrain.blocks import blocks_of, joined
 from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
-_TRIPLES_AT_ONCE = 1 << 20
 
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
@@ -23,6 +24,7 @@ class Graph:
     relations: Names
     splits: dict[str, Triples]  # those of SPLITS that it has
     weights: Floats | None = None  # of the training triples
+    parts: NDArray[np.int16] | None = None  # of the entities, from 0, if the graph has been cut
 
     def split(self, name: str, wanted_by: str) -> Triples:
         if not len(self.splits.get(name, ())):
@@ -67,20 +69,22 @@ class Graph:
             name: _looked_up(triples, entity_ids, relation_ids)
             for name, triples in self.splits.items()
         }
-        return replace(self, entities=entities, relations=relations, splits=splits)
+        parts = None
+        if self.parts is not None:  # a name that only `earlier` has may go anywhere
+            parts = np.resize(np.arange(self.parts.max() + 1, dtype=np.int16), len(entities))
+            parts[entity_ids] = self.parts
+        return Graph(entities, relations, splits, self.weights, parts)
 
     def fingerprints(self) -> dict[str, str]:
         """A hash of each split's ids and weights, in whatever order its triples stand."""
         sums = dict.fromkeys(self.splits, 0)
         for split, triples in self.splits.items():
-            columns: list[np.ndarray] = [*triples.T]
-            if split == "train" and self.weights is not None:
-                columns.append(self.weights)
-            for start in range(0, len(triples), _TRIPLES_AT_ONCE):
+            weights = self.weights if split == "train" else None
+            arrays = [triples] if weights is None else [triples, weights[:, None]]
+            for blocks in zip(*map(blocks_of, arrays), strict=True):
                 hashes: Any = np.uint64(1)
-                for column in columns:
-                    part = column[start : start + _TRIPLES_AT_ONCE].view(np.uint32)
-                    hashes = scrambled(hashes + part)
+                for column in (column for block in blocks for column in block.T):
+                    hashes = scrambled(hashes + column.view(np.uint32))
                 sums[split] += int(hashes.sum())
         return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
 
@@ -92,10 +96,10 @@ def appended(old: Names, names: Names) -> tuple[Names, np.ndarray]:
 
 
 def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) -> Triples:
-    new = np.empty(triples.shape, np.int32)
-    for column, ids in enumerate([entities, relations, entities]):
-        new[:, column] = ids[triples[:, column]]
-    return new
+    return joined(
+        np.stack([entities[heads], relations[kinds], entities[tails]], axis=1, dtype=np.int32)
+        for heads, kinds, tails in map(np.transpose, blocks_of(triples))
+    )
 
 
 def numbered(count: int) -> Names:

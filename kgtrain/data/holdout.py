@@ -1,16 +1,17 @@
 """A validation split cut from the training triples, and the way back."""
 
 from dataclasses import replace
+from itertools import chain, pairwise
 
 import numpy as np
 
 from kgtrain.arrays import Ids, find
+from kgtrain.blocks import blocks_of, joined
 from kgtrain.data.graph import Graph
 from kgtrain.seeds import Stream, generator
 
 _SHARE, _LARGEST_SHARE, _MOST = 0.05, 0.1, 5000
 _TRIES_EACH = 20
-_TRIPLES_AT_ONCE = 1 << 20
 
 
 def cut_validation(graph: Graph, least: int) -> Graph:
@@ -40,7 +41,9 @@ def cut_validation(graph: Graph, least: int) -> Graph:
                 break
     if len(held) < least:
         return graph
-    splits = {"train": np.delete(train, held, axis=0), "valid": train[np.sort(held)]}
+    held.sort()
+    runs = (train[start + 1 : stop] for start, stop in pairwise([-1, *held, len(train)]))
+    splits = {"valid": train[held], "train": joined(chain.from_iterable(map(blocks_of, runs)))}
     weights = None if graph.weights is None else np.delete(graph.weights, held)
     return replace(graph, splits={**graph.splits, **splits}, weights=weights)
 
@@ -51,8 +54,7 @@ def _counts(graph: Graph, tried: Ids) -> tuple[Ids, Ids, Ids]:
     keys, places = np.unique(graph.keys(train[tried]), return_inverse=True)
     sizes = len(graph.entities), len(graph.relations), len(keys)
     entities, relations, repeats = (np.zeros(size, np.int64) for size in sizes)
-    for start in range(0, len(train), _TRIPLES_AT_ONCE):
-        block = train[start : start + _TRIPLES_AT_ONCE]
+    for block in blocks_of(train):
         at, found = find(keys, np.sort(graph.keys(block)))
         np.add.at(entities, block[:, ::2].ravel(), 1)
         np.add.at(relations, block[:, 1], 1)
@@ -64,7 +66,7 @@ def without_validation(graph: Graph) -> Graph:
     """The graph with its validation triples in training, where they get the mean weight."""
     splits, weights = dict(graph.splits), graph.weights
     valid = splits.pop("valid", splits["train"][:0])
-    splits["train"] = np.concatenate([splits["train"], valid])
+    splits["train"] = joined(chain(blocks_of(splits["train"]), blocks_of(valid)))
     if weights is not None:
         weights = np.pad(weights, (0, len(valid)), "mean")
     return replace(graph, splits=splits, weights=weights)

@@ -18,11 +18,11 @@ def load_graph(source: str, weights: Weights = Weights.REFUSED, split: str = "tr
     """Load DATA, which must have `split`: a lone file is taken to be that. A path beats a name."""
     path = Path(source)
     if is_path(source):
-        files = _split_files(path) if path.is_dir() else {split: path}
+        files = split_files(path) if path.is_dir() else {split: path}
         if split not in files:
             raise KgtrainError(f"{path} has no {split} file, such as {split}.tsv or {split}.txt.gz")
         return read_graph(files, Layout(weights=weights))
-    if not _is_builtin(source):
+    if not is_builtin(source):
         names = ", ".join(["sample", *downloads.ARCHIVES])
         raise KgtrainError(f"{source} is no file or folder, nor a built-in graph ({names})")
     if weights is Weights.READ:
@@ -34,11 +34,11 @@ def load_graph(source: str, weights: Weights = Weights.REFUSED, split: str = "tr
 def is_path(source: str) -> bool:
     # A run folder is often named after its built-in set, and must not hide it.
     if (path := Path(source)).is_dir():
-        return bool(_split_files(path)) or not _is_builtin(source)
+        return bool(split_files(path)) or not is_builtin(source)
     return path.exists()
 
 
-def _is_builtin(source: str) -> bool:
+def is_builtin(source: str) -> bool:
     return source == "sample" or downloads.builtin_name(source, downloads.ARCHIVES) is not None
 
 
@@ -47,10 +47,10 @@ def _load_builtin(name: str) -> Graph:
     downloads.fetch(archive, folder)
     if archive is downloads.DGLKE_ARCHIVES.get(name):
         return read_builtin(name, folder, Weights.IGNORED)
-    return read_graph(_split_files(folder), Layout())
+    return read_graph(split_files(folder), Layout())
 
 
-def _split_files(folder: Path) -> dict[str, Path]:
+def split_files(folder: Path) -> dict[str, Path]:
     files = {}
     for split in SPLITS:
         pattern = re.compile(rf"({_STEMS[split]})(\.(tsv|txt|tab|csv))?(\.gz)?", re.IGNORECASE)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.arrays import Floats, Triples
+from kgtrain.blocks import joined
 from kgtrain.data.graph import Graph
 from kgtrain.data.lines import Lines, read_lines
 from kgtrain.data.vocabularies import GrowingVocabulary, Vocabulary
@@ -54,21 +55,25 @@ def read_graph(
     entities, relations = vocabularies or (GrowingVocabulary(), GrowingVocabulary())
     splits, weights = {}, None
     headers: dict[Path, str | None] = {}
-    for split, path in files.items():
-        weighted = layout.weights is Weights.READ and split == "train"
-        blocks, weight_blocks = [], []
+
+    def encoded(path: Path, weight_blocks: list[Floats] | None) -> Iterator[Triples]:
         waiting: list[tuple[Lines, list[pa.Array]]] = []
-        for lines, header, columns in _read_columns(path, layout, 3 + weighted):
+        for lines, header, columns in _read_columns(path, layout, 3 + (weight_blocks is not None)):
             headers[path] = header
             _check_headers(headers)
             waiting.append((lines, columns))
             # Each encoding hashes the names again, so it waits for enough lines to pay for that.
             if sum(len(lines) for lines, _ in waiting) >= len(entities.names) / 2:
-                blocks.append(_encode(waiting, entities, relations))
+                yield _encode(waiting, entities, relations)
                 waiting = []
-            if weighted:
+            if weight_blocks is not None:
                 weight_blocks.append(_weights(lines, columns[3]))
-        splits[split] = np.concatenate([*blocks, _encode(waiting, entities, relations)])
+        yield _encode(waiting, entities, relations)
+
+    for split, path in files.items():
+        weighted = layout.weights is Weights.READ and split == "train"
+        weight_blocks: list[Floats] = []
+        splits[split] = joined(encoded(path, weight_blocks if weighted else None))
         if split == "train" and not len(splits[split]):
             raise KgtrainError(f"{path} holds no triples")
         if weighted:

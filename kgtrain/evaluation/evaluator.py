@@ -10,7 +10,7 @@ import numpy as np
 from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, runs
 from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
-from kgtrain.evaluation.known import KnownAnswers, query_keys, split_keys
+from kgtrain.evaluation.known import KnownAnswers, answering, query_keys, split_keys
 from kgtrain.kernels.counting import all_finite
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
@@ -31,14 +31,22 @@ def metrics_of(ranks: Ids) -> Metrics:
     return {"MRR": float(np.mean(1 / ranks)), "MR": float(np.mean(ranks)), **hits}
 
 
-def _require_finite(tables: Mapping[str, Floats]) -> None:
+def require_finite(tables: Mapping[str, Floats]) -> None:
     for name, table in tables.items():
         if not all_finite(table):
             raise KgtrainError(f"the model's {name} hold values that are not finite")
 
 
+def chosen(triples: Triples, settings: EvalSettings, seed: int, most: int) -> Triples:
+    """Those of a split that are ranked."""
+    if (count := settings.ranked(len(triples), most)) == len(triples):
+        return triples
+    random = generator(seed, Stream.EVAL_TRIPLES)
+    return triples[np.sort(random.choice(len(triples), count, replace=False))]
+
+
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """Triples that meet the same candidates."""
 
     side: Side
@@ -67,21 +75,18 @@ class Evaluator:
     ) -> None:
         self._spec, self._tables, self._settings = spec, tables, settings
         self._compute, self._group, self.is_cancelled = compute, group, is_cancelled
-        self._entities = len(tables[ENTITIES])
+        self._entities = self._count_entities()
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
-        if (count := settings.ranked(len(triples), most)) < len(triples):
-            random = generator(compute.seed, Stream.EVAL_TRIPLES)
-            triples = triples[np.sort(random.choice(len(triples), count, replace=False))]
-        self._triples = triples
+        self._triples = triples = chosen(triples, settings, compute.seed, most)
         self._keys = {side: query_keys(triples, side) for side in SIDES}
 
-        self._blocks: list[_Block] = []
+        self._blocks: list[Block] = []
         self._known: dict[Side, KnownAnswers] = {}
         for side in SIDES:
-            mine = self._cut(side)[group.rank :: group.size]
+            mine = self._mine(self._cut(side))
             positions = np.concatenate([np.empty(0, np.int64), *(b.positions for b in mine)])
             filters = known if settings.eval_filter else ()
-            self._known[side] = KnownAnswers(filters, side, self._keys[side][positions])
+            self._known[side] = self._index(filters, side, self._keys[side][positions])
             self._blocks += mine
 
     @property
@@ -94,26 +99,38 @@ class Evaluator:
 
     def ranks(self) -> Ids:
         """(2, n): the rank of each triple's tail, then of its head, merged over the group."""
-        if self._group.rank == 0:
-            _require_finite(self._tables)
         ranks = np.zeros((len(SIDES), len(self._triples)), np.int64)
         # PyTorch has threads of its own.
-        count = self._compute.num_thread if self._compute.fused else 1
-        shares = [self._blocks[thread::count] for thread in range(count)]
-        Threads(count).map(partial(self._rank, ranks), shares)
+        self._rank_all(ranks, Threads(self._compute.num_thread if self._compute.fused else 1))
         self._group.sum(ranks)
         return ranks
 
-    def _cut(self, side: Side) -> list[_Block]:
+    def _count_entities(self) -> int:
+        return len(self._tables[ENTITIES])
+
+    def _mine(self, blocks: list[Block]) -> list[Block]:
+        return blocks[self._group.rank :: self._group.size]
+
+    def _index(self, known: Sequence[Triples], side: Side, asked: Ids) -> KnownAnswers:
+        return KnownAnswers(answering(known, side, asked), side)
+
+    def _rank_all(self, ranks: Ids, threads: Threads) -> None:
+        """Add this worker's part of the ranks."""
+        if self._group.rank == 0:
+            require_finite(self._tables)
+        shares = [self._blocks[thread :: threads.count] for thread in range(threads.count)]
+        threads.map(partial(self._rank, ranks), shares)
+
+    def _cut(self, side: Side) -> list[Block]:
         if self._is_sampled:
             order = np.arange(len(self._triples))
             size = min(self._settings.batch_size_eval, self._settings.neg_sample_size_eval)
         else:  # triples with one query come together, and it is scored once
             order, size = np.argsort(self._keys[side], kind="stable"), TRIPLES_PER_BLOCK
         starts = range(0, len(order), size)
-        return [_Block(side, start // size, order[start : start + size]) for start in starts]
+        return [Block(side, start // size, order[start : start + size]) for start in starts]
 
-    def _rank(self, ranks: Ids, blocks: list[_Block]) -> None:
+    def _rank(self, ranks: Ids, blocks: list[Block]) -> None:
         scorer = self._scorer()
         for block in blocks:
             side, sample = block.side, self._sample(block)
@@ -121,8 +138,9 @@ class Evaluator:
                 keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
                 scorer.ask(side, *split_keys(keys))
                 answers = self._triples[positions, ANSWER_COLUMN[side]].astype(np.int64)
+                candidates = self._candidates(sample, self._entities)
                 ranks[SIDES.index(side), positions] = rank_answers(
-                    scorer, queries, answers, self._known[side].of(keys), self._candidates(sample)
+                    scorer, queries, answers, self._known[side].of(keys), candidates
                 )
 
     def _scorer(self) -> Scorer:
@@ -132,7 +150,7 @@ class Evaluator:
 
         return PlainScorer(self._spec, self._tables)
 
-    def _pieces(self, block: _Block) -> Iterator[Ids]:
+    def _pieces(self, block: Block) -> Iterator[Ids]:
         """The block in parts that a scorer can take at once."""
         positions = block.positions[np.argsort(self._triples[block.positions, 1], kind="stable")]
         relations = self._triples[positions, 1].astype(np.int64)
@@ -142,7 +160,7 @@ class Evaluator:
             for start in range(first, last, TRIPLES_PER_BLOCK):
                 yield positions[start : min(start + TRIPLES_PER_BLOCK, last)]
 
-    def _sample(self, block: _Block) -> Ids | None:
+    def _sample(self, block: Block) -> Ids | None:
         """The block's candidates, sorted, or None for all entities."""
         if not self._is_sampled:
             return None
@@ -153,8 +171,8 @@ class Evaluator:
             return np.union1d(sample, self._triples[block.positions, ANSWER_COLUMN[block.side]])
         return np.sort(sample)
 
-    def _candidates(self, sample: Ids | None) -> Iterator[Ids]:
-        count = self._entities if sample is None else len(sample)
+    def _candidates(self, sample: Ids | None, entities: int) -> Iterator[Ids]:
+        count = entities if sample is None else len(sample)
         for start in range(0, count, CANDIDATES_PER_BLOCK):
             if self.is_cancelled():
                 return

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from kgtrain.arrays import Triples, find
+from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
-
-_TRIPLES_AT_ONCE = 1 << 20
 
 
 def held_out_notes(graph: Graph, split: str, triples: Triples) -> Iterator[str]:
     has_entity = np.zeros(len(graph.entities), bool)
     has_relation = np.zeros(len(graph.relations), bool)
-    for block in _training_blocks(graph):
+    for block in blocks_of(graph.splits["train"]):
         has_entity[block[:, ::2]] = has_relation[block[:, 1]] = True
     is_seen = has_entity[triples[:, ::2]].all(axis=1) & has_relation[triples[:, 1]]
     whole = f"of the {len(triples):,} {split} triples"
@@ -26,12 +25,7 @@ def held_out_notes(graph: Graph, split: str, triples: Triples) -> Iterator[str]:
 def count_trained_on(graph: Graph, triples: Triples) -> int:
     distinct, counts = np.unique(graph.keys(triples), return_counts=True)
     is_trained_on = np.zeros(len(distinct), bool)
-    for block in _training_blocks(graph) if len(triples) else ():
+    for block in blocks_of(graph.splits["train"]) if len(triples) else ():
         places, found = find(distinct, np.sort(graph.keys(block)))
         is_trained_on[places[found]] = True
     return int(counts[is_trained_on].sum())
-
-
-def _training_blocks(graph: Graph) -> Iterator[Triples]:
-    train = graph.splits["train"]
-    return (train[at : at + _TRIPLES_AT_ONCE] for at in range(0, len(train), _TRIPLES_AT_ONCE))

@@ -1,12 +1,11 @@
 """The known answers of queries, which filtered ranking leaves out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find
-
-_TRIPLES_AT_ONCE = 1 << 18
+from kgtrain.blocks import blocks_of
 
 
 def query_keys(triples: Triples, side: Side) -> Ids:
@@ -19,19 +18,22 @@ def split_keys(keys: Ids) -> tuple[Ids, Ids]:
     return keys & 0xFFFFFFFF, keys >> 32
 
 
+def answering(known: Sequence[Triples], side: Side, asked: Ids) -> Iterator[Triples]:
+    """Blocks of the triples that answer the queries with these keys."""
+    asked = np.unique(asked)
+    for triples in known if len(asked) else ():
+        for block in blocks_of(triples):
+            yield block[find(asked, query_keys(block, side))[1]]
+
+
 class KnownAnswers:
     """Keeps only the answers of the queries that will be asked, not an index of the graph."""
 
-    def __init__(self, known: Sequence[Triples], side: Side, asked: Ids) -> None:
-        asked = np.unique(asked)
+    def __init__(self, blocks: Iterable[Triples], side: Side) -> None:
         keys, answers = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
-        for triples in known if len(asked) else ():
-            for start in range(0, len(triples), _TRIPLES_AT_ONCE):
-                block = triples[start : start + _TRIPLES_AT_ONCE]
-                block_keys = query_keys(block, side)
-                _, wanted = find(asked, block_keys)
-                keys.append(block_keys[wanted])
-                answers.append(block[wanted, ANSWER_COLUMN[side]])
+        for block in blocks:
+            keys.append(query_keys(block, side))
+            answers.append(block[:, ANSWER_COLUMN[side]].copy())
         order = np.argsort(np.concatenate(keys))
         self._keys, self._answers = np.concatenate(keys)[order], np.concatenate(answers)[order]
 

@@ -153,6 +153,16 @@ def pair_lanes(builder: Any, a: Any, b: Any) -> Any:
 
 
 @_lanewise
+def first_of_pairs(builder: Any, pairs: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), _bits(16)), FLOATS)
+
+
+@_lanewise
+def second_of_pairs(builder: Any, pairs: Any) -> Any:
+    return builder.bitcast(builder.and_(builder.bitcast(pairs, INTS), _bits(0xFFFF0000)), FLOATS)
+
+
+@_lanewise
 def pair_neighbours(builder: Any, a: Any, b: Any) -> Any:
     """The pairs (a[0], a[1]), (a[2], a[3]), ..., (b[0], b[1]), ..."""
     even, odd = (shuffle(builder, a, b, range(first, 2 * LANES, 2)) for first in (0, 1))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import shutil
 import zlib
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kgtrain.arrays import Sliced
+from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Names
 from kgtrain.errors import KgtrainError
 
@@ -84,22 +87,21 @@ def json_blocks(value: Any) -> Blocks:
     return [json.dumps(value, indent=2).encode() + b"\n"]
 
 
-def _row_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    rows = max(1, _BYTES_AT_ONCE // max(1, array[:1].nbytes))
-    return (array[start : start + rows] for start in range(0, len(array), rows))
+def rows_at_once(array: Sliced) -> int:
+    return max(1, _BYTES_AT_ONCE // (math.prod(array.shape[1:]) * array.dtype.itemsize))
 
 
-def array_blocks(array: np.ndarray) -> Blocks:
+def array_blocks(array: Sliced) -> Blocks:
     """A row-major .npy file."""
     header = io.BytesIO()
     description = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     np.lib.format.write_array_header_1_0(header, description)
     yield header.getvalue()
-    yield from map(np.ascontiguousarray, _row_blocks(array))
+    yield from map(np.ascontiguousarray, blocks_of(array, rows_at_once(array)))
 
 
-def read_into(path: Path, out: np.ndarray) -> int:
-    """Fill a contiguous array from a .npy file, which is not mapped. Returns the file's CRC-32."""
+def read_into(path: Path, out: Sliced) -> int:
+    """Fill an array from a .npy file, which is not mapped. Returns the file's CRC-32."""
     with open(path, "rb") as file:
         np.lib.format.read_magic(file)
         if np.lib.format.read_array_header_1_0(file) != (out.shape, False, out.dtype):
@@ -107,10 +109,13 @@ def read_into(path: Path, out: np.ndarray) -> int:
         header = file.tell()
         file.seek(0)
         crc = zlib.crc32(file.read(header))
-        for block in _row_blocks(out):
+        buffer = np.empty((min(rows := rows_at_once(out), len(out)), *out.shape[1:]), out.dtype)
+        for start in range(0, len(out), rows):
+            block = buffer[: len(out) - start]
             if file.readinto(block.data) < block.nbytes:
                 raise EOFError("it is cut short")
             crc = zlib.crc32(block.data, crc)
+            out[start : start + len(block)] = block
     return crc
 
 

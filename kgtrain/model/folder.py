@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kgtrain.arrays import Triples
+from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import SPLITS, Graph, Names
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
@@ -179,9 +180,8 @@ def check_tables(paths: Mapping[str, Path], specs: Mapping[str, TableSpec]) -> N
 def _read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
     triples: Triples = _mapped(path, (size, 3), np.int32)
     # Kernels index tables unchecked.
-    if size and (
-        triples.min() < 0 or (triples.max(axis=0) >= (entities, relations, entities)).any()
-    ):
+    limits = entities, relations, entities
+    if any(block.min() < 0 or (block >= limits).any() for block in blocks_of(triples)):
         raise KgtrainError(f"{path} holds ids that the model does not have")
     return triples
 

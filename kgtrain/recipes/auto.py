@@ -94,7 +94,9 @@ def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
     values |= {"test": facts.has_test, "valid": facts.valid >= (1 if is_asked else LEAST_VALID)}
     if "steps" not in given:
         batch = BatchSettings.pick({**values, **given}).triples
-        enough = min(_LEAST_STEPS * batch / (2 * facts.train), _MOST_EPOCHS)
+        # The ranks of a sharded run make one update of their steps.
+        ranks = given.get("num_proc", 1) if given.get("sharded") else 1
+        enough = min(_LEAST_STEPS * ranks * batch / (2 * facts.train), _MOST_EPOCHS)
         values["epochs"] = max(values["epochs"], enough)
     else:
         del values["epochs"]
@@ -200,7 +202,7 @@ def sync_interval(rounds: int) -> int:
 def _intervals(settings: Settings, facts: Facts) -> Values:
     rounds = _likely_rounds(settings, facts)
     values = {"log_interval": max(1, rounds // _VALIDATIONS)}
-    if settings.compute.num_proc > 1:
+    if settings.compute.num_proc > 1 and not settings.shards.sharded:
         values["force_sync_interval"] = sync_interval(rounds)
     return values
 

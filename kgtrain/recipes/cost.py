@@ -4,11 +4,13 @@ from kgtrain.recipes.facts import Facts
 from kgtrain.settings import PRODUCTS, Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
+_RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
 START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
+_WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
 
 
 def step_seconds(settings: Settings, facts: Facts) -> float:
@@ -26,7 +28,11 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
         rows += (triples // 4 + min(triples, facts.relations)) * width
     draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
     by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
-    return _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
+    seconds = _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
+    if settings.shards.sharded:
+        most = _step_rows(settings, facts.entities, facts.relations)
+        seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
+    return seconds
 
 
 def run_seconds(settings: Settings, facts: Facts) -> float:
@@ -59,13 +65,49 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     return PROCESS_BYTES + 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
 
 
-def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
-    """Of the model, and of all that training holds: the optimiser's state too."""
+def _relation_width(settings: Settings) -> int:
+    """The floats of one relation's row, in all tables."""
     model = settings.model
     matrix = model.entity_dim * model.relation_dim
     widths = {"RESCAL": matrix, "TransR": matrix + model.relation_dim}
-    relations *= 1 + model.inverse_relations
-    floats = entities * model.entity_dim
-    floats += relations * widths.get(model.model_name, model.relation_dim)
+    return widths.get(model.model_name, model.relation_dim)
+
+
+def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
+    """Of the model, and of all that training holds: the optimiser's state too."""
+    relations *= 1 + settings.model.inverse_relations
+    floats = entities * settings.model.entity_dim + relations * _relation_width(settings)
     state = entities + relations if settings.train.row_wise else floats
     return 4 * floats, 4 * (floats + state)
+
+
+def wire_bytes(settings: Settings, ends: float, negatives: float, relations: float) -> float:
+    """What a rank sends in a step of so many distinct rows, where they are dealt out in turn."""
+    floats = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
+    # A row goes out and its gradient comes back. Three words go with them.
+    sent = 2 * floats * (2 if settings.halves_rows else 4) + 12 * (ends + negatives + relations)
+    return sent * (1 - 1 / settings.compute.num_proc)
+
+
+def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, int, int]:
+    """The most distinct ends, negatives and relations in a step."""
+    batch = settings.batch
+    ends = min(2 * batch.triples, entities)
+    negatives = min(batch.triples // batch.chunk * settings.negatives(entities), entities - ends)
+    return ends, negatives, min(batch.triples, relations)
+
+
+def rank_bytes(settings: Settings, entities: int, relations: int, edges: int) -> dict[str, int]:
+    """The memory of one rank of a sharded run, by its use."""
+    ranks, own = settings.compute.num_proc, -(-entities // settings.compute.num_proc)
+    has_degrees = settings.loss.softmax and settings.batch.neg_deg_sample
+    # Two messages, and copies of the rows in them, which are twice as large.
+    messages = 4 * int(wire_bytes(settings, *_step_rows(settings, entities, relations)))
+    return {
+        "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
+        "edges": (12 + 4 * settings.loss.has_edge_importance) * -(-edges // ranks),
+        "counts of the entities' edges": 8 * entities * has_degrees,
+        "libraries and a step's buffers": (
+            worker_bytes(settings, entities, relations) + _RANK_BYTES + messages
+        ),
+    }

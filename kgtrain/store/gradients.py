@@ -41,12 +41,23 @@ class Block:
 
     def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec
+        self._allocate(spec.capacity)
+
+    def _allocate(self, capacity: int) -> None:
         self._count = np.zeros(1, np.int64)
-        self.sums = matrix(spec.capacity, spec.width)
-        self.squares = np.zeros(spec.capacity, np.float32)
-        self._ids = np.zeros(spec.capacity, np.int64)
-        self._claimed = np.zeros(spec.capacity, np.bool_)
-        self._buckets = np.full(4 << spec.capacity.bit_length(), -1, np.int64)
+        self.sums = matrix(capacity, self.spec.width)
+        self.squares = np.zeros(capacity, np.float32)
+        self._ids = np.zeros(capacity, np.int64)
+        self._claimed = np.zeros(capacity, np.bool_)
+        self._buckets = np.full(4 << capacity.bit_length(), -1, np.int64)
+
+    def make_room(self, more: int) -> None:
+        """For so many more rows. How many the other ranks will push has no useful bound."""
+        ids, sums, squares = self.ids, self.sums, self.squares
+        if len(ids) + more > len(self._ids):
+            self._allocate(2 * (len(ids) + more))
+            self.claim(ids)
+            self.sums[: len(ids)], self.squares[: len(ids)] = sums[: len(ids)], squares[: len(ids)]
 
     @property
     def ids(self) -> Ids:

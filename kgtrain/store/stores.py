@@ -1,24 +1,28 @@
 """Stores: where a step finds its rows, and who applies its update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
-from kgtrain.arrays import Floats, Ids, Rows
+from kgtrain.arrays import Ids, Rows
 from kgtrain.kernels.rows import adagrad, row_adagrad
-from kgtrain.store.gradients import Block, BlockSpec, Gradients, allocate
+from kgtrain.store.gradients import BlockSpec, Gradients, allocate
 from kgtrain.store.tables import Table
+
+Needs = Mapping[str, Ids]  # by table
 
 
 class Store(Protocol):
-    def open(self, needs: Mapping[str, Ids]) -> dict[str, Rows]:
-        """The rows with these ids, for each named table."""
+    """Every worker calls `open`, `blank` and `apply` in each round, with a step or without."""
+
+    def open(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
+        """The rows with these ids. `upcoming` gives the next round's, to fetch ahead."""
 
     def blank(self) -> Gradients:
         """Empty gradients for the next step to fill."""
 
     def apply(self, gradients: Gradients, lr: float) -> None:
-        """Update the tables, now or before the next `apply` returns."""
+        """Update the tables, now or by the next round but one."""
 
     def flush(self) -> None:
         """Return when every update is in the tables."""
@@ -31,7 +35,7 @@ class LocalStore:
         self._tables = tables
         self._gradients = allocate(blocks)
 
-    def open(self, needs: Mapping[str, Ids]) -> dict[str, Rows]:
+    def open(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
         return {name: Rows(self._tables[name].values.array, ids) for name, ids in needs.items()}
 
     def blank(self) -> Gradients:
@@ -40,25 +44,31 @@ class LocalStore:
         return self._gradients
 
     def apply(self, gradients: Gradients, lr: float) -> None:
-        for name, table in self._tables.items():
-            values, state, frozen = table.values.array, table.state.array, table.frozen.array
-            blocks = [block for block in gradients.values() if block.spec.table == name]
-            if state.ndim == 1:
-                for b in blocks:
-                    row_adagrad(values, state, frozen, b.ids, b.sums, b.squares, b.spec.once, lr)
-            else:
-                whole = _summed(blocks, values)
-                adagrad(values, state, frozen, whole.ids, whole.sums, lr)
+        self._update(self._folded(gradients), lr)
 
     def flush(self) -> None:
         pass
 
+    def _folded(self, gradients: Gradients) -> Gradients:
+        """The blocks that are updates. Adagrad by coordinate takes a table's last, as their sum."""
+        last = {block.spec.table: block for block in gradients.values()}
+        updates = {}
+        for name, block in gradients.items():
+            table, whole = self._tables[block.spec.table], last[block.spec.table]
+            if table.state.array.ndim == 1 or block is whole:
+                updates[name] = block
+            else:
+                whole.add(Rows(table.values.array, block.ids), block.sums)
+        return updates
 
-def _summed(blocks: list[Block], values: Floats) -> Block:
-    """The last block, which has room for the others, with them added in."""
-    for block in blocks[:-1]:
-        blocks[-1].add(Rows(values, block.ids), block.sums)
-    return blocks[-1]
+    def _update(self, updates: Gradients, lr: float) -> None:
+        for b in updates.values():
+            table = self._tables[b.spec.table]
+            values, state, frozen = table.values.array, table.state.array, table.frozen.array
+            if state.ndim == 1:
+                row_adagrad(values, state, frozen, b.ids, b.sums, b.squares, b.spec.once, lr)
+            else:
+                adagrad(values, state, frozen, b.ids, b.sums, lr)
 
 
 class AsyncStore(LocalStore):

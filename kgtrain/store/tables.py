@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from kgtrain.arrays import Floats
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.scoring.spec import TableSpec
 from kgtrain.seeds import Stream, generator
@@ -28,8 +29,11 @@ class Table:
     @classmethod
     def random(cls, spec: TableSpec, seed: int, number: int, row_wise: bool = True) -> Self:
         table = cls.zeros(spec, row_wise)
-        values = table.values.array
-        generator(seed, Stream.TABLE, number).random(dtype=np.float32, out=values)
-        values -= 0.5
-        values *= 2 * spec.init_range
+        randomise(table.values.array, spec, seed, number)
         return table
+
+
+def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:
+    generator(seed, Stream.TABLE, *key).random(dtype=np.float32, out=values)
+    values -= 0.5
+    values *= 2 * spec.init_range

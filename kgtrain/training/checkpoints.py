@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import Floats
+from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
@@ -28,7 +28,8 @@ from kgtrain.training.position import Position
 
 FORMAT_VERSION = 1
 GRAPH, VALUES, STATE, BEST = "graph", "values", "state", "best"
-_INDEX, _WEIGHTS = "checkpoint.json", "weights.npy"
+_INDEX = "checkpoint.json"
+_OPTIONAL = {"weights": "weights.npy", "parts": "entity_parts.npy"}  # of a graph's arrays
 _SNAPSHOT = re.compile(rf"({GRAPH}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
 
 
@@ -65,15 +66,23 @@ class Checkpoints:
         found = (file.stat() for folder in folders for file in folder.iterdir())
         return sum(file.st_size for file in found if file.st_nlink == 1)
 
+    @property
+    def launchers(self) -> list[str]:
+        """Those that started the checkpoint's run, if it can be read at all."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return list(json.loads(self.index.read_bytes())["origin"]["launchers"])
+        return []
+
     def path(self, kind: str) -> Path:
         return self.folder / self._next[kind].folder
 
     def put_graph(self, graph: Graph) -> None:
-        weights = {} if graph.weights is None else {_WEIGHTS: files.array_blocks(graph.weights)}
+        arrays = {file: getattr(graph, name) for name, file in _OPTIONAL.items()}
+        more = {file: files.array_blocks(each) for file, each in arrays.items() if each is not None}
         self._counts = graph_counts(graph)
-        self._put(GRAPH, graph_files(graph) | weights)
+        self._put(GRAPH, graph_files(graph) | more)
 
-    def put_tables(self, kind: str, tables: Mapping[str, Floats]) -> None:
+    def put_tables(self, kind: str, tables: Mapping[str, Sliced]) -> None:
         names = (table_file(self.folder, table).name for table in tables)
         self._put(kind, dict(zip(names, map(files.array_blocks, tables.values()), strict=True)))
 
@@ -174,12 +183,11 @@ class Checkpoints:
     def read_graph(self) -> Graph:
         self.verify(GRAPH)
         folder = self.path(GRAPH)
-        graph = read_graph_files(folder, self._counts)
-        if _WEIGHTS in self._next[GRAPH].checksums:
-            return replace(graph, weights=np.load(folder / _WEIGHTS))
-        return graph
+        kept = self._next[GRAPH].checksums
+        more = {name: np.load(folder / file) for name, file in _OPTIONAL.items() if file in kept}
+        return replace(read_graph_files(folder, self._counts), **more)
 
-    def read_tables(self, kind: str, out: Mapping[str, Floats]) -> None:
+    def read_tables(self, kind: str, out: Mapping[str, Sliced]) -> None:
         for table, array in out.items():
             with files.reading(path := table_file(self.path(kind), table)):
                 self._compare(kind, path.name, files.read_into(path, array))

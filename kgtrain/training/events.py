@@ -67,6 +67,16 @@ class Finished(Event):
 
 
 @dataclass(frozen=True)
+class Exchanged(Event):
+    """Over its `seconds` of training, a rank `sent` so many bytes and `waited` for the others."""
+
+    worker: int
+    seconds: float
+    sent: int
+    waited: float
+
+
+@dataclass(frozen=True)
 class Improved(Event):
     """The tables are the best so far, after so many steps of all workers together."""
 

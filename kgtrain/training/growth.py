@@ -1,20 +1,19 @@
 """Tables that start from an earlier model's. The graph has its names first, and new ones behind."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kgtrain.arrays import Floats
+from kgtrain.arrays import Floats, Ids
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
 from kgtrain.model.dglke_folder import load_any_model
 from kgtrain.model.folder import map_array
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.settings import ModelSettings
-from kgtrain.store.tables import Table
 
 
 @dataclass(frozen=True)
@@ -33,17 +32,12 @@ class Growth:
         if names != known or spec != ScoreSpec.of(model.settings):
             raise KgtrainError(f"{self.model} is no longer the model that this run started from")
         for name, table in tables.items():
-            table[self._known_rows(name, len(table), graph)] = map_array(model.table_files[name])
+            is_known = self.knows(name, np.arange(len(table)), len(graph.relations))
+            table[is_known] = map_array(model.table_files[name])
         start_new_rows(spec, tables, graph, self.entities, self.relations)
 
-    def freeze(self, tables: Mapping[str, Table], graph: Graph) -> dict[str, Table]:
-        masks = {
-            name: SharedArray.copy_of(self._known_rows(name, len(table.values.array), graph))
-            for name, table in tables.items()
-        }
-        return {name: replace(table, frozen=masks[name]) for name, table in tables.items()}
-
-    def _known_rows(self, table: str, rows: int, graph: Graph) -> np.ndarray:
+    def knows(self, table: str, rows: Ids, relations: int) -> NDArray[np.bool_]:
+        """Which of these rows the earlier model has, in a graph of so many relations."""
         if table == ENTITIES:
-            return np.arange(rows) < self.entities
-        return np.arange(rows) % len(graph.relations) < self.relations  # inverses come behind
+            return rows < self.entities
+        return rows % relations < self.relations  # inverses come behind

@@ -6,29 +6,30 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from time import perf_counter
+from typing import Self
 
 import numpy as np
 
-from kgtrain.arrays import Floats
+from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.heads.choice import make_head, uses_bfloat16
 from kgtrain.heads.link import gradient_blocks
 from kgtrain.model.folder import map_array
+from kgtrain.recipes import cost
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.edges import edge_sampler
-from kgtrain.scoring.spec import ScoreSpec, TableSpec
+from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
-from kgtrain.store.stores import AsyncStore, LocalStore
-from kgtrain.store.tables import Table
+from kgtrain.store.sharded import ShardedStore
 from kgtrain.timers import Timers
-from kgtrain.training.events import Finished, Paused, Report, Started, Trained
+from kgtrain.training.events import Exchanged, Finished, Paused, Report, Started, Trained
+from kgtrain.training.holdings import Holdings, Ranking, table_specs
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.pace import Clock, Pace
 from kgtrain.training.pauses import Pauses
 from kgtrain.training.position import Position
-from kgtrain.training.shared_graph import SharedGraph
 from kgtrain.training.stopping import Stop
 from kgtrain.training.validation import Validation, evaluate
 
@@ -36,41 +37,22 @@ _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 _TRIPLES_TIMED = 500
 
 
-def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
-    return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)
-
-
-def random_tables(settings: Settings, entities: int, relations: int) -> dict[str, Table]:
-    specs, seed = table_specs(settings, entities, relations), settings.compute.seed
-    return {
-        name: Table.random(spec, seed, number, settings.train.row_wise)
-        for number, (name, spec) in enumerate(specs.items())
-    }
-
-
 class TrainJob:
-    """`deadline` is on the monotonic clock."""
+    """`deadline` is on the first worker's monotonic clock."""
 
     def __init__(
-        self,
-        settings: Settings,
-        graph: SharedGraph,
-        tables: Mapping[str, Table],
-        start: Position,
-        deadline: float,
-        stop: Stop,
+        self, settings: Settings, holdings: Holdings, start: Position, deadline: float, stop: Stop
     ) -> None:
-        self._settings, self._graph, self._tables = settings, graph, tables
-        self._start, self._deadline, self._stop = start, deadline, stop
-        self._specs = table_specs(settings, graph.entities, graph.relations)
+        self._settings, self.holdings = settings, holdings
+        self.start, self.deadline, self._stop = start, deadline, stop
+        self._sizes = holdings.entities, holdings.relations
+        self._specs = table_specs(settings, *self._sizes)
 
-    @property
-    def values(self) -> dict[str, Floats]:
-        return {name: table.values.array for name, table in self._tables.items()}
-
-    @property
-    def states(self) -> dict[str, Floats]:
-        return {name: table.state.array for name, table in self._tables.items()}
+    @classmethod
+    def from_noise(cls, settings: Settings, holdings: Holdings) -> Self:
+        """With no deadline, and deaf to signals."""
+        holdings.randomise()
+        return cls(settings, holdings, Position.first(settings.train), math.inf, Stop())
 
     @property
     def keeps_best(self) -> bool:
@@ -86,7 +68,7 @@ class TrainJob:
 
     def _seconds_for(self, test: Evaluator) -> float:
         """What a deadline must leave for the test, going by a few of its triples."""
-        if math.isinf(self._deadline):
+        if math.isinf(self.deadline):
             return 0.0
         few = self._evaluator("test", self._settings.eval, Group(), _TRIPLES_TIMED)
         return evaluate(few, "test", 0, Group(), lambda _: None).seconds * test.share / few.share
@@ -95,10 +77,10 @@ class TrainJob:
         settings, train, timers = self._settings, self._settings.train, Timers()
         sampler, head = self._sampler(group), make_head(settings, self._specs, timers)
         blocks = gradient_blocks(self._specs, settings)
-        store = (AsyncStore if train.async_update else LocalStore)(self._tables, blocks)
-        pace = Pace(group, train, self._start)
+        store = self.holdings.store(blocks)
+        pace = Pace(group, train, self.start)
         validation = self._validation(pace, group, report)
-        if validation and math.isfinite(self._deadline):
+        if validation and math.isfinite(self.deadline):
             validation.time()
 
         def pause() -> None:
@@ -110,7 +92,7 @@ class TrainJob:
         group.barrier()
         if group.rank == 0:
             precision = "bfloat16" if uses_bfloat16(settings) else "float32"
-            first, end = self._start.steps, self._start.end
+            first, end = self.start.steps, self.start.end
             report(Started(group.size, end, settings.batch.triples, precision, first))
         start = perf_counter()
         if validation and validation.is_due(pace.step):  # a stop cut it short
@@ -119,7 +101,9 @@ class TrainJob:
         meter = Meter(group, pace, train.log_interval, timers, report)
         with _denormals_flushed():
             run_loop(sampler, store, head, pace, tasks, meter, timers)
-        report(Finished(group.rank, perf_counter() - start))
+        report(Finished(group.rank, seconds := perf_counter() - start))
+        if isinstance(store, ShardedStore):
+            report(Exchanged(group.rank, seconds, *store.traffic))
         if settings.saving.checkpoints:
             pause()
         group.barrier()
@@ -131,8 +115,8 @@ class TrainJob:
         return pace.rounds
 
     def _sampler(self, group: Group) -> Sampler:
-        edges = edge_sampler(*self._graph.partition(group.rank), self._graph.entities)
-        return Sampler(edges, self._graph.entities, self._settings, group.rank)
+        edges = edge_sampler(*self.holdings.edges(group.rank), self.holdings.entities)
+        return Sampler(edges, self.holdings.entities, self._settings, group.rank)
 
     def _tasks(
         self,
@@ -142,17 +126,19 @@ class TrainJob:
         pause: Callable[[], None],
         test_seconds: float,
     ) -> list[Task]:
-        size = sum(array.nbytes for array in [*self.values.values(), *self.states.values()])
+        _, size = cost.table_bytes(self._settings, *self._sizes)
         pauses = Pauses(self._settings.saving, pace, group, self._stop, pause, size)
 
         def reserve() -> float:
             return test_seconds + pauses.seconds + (validation.seconds if validation else 0.0)
 
         tasks: list[Task] = []
-        if (interval := self._settings.train.force_sync_interval) > 0:
+        # Ranks move in step anyway. They meet to hand their reports to the first.
+        train, is_sharded = self._settings.train, self._settings.shards.sharded
+        if (interval := train.log_interval if is_sharded else train.force_sync_interval) > 0:
             tasks.append(Every(interval, lambda _: group.barrier()))
-        if math.isfinite(self._deadline):  # before validation, which must know a last step
-            tasks.append(Clock(pace, group, self._deadline, reserve))
+        if math.isfinite(self.deadline):  # before validation, which must know a last step
+            tasks.append(Clock(pace, group, self.deadline, reserve))
         # A checkpoint comes last, so that it holds what the others did at its step.
         return [*tasks, validation, pauses] if validation else [*tasks, pauses]
 
@@ -165,21 +151,17 @@ class TrainJob:
                 ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
             )
         evaluator = self._evaluator("valid", ranking, group, settings.valid_size)
-        return Validation(settings, evaluator, self._start, pace, group, report)
+        return Validation(settings, evaluator, self.start, pace, group, report)
 
     def _evaluator(
         self, split: str, ranking: EvalSettings, group: Group, most: int = 0
     ) -> Evaluator:
-        splits = self._graph.splits
         # What is chosen on validation scores must owe nothing to the test split, not even a filter.
         is_blind = split == "valid" and self._settings.validation.decides
-        known = [triples for name, triples in splits.items() if not (is_blind and name == "test")]
-        spec, compute = ScoreSpec.of(self._settings.model), self._settings.compute
+        known = [name for name in SPLITS if not (is_blind and name == "test")]
         # A stop need not wait for a validation. The parent cuts a test short.
         is_cancelled = self._stop.is_asked if split == "valid" else bool
-        return Evaluator(
-            spec, self.values, splits[split], known, ranking, compute, group, most, is_cancelled
-        )
+        return self.holdings.evaluator(Ranking(split, known, ranking, most, is_cancelled), group)
 
 
 @dataclass(frozen=True)

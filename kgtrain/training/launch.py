@@ -4,16 +4,18 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from kgtrain.arrays import Triples
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import without_validation
+from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import log
 from kgtrain.evaluation.held_out import held_out_notes
-from kgtrain.machine import require_memory
+from kgtrain.machine import available_bytes, require_memory
 from kgtrain.model.folder import StoredModel
 from kgtrain.recipes import cost
 from kgtrain.scoring.spec import ScoreSpec
@@ -24,6 +26,14 @@ from kgtrain.training.jobs import RankJob
 from kgtrain.training.run import Run
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.supervisor import run_job
+from kgtrain.training.teams import Team, assembled
+
+_FEW_ENTITIES = 2000  # a step reads so many in any case
+
+
+class Ranks(NamedTuple):
+    group: Group
+    memory: int  # bytes for each
 
 
 def train(
@@ -32,21 +42,27 @@ def train(
     make_folder: Callable[[], RunFolder] | None,
     report: Report,
     began: float,
+    ranks: Ranks | None = None,
 ) -> None:
     """Train, and save into a folder that is made only once the run is known to be possible.
 
     A time limit counts from `began`, on the monotonic clock. The graph's triples are reordered.
+    This process may lead `ranks` that a launcher has started.
     """
     pa.default_memory_pool().release_unused()  # what reading took, which the tables now need
-    workers = _check(graph, state.plan.settings)
+    settings = state.plan.settings
+    workers = ranks.group.size if ranks else _count_workers(graph, settings)
+    _check_splits(graph, settings)
+    _check_memory(graph, settings, workers, ranks.memory if ranks else 0)
     folder = make_folder() if make_folder else None
-    run = Run(state, workers, folder, report, began)
+    run = Run(state, folder, report, began)
     try:
         with run.stop.listening():
             if folder:
-                folder.begin(state, graph, _disk_bytes(graph, state.plan.settings))
-            run.search(graph)
-            _fit(run, graph)
+                folder.begin(state, graph, _disk_bytes(graph, settings))
+            with assembled(settings, workers, ranks.group if ranks else None) as team:
+                run.search(team, graph)
+                _fit(run, team, graph)
     except BaseException:
         with suppress(OSError):
             run.say_how_to_resume()
@@ -56,22 +72,22 @@ def train(
             folder.close()
 
 
-def _fit(run: Run, graph: Graph) -> None:
+def _fit(run: Run, team: Team, graph: Graph) -> None:
     settings, end = run.state.plan.settings, run.deadline(1)
     if not (settings.validation.valid and settings.validation.refit):
-        run.fit(graph, settings, settings, end, is_refit=False)
+        run.fit(team, graph, settings, settings, end, is_refit=False)
         return
     if not run.state.is_refitting:
         start = run.begin_training()
         first, recorded = settings.changed(test=False), settings.changed(refit=False)
-        run.fit(graph, first, recorded, (start + end) / 2, is_refit=False)
+        run.fit(team, graph, first, recorded, (start + end) / 2, is_refit=False)
         if end - time.monotonic() < (time.monotonic() - start) / 2:
             log.warning("--time_limit leaves no time to refit or test, so the first model stays")
             return
     whole = without_validation(graph)
     steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
     log.info("Training again, on the validation triples too.")
-    run.fit(whole, settings.changed(valid=False, steps=steps), settings, end, is_refit=True)
+    run.fit(team, whole, settings.changed(valid=False, steps=steps), settings, end, is_refit=True)
 
 
 def _disk_bytes(graph: Graph, settings: Settings) -> int:
@@ -84,8 +100,7 @@ def _disk_bytes(graph: Graph, settings: Settings) -> int:
     return data + model
 
 
-def _check(graph: Graph, settings: Settings) -> int:
-    """Refuse a run that cannot work. Returns its number of workers."""
+def _check_splits(graph: Graph, settings: Settings) -> None:
     for split, wanted in {"valid": settings.validation.valid, "test": settings.train.test}.items():
         for note in (
             held_out_notes(graph, split, graph.split(split, f"--{split}")) if wanted else ()
@@ -93,7 +108,18 @@ def _check(graph: Graph, settings: Settings) -> int:
             log.warning(note)
     _check_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, graph)
     _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
-    workers, sizes = _count_workers(graph, settings), (len(graph.entities), len(graph.relations))
+
+
+def _check_memory(graph: Graph, settings: Settings, workers: int, rank_memory: int) -> None:
+    sizes = len(graph.entities), len(graph.relations)
+    if settings.shards.sharded and workers > 1:
+        if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
+            log.warning("every entity is a negative, so every rank pulls them all at every step")
+        parts = cost.rank_bytes(settings, *sizes, len(graph.splits["train"]))
+        remedy = "add hosts, or lower --hidden_dim or the ranks on a host"
+        available = rank_memory or available_bytes() // workers
+        require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)
+        return
     triples = sum(split.nbytes for split in graph.splits.values())
     _, tables = cost.table_bytes(settings, *sizes)
     require_memory(tables + triples, "the tables and triples", "lower --hidden_dim")
@@ -102,7 +128,6 @@ def _check(graph: Graph, settings: Settings) -> int:
         "the tables, triples and workers",
         "lower --num_proc, --batch_size, --neg_sample_size or --hidden_dim",
     )
-    return workers
 
 
 def rank(

@@ -11,7 +11,7 @@ from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
 from kgtrain.heads.link import Head
 from kgtrain.sampling.batches import Sampler
-from kgtrain.store.stores import Store
+from kgtrain.store.stores import Needs, Store
 from kgtrain.timers import Timers
 from kgtrain.training.events import Interval, Progress, Report
 from kgtrain.training.pace import Pace
@@ -79,18 +79,23 @@ def run_loop(
     meter: Meter,
     timers: Timers,
 ) -> None:
-    """A worker with no step in the last round still joins its tasks, which may be collective."""
+    """A worker with no step in a round still serves its rows and joins the tasks."""
+
+    def upcoming() -> Needs:
+        return head.needs(sampler.batch(pace.step)) if pace.has_step else {}
+
     while pace.is_on:
-        step, has_step, lr = pace.step, pace.has_step, pace.advance()
-        if has_step:
-            timers.enter("sample")
-            batch = sampler.batch(step)
-            timers.enter("forward")
-            gradients = store.blank()
-            losses = head.step(batch, store.open(head.needs(batch)), gradients)
-            timers.enter("update")
-            store.apply(gradients, lr)
-            timers.enter(None)
+        timers.enter("sample")
+        batch = sampler.batch(pace.step) if pace.has_step else None
+        needs, lr = {} if batch is None else head.needs(batch), pace.advance()
+        timers.enter("update")
+        rows, gradients = store.open(needs, upcoming), store.blank()
+        timers.enter("forward")
+        losses = {} if batch is None else head.step(batch, rows, gradients)
+        timers.enter("update")
+        store.apply(gradients, lr)
+        timers.enter(None)
+        if losses:
             meter.record(pace.step, losses)
         for task in tasks:
             if task.is_due(pace.step):

@@ -7,23 +7,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from kgtrain.arrays import Floats
+from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError, log
 from kgtrain.recipes.resolve import Plan
-from kgtrain.recipes.search import SEARCH_SHARE, WEIGHTS
+from kgtrain.recipes.search import SEARCH_SHARE
 from kgtrain.settings import Settings
-from kgtrain.store.tables import Table
 from kgtrain.training import events
 from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
 from kgtrain.training.events import Event, Report
-from kgtrain.training.jobs import TrainJob, random_tables, table_specs
+from kgtrain.training.holdings import Holdings
+from kgtrain.training.jobs import TrainJob
 from kgtrain.training.position import Position
 from kgtrain.training.run_folder import RunFolder
-from kgtrain.training.shared_graph import SharedGraph
 from kgtrain.training.stopping import Stop
-from kgtrain.training.supervisor import run_job
-from kgtrain.training.trials import TrialJob
+from kgtrain.training.teams import Team
 
 _LARGEST = 1e11  # a score sums products of three values, which beyond this may overflow
 _UNRECORDED = events.Progress, events.Improved, events.Paused, events.Saved
@@ -36,10 +34,10 @@ class Run:
     """
 
     def __init__(
-        self, state: RunState, workers: int, folder: RunFolder | None, report: Report, began: float
+        self, state: RunState, folder: RunFolder | None, report: Report, began: float
     ) -> None:
         self.state, self.stop = state, Stop()
-        self._workers, self._folder, self._report = workers, folder, report
+        self._folder, self._report = folder, report
         self._began = began - state.seconds
         self.steps = 0  # that went into the last model
 
@@ -48,7 +46,7 @@ class Run:
         end = self._began + (self.state.plan.settings.train.time_limit or math.inf)
         return (1 - share) * time.monotonic() + share * end
 
-    def search(self, graph: Graph) -> None:
+    def search(self, team: Team, graph: Graph) -> None:
         """Run any trials, and take the settings that they choose."""
         settings, search = self.state.plan.settings, self.state.plan.search
 
@@ -61,8 +59,7 @@ class Run:
                     self._folder.revise(chosen)
 
         if search:
-            job = TrialJob(search, SharedGraph.of(graph), self.deadline(SEARCH_SHARE))
-            run_job(job, min(self._workers, len(WEIGHTS)), settings.compute.hang_timeout, relay)
+            team.search(search, graph, self.deadline(SEARCH_SHARE), relay)
 
     def begin_training(self) -> float:
         """When the first training began, had the run never been stopped."""
@@ -71,14 +68,19 @@ class Run:
         return self._began + self.state.seconds_before
 
     def fit(
-        self, graph: Graph, settings: Settings, recorded: Settings, deadline: float, is_refit: bool
+        self,
+        team: Team,
+        graph: Graph,
+        settings: Settings,
+        recorded: Settings,
+        deadline: float,
+        is_refit: bool,
     ) -> None:
         """Train, from the checkpoint if it is this training's, and save with `recorded`."""
         saved = self.state.position if self.state.is_refitting == is_refit else None
-        shared = SharedGraph.partitioned(graph, settings, self._workers)
-        tables = self._tables(graph, settings, saved)
+        holdings = self._holdings(team, graph, settings, saved)
         start = saved or Position.first(settings.train)
-        job = TrainJob(settings, shared, tables, start, deadline, self.stop)
+        job = TrainJob(settings, holdings, start, deadline, self.stop)
         planned, kept = start.end, 0
 
         def relay(event: Event) -> None:
@@ -88,16 +90,16 @@ class Run:
             self._note(event)
             match event:
                 case events.Stalled():
-                    planned = event.end * self._workers
+                    planned = event.end * team.size
                 case events.Improved():
-                    self._put(BEST, job.values)
+                    self._put(BEST, job.holdings.values)
                 case events.Paused():
                     saved, before = Position(**event.position), saved
                     self._checkpoint(job, saved, before, is_refit)
                 case events.Kept():
                     kept = event.steps
                     if self._folder and not self.stop.is_asked():  # for the test
-                        self._folder.checkpoints.read_tables(BEST, job.values)
+                        self._folder.checkpoints.read_tables(BEST, job.holdings.values)
                 case events.Trained():  # workers may go on to test, which only reads
                     self.steps = kept or event.steps
                     is_stopped = self.stop.is_asked() and event.steps < planned
@@ -106,34 +108,36 @@ class Run:
                             f"--time_limit left time for {event.steps:,} of {planned:,} steps"
                         )
                     if not (kept or (self._folder and settings.saving.checkpoints)):
-                        self._put(VALUES, job.values)
+                        self._put(VALUES, job.holdings.values)
                     self._save(recorded, graph, BEST if kept else VALUES, not is_stopped)
                     self.stop.release()
 
-        run_job(job, self._workers, settings.compute.hang_timeout, relay)
+        team.train(job, relay)
 
     def say_how_to_resume(self) -> None:
         if self._folder and self._folder.has_checkpoint and (position := self.state.position):
             command = shlex.join(["kgtrain", "train", "--resume", str(self._folder.path)])
             log.info(f"The checkpoint is at step {position.steps:,}. To go on: {command}")
 
-    def _tables(self, graph: Graph, settings: Settings, saved: Position | None) -> dict[str, Table]:
-        sizes, growth = (len(graph.entities), len(graph.relations)), self.state.growth
+    def _holdings(
+        self, team: Team, graph: Graph, settings: Settings, saved: Position | None
+    ) -> Holdings:
+        growth = self.state.growth
+        holdings = team.hold(graph, settings, growth if settings.train.freeze_known else None)
         if saved and self._folder:
-            specs, checkpoints = table_specs(settings, *sizes), self._folder.checkpoints
-            tables = {name: Table.zeros(s, settings.train.row_wise) for name, s in specs.items()}
-            checkpoints.read_tables(VALUES, {name: t.values.array for name, t in tables.items()})
-            checkpoints.read_tables(STATE, {name: t.state.array for name, t in tables.items()})
+            checkpoints = self._folder.checkpoints
+            checkpoints.read_tables(VALUES, holdings.values)
+            checkpoints.read_tables(STATE, holdings.states)
             if saved.best and settings.validation.keep_best:  # now, and not after all the training
                 checkpoints.verify(BEST)
         else:
-            tables = random_tables(settings, *sizes)
+            holdings.randomise()
             if self._folder:
                 self._folder.checkpoints.drop(BEST)
             if growth:
-                values = {name: table.values.array for name, table in tables.items()}
-                growth.start(values, graph, settings.model)
-        return growth.freeze(tables, graph) if growth and settings.train.freeze_known else tables
+                with holdings.edited() as values:
+                    growth.start(values, graph, settings.model)
+        return holdings
 
     def _note(self, event: Event) -> None:
         if self._folder and not isinstance(event, _UNRECORDED):
@@ -144,7 +148,7 @@ class Run:
             if not self.stop.is_asked():
                 raise
 
-    def _put(self, kind: str, tables: Mapping[str, Floats]) -> None:
+    def _put(self, kind: str, tables: Mapping[str, Sliced]) -> None:
         for name, table in tables.items():
             if not -_LARGEST < table.min() <= table.max() < _LARGEST:  # a NaN fails too
                 raise KgtrainError(
@@ -163,8 +167,8 @@ class Run:
             if job.keeps_best and position.best and position.best_step == position.steps:
                 checkpoints.put_same(VALUES, BEST)
             else:
-                self._put(VALUES, job.values)
-            checkpoints.put_tables(STATE, job.states)
+                self._put(VALUES, job.holdings.values)
+            checkpoints.put_tables(STATE, job.holdings.states)
         self._commit(replace(self.state, position=position, is_refitting=is_refit))
         self._note(events.Checkpointed(position.steps, time.perf_counter() - start))
 

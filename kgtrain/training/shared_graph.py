@@ -33,7 +33,7 @@ class SharedGraph:
     @classmethod
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:
         """So that the triples are held once, `graph` takes the shared ones, in their new order."""
-        owners = _owners(graph.splits["train"], settings, workers)
+        owners = edge_owners(graph.splits["train"], settings, workers)
         shared = cls.of(graph, (0, *np.bincount(owners, minlength=workers).cumsum().tolist()))
         graph.splits.update(shared.splits)
         if workers > 1:
@@ -53,7 +53,7 @@ class SharedGraph:
         return self.splits["train"][mine], self.weights.array[mine] if self.weights else None
 
 
-def _owners(triples: Triples, settings: Settings, workers: int) -> partitions.Owners:
+def edge_owners(triples: Triples, settings: Settings, workers: int) -> partitions.Owners:
     if not settings.train.rel_part or workers == 1:
         return partitions.partition_randomly(len(triples), workers, settings.compute.seed)
     shared = int(partitions.cross_relations(triples[:, 1], workers).sum())

@@ -11,7 +11,7 @@ import time
 import traceback
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,7 +21,7 @@ from unittest.mock import patch
 import numpy as np
 
 from kgtrain.arrays import Ids
-from kgtrain.distributed.group import Group, LocalGroup
+from kgtrain.distributed.group import Group
 from kgtrain.distributed.pulse import Pulse
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
@@ -31,6 +31,7 @@ from kgtrain.training.stopping import SIGNALS
 # A lost worker breaks its neighbours' collectives. This long is left for the cause to arrive.
 _GRACE_SECONDS = 1.0
 _BEAT_SECONDS = 0.2
+_RENDEZVOUS = "rendezvous"
 
 
 class Job(Protocol):
@@ -44,21 +45,62 @@ def run_job(job: Job, workers: int, hang_timeout: float, report: Report) -> None
     if workers == 1:
         job.run(Group(), report)
         return
+    with _started(job, range(workers)) as (running, beats, _):
+        _relay(running, _Watchdog([*running.values()], beats.array, hang_timeout), report)
+
+
+@contextmanager
+def leading(job: Job, workers: int, hang_timeout: float) -> Iterator[Group]:
+    """A group of which this process is the first worker, while the others do the job.
+
+    When one of them fails, the next collective raises the cause.
+    """
+    from kgtrain.distributed.gloo import Alarm, GlooGroup
+
+    alarm = Alarm()
+    with ExitStack() as closing, _started(job, range(1, workers)) as (running, beats, folder):
+
+        def watch() -> None:
+            try:
+                watchdog = _Watchdog([*running.values()], beats.array[1:], hang_timeout)
+                _relay(running, watchdog, lambda _: None)
+            except Exception as cause:
+                alarm.cause = cause
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            group = GlooGroup.local(0, workers, folder / _RENDEZVOUS, Pulse(), alarm)
+            closing.callback(group.close)
+            group.barrier()
+            yield group
+            group.barrier()
+        finally:
+            for process in running.values():
+                process.kill()
+            watcher.join()
+
+
+@contextmanager
+def _started(
+    job: Job, ranks: range
+) -> Iterator[tuple[dict[Connection, BaseProcess], SharedArray, Path]]:
+    """The last workers of a group, with their pipes; the pulses of all; and where they meet."""
     import torch.multiprocessing
 
     context = torch.multiprocessing.get_context("spawn")
     running: dict[Connection, BaseProcess] = {}
-    beats = SharedArray.zeros((workers,), np.int64)
+    beats = SharedArray.zeros((ranks.stop,), np.int64)
     with tempfile.TemporaryDirectory(prefix="kgtrain-", ignore_cleanup_errors=True) as folder:
         try:
-            for rank in range(workers):
+            for rank in ranks:
                 receiver, sender = context.Pipe()
                 arguments = job, rank, beats, Path(folder), sender
                 process = context.Process(target=_work, args=arguments, name=f"worker {rank}")
                 with sender, _quiet_start():
                     process.start()
                     running[receiver] = process
-            _relay(dict(running), _Watchdog([*running.values()], beats.array, hang_timeout), report)
+            yield running, beats, Path(folder)
         finally:
             for child in running.values():
                 child.kill()
@@ -104,7 +146,7 @@ class _Watchdog:
 
 def _relay(running: dict[Connection, BaseProcess], watchdog: _Watchdog, report: Report) -> None:
     crash: RuntimeError | None = None
-    deadline = 0.0
+    running, deadline = dict(running), 0.0
     while running and not (crash and time.monotonic() > deadline):
         ready = wait(list(running), _GRACE_SECONDS)
         watchdog.check()
@@ -154,7 +196,9 @@ def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connect
                 sender.recv_bytes()
 
     try:
-        group = LocalGroup(rank, len(beats.array), folder / "rendezvous", pulse)
+        from kgtrain.distributed.gloo import Alarm, GlooGroup
+
+        group = GlooGroup.local(rank, len(beats.array), folder / _RENDEZVOUS, pulse, Alarm())
         group.barrier()
         shutil.rmtree(folder, ignore_errors=True)  # now, since a killed run could not
         job.run(group, report)

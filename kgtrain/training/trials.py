@@ -1,7 +1,8 @@
-"""Runs the trials of a search. Each worker trains whole ones, alone, on tables of its own."""
+"""Runs the trials of a search. Each worker of the job trains whole ones."""
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,6 @@ from kgtrain.distributed.group import Group
 from kgtrain.recipes.search import WEIGHTS, Search
 from kgtrain.settings import Settings
 from kgtrain.training.events import Chosen, Event, Kept, Report, Tried
-from kgtrain.training.jobs import TrainJob, random_tables
-from kgtrain.training.position import Position
-from kgtrain.training.shared_graph import SharedGraph
-from kgtrain.training.stopping import Stop
 
 _UNIT = 10**9  # workers sum whole numbers
 
@@ -21,7 +18,7 @@ _UNIT = 10**9  # workers sum whole numbers
 @dataclass(frozen=True)
 class TrialJob:
     search: Search
-    graph: SharedGraph
+    train: Callable[[Settings, Group, Report], None]  # from noise
     deadline: float  # no trial starts that would end after it
 
     def run(self, group: Group, report: Report) -> None:
@@ -37,8 +34,6 @@ class TrialJob:
             report(Chosen(self.search.choose(scores.tolist())))
 
     def _train(self, settings: Settings, alone: Group) -> float:
-        tables = random_tables(settings, self.graph.entities, self.graph.relations)
-        start = Position.first(settings.train)
         events: list[Event] = []
-        TrainJob(settings, self.graph, tables, start, math.inf, Stop()).run(alone, events.append)
+        self.train(settings, alone, events.append)
         return next(event.metrics["MRR"] for event in events if isinstance(event, Kept))

@@ -1,0 +1,96 @@
+"""A training command as one rank of a job that torchrun, or another launcher, has started."""
+
+import os
+import signal
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kgtrain.errors import Interrupted, KgtrainError
+from kgtrain.settings import ComputeSettings, ShardSettings
+
+if TYPE_CHECKING:
+    from kgtrain.training.launch import Ranks
+
+
+@dataclass(frozen=True)
+class Job:
+    """As its lead sees it."""
+
+    ranks: "Ranks"
+    launchers: list[str]  # that will start these ranks again after a fault
+
+    def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that the launcher has decided."""
+        size = self.ranks.group.size
+        if flags.get("num_proc", size) != size:
+            raise KgtrainError(f"the launcher has started {size} ranks: drop --num_proc")
+        if not flags.get("sharded", True):
+            raise KgtrainError("a launcher's ranks always shard the tables: drop --no_sharded")
+        return {"num_proc": size, "sharded": True}
+
+
+def as_rank(
+    flags: Mapping[str, Any],
+    data: list[Path] | str | None,
+    checkpoint: Path | None,
+    lead: Callable[[Job], None],
+) -> None:
+    """Meet the other ranks. One of them then does `lead`, and the rest follow it.
+
+    All must have the same `flags`, and the same `data` (its files, or else its name) or none.
+    """
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
+    from kgtrain.distributed.cluster import Cluster
+    from kgtrain.training.launch import Ranks
+    from kgtrain.training.ranks import Follower, ShardedTeam
+    from kgtrain.training.stopping import SIGNALS
+
+    timeouts = ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout
+    cluster = Cluster(*timeouts)
+    written = checkpoint.stat().st_mtime if checkpoint and checkpoint.exists() else 0.0
+    cluster.meet(dict(flags), _digest(data), written)
+
+    def hear(number: int, _: object) -> None:
+        if cluster.watch.lead in (None, cluster.rank):  # and it is not yet training
+            raise Interrupted(number)
+        cluster.watch.signal = number
+
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, hear)
+    try:
+        group = cluster.join()
+        if group.rank:
+            Follower().run(group)
+        else:
+            launchers = {member.launcher for member in cluster.members} - {""}
+            lead(Job(Ranks(group, cluster.memory), sorted(launchers)))
+            ShardedTeam(group).dismiss()
+        group.barrier()
+    except BaseException as cause:
+        _ignore(SIGNALS)
+        cluster.watch.leave(cause)
+        raise
+    _ignore(SIGNALS)
+    cluster.watch.leave(None)
+
+
+def _ignore(signals: Iterable[int]) -> None:
+    """A launcher ends all ranks when one ends, and each has yet to say why."""
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _digest(paths: list[Path] | str | None) -> str | None:
+    from kgtrain.data.sources import is_builtin
+    from kgtrain.model.files import checksum
+
+    if isinstance(paths, str):
+        return f"the built-in {paths.lower()}" if is_builtin(paths) else None
+    if not (paths and all(map(Path.is_file, paths))):
+        return None
+    crc = zlib.crc32(str([checksum(path) for path in paths]).encode())
+    return f"{sum(path.stat().st_size for path in paths):,} bytes with the checksum {crc:08x}"

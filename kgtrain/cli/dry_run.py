@@ -1,0 +1,60 @@
+"""`kgtrain train --dry_run`: a run's settings, and what it will take of memory and the network."""
+
+import numpy as np
+
+from kgtrain.data.graph import Graph
+from kgtrain.recipes import cost
+from kgtrain.recipes.resolve import Plan
+from kgtrain.seeds import Stream, generator
+from kgtrain.settings import Settings
+from kgtrain.settings_file import to_toml
+
+_BATCHES_TRIED = 8
+
+
+def describe(plan: Plan, graph: Graph) -> str:
+    """TOML, for `--config`. The estimates are its comments."""
+    settings, ranks = plan.settings, plan.settings.compute.num_proc
+    sizes = len(graph.entities), len(graph.relations)
+    edges = len(graph.splits["train"])
+    if settings.shards.sharded and ranks > 1:
+        memory = cost.rank_bytes(settings, *sizes, edges)
+        names = graph.entities.nbytes + graph.relations.nbytes
+        each, wire = sum(memory.values()), cost.wire_bytes(settings, *_distinct(settings, graph))
+        notes = [
+            f"memory of each of {ranks} ranks: {_size(each)}",
+            *(f"  {what}: {_size(count)}" for what, count in memory.items()),
+            f"memory of the lead, with the names: {_size(each + names)}",
+            f"sent by each rank in a step: {_size(wire)}, "
+            f"or {wire / settings.batch.triples:,.0f} bytes a triple",
+        ]
+    else:
+        held = cost.table_bytes(settings, *sizes)[1] + 12 * edges
+        notes = [
+            f"memory of the tables, their state and the edges, which workers share: {_size(held)}",
+            f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
+            "sent in a step: nothing",
+        ]
+    values = to_toml(settings).splitlines(keepends=True)
+    if plan.search:  # a value here would stop the trials from choosing it
+        values = [f"# by trials: {v}" if v.startswith("regularization_coef") else v for v in values]
+    return "".join([*values, "\n# Estimates\n", *(f"# {note}\n" for note in notes)])
+
+
+def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:
+    """In a mean batch: the distinct ends, negatives and relations."""
+    train, batch, entities = graph.splits["train"], settings.batch, len(graph.entities)
+    random = generator(0, Stream.EDGE_ORDER)
+    batches = train[random.integers(len(train), size=(_BATCHES_TRIED, batch.triples))]
+    ends = np.mean([len(np.unique(triples[:, ::2])) for triples in batches])
+    relations = float(np.mean([len(np.unique(triples[:, 1])) for triples in batches]))
+    drawn = settings.negatives(entities)
+    missed = 1 - drawn / entities if settings.loss.softmax else (1 - 1 / entities) ** drawn
+    share = 1 - missed ** (batch.triples // batch.chunk)
+    if settings.loss.relation_prediction:
+        relations = len(graph.relations) * (1 + settings.model.inverse_relations)
+    return float(ends), share * (entities - float(ends)), relations
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,121 @@
+"""A new run of `kgtrain train`: its data, its settings, and what the user is told of them."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kgtrain.cli.as_rank import Job
+from kgtrain.cli.data import load_data
+from kgtrain.cli.entry import warn
+from kgtrain.cli.init_from import Base
+from kgtrain.cli.progress import as_flags
+from kgtrain.cli.resume import absolute
+from kgtrain.data.graph import Graph
+from kgtrain.data.holdout import cut_validation
+from kgtrain.data.triples import Weights
+from kgtrain.errors import log
+from kgtrain.heads.choice import uses_bfloat16
+from kgtrain.kernels.cpu import nominal_flops
+from kgtrain.machine import allowed_cores, available_bytes
+from kgtrain.model.partition_folder import partition_method
+from kgtrain.recipes import cost
+from kgtrain.recipes.facts import LEAST_VALID, Facts
+from kgtrain.recipes.resolve import Plan, resolve
+from kgtrain.sections import require
+from kgtrain.settings import Settings
+from kgtrain.training.checkpoints import RunState
+from kgtrain.training.run_folder import RunFolder
+
+_ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
+
+
+def planned(
+    folder: RunFolder | None,
+    arguments: argparse.Namespace,
+    typed: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    job: Job | None,
+) -> tuple[Graph, RunState]:
+    """Read the data of a new run, and choose its settings."""
+
+    recipe, base = arguments.recipe or "auto", arguments.init_from and Base(arguments.init_from)
+    require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
+    values = (base.inherited(typed) if base else {}) | dict(typed)
+    if partition_method(Path(arguments.data)) == "relation":
+        values.setdefault("rel_part", True)
+    values |= job.settings(flags) if job else {}
+    if base and arguments.config and typed.keys() & {"steps", "epochs", "lr"}:
+        log.info("The given length and rate replace the gentler ones that growth would choose.")
+    draft = resolve(recipe, values).settings  # checks them before the data is read
+    if folder:
+        folder.check_free()
+    weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
+    graph = load_data(arguments.data, weights)
+    log.info(
+        f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
+        + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
+    )
+    graph = base.extended(graph, draft.train.freeze_known) if base else graph
+    source = absolute(arguments.data)
+    origin = {"data": source, "recipe": recipe, "fingerprints": graph.fingerprints()}
+    # A cut would take triples that the earlier model was trained on, or the new facts themselves.
+    validates = draft.validation.valid and (not base or len(graph.splits.get("valid", ())) > 0)
+    if validates and not len(graph.splits.get("valid", ())):
+        graph = _with_validation(graph)
+    facts = _facts(graph, draft, typed.get("valid_size", 0), job)
+    plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
+    if validates and facts.valid < LEAST_VALID:
+        _say_too_few(facts.valid, plan.settings.validation.valid)
+    _explain(plan, typed)
+    # A run's own file lists every setting, and only those that were changed are wishes.
+    warn(plan.settings.idle_notes(_changed(typed) | dict(flags)))
+    if graph.parts is not None and not plan.settings.shards.sharded:
+        log.warning("the partition has no effect without --sharded, or torchrun")
+    if not len(graph.splits.get("test", ())):
+        log.info("There is no test.tsv to rank. `kgtrain eval RUN FILE` ranks any file of triples.")
+    return graph, RunState(plan, origin, base.growth if base else None)
+
+
+def _with_validation(graph: Graph) -> Graph:
+
+    graph = cut_validation(graph, LEAST_VALID)
+    if count := len(graph.splits.get("valid", ())):
+        log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
+    return graph
+
+
+def _say_too_few(count: int, is_ranked: bool) -> None:
+    cause = f"there are {count} to rank" if count else "the data cannot spare so many"
+    text = f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}"
+    require(count > 0 or not is_ranked, f"{text}; leave --valid out")
+    outcome = "no setting is tuned, and the last model is kept"
+    log.warning(f"{text}, so {'the scores will be mostly noise' if is_ranked else outcome}")
+
+
+def _facts(graph: Graph, draft: Settings, valid_size: int, job: Job | None) -> Facts:
+
+    train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
+    valid = draft.eval.ranked(valid, valid_size)
+    memory = available_bytes()
+    if job:  # what the ranks have for their tables
+        memory = job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
+    machine = allowed_cores(), memory, nominal_flops(uses_bfloat16(draft))
+    return Facts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
+
+
+def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = Settings.pick({}).flat()
+    return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
+
+    searched = ["regularization_coef"] if plan.search else []
+    values = plan.settings.flat()
+    shown = {*_changed(values), *_ALWAYS_SHOWN}
+    chosen = [(name, value) for name, value in values.items() if name in shown]
+    if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
+        log.info(f"The recipe chose {as_flags(rest)}")
+    if searched:
+        log.info("Small trials will choose --regularization_coef.")

@@ -1,0 +1,113 @@
+"""What the workers of one training hold between them: its edges and its tables."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from kgtrain.arrays import Floats, Sliced, Triples
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.scoring.spec import ScoreSpec, TableSpec
+from kgtrain.settings import EvalSettings, Settings
+from kgtrain.store.gradients import BlockSpec
+from kgtrain.store.stores import AsyncStore, LocalStore, Store
+from kgtrain.store.tables import Table, randomise
+from kgtrain.training.growth import Growth
+from kgtrain.training.shared_graph import SharedGraph
+
+
+def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
+    return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A split to rank, or the `most` of it, and the splits whose triples do not compete."""
+
+    split: str
+    known: Sequence[str]
+    settings: EvalSettings
+    most: int
+    is_cancelled: Callable[[], bool]
+
+
+class Holdings(Protocol):
+    """The first four are for the process that has the run folder, and the rest for each worker."""
+
+    entities: int
+    relations: int
+
+    @property
+    def values(self) -> Mapping[str, Sliced]: ...
+
+    @property
+    def states(self) -> Mapping[str, Sliced]: ...
+
+    def randomise(self) -> None: ...
+
+    def edited(self) -> AbstractContextManager[Mapping[str, Floats]]:
+        """The values as plain arrays, to change in any order."""
+
+    def edges(self, rank: int) -> tuple[Triples, Floats | None]: ...
+
+    def store(self, blocks: dict[str, BlockSpec]) -> Store: ...
+
+    def evaluator(self, ranking: Ranking, group: Group) -> Evaluator: ...
+
+
+class SharedHoldings:
+    """In one host's memory, where every worker sees it all. The rows of `frozen` stay as set."""
+
+    def __init__(self, settings: Settings, graph: SharedGraph, frozen: Growth | None) -> None:
+        self._settings, self._graph = settings, graph
+        self.entities, self.relations = graph.entities, graph.relations
+        self._specs = table_specs(settings, graph.entities, graph.relations)
+        self._tables = {}
+        for name, spec in self._specs.items():
+            table = Table.zeros(spec, settings.train.row_wise)
+            if frozen:
+                mask = frozen.knows(name, np.arange(spec.rows), graph.relations)
+                table = replace(table, frozen=SharedArray.copy_of(mask))
+            self._tables[name] = table
+
+    @property
+    def values(self) -> dict[str, Floats]:
+        return {name: table.values.array for name, table in self._tables.items()}
+
+    @property
+    def states(self) -> dict[str, Floats]:
+        return {name: table.state.array for name, table in self._tables.items()}
+
+    def randomise(self) -> None:
+        for number, (name, values) in enumerate(self.values.items()):
+            randomise(values, self._specs[name], self._settings.compute.seed, number)
+
+    @contextmanager
+    def edited(self) -> Iterator[Mapping[str, Floats]]:
+        yield self.values
+
+    def edges(self, rank: int) -> tuple[Triples, Floats | None]:
+        return self._graph.partition(rank)
+
+    def store(self, blocks: dict[str, BlockSpec]) -> Store:
+        return (AsyncStore if self._settings.train.async_update else LocalStore)(
+            self._tables, blocks
+        )
+
+    def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
+        splits = self._graph.splits
+        return Evaluator(
+            ScoreSpec.of(self._settings.model),
+            self.values,
+            splits[ranking.split],
+            [splits[name] for name in ranking.known if name in splits],
+            ranking.settings,
+            self._settings.compute,
+            group,
+            ranking.most,
+            ranking.is_cancelled,
+        )
