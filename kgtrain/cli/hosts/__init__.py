@@ -1,0 +1,1 @@
+"""Starting a job's ranks on several hosts, and leaving none behind."""
