@@ -11,7 +11,7 @@ from kgtrain.data.sources import load_graph
 
 parser = argparse.ArgumentParser(
     "benchmarks/run.sh",
-    epilog="parts:\n" + "\n".join(f"  {name:<8} {part.__doc__}" for name, part in PARTS.items()),
+    epilog="parts:\n" + "\n".join(f"  {name:<13} {part.__doc__}" for name, part in PARTS.items()),
     formatter_class=argparse.RawDescriptionHelpFormatter,
     allow_abbrev=False,
 )

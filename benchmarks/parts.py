@@ -15,6 +15,7 @@ from benchmarks.published import MODELS, flags_of
 from benchmarks.race import race
 from benchmarks.recipe_runs import recipes
 from benchmarks.runs import Bench, write_plain
+from benchmarks.shards import shard_memory, shard_quality, shard_speed
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
 Table = Iterator[Sequence[str]]
@@ -139,5 +140,8 @@ def memory(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 
 PARTS = {
     part.__name__: part
-    for part in (speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale)
+    for part in (
+        *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale),
+        *(shard_quality, shard_speed, shard_memory),
+    )
 }
