@@ -356,6 +356,14 @@ def test_a_starter_stops_when_its_launcher_falls_silent(start):
     assert job.ended()[0] == 143
 
 
+def test_a_stopped_torchrun_is_killed_once_it_has_no_workers(start):
+    flags = "--silence", "600", "--stop_timeout", "600", "--", "torch.distributed.run"
+    place = dict.fromkeys(("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), "0")
+    job = start("deaf", *flags, module="hosts.starter", **place)
+    job.started(1)
+    assert job.ended()[:2] == (137, "torchrun had not stopped, and was killed\n")
+
+
 def test_a_client_starts_the_ranks_of_its_own_line(start):
     Path("ip_config.txt").write_text("127.0.0.2 30051 8\n")
     job = start("waits waits", "--num_client=2", "--lr=1e-7", module="dglke_client")

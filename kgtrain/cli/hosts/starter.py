@@ -20,6 +20,7 @@ from kgtrain.cli.hosts.watch import KILLED, Order, Process, Watch, describe, rel
 
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 _TORCHRUN = "torchrun"
+_TORCHRUN_EXIT = 3.0  # seconds that it gets after its last worker
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,17 @@ def _supervise(processes: Mapping[str, Process], watch: Watch) -> Order:
                 elif process.poll() is None:
                     process.kill()
                     say(f"{name} had not stopped, and was killed")
+        # Across a cut link it waits for minutes, deaf to signals, and with nothing left to save.
+        if order is Order.STOP and _TORCHRUN in processes and _is_idle(processes[_TORCHRUN]):
+            watch.kill(_TORCHRUN_EXIT)
     return last
+
+
+def _is_idle(torchrun: Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        workers = psutil.Process(torchrun.pid).children()
+        return all(worker.status() == psutil.STATUS_ZOMBIE for worker in workers)
+    return False
 
 
 def _kill_descendants() -> None:
