@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -131,7 +132,10 @@ def endless_run(folder, flags=""):
     """A parent whose two workers are training, and those workers."""
     flags = f"--steps 1000000000 --num_proc 2 --force_sync_interval 5 {flags}"
     command = [sys.executable, "-m", "kgtrain", *f"{SAMPLE} {flags}".split(), "--output", folder]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:
+    # A shell's background job, which may be running these tests, ignores Ctrl-C.
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    options = {"stderr": subprocess.PIPE, "text": True, "process_group": 0, "preexec_fn": hear}
+    with subprocess.Popen(command, **options) as parent:
         try:
             assert any(line.startswith("Training for") for line in parent.stderr)
             children = psutil.Process(parent.pid).children()

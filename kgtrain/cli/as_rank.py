@@ -2,12 +2,14 @@
 
 import os
 import signal
+import traceback
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from kgtrain.cli.entry import exit_on_error
 from kgtrain.errors import Interrupted, KgtrainError
 from kgtrain.settings import ComputeSettings, ShardSettings
 
@@ -33,15 +35,35 @@ class Job:
 
 
 def as_rank(
+    name: str,
+    flags: Mapping[str, Any],
+    data: list[Path] | str | None,
+    checkpoint: Path | None,
+    lead: Callable[[Job], None],
+) -> NoReturn:
+    """Meet the other ranks. One of them then does `lead`, and the rest follow it.
+
+    All must have the same `flags`, and the same `data` (its files, or else its name) or none.
+    """
+    status = 1
+    try:
+        with exit_on_error(name):
+            _take_part(flags, data, checkpoint, lead)
+        status = 0
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+    except BaseException:
+        traceback.print_exc()
+    finally:  # a collective with a rank that has gone would never let Python shut down
+        os._exit(status)
+
+
+def _take_part(
     flags: Mapping[str, Any],
     data: list[Path] | str | None,
     checkpoint: Path | None,
     lead: Callable[[Job], None],
 ) -> None:
-    """Meet the other ranks. One of them then does `lead`, and the rest follow it.
-
-    All must have the same `flags`, and the same `data` (its files, or else its name) or none.
-    """
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
     from kgtrain.distributed.cluster import Cluster
     from kgtrain.training.launch import Ranks

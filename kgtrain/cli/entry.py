@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kgtrain.errors import Interrupted, KgtrainError, log
-from kgtrain.launcher import is_rank
 
 
 class _Messages(logging.Handler):
@@ -19,22 +18,18 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def command(name: str) -> Iterator[None]:
-    try:
-        with _reported(name):
-            yield
-    except SystemExit as stop:
-        if is_rank():  # a collective with a lost rank would never let Python shut down
-            with suppress(OSError):
-                sys.stdout.flush()
-            os._exit(stop.code if isinstance(stop.code, int) else 1)
-        raise
-
-
-@contextmanager
-def _reported(name: str) -> Iterator[None]:
     handler = _Messages()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    try:
+        with exit_on_error(name):
+            yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def exit_on_error(name: str) -> Iterator[None]:
     try:
         yield
         sys.stdout.flush()
@@ -48,8 +43,6 @@ def _reported(name: str) -> Iterator[None]:
         with suppress(OSError):  # the signal may have ended the reader too
             sys.stderr.write(f"{name}: interrupted\n")
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
-    finally:
-        log.removeHandler(handler)
 
 
 def warn(notes: list[str]) -> None:

@@ -86,7 +86,8 @@ def run(arguments: argparse.Namespace) -> None:
     # Paths may differ from host to host.
     files = data_files(arguments.data)
     common = {"recipe": arguments.recipe or "auto", "dry_run": arguments.dry_run, **typed}
-    as_rank(common, files or arguments.data, path and RunFolder(path).checkpoints.index, lead)
+    checkpoint = path and RunFolder(path).checkpoints.index
+    as_rank("kgtrain", common, files or arguments.data, checkpoint, lead)
 
 
 def _lead(
