@@ -1,0 +1,1 @@
+"""Real launches and faults, on hosts made of network namespaces."""
