@@ -369,7 +369,7 @@ def test_a_client_starts_the_ranks_of_its_own_line(start):
     job = start("waits waits", "--num_client=2", "--lr=1e-7", module="dglke_client")
     for rank in job.started(2):
         assert rank["argv"][-2:] == ["--lr", "1e-7"]
-        assert (rank["MASTER_ADDR"], rank["MASTER_PORT"]) == ("127.0.0.2", "30051")
+        assert (rank["MASTER_ADDR"], rank["MASTER_PORT"]) == ("127.0.0.1", "30051")  # one host
     job.process.send_signal(signal.SIGINT)
     assert job.ended()[::2] == (130, [0, 1])
 

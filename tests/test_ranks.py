@@ -97,12 +97,35 @@ def test_the_rank_with_the_data_leads_and_a_signal_to_another_saves(rank):
     Path("bare").mkdir()
     ranks = [rank(0, 2, ENDLESS, cwd="bare"), rank(1, 2, ENDLESS)]
     wait_for(ranks[1], "Training for")
+    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in ranks[0].net_connections()}
+    assert addresses == {"127.0.0.1"}
     ranks[0].terminate()
-    assert "--resume run" in ending(ranks[1], 143) and "interrupted" in ending(ranks[0], 143)
+    assert "ranks of: kgtrain train --resume run" in ending(
+        ranks[1], 143
+    ) and "interrupted" in ending(ranks[0], 143)
     assert Path("run/model").exists() and not any(Path("bare").iterdir())
 
 
-@pytest.mark.parametrize("what", ["value of lr", "data", "version of kgtrain"])
+def test_the_furthest_checkpoint_leads_though_it_is_older_and_has_no_data(cli, rank):
+    cli(f"kgtrain train graph --output early {FLAGS} --steps 10")
+    shutil.copytree("early", "bare/run")
+    cli("kgtrain train --resume bare/run --steps 20")
+    shutil.copytree("early", "run", copy_function=shutil.copyfile)
+    line = "train graph --resume run --steps 30"
+    for process in [rank(0, 2, line), rank(1, 2, line, cwd="bare")]:
+        ending(process, 0)
+    assert events("bare/run", "started")[-1]["first"] == 20 and len(events("run", "started")) == 1
+
+
+def test_a_platforms_variables_for_one_process_change_nothing(cli, monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "", "MASTER_PORT": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    assert "num_proc = 2\n" in cli("kgtrain train sample --dry_run --num_proc 2").out
+
+
+@pytest.mark.parametrize(
+    "what", ["value of lr", "value of overwrite", "data", "version of kgtrain"]
+)
 def test_ranks_that_differ_are_refused(rank, what):
     shutil.copytree("graph", "other/graph")
     if what == "data":
@@ -111,7 +134,9 @@ def test_ranks_that_differ_are_refused(rank, what):
         copy = shutil.copytree(Path(kgtrain.__file__).parent, "other/kgtrain")
         with open(f"{copy}/errors.py", "a") as file:
             file.write("# changed\n")
-    other = ENDLESS + " --lr 0.2" * (what == "value of lr")
+    other = ENDLESS + {"value of lr": " --lr 0.2", "value of overwrite": " --overwrite"}.get(
+        what, ""
+    )
     for process in [rank(0, 2, ENDLESS), rank(1, 2, other, cwd="other")]:
         assert f"the ranks differ in their {what}: rank 0" in ending(process)
     assert not Path("run").exists()

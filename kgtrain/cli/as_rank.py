@@ -23,6 +23,8 @@ class Job:
 
     ranks: "Ranks"
     launchers: list[str]  # that will start these ranks again after a fault
+    resumes: bool  # it sees a checkpoint that the job is to go on with
+    has_data: bool
 
     def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
         """Those that the launcher has decided."""
@@ -38,12 +40,14 @@ def as_rank(
     name: str,
     flags: Mapping[str, Any],
     data: list[Path] | str | None,
-    checkpoint: Path | None,
+    checkpoint: tuple[list[int], list[str] | None],
     lead: Callable[[Job], None],
 ) -> NoReturn:
     """Meet the other ranks. One of them then does `lead`, and the rest follow it.
 
     All must have the same `flags`, and the same `data` (its files, or else its name) or none.
+    `checkpoint` is the progress of the one that this rank sees, and the launchers that may go on
+    with it, or None for any.
     """
     status = 1
     try:
@@ -61,19 +65,18 @@ def as_rank(
 def _take_part(
     flags: Mapping[str, Any],
     data: list[Path] | str | None,
-    checkpoint: Path | None,
+    checkpoint: tuple[list[int], list[str] | None],
     lead: Callable[[Job], None],
 ) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
-    from kgtrain.distributed.cluster import Cluster
+    from kgtrain.distributed.cluster import Cluster, Member
     from kgtrain.training.launch import Ranks
     from kgtrain.training.ranks import Follower, ShardedTeam
     from kgtrain.training.stopping import SIGNALS
 
     timeouts = ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout
     cluster = Cluster(*timeouts)
-    written = checkpoint.stat().st_mtime if checkpoint and checkpoint.exists() else 0.0
-    cluster.meet(dict(flags), _digest(data), written)
+    cluster.meet(Member(dict(flags), _digest(data), *checkpoint))
 
     def hear(number: int, _: object) -> None:
         if cluster.watch.lead in (None, cluster.rank):  # and it is not yet training
@@ -88,8 +91,8 @@ def _take_part(
         if group.rank:
             Follower().run(group)
         else:
-            launchers = {member.launcher for member in cluster.members} - {""}
-            lead(Job(Ranks(group, cluster.memory), sorted(launchers)))
+            ranks, has_data = Ranks(group, cluster.memory), cluster.members[cluster.rank].data
+            lead(Job(ranks, sorted(cluster.launchers), cluster.resumes, has_data is not None))
             ShardedTeam(group).dismiss()
         group.barrier()
     except BaseException as cause:

@@ -55,7 +55,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if is_rank():
             common = vars(flags) | {"data_path": None, "save_path": None}  # which may differ
             files = dglke_flags.data_files(flags)
-            as_rank("dglke_train", common, files, None, partial(_train, flags, settings, start))
+            as_rank(
+                "dglke_train", common, files, ([], None), partial(_train, flags, settings, start)
+            )
         else:
             _train(flags, settings, start, None)
 

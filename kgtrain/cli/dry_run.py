@@ -3,6 +3,7 @@
 import numpy as np
 
 from kgtrain.data.graph import Graph
+from kgtrain.machine import peak_bytes
 from kgtrain.recipes import cost
 from kgtrain.recipes.resolve import Plan
 from kgtrain.seeds import Stream, generator
@@ -18,13 +19,14 @@ def describe(plan: Plan, graph: Graph) -> str:
     sizes = len(graph.entities), len(graph.relations)
     edges = len(graph.splits["train"])
     if settings.shards.sharded and ranks > 1:
-        memory = cost.rank_bytes(settings, *sizes, edges)
+        memory = cost.rank_bytes(settings, *sizes, graph.counts)
+        read = peak_bytes()  # this process has just done what the lead will
         names = graph.entities.nbytes + graph.relations.nbytes
         each, wire = sum(memory.values()), cost.wire_bytes(settings, *_distinct(settings, graph))
         notes = [
             f"memory of each of {ranks} ranks: {_size(each)}",
             *(f"  {what}: {_size(count)}" for what, count in memory.items()),
-            f"memory of the lead, with the names: {_size(each + names)}",
+            f"memory of the lead, which reads and has the names: {_size(max(each + names, read))}",
             f"sent by each rank in a step: {_size(wire)}, "
             f"or {wire / settings.batch.triples:,.0f} bytes a triple",
         ]

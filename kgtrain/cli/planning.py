@@ -44,7 +44,7 @@ def planned(
     values = (base.inherited(typed) if base else {}) | dict(typed)
     if partition_method(Path(arguments.data)) == "relation":
         values.setdefault("rel_part", True)
-    values |= job.settings(flags) if job else {}
+    values |= (launched := job.settings(flags) if job else {})
     if base and arguments.config and typed.keys() & {"steps", "epochs", "lr"}:
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
@@ -67,7 +67,7 @@ def planned(
     plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, plan.settings.validation.valid)
-    _explain(plan, typed)
+    _explain(plan, {**typed, **launched})
     # A run's own file lists every setting, and only those that were changed are wishes.
     warn(plan.settings.idle_notes(_changed(typed) | dict(flags)))
     if graph.parts is not None and not plan.settings.shards.sharded:

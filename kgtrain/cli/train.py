@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
 EXAMPLE = "kgtrain train sample --output runs/sample"
+# Between ranks, whose paths may differ.
+_COMPARED_BY_PRESENCE = ("resume", "overwrite", "init_from", "dry_run")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,11 +85,11 @@ def run(arguments: argparse.Namespace) -> None:
     from kgtrain.cli.data import data_files
     from kgtrain.training.run_folder import RunFolder
 
-    # Paths may differ from host to host.
-    files = data_files(arguments.data)
-    common = {"recipe": arguments.recipe or "auto", "dry_run": arguments.dry_run, **typed}
-    checkpoint = path and RunFolder(path).checkpoints.index
-    as_rank("kgtrain", common, files or arguments.data, checkpoint, lead)
+    present = {name: bool(vars(arguments)[name]) for name in _COMPARED_BY_PRESENCE}
+    common = {"recipe": arguments.recipe or "auto", **present, **typed}
+    progress, launchers = RunFolder(path).checkpoints.glance() if path else ([], [])
+    checkpoint = progress, None if arguments.resume else launchers
+    as_rank("kgtrain", common, data_files(arguments.data) or arguments.data, checkpoint, lead)
 
 
 def _lead(
@@ -107,7 +109,9 @@ def _lead(
         folder = RunFolder(path, arguments.overwrite) if path else None
         if folder:
             stack.callback(folder.close)
-        if folder and folder.has_checkpoint and (arguments.resume or _is_restart(folder, job)):
+        if folder and (job.resumes if job else arguments.resume and folder.has_checkpoint):
+            if job and not job.has_data:  # it was another host's, and the checkpoint has a copy
+                arguments.data = None
             graph, state = resumed(folder, arguments, typed, job.settings(flags) if job else {})
         else:
             if folder and arguments.resume:
@@ -119,11 +123,6 @@ def _lead(
             print(describe(state.plan, graph), end="")
         elif folder:
             _train(graph, state, folder, began, job)
-
-
-def _is_restart(folder: "RunFolder", job: Job | None) -> bool:
-    """Whether the checkpoint is that of an earlier attempt, by a launcher that is still here."""
-    return bool(job and set(job.launchers) & set(folder.checkpoints.launchers))
 
 
 def _run_path(arguments: argparse.Namespace) -> Path | None:

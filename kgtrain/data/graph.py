@@ -26,6 +26,10 @@ class Graph:
     weights: Floats | None = None  # of the training triples
     parts: NDArray[np.int16] | None = None  # of the entities, from 0, if the graph has been cut
 
+    @property
+    def counts(self) -> dict[str, int]:
+        return {split: len(triples) for split, triples in self.splits.items()}
+
     def split(self, name: str, wanted_by: str) -> Triples:
         if not len(self.splits.get(name, ())):
             raise KgtrainError(

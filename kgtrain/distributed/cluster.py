@@ -1,6 +1,5 @@
 """Ranks that a launcher such as torchrun has started: how they meet, and which of them leads."""
 
-import errno
 import hashlib
 import json
 import os
@@ -9,7 +8,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from ipaddress import ip_address
 from pathlib import Path
@@ -36,7 +35,8 @@ class Member:
 
     flags: dict[str, Any]
     data: str | None  # a digest, if this host has the data
-    checkpoint: float  # when the run's was written, or 0 if this host sees none
+    progress: list[int]  # of the run's checkpoint, if this host sees one
+    began_by: list[str] | None  # the launchers that may go on with it, or None for any
     versions: dict[str, str] = field(default_factory=lambda: _versions())
     host: str = field(default_factory=socket.gethostname)
     address: str = ""
@@ -90,26 +90,36 @@ class Cluster:
                     raise KgtrainError(f"cannot reach {self._place}: {error}") from None
                 time.sleep(4 * _POLL_SECONDS)
         try:
-            return dist.TCPStore(*self._master, None, serves, timedelta(seconds=seconds), False)
-        except RuntimeError as error:
-            if errno.errorcode[errno.EADDRINUSE] in str(error):
+            # PyTorch's own socket would listen on every address.
+            is_local = serves and self._master[0] == "127.0.0.1"
+            listener = socket.create_server(self._master).detach() if is_local else None
+            limit = timedelta(seconds=seconds)
+            return dist.TCPStore(
+                *self._master, None, serves, limit, False, master_listen_fd=listener
+            )
+        except (RuntimeError, OSError) as error:
+            if "address already in use" in str(error).lower():
                 raise KgtrainError(f"{self._place} is busy: choose another") from None
             raise KgtrainError(f"cannot meet at {self._place}: {error}".splitlines()[0]) from None
 
-    def meet(self, flags: dict[str, Any], data: str | None, checkpoint: float) -> None:
+    def meet(self, me: Member) -> None:
         """Learn who the others are, and begin to watch them."""
         try:
-            session, self.members = self._greet(
-                Member(flags, data, checkpoint, address=_route(self._master[0]))
-            )
+            session, self.members = self._greet(replace(me, address=_route(self._master[0])))
         except RuntimeError:
             raise KgtrainError(f"the connection to {self._place} broke before all met") from None
         self.names = [f"rank {k} ({m.host}, {m.address})" for k, m in enumerate(self.members)]
         self._store = dist.PrefixStore(session, self._store)
         self.watch = Watch(self._store, self._place, self.rank, self.names, *self._timeouts)
-        # The newest checkpoint first, so that no work is lost where hosts share no files.
-        claims = [(each.checkpoint, each.data is not None) for each in self.members]
+        self.launchers = {each.launcher for each in self.members} - {""}
+        # The furthest checkpoint first, so that no work is lost where hosts share no files.
+        claims = [(self._progress(each), each.data is not None) for each in self.members]
         self._lead = claims.index(max(claims))
+        self.resumes = bool(max(claims)[0])
+
+    def _progress(self, member: Member) -> list[int]:
+        is_ours = member.began_by is None or self.launchers.intersection(member.began_by)
+        return member.progress if is_ours else []
 
     def join(self) -> GlooGroup:
         """Refuse ranks that differ, and connect the rest."""

@@ -62,8 +62,11 @@ def graph_files(graph: Graph) -> dict[str, Blocks]:
 
 
 def graph_counts(graph: Graph) -> dict[str, Any]:
-    triples = {split: len(triples) for split, triples in graph.splits.items()}
-    return {"entities": len(graph.entities), "relations": len(graph.relations), "triples": triples}
+    return {
+        "entities": len(graph.entities),
+        "relations": len(graph.relations),
+        "triples": graph.counts,
+    }
 
 
 def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:

@@ -1,10 +1,13 @@
 """What a run will take. The times are nominal, never measured, so that a seeded run repeats."""
 
+from collections.abc import Mapping
+
 from kgtrain.recipes.facts import Facts
 from kgtrain.settings import PRODUCTS, Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
+_RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
 START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
@@ -97,8 +100,13 @@ def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, 
     return ends, negatives, min(batch.triples, relations)
 
 
-def rank_bytes(settings: Settings, entities: int, relations: int, edges: int) -> dict[str, int]:
-    """The memory of one rank of a sharded run, by its use."""
+def rank_bytes(
+    settings: Settings, entities: int, relations: int, splits: Mapping[str, int]
+) -> dict[str, int]:
+    """The memory of one rank of a sharded run, by its use. `splits` counts the triples."""
+    ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
+    validation, edges = settings.validation, splits["train"]
+    ranked += validation.valid * settings.eval.ranked(splits.get("valid", 0), validation.valid_size)
     ranks, own = settings.compute.num_proc, -(-entities // settings.compute.num_proc)
     has_degrees = settings.loss.softmax and settings.batch.neg_deg_sample
     # Two messages, and copies of the rows in them, which are twice as large.
@@ -107,6 +115,7 @@ def rank_bytes(settings: Settings, entities: int, relations: int, edges: int) ->
         "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
         "edges": (12 + 4 * settings.loss.has_edge_importance) * -(-edges // ranks),
         "counts of the entities' edges": 8 * entities * has_degrees,
+        "triples to rank": _RANKED_BYTES * ranked,
         "libraries and a step's buffers": (
             worker_bytes(settings, entities, relations) + _RANK_BYTES + messages
         ),

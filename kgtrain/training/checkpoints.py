@@ -66,12 +66,15 @@ class Checkpoints:
         found = (file.stat() for folder in folders for file in folder.iterdir())
         return sum(file.st_size for file in found if file.st_nlink == 1)
 
-    @property
-    def launchers(self) -> list[str]:
-        """Those that started the checkpoint's run, if it can be read at all."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return list(json.loads(self.index.read_bytes())["origin"]["launchers"])
-        return []
+    def glance(self) -> tuple[list[int], list[str]]:
+        """How far the checkpoint has come, to compare by, and the launchers of its run."""
+        if not self.index.exists():
+            return [], []
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            index = json.loads(self.index.read_bytes())
+            steps = (index["position"] or {}).get("steps", 0)
+            return [int(index["is_refitting"]), int(steps)], [*index["origin"].get("launchers", ())]
+        return [0, -1], []  # `load` will say what is wrong
 
     def path(self, kind: str) -> Path:
         return self.folder / self._next[kind].folder

@@ -115,7 +115,7 @@ def _check_memory(graph: Graph, settings: Settings, workers: int, rank_memory: i
     if settings.shards.sharded and workers > 1:
         if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
             log.warning("every entity is a negative, so every rank pulls them all at every step")
-        parts = cost.rank_bytes(settings, *sizes, len(graph.splits["train"]))
+        parts = cost.rank_bytes(settings, *sizes, graph.counts)
         remedy = "add hosts, or lower --hidden_dim or the ranks on a host"
         available = rank_memory or available_bytes() // workers
         require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)

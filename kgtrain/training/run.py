@@ -10,6 +10,7 @@ from dataclasses import replace
 from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError, log
+from kgtrain.launcher import is_rank
 from kgtrain.recipes.resolve import Plan
 from kgtrain.recipes.search import SEARCH_SHARE
 from kgtrain.settings import Settings
@@ -117,7 +118,8 @@ class Run:
     def say_how_to_resume(self) -> None:
         if self._folder and self._folder.has_checkpoint and (position := self.state.position):
             command = shlex.join(["kgtrain", "train", "--resume", str(self._folder.path)])
-            log.info(f"The checkpoint is at step {position.steps:,}. To go on: {command}")
+            how = "To go on, start ranks of" if is_rank() else "To go on"
+            log.info(f"The checkpoint is at step {position.steps:,}. {how}: {command}")
 
     def _holdings(
         self, team: Team, graph: Graph, settings: Settings, saved: Position | None

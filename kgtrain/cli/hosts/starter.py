@@ -35,7 +35,7 @@ class Ranks:
         shared = {
             "WORLD_SIZE": self.world_size,
             "LOCAL_WORLD_SIZE": self.count,
-            "MASTER_ADDR": self.address,
+            "MASTER_ADDR": self.address if self.count < self.world_size else "127.0.0.1",
             "MASTER_PORT": self.port,
         }
         return {
