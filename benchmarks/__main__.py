@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.long_runs import print_table
 from benchmarks.parts import PARTS
 from benchmarks.published import MODELS
 from benchmarks.runs import Bench, write_plain
@@ -29,8 +30,4 @@ with command(parser.prog):
     bench = Bench(work, write_plain(load_graph(flags.data), work / "data"), flags.configs)
     bench.train(bench.ours, "--max_step 1")  # warms the caches of files and kernels
     for name in flags.parts:
-        print(f"\n{PARTS[name].__doc__}\n")
-        for number, row in enumerate(PARTS[name](bench, flags.models, flags.rounds)):
-            print("|", " | ".join(row), "|", flush=True)
-            if not number:
-                print("|---" * len(row) + "|")
+        print_table(PARTS[name].__doc__, PARTS[name](bench, flags.models, flags.rounds))

@@ -43,9 +43,20 @@ def _resident_bytes(parent: psutil.Process) -> int:
     return sum(size.rss - size.shared for size in sizes) + max([0, *(s.shared for s in sizes)])
 
 
-def kgtrain(*arguments: object, stop_when: Callable[[], bool] | None = None) -> Command:
-    """Run a command on two cores. It gets SIGTERM once `stop_when()` holds."""
-    command, cores = [sys.executable, "-m", "kgtrain", *map(str, arguments)], first_cores(2)
+def print_table(title: str | None, rows: Table) -> None:
+    print(f"\n{title}\n")
+    for number, row in enumerate(rows):
+        print("|", " | ".join(row), "|", flush=True)
+        if not number:
+            print("|---" * len(row) + "|")
+
+
+def kgtrain(
+    *arguments: object, stop_when: Callable[[], bool] | None = None, is_pinned: bool = True
+) -> Command:
+    """Run a command, on two cores if it is pinned. It gets SIGTERM once `stop_when()` holds."""
+    command = [sys.executable, "-m", "kgtrain", *map(str, arguments)]
+    cores = first_cores(2) if is_pinned else os.sched_getaffinity(0)
     start, peak, status = time.perf_counter(), 0, 0
     with psutil.Popen(
         command,

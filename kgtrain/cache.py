@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("KGTRAIN_CACHE") or platformdirs.user_cache_dir("kgtrain"))
+    if chosen := os.environ.get("KGTRAIN_CACHE"):
+        return Path(chosen)
+    import platformdirs  # which `benchmarks/gpu.sh` can so do without
+
+    return Path(platformdirs.user_cache_dir("kgtrain"))

@@ -1,6 +1,10 @@
-"""Whether a launcher, such as torchrun, has started this process as one rank of a job."""
+"""Whether a launcher, such as torchrun, has started this process as a rank, and where it stands."""
 
 import os
+
+from kgtrain.errors import KgtrainError
+
+worker_number = 0  # among the workers that kgtrain itself has started, which set it
 
 
 def is_rank() -> bool:
@@ -8,3 +12,12 @@ def is_rank() -> bool:
         return False
     # Some platforms set those for every job. Only torchrun has a use for a lone rank: a restart.
     return os.environ["WORLD_SIZE"] != "1" or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def place_on_host() -> int:
+    """This process's number among the workers of its host."""
+    if not is_rank():
+        return worker_number
+    if not os.environ.get("LOCAL_RANK", "").isdecimal():
+        raise KgtrainError("a rank takes its GPU by LOCAL_RANK, which the launcher has not set")
+    return int(os.environ["LOCAL_RANK"])

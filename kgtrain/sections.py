@@ -11,6 +11,7 @@ _FLOAT32_MAX = 3.4e38
 _INT64_MAX = 2**63 - 1
 
 T = TypeVar("T")
+Numbers = tuple[int, ...]  # a setting with several values, to each of which its limits apply
 
 
 def option(default: T, help: str, *short: str, **limits: Any) -> T:
@@ -25,13 +26,21 @@ def require(condition: bool, message: str) -> None:
 
 def check(setting: "Field[Any]", value: Any, flag: str) -> None:
     """Refuse a value that the setting cannot take, calling the setting `flag`."""
-    limits = setting.metadata
-    allowed = (int, float) if setting.type is float else (setting.type,)
+    if setting.type is Numbers:
+        require(type(value) in (list, tuple), f"{flag} cannot be {value!r}")
+        for each in value:
+            _check_one(int, setting.metadata, each, flag)
+    else:
+        _check_one(setting.type, setting.metadata, value, flag)
+
+
+def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> None:
+    allowed = (int, float) if kind is float else (kind,)
     require(type(value) in allowed, f"{flag} cannot be {value!r}")
     if "choices" in limits:
         require(value in limits["choices"], f"{flag} must be one of {limits['choices']}")
-    elif setting.type is not bool:
-        largest = _FLOAT32_MAX if setting.type is float else _INT64_MAX
+    elif kind is not bool:
+        largest = _FLOAT32_MAX if kind is float else _INT64_MAX
         least, most = limits.get("least", -largest), limits.get("most", largest)
         require(value == value, f"{flag} must be a number, not {value}")
         require(value >= least, f"{flag} must be at least {least}, not {value}")
@@ -45,6 +54,8 @@ class Section:
     def __post_init__(self) -> None:
         for setting in fields(self):
             check(setting, getattr(self, setting.name), f"--{setting.name}")
+            if setting.type is Numbers:
+                object.__setattr__(self, setting.name, tuple(getattr(self, setting.name)))
         self._check_together()
 
     def _check_together(self) -> None:

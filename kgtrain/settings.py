@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from kgtrain.launcher import is_rank
-from kgtrain.sections import Section, option, require
+from kgtrain.sections import Numbers, Section, option, require
 
 MODEL_NAMES = (
     "TransE", "TransE_l1", "TransE_l2", "TransR",
@@ -272,8 +272,20 @@ class ComputeSettings(Section):
         600.0, "seconds without progress after which a worker counts as hung", least=1
     )
 
+    gpu: Numbers = option((), "the GPUs to compute on, from 0; -1 for the CPU", least=-1, most=1023)
+    mix_cpu_gpu: bool = option(False, "keep the tables in host memory, and compute on the GPUs")
+
+    @property
+    def gpus(self) -> Numbers:
+        return tuple(number for number in self.gpu if number >= 0)
+
+    def _check_together(self) -> None:
+        require(self.gpus in ((), self.gpu), "--gpu -1 is the CPU, which cannot join the GPUs")
+
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
         yield "hang_timeout", self.num_proc == 1, "with one worker"
+        yield "mix_cpu_gpu", self.mix_cpu_gpu and not self.gpus, "on the CPU"
+        yield "num_thread", bool(self.gpus) and not self.mix_cpu_gpu, "on a GPU's own tables"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -292,7 +304,7 @@ class PrecisionSettings(Section):
 
     precision: str = option(
         "auto",
-        "of a fused step's products, and of rows between ranks; auto is bfloat16 where faster",
+        "of a fused step's products, and of rows between ranks; auto goes by the CPU or GPU",
         choices=("auto", "float32", "bfloat16"),
     )
 
@@ -351,7 +363,7 @@ class Settings:
     @property
     def halves_rows(self) -> bool:
         """Whether ranks send each other bfloat16."""
-        return self.numerics.precision != "float32" and self.compute.fused
+        return self.numerics.precision != "float32" and self.compute.fused and not self.compute.gpus
 
     @property
     def rounds(self) -> int:
@@ -365,9 +377,13 @@ class Settings:
         """A line for each setting in `given` that can have no effect."""
         idle: dict[str, str] = {}
         if self.compute.num_proc == 1:
-            idle |= dict.fromkeys(("rel_part", "force_sync_interval", "sharded"), "with one worker")
+            idle |= dict.fromkeys(("force_sync_interval", "sharded"), "with one worker")
+            if not (self.compute.gpus and self.compute.mix_cpu_gpu):
+                idle["rel_part"] = "with one worker"
         elif self.shards.sharded:
             idle["force_sync_interval"] = "on sharded tables, whose ranks move in step"
+        if self.compute.gpus:
+            idle |= self._idle_on_gpus()
         if not is_rank():
             idle["peer_timeout"] = "without a launcher such as torchrun"
         validation = self.validation
@@ -391,6 +407,14 @@ class Settings:
         ]
         rest = {name: value for name, value in given.items() if name not in idle}
         return notes + [note for part in vars(self).values() for note in part.idle_notes(rest)]
+
+    def _idle_on_gpus(self) -> dict[str, str]:
+        idle = {"gradient_samples": "on a GPU, whose gradients are exact"}
+        if self.compute.num_proc == 1 and not self.compute.mix_cpu_gpu:
+            idle["async_update"] = "on one GPU's own tables"
+        if self.model.model_name in ("TransE_l1", "RotatE"):
+            idle["precision"] = f"on {self.model.model_name} on a GPU, which has no products"
+        return idle
 
 
 SECTIONS: tuple[Any, ...] = tuple(section.type for section in fields(Settings))

@@ -9,11 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.errors import KgtrainError
-from kgtrain.sections import check
+from kgtrain.sections import Numbers, check
 from kgtrain.settings import SECTIONS, Settings
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text in quotes",
+    Numbers: "a list of whole numbers",
+}
 # What people may call a setting: its name, its short flags, or another program's word for it.
 _SPELLINGS = {
     **{flag.lstrip("-"): name for name, each in _FIELDS.items() for flag in each.metadata["short"]},
@@ -27,7 +33,7 @@ _MOST_BYTES = 1_000_000
 
 
 def to_toml(settings: Settings) -> str:
-    # JSON and TOML spell these scalars alike.
+    # JSON and TOML spell these values alike.
     return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.flat().items())
 
 
@@ -70,7 +76,7 @@ def _check(key: str, value: Any) -> None:
         if value not in choices:
             nearest = _nearest(str(value), choices)
             raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')
-    elif type(value) is not kind and (kind, type(value)) != (float, int):
+    elif type(value) is not kind and (kind, type(value)) not in ((float, int), (Numbers, list)):
         recast = _recast(value, kind)
         hint = f"write it like {key} = {json.dumps(recast)}"
         if recast is None:
@@ -84,6 +90,8 @@ def _recast(value: Any, kind: type) -> Any:
     if kind is bool:
         return str(value).lower() in ("true", "yes", "on", "1")
     try:
+        if kind is Numbers:
+            return [int(word) for word in str(value).replace(",", " ").split()]
         return kind(float(value))
     except (TypeError, ValueError, OverflowError):
         return None

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Trains on this host, with the tables sharded over one rank for each GPU.
-#   launch/multi_gpu.sh [--num_proc N] [--dry_run] DATA [flags of `kgtrain train`]
-# The ranks compute on the CPU for now: this version has no GPU path.
-# It counts CUDA_VISIBLE_DEVICES, or else what nvidia-smi lists, unless --num_proc gives a count.
+# Trains on all the GPUs of this host.
+#   launch/multi_gpu.sh [--dry_run] DATA [flags of `kgtrain train`]
+#   launch/multi_gpu.sh dglke_train [--dry_run] [flags of `dglke_train`]
+# It counts CUDA_VISIBLE_DEVICES, or else what nvidia-smi lists, unless --gpu names the GPUs.
 # KGTRAIN_PYTHON names a Python that has kgtrain. The default is .venv's, which is set up.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -22,26 +22,32 @@ count_gpus() {
     echo "$count"
 }
 
-command=("${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m kgtrain train --sharded)
-is_dry=false is_counted=false
+command=("${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m)
+if [ "${1:-}" = dglke_train ]; then
+    command+=(kgtrain.cli.dglke_train)
+    shift
+else
+    command+=(kgtrain train)
+fi
+is_dry=false is_named=false
 for word in "$@"; do
     case $word in
         -h | --help) sed -n '2,/^set /s/^# //p' "${BASH_SOURCE[0]}"; exit ;;
         --dry_run) is_dry=true; continue ;;
-        --num_proc | --num_proc=*) is_counted=true ;;
+        --gpu | --gpu=*) is_named=true ;;
     esac
     command+=("$word")
 done
-if ! $is_counted; then
+if ! $is_named; then
     gpus=$(count_gpus)
     if [ "$gpus" -eq 0 ]; then
-        echo "launch/multi_gpu.sh: error: no GPU is listed: give the ranks as --num_proc N" >&2
+        echo "launch/multi_gpu.sh: error: no GPU is listed: name them with --gpu" >&2
         exit 1
     fi
-    command+=(--num_proc "$gpus")
+    command+=(--gpu)
+    for ((number = 0; number < gpus; number++)); do command+=("$number"); done
 fi
 
-echo "note: the ranks compute on the CPU for now: this version has no GPU path" >&2
 if $is_dry; then
     line=$(printf '%q ' "${command[@]}")
     printf '%s\n' "${line% }"

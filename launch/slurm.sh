@@ -61,7 +61,7 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # On scancel, this shell must last until the ranks have saved.
 trap : TERM
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    sh -c 'export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS; exec "$@"' rank \
+    sh -c 'export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS; exec "$@"' rank \
 JOB
     printf '    %s\n' "$(quoted "${rank[@]}")"
 }

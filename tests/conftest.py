@@ -4,8 +4,12 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import torch
 
 import kgtrain.training.launch  # noqa: F401  (compiles the kernels before a test moves the cache)
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None

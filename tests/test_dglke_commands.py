@@ -124,7 +124,7 @@ def test_a_lone_process_takes_a_sync_interval_and_validates(cli):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--gpu 0", "--gpu"),
+        ("--gpu 0 -1", "--gpu"),
         ("--format raw_udd_hht", "--format"),
         ("--data_files train.tsv test.tsv", "--data_files"),
         ("--data_files train.tsv --test", "--test"),

@@ -259,7 +259,7 @@ def test_resuming_forwards_settings_alone(call):
     ("line", "problem"),
     [
         ("--model_name RotatE", "needs --double_ent"),
-        ("--gpu 0", "CPU only"),
+        ("--gpu 0 -1", "the CPU"),
         ("--max_step -1", "--max_step cannot"),
         ("--num_client_proc 0", "--num_client_proc must be at least 1"),
         ("--num_client_proc 1000", "times the number of machines must be at most"),
@@ -443,28 +443,29 @@ def test_ssh_sh_refuses_bad_flags(call, line, problem):
 
 
 @pytest.mark.parametrize(
-    ("flags", "environment", "count"),
+    ("flags", "environment", "gpus"),
     [
-        ([], {}, "2"),
-        ([], {"CUDA_VISIBLE_DEVICES": "3,1,GPU-8f"}, "3"),
-        ([], {"CUDA_VISIBLE_DEVICES": "3,-1,2"}, "1"),
-        (["--num_proc", "5"], {"CUDA_VISIBLE_DEVICES": ""}, "5"),
+        ([], {}, "0 1"),
+        ([], {"CUDA_VISIBLE_DEVICES": "3,1,GPU-8f"}, "0 1 2"),
+        ([], {"CUDA_VISIBLE_DEVICES": "3,-1,2"}, "0"),
+        (["--gpu", "5", "2"], {"CUDA_VISIBLE_DEVICES": ""}, "5 2"),
     ],
 )
-def test_multi_gpu_sh_starts_a_rank_for_each_gpu(folder, flags, environment, count):
+@pytest.mark.parametrize("command", [[], ["dglke_train"]])
+def test_multi_gpu_sh_names_every_gpu(folder, command, flags, environment, gpus):
     listing = r"printf 'GPU 0: A\n  MIG 1g Device 0\nGPU 1: B\n'"
     path = programs(folder, **{"nvidia-smi": listing, "fake": r"""printf '%s\0' "$@" """})
     environment = environment | {"PATH": path, "KGTRAIN_PYTHON": "fake"}
-    _, out, err = script("multi_gpu.sh", AWKWARD, *flags, **environment)
-    assert out.split("\0")[2:-1] == ["kgtrain", "train", "--sharded", AWKWARD, "--num_proc", count]
-    assert "compute on the CPU" in err
-    _, line, _ = script("multi_gpu.sh", AWKWARD, "--dry_run", *flags, **environment)
+    _, out, _ = script("multi_gpu.sh", *command, AWKWARD, *flags, **environment)
+    module = ["kgtrain.cli.dglke_train"] if command else ["kgtrain", "train"]
+    assert out.split("\0")[2:-1] == [*module, AWKWARD, "--gpu", *gpus.split()]
+    _, line, _ = script("multi_gpu.sh", *command, AWKWARD, "--dry_run", *flags, **environment)
     assert subprocess.check_output(["bash", "-c", line], env={"PATH": path}, text=True) == out
 
 
 def test_multi_gpu_sh_does_not_guess_a_count():
     status, _, err = script("multi_gpu.sh", "--dry_run", "sample", CUDA_VISIBLE_DEVICES="")
-    assert status == 1 and "--num_proc" in err
+    assert status == 1 and "--gpu" in err
 
 
 def test_slurm_sh_makes_a_rank_of_each_task(folder):

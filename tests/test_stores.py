@@ -6,10 +6,11 @@ import pytest
 
 from kgtrain.arrays import Rows
 from kgtrain.distributed.group import Group
+from kgtrain.heads.steps import HostSteps
 from kgtrain.machine import allowed_cores, available_bytes
 from kgtrain.scoring.spec import TableSpec
 from kgtrain.settings import TrainSettings
-from kgtrain.store import stores
+from kgtrain.store import stores, tables
 from kgtrain.store.gradients import BlockSpec
 from kgtrain.store.tables import Table
 from kgtrain.timers import Timers
@@ -46,22 +47,22 @@ def run(store_class, interval=STEPS + 1):
     task = Every(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
     settings = TrainSettings(steps=STEPS, lr=0.1)
     pace = Pace(Group(), settings, Position.first(settings))
-    meter = Meter(Group(), pace, 1, timers, lambda _: None)
-    run_loop(head, store, head, pace, [task], meter, timers)
+    steps = HostSteps(head, store, head, timers, "float32")
+    run_loop(steps, pace, [task], Meter(steps, Group(), pace, 1, timers, lambda _: None), timers)
     return table, head.seen, at_tasks
 
 
 @pytest.fixture
 def updaters(monkeypatch):
     """Slows each update down. Lists the threads that made them."""
-    threads, adagrad = [], stores.row_adagrad
+    threads, adagrad = [], tables.row_adagrad
 
     def slowly(*arguments):
         threads.append(threading.current_thread())
         time.sleep(0.01)
         adagrad(*arguments)
 
-    monkeypatch.setattr(stores, "row_adagrad", slowly)
+    monkeypatch.setattr(tables, "row_adagrad", slowly)
     return threads
 
 

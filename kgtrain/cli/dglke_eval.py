@@ -11,6 +11,7 @@ from kgtrain.cli import dglke_flags
 from kgtrain.cli.entry import command, warn
 from kgtrain.cli.flags import given
 from kgtrain.errors import KgtrainError, log
+from kgtrain.recipes.devices import workers_for
 from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
 
 if TYPE_CHECKING:
@@ -31,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         parser.add_argument("--model_path", default="ckpts", help="the run folder [ckpts]")
         flags = parser.parse_args(argv)
-        dglke_flags.check_common(flags)
-        typed = given(flags, _SECTIONS)
+        dglke_flags.check_data(flags)
+        typed = workers_for(given(flags, _SECTIONS))
         settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
         warn(settings.idle_notes(typed) + compute.idle_notes(typed))
         if not Path(flags.model_path).is_dir():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kgtrain.cli.flags import add_flags
-from kgtrain.errors import KgtrainError, log
+from kgtrain.errors import KgtrainError
 from kgtrain.sections import Section
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _OFFERED = """
     neg_adversarial_sampling adversarial_temperature regularization_coef regularization_norm
     has_edge_importance batch_size neg_sample_size neg_deg_sample lr log_interval valid
     eval_interval test rel_part async_update force_sync_interval eval_filter eval_percent
-    neg_sample_size_eval batch_size_eval neg_deg_sample_eval num_proc num_thread
+    neg_sample_size_eval batch_size_eval neg_deg_sample_eval num_proc num_thread gpu mix_cpu_gpu
 """
 OFFERED = frozenset([*_OFFERED.split(), *ADDED])
 
@@ -53,18 +53,7 @@ class DataParser(argparse.ArgumentParser):
 class Parser(DataParser):
     def __init__(self, name: str, description: str, sections: Iterable[type[Section]]) -> None:
         super().__init__(name, description)
-        devices = self.add_argument_group("Devices")
-        devices.add_argument("--gpu", type=int, nargs="+", default=[-1], help="only -1, the CPU")
-        devices.add_argument("--mix_cpu_gpu", action="store_true", help="has no effect on the CPU")
         add_flags(self, sections, only=OFFERED)
-
-
-def check_common(flags: argparse.Namespace) -> None:
-    if max(flags.gpu) >= 0:
-        raise KgtrainError("this version computes on the CPU only: drop --gpu")
-    if flags.mix_cpu_gpu:
-        log.warning("--mix_cpu_gpu has no effect on the CPU")
-    check_data(flags)
 
 
 def check_data(flags: argparse.Namespace) -> None:

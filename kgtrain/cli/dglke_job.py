@@ -83,32 +83,37 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespac
     if typed.pop("num_proc", None):
         log.warning(f"--num_proc has no effect: {parser.count_flag} gives the ranks of a host")
     if flags.resume is None:
-        module = _starting(typed, world_size, is_shown=getattr(flags, "dry_run", False))
+        module = _starting(
+            typed, flags.count, world_size, is_shown=getattr(flags, "dry_run", False)
+        )
     else:
         module = _resuming(typed, flags)
     peer_timeout = ShardSettings.pick(given(flags, [ShardSettings])).peer_timeout
     return flags, Job(machines, flags.count, module, peer_timeout)
 
 
-def _starting(typed: dict[str, list[str]], world_size: int, is_shown: bool) -> list[str]:
+def _starting(
+    typed: dict[str, list[str]], count: int, world_size: int, is_shown: bool
+) -> list[str]:
     words = [word for each in typed.values() for word in each]
     log.disabled = not is_shown  # the lead rank gives the same notes
     try:
-        dglke_train.parse([*words, "--sharded", "--num_proc", str(world_size)])
+        ranks = count if "gpu" in typed else world_size  # GPUs are counted on each host
+        dglke_train.parse([*words, "--sharded", "--num_proc", str(ranks)])
     finally:
         log.disabled = False
     return [dglke_train.__name__, *words]
 
 
 def _resuming(typed: dict[str, list[str]], flags: argparse.Namespace) -> list[str]:
-    dglke_flags.check_common(flags)
+    dglke_flags.check_data(flags)
     require(not flags.no_save_emb, "a resumed run is saved in its folder: drop --no_save_emb")
     # Whether they fit together depends on the run's other settings, which only its lead knows.
     for name, value in given(flags, SECTIONS).items():
         check(_FIELDS[name], value, f"--{name}")
     if "max_step" in typed:
         log.warning("--max_step has no effect with --resume: the run keeps its total of steps")
-    if idle := [name for name in typed if name not in (*_FIELDS, "max_step", "gpu", "mix_cpu_gpu")]:
+    if idle := [name for name in typed if name not in (*_FIELDS, "max_step")]:
         listed = ", ".join(f"--{name}" for name in idle)
         log.warning(f"the run has its data and its folder, so --resume does not use {listed}")
     words = [word for name, each in typed.items() if name in _FIELDS for word in each]

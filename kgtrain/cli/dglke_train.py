@@ -19,6 +19,7 @@ from kgtrain.cli.entry import command, warn
 from kgtrain.cli.flags import given
 from kgtrain.errors import KgtrainError, log
 from kgtrain.launcher import is_rank
+from kgtrain.recipes.devices import arranged
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.settings import SECTIONS, Settings, TrainSettings
 
@@ -34,12 +35,13 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     parser.add_argument("--save_path", default="ckpts", help="parent of the run folder [ckpts]")
     parser.add_argument("--no_save_emb", action="store_true", help="write no run folder")
     flags = parser.parse_args(argv)
-    dglke_flags.check_common(flags)
+    dglke_flags.check_data(flags)
     if not 0 <= flags.max_step < 2**50:
         raise KgtrainError(f"--max_step cannot be {flags.max_step}")
     typed = given(flags, SECTIONS)
-    total = flags.max_step * max(1, typed.get("num_proc", 1))
-    settings = resolve("dglke", {**typed, "steps": total}).settings
+    values = arranged(typed, shards=False)
+    total = flags.max_step * max(1, values.get("num_proc", 1))
+    settings = resolve("dglke", {**values, "steps": total}).settings
     if flags.no_save_emb:
         idle = vars(settings.saving).keys() & typed.keys() - {"checkpoints"}
         warn([f"--{name} has no effect with --no_save_emb" for name in sorted(idle)])
@@ -69,13 +71,14 @@ def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job
     from kgtrain.model.partition_folder import read_partition_book
     from kgtrain.training.checkpoints import RunState
     from kgtrain.training.events import Event, Saved
-    from kgtrain.training.launch import train
+    from kgtrain.training.launch import check_gpus, train
     from kgtrain.training.run_folder import RunFolder
 
     if job:
         launched = job.settings(vars(flags))
         settings = settings.changed(**launched, steps=flags.max_step * launched["num_proc"])
         warn(settings.idle_notes(given(flags, SECTIONS)))
+    check_gpus(settings.compute)
     graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
     if settings.shards.sharded:
         cut = Path(flags.data_path, flags.dataset)
@@ -117,6 +120,7 @@ def write_outputs(state: "RunState", graph: "Graph", run: Path) -> None:
     config = {
         **flags,
         **{name: value for name, value in settings.flat().items() if name in dglke_flags.OFFERED},
+        "gpu": settings.compute.gpus or [-1],
         "max_step": settings.rounds,
         "batch_size": settings.batch.triples,
         "no_eval_filter": not settings.eval.eval_filter,

@@ -37,6 +37,9 @@ def describe(plan: Plan, graph: Graph) -> str:
             f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
             "sent in a step: nothing",
         ]
+    if settings.compute.gpus and not settings.compute.mix_cpu_gpu:
+        least = cost.device_bytes(settings, *sizes, edges)
+        notes.append(f"memory of each GPU, at the least: {_size(least)}")
     values = to_toml(settings).splitlines(keepends=True)
     if plan.search:  # a value here would stop the trials from choosing it
         values = [f"# by trials: {v}" if v.startswith("regularization_coef") else v for v in values]

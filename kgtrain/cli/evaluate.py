@@ -7,6 +7,7 @@ from pathlib import Path
 from kgtrain.cli.entry import warn
 from kgtrain.cli.flags import add_flags, given
 from kgtrain.errors import log
+from kgtrain.recipes.devices import workers_for
 from kgtrain.settings import ComputeSettings, EvalSettings
 
 SUMMARY = "rank held-out triples with a trained model"
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    typed = given(arguments, _SECTIONS)
+    typed = workers_for(given(arguments, _SECTIONS))
     settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
     warn(settings.idle_notes(typed) + compute.idle_notes(typed))
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import fields
 from typing import Any
 
-from kgtrain.sections import Section
+from kgtrain.sections import Numbers, Section
 
 
 def add_flags(
@@ -32,11 +32,14 @@ def add_flags(
                 default = "by recipe" if by_recipe else setting.default
                 choices = facts.get("choices")
                 listed = f" ({', '.join(choices)})" if choices else ""
+                kind = setting.type
+                if kind is Numbers:
+                    kind, default, options["nargs"] = int, "none", "+"
                 group.add_argument(
                     *names,
-                    type=setting.type,
+                    type=kind,
                     choices=choices,
-                    metavar="NAME" if choices else "N" if setting.type is int else "X",
+                    metavar="NAME" if choices else "N" if kind is int else "X",
                     help=f"{facts['help']}{listed} [{default}]",
                     **options,
                 )

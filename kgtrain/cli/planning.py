@@ -1,6 +1,7 @@
 """A new run of `kgtrain train`: its data, its settings, and what the user is told of them."""
 
 import argparse
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from kgtrain.kernels.cpu import nominal_flops
 from kgtrain.machine import allowed_cores, available_bytes
 from kgtrain.model.partition_folder import partition_method
 from kgtrain.recipes import cost
+from kgtrain.recipes.devices import arranged
 from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.sections import require
@@ -38,16 +40,16 @@ def planned(
     job: Job | None,
 ) -> tuple[Graph, RunState]:
     """Read the data of a new run, and choose its settings."""
-
     recipe, base = arguments.recipe or "auto", arguments.init_from and Base(arguments.init_from)
     require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
     values = (base.inherited(typed) if base else {}) | dict(typed)
     if partition_method(Path(arguments.data)) == "relation":
         values.setdefault("rel_part", True)
-    values |= (launched := job.settings(flags) if job else {})
+    values = arranged(values | (launched := job.settings(flags) if job else {}), shards=True)
     if base and arguments.config and typed.keys() & {"steps", "epochs", "lr"}:
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
+    device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
         folder.check_free()
     weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
@@ -63,7 +65,7 @@ def planned(
     validates = draft.validation.valid and (not base or len(graph.splits.get("valid", ())) > 0)
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph)
-    facts = _facts(graph, draft, typed.get("valid_size", 0), job)
+    facts = _facts(graph, draft, typed.get("valid_size", 0), job, device_memory)
     plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, plan.settings.validation.valid)
@@ -78,7 +80,6 @@ def planned(
 
 
 def _with_validation(graph: Graph) -> Graph:
-
     graph = cut_validation(graph, LEAST_VALID)
     if count := len(graph.splits.get("valid", ())):
         log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
@@ -93,24 +94,35 @@ def _say_too_few(count: int, is_ranked: bool) -> None:
     log.warning(f"{text}, so {'the scores will be mostly noise' if is_ranked else outcome}")
 
 
-def _facts(graph: Graph, draft: Settings, valid_size: int, job: Job | None) -> Facts:
+def _device_memory(settings: Settings) -> float:
+    """What the GPUs have for the tables, if they are to hold them."""
+    compute = settings.compute
+    if not compute.gpus:
+        return math.inf
+    from kgtrain.gpu.devices import memory_of
 
+    each = max(memory_of(compute.gpus) - cost.DEVICE_BYTES, 0)
+    return math.inf if compute.mix_cpu_gpu else each * compute.num_proc
+
+
+def _facts(
+    graph: Graph, draft: Settings, valid_size: int, job: Job | None, device_memory: float
+) -> Facts:
     train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
     valid = draft.eval.ranked(valid, valid_size)
     memory = available_bytes()
     if job:  # what the ranks have for their tables
         memory = job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
-    machine = allowed_cores(), memory, nominal_flops(uses_bfloat16(draft))
+    machine = allowed_cores(), int(min(memory, device_memory)), nominal_flops(uses_bfloat16(draft))
     return Facts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
 
 
 def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
     defaults = Settings.pick({}).flat()
-    return {name: value for name, value in values.items() if value != defaults[name]}
+    return {name: value for name, value in values.items() if value not in (defaults[name], [])}
 
 
 def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
-
     searched = ["regularization_coef"] if plan.search else []
     values = plan.settings.flat()
     shown = {*_changed(values), *_ALWAYS_SHOWN}

@@ -132,10 +132,12 @@ class Lines:
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
-    return " ".join(
-        f"--{'no_' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
-        for name, value in values.items()
-    )
+    def flag(name: str, value: Any) -> str:
+        if isinstance(value, bool):
+            return f"--{'no_' * (not value)}{name}"
+        return " ".join(map(str, [f"--{name}", *(value if isinstance(value, tuple) else [value])]))
+
+    return " ".join(flag(*each) for each in values.items())
 
 
 def print_metrics(metrics: dict[str, float]) -> None:

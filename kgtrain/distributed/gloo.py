@@ -3,9 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from threading import Thread
@@ -49,6 +49,9 @@ class GlooGroup(Group):
     ) -> None:
         super().__init__(pulse)
         self.rank, self.size, self._alarm = rank, size, alarm
+        self._interface, self._devices = interface, None
+        self._closing = ExitStack()
+        self._closing.enter_context(_without_preempting())
         joining: Future[None] = Future()
 
         def join() -> None:
@@ -68,7 +71,12 @@ class GlooGroup(Group):
     def local(cls, rank: int, size: int, rendezvous: Path, pulse: Pulse, alarm: Alarm) -> Self:
         """A TCP store would listen on every address. A file and the loopback interface do not."""
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        return cls(rank, size, dist.FileStore(str(rendezvous), size), loopback, pulse, alarm)
+        # The file is soon removed, but NCCL meets there later. A descriptor keeps it within reach.
+        descriptor = os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)
+        path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(rendezvous)
+        group = cls(rank, size, dist.FileStore(path, size), loopback, pulse, alarm)
+        group._closing.callback(os.close, descriptor)
+        return group
 
     def barrier(self) -> None:
         self._finish(dist.barrier(async_op=True))
@@ -87,8 +95,29 @@ class GlooGroup(Group):
             dist.all_to_all_single(_bytes(incoming), _bytes(outgoing), *sizes, async_op=True)
         )
 
+    def link_devices(self, device: Any, timeout: float) -> None:
+        """Through NCCL, whose own watchdog ends a process that waits for longer than `timeout`."""
+        if self._devices is None:
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            if backend == "nccl":  # which reads this at its first exchange
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
+            self.barrier()
+            with patch.dict(os.environ, GLOO_SOCKET_IFNAME=self._interface):
+                self._devices = dist.new_group(None, timedelta(seconds=timeout), backend)
+
+    def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
+        try:
+            with self.pulse.waiting():
+                dist.all_to_all_single(
+                    incoming, outgoing, due.tolist(), sent.tolist(), self._devices
+                )
+        except RuntimeError:
+            self._alarm.explain()
+            raise
+
     def close(self) -> None:
-        dist.destroy_process_group()
+        with self._closing:
+            dist.destroy_process_group()
 
     def _finish(self, work: Any) -> None:
         self._await(work.is_completed, lambda: work.wait(_POLL))
@@ -104,6 +133,20 @@ class GlooGroup(Group):
             except RuntimeError:
                 self._alarm.explain()
                 raise
+
+
+@contextmanager
+def _without_preempting() -> Iterator[None]:
+    """This thread, and those that it starts, wait their turn when they wake.
+
+    With a rank on every core, each message would otherwise push a step off its core.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # only Linux has this, and a sandbox may refuse it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _bytes(array: np.ndarray) -> torch.Tensor:

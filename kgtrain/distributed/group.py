@@ -1,6 +1,7 @@
 """The workers of a job, as each of them sees the others."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,13 @@ class Group:
     def exchange(self, outgoing: np.ndarray, sent: Ids, incoming: np.ndarray, due: Ids) -> None:
         """Worker k gets the next `sent[k]` rows of `outgoing`, and fills `due[k]` of `incoming`."""
         incoming[...] = outgoing
+
+    def link_devices(self, device: Any, timeout: float) -> None:
+        """Prepare for exchanges between this `torch.device` and the other workers'."""
+
+    def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
+        """`exchange` for tensors. It is queued on the device's current stream."""
+        self.exchange(outgoing.numpy(), sent, incoming.numpy(), due)
 
     def close(self) -> None:
         pass

@@ -14,14 +14,15 @@ from kgtrain.evaluation.known import KnownAnswers, answering, query_keys, split_
 from kgtrain.kernels.counting import all_finite
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
-from kgtrain.search.ranks import rank_answers
-from kgtrain.search.scorer import FusedScorer, Scorer
+from kgtrain.search.ranks import HostRanker, Ranker
+from kgtrain.search.scorer import FusedScorer
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import ComputeSettings, EvalSettings
 
 # A block of scores is at most 4 MB, whatever the size of the graph.
 TRIPLES_PER_BLOCK = 1024
 CANDIDATES_PER_BLOCK = 1024
+_WIDER_ON_A_GPU = 16
 
 Metrics = dict[str, float]
 
@@ -43,6 +44,20 @@ def chosen(triples: Triples, settings: EvalSettings, seed: int, most: int) -> Tr
         return triples
     random = generator(seed, Stream.EVAL_TRIPLES)
     return triples[np.sort(random.choice(len(triples), count, replace=False))]
+
+
+def _rankers(
+    spec: ScoreSpec, tables: Mapping[str, Floats], compute: ComputeSettings
+) -> Callable[[], Ranker]:
+    if compute.gpus:
+        from kgtrain.gpu.ranker import DeviceRanker, ranking_kernel
+
+        return partial(DeviceRanker, spec, tables, compute, ranking_kernel(spec, compute))
+    if compute.fused:
+        return lambda: HostRanker(FusedScorer(spec, tables))
+    from kgtrain.search.plain_scorer import PlainScorer
+
+    return lambda: HostRanker(PlainScorer(spec, tables))
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,7 @@ class Evaluator:
         self._triples = triples = chosen(triples, settings, compute.seed, most)
         self._keys = {side: query_keys(triples, side) for side in SIDES}
 
+        self._new_ranker = _rankers(spec, tables, compute)
         self._blocks: list[Block] = []
         self._known: dict[Side, KnownAnswers] = {}
         for side in SIDES:
@@ -100,8 +116,8 @@ class Evaluator:
     def ranks(self) -> Ids:
         """(2, n): the rank of each triple's tail, then of its head, merged over the group."""
         ranks = np.zeros((len(SIDES), len(self._triples)), np.int64)
-        # PyTorch has threads of its own.
-        self._rank_all(ranks, Threads(self._compute.num_thread if self._compute.fused else 1))
+        is_pytorch = self._compute.gpus or not self._compute.fused  # which has threads of its own
+        self._rank_all(ranks, Threads(1 if is_pytorch else self._compute.num_thread))
         self._group.sum(ranks)
         return ranks
 
@@ -131,24 +147,17 @@ class Evaluator:
         return [Block(side, start // size, order[start : start + size]) for start in starts]
 
     def _rank(self, ranks: Ids, blocks: list[Block]) -> None:
-        scorer = self._scorer()
+        ranker = self._new_ranker()
         for block in blocks:
             side, sample = block.side, self._sample(block)
             for positions in self._pieces(block):
                 keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
-                scorer.ask(side, *split_keys(keys))
+                ranker.ask(side, *split_keys(keys))
                 answers = self._triples[positions, ANSWER_COLUMN[side]].astype(np.int64)
                 candidates = self._candidates(sample, self._entities)
-                ranks[SIDES.index(side), positions] = rank_answers(
-                    scorer, queries, answers, self._known[side].of(keys), candidates
+                ranks[SIDES.index(side), positions] = ranker.rank(
+                    queries, answers, self._known[side].of(keys), candidates
                 )
-
-    def _scorer(self) -> Scorer:
-        if self._compute.fused:
-            return FusedScorer(self._spec, self._tables)
-        from kgtrain.search.plain_scorer import PlainScorer
-
-        return PlainScorer(self._spec, self._tables)
 
     def _pieces(self, block: Block) -> Iterator[Ids]:
         """The block in parts that a scorer can take at once."""
@@ -173,9 +182,10 @@ class Evaluator:
 
     def _candidates(self, sample: Ids | None, entities: int) -> Iterator[Ids]:
         count = entities if sample is None else len(sample)
-        for start in range(0, count, CANDIDATES_PER_BLOCK):
+        size = CANDIDATES_PER_BLOCK * (_WIDER_ON_A_GPU if self._compute.gpus else 1)
+        for start in range(0, count, size):
             if self.is_cancelled():
                 return
             self._group.pulse.beat()
-            stop = min(start + CANDIDATES_PER_BLOCK, count)
+            stop = min(start + size, count)
             yield np.arange(start, stop) if sample is None else sample[start:stop]

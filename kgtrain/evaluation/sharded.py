@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,8 +13,7 @@ from kgtrain.evaluation.evaluator import Block, Evaluator, chosen, require_finit
 from kgtrain.evaluation.known import KnownAnswers, answering, split_keys
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
-from kgtrain.search.ranks import rank_answers
-from kgtrain.search.scorer import Scorer
+from kgtrain.search.ranks import Ranker
 from kgtrain.settings import ComputeSettings, EvalSettings
 from kgtrain.store.courier import Courier
 from kgtrain.store.shards import RANKING_ROOM, Shard
@@ -66,14 +64,14 @@ class ShardedEvaluator(Evaluator):
     def _rank_all(self, ranks: Ids, threads: Threads) -> None:
         require_finite(self._tables)
         ranks += self._group.rank == 0
-        scorers = [self._scorer() for _ in range(threads.count)]
+        rankers = [self._new_ranker() for _ in range(threads.count)]
         for block in self._blocks:
             sample = self._sample(block)
             own = None if sample is None else self._shard.places(self._shard.own_among(sample))
             for positions in self._pieces(block):
                 if told(self._group, self.is_cancelled()):
                     return
-                rivals = self._rivals(block.side, positions, own, scorers, threads)
+                rivals = self._rivals(block.side, positions, own, rankers, threads)
                 ranks[SIDES.index(block.side), positions] += rivals
 
     def _rivals(
@@ -81,7 +79,7 @@ class ShardedEvaluator(Evaluator):
         side: Side,
         positions: Ids,
         sample: Ids | None,
-        scorers: list[Scorer],
+        rankers: list[Ranker],
         threads: Threads,
     ) -> Ids:
         keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
@@ -90,13 +88,12 @@ class ShardedEvaluator(Evaluator):
         ends = np.concatenate([anchors, self._triples[positions, ANSWER_COLUMN[side]]])
         needs = dict.fromkeys(self._tables, rows) | {ENTITIES: ends}
         places = self._courier.trade(needs, RANKING_ROOM)[ENTITIES].ids
-        rank = partial(rank_answers, queries=queries, answers=places[len(keys) :])
         excluded = self._known[side].of(keys)
 
         def count(thread: int) -> Ids:
-            scorers[thread].ask(side, places[: len(keys)], relations)
+            rankers[thread].ask(side, places[: len(keys)], relations)
             blocks = self._candidates(sample, len(self._shard.trained))
             mine = islice(blocks, thread, None, threads.count)
-            return rank(scorers[thread], excluded=excluded, blocks=mine) - 1
+            return rankers[thread].rank(queries, places[len(keys) :], excluded, mine) - 1
 
         return np.sum(threads.map(count, range(threads.count)), axis=0)

@@ -11,7 +11,7 @@ import numpy as np
 from kgtrain.arrays import Floats, Ids, Rows, Side
 from kgtrain.sampling.batches import Batch
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, TableSpec
-from kgtrain.settings import Settings
+from kgtrain.settings import LossSettings, Settings
 from kgtrain.store.gradients import NO_PENALTY, BlockSpec, Gradients, Penalty
 from kgtrain.timers import Timers
 
@@ -48,7 +48,7 @@ def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict
     return blocks
 
 
-def _row_penalties(spec: ScoreSpec, settings: Settings) -> dict[str, Penalty]:
+def row_penalties(spec: ScoreSpec, settings: Settings) -> dict[str, Penalty]:
     """The penalty on the rows of each block. DURA has another part, on queries."""
     loss = settings.loss
     entities = negatives = relations = NO_PENALTY
@@ -61,6 +61,17 @@ def _row_penalties(spec: ScoreSpec, settings: Settings) -> dict[str, Penalty]:
         negatives = relations = Penalty(loss.regularization_coef, loss.regularization_norm)
         entities = negatives._replace(once=True)
     return {POSITIVES: entities, NEGATIVES: negatives, RELATION_ROWS: relations}
+
+
+def named_losses(
+    loss: LossSettings, positive: float, negative: float, relation: float, penalty: float
+) -> dict[str, float]:
+    """Those that a run with these settings reports."""
+    losses = {} if loss.pairwise or loss.softmax else {"pos_loss": positive, "neg_loss": negative}
+    losses["loss"] = (positive + negative) / 2
+    if loss.relation_prediction:
+        losses["relation_loss"] = relation
+    return losses | {"regularization": penalty} if loss.penalised else losses
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ class LinkHead(ABC):
         self._chunk, self._in_chunk = settings.batch.chunk, settings.batch.neg_deg_sample
         self._negatives = settings.negatives(tables[ENTITIES].rows)
         self._relation_rows = tables[RELATIONS].rows
-        self._penalties = _row_penalties(self._spec, settings)
+        self._penalties = row_penalties(self._spec, settings)
         self._span = self._chunk  # triples computed at a time: whole chunks
 
     def needs(self, batch: Batch) -> dict[str, Ids]:
@@ -125,17 +136,14 @@ class LinkHead(ABC):
             parts.append(self._compute(span, shared[first : first + len(span) // self._chunk], out))
         positive, negative, penalty = map(math.fsum, zip(*parts, strict=True))
 
-        losses: dict[str, float] = {}
-        if not (loss.pairwise or loss.softmax):
-            losses |= {"pos_loss": positive, "neg_loss": negative}
-        losses["loss"] = (positive + negative) / 2
+        relation = 0.0
         if loss.relation_prediction:
             every_relation = rows[RELATIONS].part(slice(size, None))
-            losses["relation_loss"] = self._predict_relations(whole, every_relation, out)
+            relation = self._predict_relations(whole, every_relation, out)
         if loss.regularizer == "DURA":
             weight = loss.regularization_coef / size * self._spec.dura_weights[1]
             penalty += self._penalise_queries(whole, weight, out)
-        return losses | {"regularization": penalty} if loss.penalised else losses
+        return named_losses(loss, positive, negative, relation, penalty)
 
     def _operands(self, batch: Batch, rows: Mapping[str, Rows]) -> tuple[Operands, list[Shared]]:
         size, entities = len(batch.weights), rows[ENTITIES]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import LEAST_VALID, Facts
-from kgtrain.settings import PRODUCTS, BatchSettings, Settings, ValidationSettings
+from kgtrain.settings import PRODUCTS, BatchSettings, ComputeSettings, Settings, ValidationSettings
 
 Values = dict[str, Any]
 
@@ -118,12 +118,13 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
     chunk = batch if is_whole else _divisor(batch, wanted)
     negatives = given.get("neg_sample_size", -1 if is_whole else negatives)
     is_lp = given.get("regularizer", "Lp" if "regularization_norm" in given else "") == "Lp"
+    candidates = facts.entities if is_whole else negatives + chunk
     row_bytes = 4 * facts.entities * given.get("hidden_dim", width)
     return {
         "hidden_dim": width,
         "inverse_relations": True,
         "loss_genre": "Softmax",
-        "gradient_samples": 8 * ((facts.entities if is_whole else negatives + chunk) >= 250),
+        "gradient_samples": 8 * (candidates >= 250 and not ComputeSettings.pick(given).gpus),
         "regularizer": "Lp" if is_lp else "DURA" if name == "RESCAL" else "N3",
         "regularization_coef": 2e-6 if is_lp else _penalty(facts),
         "batch_size": batch,
@@ -214,7 +215,7 @@ def _validation(settings: Settings, given: Mapping[str, Any], facts: Facts) -> V
     rounds = _likely_rounds(settings, facts)
     steps = rounds * settings.compute.num_proc
     seconds = steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
-    pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings.model.entity_dim, facts)
+    pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings, facts)
     size = min(_VALID_SIZE, max(2000, int(pairs / facts.entities) // 500 * 500))
     fewest, most = _CANDIDATES
     candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)

@@ -14,6 +14,12 @@ _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
 _WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
+DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
+# The same for a recent GPU. These are estimates from its published rates.
+_GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
+_GPU_FLOPS, _GPU_DISTANCE_FLOPS = 1e14, 2e13
+_STAGING_SECONDS = 1.5e-3  # for the host to plan a step whose rows travel
+_HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one float
 
 
 def step_seconds(settings: Settings, facts: Facts) -> float:
@@ -32,18 +38,43 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
     draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
     by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
     seconds = _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
+    if settings.compute.gpus:
+        return _gpu_seconds(settings, rows * width, triples * scores)
     if settings.shards.sharded:
         most = _step_rows(settings, facts.entities, facts.relations)
         seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
     return seconds
 
 
+def _gpu_seconds(settings: Settings, floats: int, scores: int) -> float:
+    model, compute = settings.model, settings.compute
+    has_products = model.model_name in (*PRODUCTS, "TransE", "TransE_l2")
+    by_float = 6 / _GPU_FLOPS if has_products else 20 / _GPU_DISTANCE_FLOPS
+    seconds = _GPU_STEP_SECONDS + floats * _GPU_ROW_SECONDS
+    seconds += scores * (_GPU_SCORE_SECONDS + model.entity_dim * by_float)
+    if compute.mix_cpu_gpu:
+        return seconds + _STAGING_SECONDS + floats * _HOST_ROW_SECONDS
+    return seconds + _STAGING_SECONDS * settings.shards.sharded
+
+
+def device_bytes(settings: Settings, entities: int, relations: int, edges: int) -> int:
+    """The least that a GPU needs if it holds the tables, or its shard of them."""
+    ranks = settings.compute.num_proc
+    tables = table_bytes(settings, -(-entities // ranks), relations)[1]
+    return (
+        DEVICE_BYTES + tables + (12 + 4 * settings.loss.has_edge_importance) * edges * (ranks == 1)
+    )
+
+
 def run_seconds(settings: Settings, facts: Facts) -> float:
     return settings.rounds * step_seconds(settings, facts)
 
 
-def ranking_seconds(width: int, facts: Facts) -> float:
-    """For one triple and one candidate, on one core. Ranking is float32."""
+def ranking_seconds(settings: Settings, facts: Facts) -> float:
+    """For one triple and one candidate, on one core or GPU. Ranking is not in bfloat16."""
+    width = settings.model.entity_dim
+    if settings.compute.gpus:
+        return 2 * (2 * width / _GPU_DISTANCE_FLOPS + _GPU_SCORE_SECONDS)
     return 2 * (4 * width / facts.flops + _SCORE_SECONDS)
 
 

@@ -48,17 +48,32 @@ def query(spec: ScoreSpec, anchors: Tensor, relations: Tensor, side: Side) -> Te
             ]
 
 
+def matched(comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
+    """Each query (..., d) compared with its own candidate (..., d)."""
+    if comparator == "dot":
+        return (queries * candidates).sum(-1)
+    gaps = queries - candidates
+    if comparator == "l1":
+        return -gaps.abs().sum(-1)
+    if comparator == "l2":
+        return -gaps.square().sum(-1).clamp_min(_TINY).sqrt()
+    real, imaginary = gaps.chunk(2, -1)
+    return -(real.square() + imaginary.square() + _TINY).sqrt().sum(-1)
+
+
+def pairwise(comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
+    """(..., m, n): queries (..., m, d) compared with candidates (..., n, d)."""
+    if comparator == "dot":
+        return queries @ candidates.mT
+    return matched(comparator, queries.unsqueeze(-2), candidates.unsqueeze(-3))
+
+
+def bounded(spec: ScoreSpec, compared: Tensor) -> Tensor:
+    """The scores of what has been compared. On a GPU, each idle operation would be a launch."""
+    scores = spec.offset + compared if spec.offset else compared
+    return scores.clamp(-spec.limit, spec.limit) if math.isfinite(spec.limit) else scores
+
+
 def compare(spec: ScoreSpec, queries: Tensor, candidates: Tensor) -> Tensor:
     """The scores (..., m, n) of queries (..., m, d) against candidates (..., n, d)."""
-    if spec.comparator == "dot":
-        scores = queries @ candidates.mT
-    else:
-        gaps = queries.unsqueeze(-2) - candidates.unsqueeze(-3)
-        if spec.comparator == "l1":
-            scores = -gaps.abs().sum(-1)
-        elif spec.comparator == "l2":
-            scores = -gaps.square().sum(-1).clamp_min(_TINY).sqrt()
-        else:
-            real, imaginary = gaps.chunk(2, -1)
-            scores = -(real.square() + imaginary.square() + _TINY).sqrt().sum(-1)
-    return (spec.offset + scores).clamp(-spec.limit, spec.limit)
+    return bounded(spec, pairwise(spec.comparator, queries, candidates))

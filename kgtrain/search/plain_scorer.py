@@ -22,7 +22,11 @@ class PlainScorer:
     def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
         side, relations = self._spec.directed(side, relations, len(self._tables[RELATIONS]))
         self._relation = relations[0]
-        starts = runs(relations)[:-1]
+        if self._spec.operator != "bilinear":
+            rows = self._entities(anchors), self._rows(RELATIONS, relations)
+            self._queries = query(self._spec, *rows, side)
+            return
+        starts = runs(relations)[:-1]  # a matrix is not copied for each query
         groups = zip(np.split(anchors, starts[1:]), relations[starts], strict=True)
         self._queries = torch.cat(
             [
@@ -40,7 +44,9 @@ class PlainScorer:
         return torch.from_numpy(np.array(self._tables[table][ids], np.float64))
 
     def _entities(self, ids: Ids) -> Tensor:
-        rows = self._rows(ENTITIES, ids)
+        return self._projected(self._rows(ENTITIES, ids))
+
+    def _projected(self, rows: Tensor) -> Tensor:
         if self._spec.projected:
             return project(rows, self._rows(PROJECTIONS, self._relation))
         return rows

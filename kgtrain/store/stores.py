@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from kgtrain.arrays import Ids, Rows
-from kgtrain.kernels.rows import adagrad, row_adagrad
 from kgtrain.store.gradients import BlockSpec, Gradients, allocate
 from kgtrain.store.tables import Table
 
@@ -63,12 +62,7 @@ class LocalStore:
 
     def _update(self, updates: Gradients, lr: float) -> None:
         for b in updates.values():
-            table = self._tables[b.spec.table]
-            values, state, frozen = table.values.array, table.state.array, table.frozen.array
-            if state.ndim == 1:
-                row_adagrad(values, state, frozen, b.ids, b.sums, b.squares, b.spec.once, lr)
-            else:
-                adagrad(values, state, frozen, b.ids, b.sums, lr)
+            self._tables[b.spec.table].update(b.ids, b.sums, b.squares, b.spec.once, lr)
 
 
 class AsyncStore(LocalStore):

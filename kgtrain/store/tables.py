@@ -5,8 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from kgtrain.arrays import Floats
+from kgtrain.arrays import Floats, Ids
 from kgtrain.distributed.shared import SharedArray
+from kgtrain.kernels.rows import adagrad, row_adagrad
 from kgtrain.scoring.spec import TableSpec
 from kgtrain.seeds import Stream, generator
 
@@ -31,6 +32,14 @@ class Table:
         table = cls.zeros(spec, row_wise)
         randomise(table.values.array, spec, seed, number)
         return table
+
+    def update(self, ids: Ids, sums: Floats, squares: Floats, once: bool, lr: float) -> None:
+        """Adagrad on distinct rows, from the merged gradients of a `Block`."""
+        values, state, frozen = self.values.array, self.state.array, self.frozen.array
+        if state.ndim == 1:
+            row_adagrad(values, state, frozen, ids, sums, squares, once, lr)
+        else:
+            adagrad(values, state, frozen, ids, sums, lr)
 
 
 def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:

@@ -160,3 +160,11 @@ class Failed(Event):
 
     message: str
     expected: bool
+
+
+@dataclass(frozen=True)
+class Logged(Event):
+    """A worker's message, for the parent's log."""
+
+    level: int
+    message: str

@@ -7,17 +7,18 @@ from typing import Protocol
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Sliced, Triples
+from kgtrain.arrays import Floats, Sliced
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.heads.steps import Steps
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import EvalSettings, Settings
-from kgtrain.store.gradients import BlockSpec
-from kgtrain.store.stores import AsyncStore, LocalStore, Store
 from kgtrain.store.tables import Table, randomise
+from kgtrain.timers import Timers
 from kgtrain.training.growth import Growth
 from kgtrain.training.shared_graph import SharedGraph
+from kgtrain.training.stepping import Stepping
 
 
 def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
@@ -52,9 +53,7 @@ class Holdings(Protocol):
     def edited(self) -> AbstractContextManager[Mapping[str, Floats]]:
         """The values as plain arrays, to change in any order."""
 
-    def edges(self, rank: int) -> tuple[Triples, Floats | None]: ...
-
-    def store(self, blocks: dict[str, BlockSpec]) -> Store: ...
+    def steps(self, group: Group, timers: Timers) -> Steps: ...
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator: ...
 
@@ -90,13 +89,9 @@ class SharedHoldings:
     def edited(self) -> Iterator[Mapping[str, Floats]]:
         yield self.values
 
-    def edges(self, rank: int) -> tuple[Triples, Floats | None]:
-        return self._graph.partition(rank)
-
-    def store(self, blocks: dict[str, BlockSpec]) -> Store:
-        return (AsyncStore if self._settings.train.async_update else LocalStore)(
-            self._tables, blocks
-        )
+    def steps(self, group: Group, timers: Timers) -> Steps:
+        edges = self._graph.partition(group.rank)
+        return Stepping(self._settings, self._specs, edges, group, timers).on_tables(self._tables)
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
         splits = self._graph.splits

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from time import perf_counter
@@ -14,18 +14,13 @@ from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
-from kgtrain.heads.choice import make_head, uses_bfloat16
-from kgtrain.heads.link import gradient_blocks
 from kgtrain.model.folder import map_array
 from kgtrain.recipes import cost
-from kgtrain.sampling.batches import Sampler
-from kgtrain.sampling.edges import edge_sampler
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
-from kgtrain.store.sharded import ShardedStore
 from kgtrain.timers import Timers
 from kgtrain.training.events import Exchanged, Finished, Paused, Report, Started, Trained
-from kgtrain.training.holdings import Holdings, Ranking, table_specs
+from kgtrain.training.holdings import Holdings, Ranking
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.pace import Clock, Pace
 from kgtrain.training.pauses import Pauses
@@ -35,6 +30,10 @@ from kgtrain.training.validation import Validation, evaluate
 
 _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 _TRIPLES_TIMED = 500
+_TRAIN_REMEDY = (
+    "lower --batch_size, --neg_sample_size or --hidden_dim, or keep the tables in host memory "
+    "with --mix_cpu_gpu"
+)
 
 
 class TrainJob:
@@ -46,7 +45,6 @@ class TrainJob:
         self._settings, self.holdings = settings, holdings
         self.start, self.deadline, self._stop = start, deadline, stop
         self._sizes = holdings.entities, holdings.relations
-        self._specs = table_specs(settings, *self._sizes)
 
     @classmethod
     def from_noise(cls, settings: Settings, holdings: Holdings) -> Self:
@@ -60,7 +58,7 @@ class TrainJob:
 
     def run(self, group: Group, report: Report) -> None:
         settings = self._settings
-        with _torch_threads(settings.compute.num_thread):
+        with _torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _TRAIN_REMEDY):
             test = self._evaluator("test", settings.eval, group) if settings.train.test else None
             rounds = self._train(group, report, self._seconds_for(test) if test else 0.0)
             if test:
@@ -75,15 +73,13 @@ class TrainJob:
 
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
-        sampler, head = self._sampler(group), make_head(settings, self._specs, timers)
-        blocks = gradient_blocks(self._specs, settings)
-        store = self.holdings.store(blocks)
-        pace = Pace(group, train, self.start)
-        validation = self._validation(pace, group, report)
+        steps, pace = self.holdings.steps(group, timers), Pace(group, train, self.start)
+        validation = self._validation(pace, group, report, steps.publish)
         if validation and math.isfinite(self.deadline):
             validation.time()
 
         def pause() -> None:
+            steps.publish()
             group.barrier()
             if group.rank == 0:
                 report(Paused(asdict((validation or pace).position)))
@@ -91,21 +87,22 @@ class TrainJob:
 
         group.barrier()
         if group.rank == 0:
-            precision = "bfloat16" if uses_bfloat16(settings) else "float32"
             first, end = self.start.steps, self.start.end
-            report(Started(group.size, end, settings.batch.triples, precision, first))
+            report(Started(group.size, end, settings.batch.triples, steps.precision, first))
         start = perf_counter()
         if validation and validation.is_due(pace.step):  # a stop cut it short
             validation.run(pace.step)
         tasks = self._tasks(pace, group, validation, pause, test_seconds)
-        meter = Meter(group, pace, train.log_interval, timers, report)
+        meter = Meter(steps, group, pace, train.log_interval, timers, report)
         with _denormals_flushed():
-            run_loop(sampler, store, head, pace, tasks, meter, timers)
+            run_loop(steps, pace, tasks, meter, timers)
         report(Finished(group.rank, seconds := perf_counter() - start))
-        if isinstance(store, ShardedStore):
-            report(Exchanged(group.rank, seconds, *store.traffic))
+        if steps.traffic:
+            report(Exchanged(group.rank, seconds, *steps.traffic))
         if settings.saving.checkpoints:
             pause()
+        else:
+            steps.publish()
         group.barrier()
         if validation:
             validation.finish()
@@ -113,10 +110,6 @@ class TrainJob:
             report(Trained(perf_counter() - start, pace.position.steps))
         group.barrier()
         return pace.rounds
-
-    def _sampler(self, group: Group) -> Sampler:
-        edges = edge_sampler(*self.holdings.edges(group.rank), self.holdings.entities)
-        return Sampler(edges, self.holdings.entities, self._settings, group.rank)
 
     def _tasks(
         self,
@@ -142,7 +135,9 @@ class TrainJob:
         # A checkpoint comes last, so that it holds what the others did at its step.
         return [*tasks, validation, pauses] if validation else [*tasks, pauses]
 
-    def _validation(self, pace: Pace, group: Group, report: Report) -> Validation | None:
+    def _validation(
+        self, pace: Pace, group: Group, report: Report, publish: Callable[[], None]
+    ) -> Validation | None:
         settings, ranking = self._settings.validation, self._settings.eval
         if not settings.valid:
             return None
@@ -151,7 +146,7 @@ class TrainJob:
                 ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
             )
         evaluator = self._evaluator("valid", ranking, group, settings.valid_size)
-        return Validation(settings, evaluator, self.start, pace, group, report)
+        return Validation(settings, evaluator, self.start, pace, group, report, publish)
 
     def _evaluator(
         self, split: str, ranking: EvalSettings, group: Group, most: int = 0
@@ -178,11 +173,20 @@ class RankJob:
         tables = {name: map_array(path) for name, path in self.table_files.items()}
         known = [triples.array for triples in self.known]
         # Fused ranking has no use for PyTorch, which is slow to import.
-        with nullcontext() if self.compute.fused else _torch_threads(self.compute.num_thread):
+        threads = nullcontext() if self.compute.fused else _torch_threads(self.compute.num_thread)
+        with threads, _on_gpu(self.compute, "add --mix_cpu_gpu, or name another --gpu"):
             evaluator = Evaluator(
                 self.spec, tables, self.triples.array, known, self.settings, self.compute, group
             )
             evaluate(evaluator, self.split, 0, group, report)
+
+
+def _on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[None]:
+    if not compute.gpus:
+        return nullcontext()
+    from kgtrain.gpu.devices import out_of_memory
+
+    return out_of_memory(remedy)
 
 
 @contextmanager

@@ -53,6 +53,7 @@ def train(
     settings = state.plan.settings
     workers = ranks.group.size if ranks else _count_workers(graph, settings)
     _check_splits(graph, settings)
+    _check_devices(graph, settings, workers)
     _check_memory(graph, settings, workers, ranks.memory if ranks else 0)
     folder = make_folder() if make_folder else None
     run = Run(state, folder, report, began)
@@ -110,6 +111,28 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
     _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
 
 
+def check_gpus(compute: ComputeSettings) -> int:
+    """That they are there. Returns the bytes of the smallest, or 0 on the CPU."""
+    if not compute.gpus:
+        return 0
+    from kgtrain.gpu.devices import memory_of
+
+    return memory_of(compute.gpus)
+
+
+def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
+    compute = settings.compute
+    if not compute.gpu:
+        from kgtrain.gpu.devices import say_if_idle
+
+        say_if_idle()
+    elif (memory := check_gpus(compute)) and not compute.mix_cpu_gpu:
+        sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
+        needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
+        remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"
+        require_memory(needed, "the tables and buffers on a GPU", remedy, memory)
+
+
 def _check_memory(graph: Graph, settings: Settings, workers: int, rank_memory: int) -> None:
     sizes = len(graph.entities), len(graph.relations)
     if settings.shards.sharded and workers > 1:
@@ -140,6 +163,7 @@ def rank(
 ) -> Evaluated:
     """Rank triples that are in the model's ids."""
     _check_sample("neg_sample_size_eval", settings.neg_sample_size_eval, model.graph)
+    check_gpus(compute)
     if compute.num_proc > 1:
         require_memory(compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc")
     job = RankJob(

@@ -32,9 +32,9 @@ class Pace:
         return self.step < self.rounds and not self._is_stopped
 
     @property
-    def has_step(self) -> bool:
-        """Whether the next round has one for this worker."""
-        return self._first <= self.step * self._size + self._rank < self._end
+    def next_step(self) -> int | None:
+        """This worker's in the next round, if that has one for it."""
+        return self.step if self._first <= self.step * self._size + self._rank < self._end else None
 
     @property
     def steps(self) -> int:

@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids, Sliced, Triples
+from kgtrain.arrays import Floats, Ids, Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import dealt, told
 from kgtrain.evaluation.evaluator import TRIPLES_PER_BLOCK, Evaluator
 from kgtrain.evaluation.sharded import NO_TRIPLES, ShardedEvaluator
 from kgtrain.heads.link import gradient_blocks
+from kgtrain.heads.steps import Steps
 from kgtrain.model import files
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.settings import Settings
-from kgtrain.store.gradients import BlockSpec
-from kgtrain.store.sharded import OverlappedStore, ShardedStore
 from kgtrain.store.shards import Replica, Shard
-from kgtrain.store.stores import Store
 from kgtrain.store.tables import randomise
+from kgtrain.timers import Timers
 from kgtrain.training.dealing import Hand
 from kgtrain.training.growth import Growth
 from kgtrain.training.holdings import Ranking, table_specs
+from kgtrain.training.stepping import Stepping
 
 
 class ShardedHoldings:
@@ -80,12 +80,11 @@ class ShardedHoldings:
             for name, path in paths.items():
                 files.read_into(path, self.values[name])
 
-    def edges(self, rank: int) -> tuple[Triples, Floats | None]:
-        return self._hand.triples, self._hand.weights
-
-    def store(self, blocks: dict[str, BlockSpec]) -> Store:
-        store = OverlappedStore if self._settings.train.async_update else ShardedStore
-        return store(self._shards, blocks, self._group, self._settings.halves_rows)
+    def steps(self, group: Group, timers: Timers) -> Steps:
+        specs = {name: shard.spec for name, shard in self._shards.items()}
+        edges = self._hand.triples, self._hand.weights
+        stepping = Stepping(self._settings, specs, edges, group, timers)
+        return stepping.on_shards(self._shards, self._group)
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
         """No rank can rank alone, whatever the `group`."""

@@ -1,5 +1,6 @@
 """Starts a job's workers, relays their reports, and ends them all when one fails."""
 
+import logging
 import multiprocessing.resource_tracker
 import os
 import shutil
@@ -20,12 +21,13 @@ from unittest.mock import patch
 
 import numpy as np
 
+from kgtrain import launcher
 from kgtrain.arrays import Ids
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.pulse import Pulse
 from kgtrain.distributed.shared import SharedArray
-from kgtrain.errors import KgtrainError
-from kgtrain.training.events import Event, Failed, Report, from_json
+from kgtrain.errors import KgtrainError, log
+from kgtrain.training.events import Event, Failed, Logged, Report, from_json
 from kgtrain.training.stopping import SIGNALS
 
 # A lost worker breaks its neighbours' collectives. This long is left for the cause to arrive.
@@ -146,7 +148,7 @@ class _Watchdog:
 
 def _relay(running: dict[Connection, BaseProcess], watchdog: _Watchdog, report: Report) -> None:
     crash: RuntimeError | None = None
-    running, deadline = dict(running), 0.0
+    running, deadline, logged = dict(running), 0.0, set()
     while running and not (crash and time.monotonic() > deadline):
         ready = wait(list(running), _GRACE_SECONDS)
         watchdog.check()
@@ -158,7 +160,11 @@ def _relay(running: dict[Connection, BaseProcess], watchdog: _Watchdog, report: 
                 del running[receiver]
                 _check_exit(process)
                 continue
-            if not isinstance(event, Failed):
+            if isinstance(event, Logged):
+                if event not in logged:  # workers tend to have the same to say
+                    log.log(event.level, event.message)
+                logged.add(event)
+            elif not isinstance(event, Failed):
                 report(event)
                 if event.is_awaited:
                     with suppress(ConnectionError):  # a worker's death shows at the next read
@@ -195,6 +201,8 @@ def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connect
             if event.is_awaited:
                 sender.recv_bytes()
 
+    launcher.worker_number = rank
+    log.addHandler(_Forwarder(report))
     try:
         from kgtrain.distributed.gloo import Alarm, GlooGroup
 
@@ -209,6 +217,15 @@ def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connect
     except Exception:
         report(Failed(traceback.format_exc(), expected=False))
     os._exit(0)  # nothing is left to flush, and unloading PyTorch takes a second
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self._report = report
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._report(Logged(record.levelno, record.getMessage()))
 
 
 def _live_with_parent(pulse: Pulse, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Validation while training: the scores, the best model so far, and early stopping."""
 
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -34,8 +35,9 @@ class Validation:
         pace: Pace,
         group: Group,
         report: Report,
+        publish: Callable[[], None],
     ) -> None:
-        self._settings, self._evaluator = settings, evaluator
+        self._settings, self._evaluator, self._publish = settings, evaluator, publish
         self._pace, self._group, self._report = pace, group, report
         self._validated, self._stalls = start.validated, start.stalls
         self._best_step, self._best = start.best_step, start.best
@@ -57,6 +59,7 @@ class Validation:
         return is_on_time and self._pace.position.steps > self._validated
 
     def run(self, step: int) -> None:
+        self._publish()
         self._group.barrier()  # the tables must stand still
         result = evaluate(self._evaluator, "valid", step, self._group, lambda _: None)
         cancelled = np.array([self._evaluator.is_cancelled()], np.int64)

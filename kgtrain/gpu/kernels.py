@@ -1,0 +1,111 @@
+"""The kernels of a run. A fused one must first agree with the plain one, on this device."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kgtrain.errors import log
+from kgtrain.gpu import products, updates
+from kgtrain.gpu.devices import Device, first_line
+from kgtrain.gpu.layout import Layout, Merged, Runs, Update
+from kgtrain.gpu.tables import DeviceTable
+from kgtrain.scoring import scores
+from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.settings import Settings
+
+Pairwise = Callable[[str, Tensor, Tensor], Tensor]
+
+_WIDEST = 1104  # of a checked row: more than a kernel takes at once
+_ROWS = 9  # of a checked table
+
+
+class Kernels(NamedTuple):
+    precision: str  # of products
+    pairwise: Pairwise
+    rows: Any  # `gpu.updates`, or a module like it
+
+
+def choose(settings: Settings, layout: Layout, device: Device) -> Kernels:
+    spec, wanted = ScoreSpec.of(settings.model), settings.numerics.precision
+    by_products: Pairwise = partial(products.pairwise, torch.bmm)
+    has_products = spec.comparator in ("dot", "l2")
+    if not settings.compute.fused:
+        return Kernels("float32", scores.pairwise, updates)
+    may_round = wanted != "float32" and (has_products or spec.projected)
+    precision = "TF32" if may_round and device.has_tensor_cores else "float32"
+    pairwise = by_products if has_products else distances(spec, device)
+    if wanted == "bfloat16" and has_products:
+        rounded = partial(products.pairwise, products.in_bfloat16)
+        trial = partial(_compared, spec, device)
+        if _agrees("bfloat16 product", lambda: trial(rounded), trial(by_products), 0.05):
+            precision, pairwise = "bfloat16", rounded
+    rows, update = updates, partial(_updated, layout, settings.train.row_wise, device)
+    if device.has_triton and _agrees("update", lambda: update(_triton("rows")), update(updates)):
+        rows = _triton("rows")
+    return Kernels(precision, pairwise, rows)
+
+
+def distances(spec: ScoreSpec, device: Device) -> Pairwise:
+    """For the L1 and modulus comparators."""
+    trial, name = partial(_compared, spec, device), f"{spec.comparator} comparator"
+    if device.has_triton and _agrees(
+        name, lambda: trial(_triton("pairs").pairwise), trial(scores.pairwise)
+    ):
+        return _triton("pairs").pairwise
+    return scores.pairwise
+
+
+def _triton(name: str) -> Any:
+    return import_module(f"kgtrain.gpu.triton_{name}")
+
+
+def _agrees(
+    name: str, fused: Callable[[], Iterable[Tensor]], plain: Sequence[Tensor], share: float = 1e-3
+) -> bool:
+    try:
+        pairs = zip(fused(), plain, strict=True)
+        if all((got - right).abs().max() <= share * right.abs().max() for got, right in pairs):
+            return True
+        reason = "disagrees with the plain formula on this device"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing Triton or C compiler, an old driver, an old GPU
+        reason = f"cannot be built ({first_line(error)})"
+    log.warning(f"the fused {name} {reason}, so the plain one is used, which is slower")
+    return False
+
+
+def _noise(device: Device) -> Callable[..., Tensor]:
+    random = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=random).to(device.place)
+
+
+def _compared(spec: ScoreSpec, device: Device, pairwise: Pairwise) -> list[Tensor]:
+    """Scores and both gradients, at sizes that fill no tile."""
+    noise, width = _noise(device), min(spec.query_dim, _WIDEST)
+    queries, candidates = (noise(2, count, width).requires_grad_() for count in (35, 19))
+    result = pairwise(spec.comparator, queries, candidates)
+    return [result.detach(), *torch.autograd.grad(result, [queries, candidates], noise(2, 35, 19))]
+
+
+def _updated(layout: Layout, row_wise: bool, device: Device, kernels: Any) -> list[Tensor]:
+    """A small table after each of the run's kinds of update."""
+    noise, results = _noise(device), []
+    ids = torch.tensor([7, 1, 1, 4, 1, 1, 0, 1, 7, 1, 2], device=device.place)
+    runs, lr = Runs.of(ids, _ROWS), device.zeros() + 0.5
+    frozen = (torch.arange(_ROWS, device=device.place) == 4).to(torch.uint8)
+    for each in layout.updates:
+        width = min(layout.specs[each.table].width, _WIDEST)
+        state = (noise(_ROWS) if row_wise else noise(_ROWS, width)).square() + 1
+        table = DeviceTable(noise(_ROWS, width), state, frozen)
+        out = Merged(device.zeros(_ROWS, width), device.zeros(_ROWS), device.zeros(_ROWS))
+        penalty = each.penalty._replace(coefficient=0.3 * bool(each.penalty.coefficient))
+        update = Update(each.table, slice(0, len(ids)), each.once, penalty, 9, 5)
+        kernels.merge(update, noise(len(ids), width), table.values[ids] / 3, runs, out)
+        kernels.adagrad(table, runs.ids, out, lr)
+        results += [table.values, table.state, out.penalties]
+    return results

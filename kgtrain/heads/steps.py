@@ -1,0 +1,68 @@
+"""What the loop asks of a worker's steps, and how they are taken on the CPU."""
+
+from abc import ABC, abstractmethod
+
+from kgtrain.heads.link import Head
+from kgtrain.sampling.batches import Sampler
+from kgtrain.store.stores import Needs, Store
+from kgtrain.timers import Timers
+
+
+class Steps(ABC):
+    """A sampler, a store and a head at work together."""
+
+    precision: str  # of products
+    is_queued = False  # a device takes them later, so to ask for their losses is to wait
+
+    @abstractmethod
+    def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
+        """Take a round. A worker with no step in it, or in the next, still serves its rows."""
+
+    @abstractmethod
+    def losses(self) -> dict[str, float]:
+        """Their sums since the last call, which is at every step unless they are queued."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Leave no update waiting for the next round."""
+
+    def publish(self) -> None:  # noqa: B027
+        """After a flush, bring the host's tables up to date with any on a device."""
+
+    @property
+    def traffic(self) -> tuple[int, float] | None:
+        """Of a rank: the bytes sent so far, and the seconds spent waiting for the others."""
+        return None
+
+
+class HostSteps(Steps):
+    def __init__(
+        self, sampler: Sampler, store: Store, head: Head, timers: Timers, precision: str
+    ) -> None:
+        self._sampler, self._store, self._head, self._timers = sampler, store, head, timers
+        self.precision = precision
+
+    def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
+        sampler, store, head, timers = self._sampler, self._store, self._head, self._timers
+
+        def later() -> Needs:
+            return {} if upcoming is None else head.needs(sampler.batch(upcoming))
+
+        timers.enter("sample")
+        batch = None if step is None else sampler.batch(step)
+        needs = {} if batch is None else head.needs(batch)
+        timers.enter("update")
+        rows, gradients = store.open(needs, later), store.blank()
+        timers.enter("forward")
+        self._losses = {} if batch is None else head.step(batch, rows, gradients)
+        timers.enter("update")
+        store.apply(gradients, lr)
+
+    def losses(self) -> dict[str, float]:
+        return self._losses
+
+    def flush(self) -> None:
+        self._store.flush()
+
+    @property
+    def traffic(self) -> tuple[int, float] | None:
+        return getattr(self._store, "traffic", None)

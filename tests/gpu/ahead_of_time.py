@@ -1,0 +1,49 @@
+"""Compiles, for a GPU that is not there, the kernels that real steps launch. It runs none."""
+
+import re
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kgtrain.gpu import kernels, triton_pairs, triton_rows
+from kgtrain.gpu.devices import Device
+from kgtrain.gpu.layout import Merged, Runs, Update
+from tests.gpu.support import DeviceTrainer
+from tests.support import random_batch, random_tables, settings_for
+
+target, run = GPUTarget("cuda", int(sys.argv[1]), 32), triton.JITFunction.run
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+)
+
+
+def build(kernel, *arguments, **options):
+    built = run(kernel, *arguments, **options | {"warmup": True})
+    assert built.asm["cubin"]
+    print(built.name, re.search(r"\.target (\w+)", built.asm["ptx"])[1])
+
+
+with (
+    patch.object(triton.JITFunction, "run", build),
+    patch.object(Device, "has_triton", True),
+    patch.object(kernels, "_agrees", lambda *_: True),
+):
+    softmax = {"loss_genre": "Softmax", "regularizer": "N3", "optimizer": "Adagrad"}
+    for model, values in {"RotatE": {}, "TransE_l1": {}, "ComplEx": softmax}.items():
+        settings = settings_for(model, hidden_dim=400, batch_size=32, neg_sample_size=16, **values)
+        trainer = DeviceTrainer(settings, random_tables(settings), Device())
+        trainer.take(random_batch(settings, "tail"), 0.1)
+
+    # Triton makes a constant of an argument that is 1.
+    one = torch.ones(1, 1, 1, requires_grad=True)
+    triton_pairs.pairwise("l1", one, one).backward(one)
+    runs, out = Runs.of(torch.tensor([0]), 1), Merged(one[0], one[0, 0], one[0, 0])
+    triton_rows.merge(Update("", slice(0, 1)), one[0], one[0], runs, out)

@@ -1,0 +1,122 @@
+"""How --gpu arranges a run, and what it says when it cannot."""
+
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kgtrain import launcher
+from kgtrain.cli import dglke_train
+from kgtrain.errors import KgtrainError
+from kgtrain.gpu import devices
+from kgtrain.recipes.devices import arranged
+from kgtrain.settings import ComputeSettings
+
+DRY = "kgtrain train sample --dry_run"
+RANK = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.delenv("KGTRAIN_CPU_AS_GPU", raising=False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    fakes = {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=8 * 10**9),
+        "set_device": lambda _: None,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ours", "dglkes"),
+    [
+        ("--gpu 0", (1, ""), (1, "")),
+        ("--gpu 0 --num_proc 3", (3, "mix_cpu_gpu"), (3, "mix_cpu_gpu")),
+        ("--gpu 0 1", (2, "sharded"), (2, "mix_cpu_gpu")),
+        ("--gpu 0 1 --num_proc 1", (2, "sharded"), (2, "mix_cpu_gpu")),
+        ("--gpu 0 1 --sharded", (2, "sharded"), (2, "sharded")),
+        ("--gpu 0 0", (2, "mix_cpu_gpu"), (2, "mix_cpu_gpu")),
+        ("--gpu 0 1 --mix_cpu_gpu --num_proc 4", (4, "mix_cpu_gpu"), (4, "mix_cpu_gpu")),
+    ],
+)
+def test_arrangements(cli, two_gpus, flags, ours, dglkes):
+    theirs = dglke_train.parse([*flags.split(), "--max_step", "10"])[1].flat()
+    assert theirs["steps"] == 10 * dglkes[0]
+    for values, expected in (tomllib.loads(cli(f"{DRY} {flags}").out), ours), (theirs, dglkes):
+        kinds = "".join(name for name in ("sharded", "mix_cpu_gpu") if values[name])
+        assert (values["num_proc"], kinds) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpu 2", "there is no GPU 2: PyTorch finds 2; give --gpu numbers from 0 to 1"),
+        ("--gpu -1 0", "cannot join"),
+        ("--gpu -2", "at least -1"),
+        ("--gpu 0 1 --num_proc 3", "multiple of the 2 GPUs"),
+        ("--gpu 0 1 --num_proc 4 --sharded", "a GPU of its own"),
+        ("--gpu 0 1 --sharded --mix_cpu_gpu", "cannot be sharded"),
+        ("--gpu 0 1 --no_sharded --no_mix_cpu_gpu", "drop --no_mix_cpu_gpu"),
+    ],
+)
+def test_refusals(cli, two_gpus, monkeypatch, flags, message):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert message in cli.refusal(f"kgtrain train absent --output run {flags}")
+    assert not Path("run").exists()
+
+
+def test_a_pytorch_without_cuda_is_named(cli, two_gpus, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    for line in f"{DRY} --gpu 0", "dglke_train --gpu 0":
+        assert "built without CUDA" in cli.refusal(line)
+
+
+def test_a_run_on_the_cpu_points_to_a_gpu(cli, two_gpus):
+    line = "kgtrain train sample --steps 1 --no_valid --no_test --overwrite --output run"
+    assert "add --gpu 0, or --gpu 0 1 for all 2" in cli(line).err
+    assert "GPU" not in cli(f"{line} --gpu -1").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--gpu 0 --async_update", "async_update"),
+        ("--gpu 0 --rel_part", "rel_part"),
+        ("--gpu 0 --num_thread 2", "num_thread"),
+        ("--gpu 0 --gradient_samples 4", "gradient_samples"),
+        ("--gpu 0 --model_name RotatE --precision bfloat16", "precision"),
+        ("--mix_cpu_gpu", "mix_cpu_gpu"),
+        ("--gpu 0 --mix_cpu_gpu --async_update --rel_part --num_thread 2", None),
+    ],
+)
+def test_idle_flags_get_a_note(cli, two_gpus, flags, idle):
+    said = cli(f"{DRY} {flags}").err
+    assert f"--{idle} has no effect" in said if idle else "no effect" not in said
+
+
+def test_a_settings_file_lists_gpus(cli, two_gpus):
+    Path("s.toml").write_text(first := cli(f"{DRY} --gpu 1 0 -rc 0.1").out)
+    assert "gpu = [1, 0]" in first and cli(f"{DRY} --config s.toml").out == first
+    for wrong, hint in ("0", "gpu = [0]"), ('"0 1"', "gpu = [0, 1]"), ("[0.5]", "cannot be 0.5"):
+        Path("s.toml").write_text(f"gpu = {wrong}")
+        assert hint in cli.refusal(f"{DRY} --config s.toml")
+
+
+def test_workers_take_the_gpus_in_turn(two_gpus, monkeypatch):
+    monkeypatch.setattr(devices, "_started", lambda number: number)
+    compute, taken = ComputeSettings(gpu=(1, 0)), []
+    for worker in range(4):
+        monkeypatch.setattr(launcher, "worker_number", worker)
+        taken.append(devices.device_of(compute))
+    assert taken == [1, 0, 1, 0]
+    for name, value in (RANK | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "3"}).items():
+        monkeypatch.setenv(name, value)
+    assert devices.device_of(compute) == 1
+    assert arranged({"gpu": [0, 1, 2], "num_proc": 8}, shards=False)["sharded"]
+    with pytest.raises(KgtrainError, match="3 ranks needs a GPU of its own"):
+        arranged({"gpu": [0, 1], "num_proc": 8}, shards=True)
