@@ -93,10 +93,12 @@ class Graph:
         return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
 
 
-def appended(old: Names, names: Names) -> tuple[Names, np.ndarray]:
+def appended(old: Names, names: Names | pa.ChunkedArray) -> tuple[Names, np.ndarray]:
     """`old` and then the other names, with the place of each of `names` in that."""
-    coded = pa.concat_arrays([old, names]).dictionary_encode()
-    return coded.dictionary, coded.indices[len(old) :].to_numpy()
+    more = names.chunks if isinstance(names, pa.ChunkedArray) else [names]
+    coded = pa.chunked_array([old, *more]).dictionary_encode()  # joining them would copy them
+    places = pa.chunked_array([chunk.indices for chunk in coded.chunks], pa.int32())
+    return coded.chunks[-1].dictionary if len(coded) else old, places[len(old) :].to_numpy()
 
 
 def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) -> Triples:

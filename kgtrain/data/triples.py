@@ -61,7 +61,7 @@ def read_graph(
         for lines, header, columns in _read_columns(path, layout, 3 + (weight_blocks is not None)):
             headers[path] = header
             _check_headers(headers)
-            waiting.append((lines, columns))
+            waiting.append((lines, [_interleaved(columns[0], columns[2]), columns[1]]))
             # Each encoding hashes the names again, so it waits for enough lines to pay for that.
             if sum(len(lines) for lines, _ in waiting) >= len(entities.names) / 2:
                 yield _encode(waiting, entities, relations)
@@ -167,13 +167,14 @@ def _header_order(fields: list[str]) -> str | None:
 def _encode(
     blocks: Sequence[tuple[Lines, list[pa.Array]]], entities: Vocabulary, relations: Vocabulary
 ) -> Triples:
+    """Each block has its ends, interleaved, and its relations."""
     bounds = np.cumsum([0, *(len(lines) for lines, _ in blocks)])
     triples = np.empty((bounds[-1], 3), np.int32)
     if not len(triples):
         return triples
-    ends = _joined([_interleaved(columns[0], columns[2]) for _, columns in blocks])
+    ends, kinds = map(_joined, zip(*(columns for _, columns in blocks), strict=True))
     triples[:, ::2] = entities.encode(ends).reshape(-1, 2)
-    triples[:, 1] = relations.encode(_joined([columns[1] for _, columns in blocks]))
+    triples[:, 1] = relations.encode(kinds)
     for (lines, _), part in zip(blocks, np.split(triples, bounds[1:-1]), strict=True):
         lines.refuse(np.minimum(part[:, 0], part[:, 2]) < 0, entities.refusal)
         lines.refuse(part[:, 1] < 0, relations.refusal)
@@ -185,8 +186,8 @@ def _interleaved(heads: pa.Array, tails: pa.Array) -> pa.Array:
     return pa.concat_arrays([heads, tails]).take(np.arange(2 * len(heads)).reshape(2, -1).T.ravel())
 
 
-def _joined(arrays: Sequence[pa.Array]) -> pa.Array:
-    return pa.concat_arrays([array.cast(pa.large_string()) for array in arrays])
+def _joined(arrays: Sequence[pa.Array]) -> pa.ChunkedArray:
+    return pa.chunked_array([array.cast(pa.large_string()) for array in arrays])
 
 
 def _weights(lines: Lines, fields: pa.Array) -> Floats:
