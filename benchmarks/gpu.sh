@@ -9,6 +9,7 @@ python=${KGTRAIN_PYTHON:-$root/.venv/bin/python}
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 export KGTRAIN_CACHE=${KGTRAIN_CACHE:-$root/benchmarks/.work/cache}
 
+case " $* " in *" -h "* | *" --help "*) exec "$python" -m benchmarks.gpu --help ;; esac
 "$python" -m benchmarks.gpu --check "$@"
 status=0
 "$python" -m pytest -q "$root/tests/gpu" || status=$?

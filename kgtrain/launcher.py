@@ -21,3 +21,9 @@ def place_on_host() -> int:
     if not os.environ.get("LOCAL_RANK", "").isdecimal():
         raise KgtrainError("a rank takes its GPU by LOCAL_RANK, which the launcher has not set")
     return int(os.environ["LOCAL_RANK"])
+
+
+def ranks_on_host() -> int:
+    """How many the launcher has started here, or 0 if there is none or it does not say."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(count) if is_rank() and count.isdecimal() else 0

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from kgtrain.launcher import is_rank
+from kgtrain.launcher import is_rank, ranks_on_host
 from kgtrain.sections import Numbers, Section, option, require
 
 MODEL_NAMES = (
@@ -287,6 +287,12 @@ class ComputeSettings(Section):
         yield "mix_cpu_gpu", self.mix_cpu_gpu and not self.gpus, "on the CPU"
         yield "num_thread", bool(self.gpus) and not self.mix_cpu_gpu, "on a GPU's own tables"
 
+    def idle_in_ranking(self, given: Mapping[str, Any]) -> list[str]:
+        is_idle = self.gpus and self.mix_cpu_gpu and "num_thread" in given
+        return self.idle_notes(given) + ["--num_thread has no effect on a GPU's ranking"] * bool(
+            is_idle
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings(Section):
@@ -412,8 +418,12 @@ class Settings:
         idle = {"gradient_samples": "on a GPU, whose gradients are exact"}
         if self.compute.num_proc == 1 and not self.compute.mix_cpu_gpu:
             idle["async_update"] = "on one GPU's own tables"
-        if self.model.model_name in ("TransE_l1", "RotatE"):
-            idle["precision"] = f"on {self.model.model_name} on a GPU, which has no products"
+        if (name := self.model.model_name) in ("TransE_l1", "RotatE"):
+            idle["precision"] = f"on {name} on a GPU, which has no products"
+        elif name == "TransR" and self.numerics.precision == "bfloat16":
+            idle["precision"] = "beyond auto's on TransR on a GPU"
+        if 0 < (ranks := ranks_on_host()) < len(self.compute.gpus):
+            idle["gpu"] = f"past its first {ranks}: a host has only so many ranks"
         return idle
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on all the GPUs of this host.
 #   launch/multi_gpu.sh [--dry_run] DATA [flags of `kgtrain train`]
-#   launch/multi_gpu.sh dglke_train [--dry_run] [flags of `dglke_train`]
+#   launch/multi_gpu.sh [--dry_run] dglke_train [flags of `dglke_train`]
 # It counts CUDA_VISIBLE_DEVICES, or else what nvidia-smi lists, unless --gpu names the GPUs.
 # KGTRAIN_PYTHON names a Python that has kgtrain. The default is .venv's, which is set up.
 set -euo pipefail
@@ -23,13 +23,17 @@ count_gpus() {
 }
 
 command=("${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m)
+is_dry=false is_named=false
+if [ "${1:-}" = --dry_run ]; then
+    is_dry=true
+    shift
+fi
 if [ "${1:-}" = dglke_train ]; then
     command+=(kgtrain.cli.dglke_train)
     shift
 else
     command+=(kgtrain train)
 fi
-is_dry=false is_named=false
 for word in "$@"; do
     case $word in
         -h | --help) sed -n '2,/^set /s/^# //p' "${BASH_SOURCE[0]}"; exit ;;

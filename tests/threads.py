@@ -38,6 +38,9 @@ class ThreadGroup(Group):
         assert [len(each[self.rank]) for each in parts] == due.tolist()
         incoming[...] = np.concatenate([each[self.rank] for each in parts])
 
+    def exchange_on_device(self, outgoing, sent, incoming, due):
+        self.exchange(outgoing.numpy(), sent, incoming.numpy(), due)
+
 
 @contextmanager
 def leading(job, size, hang_timeout=120):

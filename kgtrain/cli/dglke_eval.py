@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         dglke_flags.check_data(flags)
         typed = workers_for(given(flags, _SECTIONS))
         settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
-        warn(settings.idle_notes(typed) + compute.idle_notes(typed))
+        warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
         if not Path(flags.model_path).is_dir():
             raise KgtrainError(f"--model_path {flags.model_path} is not a folder")
         graph, _ = dglke_flags.load_data(flags, weighted=False)

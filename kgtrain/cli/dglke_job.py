@@ -43,7 +43,7 @@ class Parser(dglke_flags.Parser):
             metavar="FILE",
             help="a line for each machine: address, port, server count [ip_config.txt]",
         )
-        add(count_flag, dest="count", type=int, default=1, metavar="N", help="ranks a host [1]")
+        add(count_flag, dest="count", type=int, metavar="N", help="ranks a host [1, or one a GPU]")
         add("--resume", metavar="RUN", help="go on with this run folder, on any hosts")
 
     def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
@@ -76,6 +76,8 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespac
     """Refuses here what every rank would refuse."""
     flags = parser.parse_args(argv)
     typed, machines = dict(parser.typed), ip_config.read_machines(flags.ip_config)
+    if flags.count is None:
+        flags.count = max(1, sum(number >= 0 for number in getattr(flags, "gpu", ())))
     check(_FIELDS["num_proc"], flags.count, parser.count_flag)
     world_size = flags.count * len(machines)
     check(_FIELDS["num_proc"], world_size, f"{parser.count_flag} times the number of machines")
@@ -98,8 +100,7 @@ def _starting(
     words = [word for each in typed.values() for word in each]
     log.disabled = not is_shown  # the lead rank gives the same notes
     try:
-        ranks = count if "gpu" in typed else world_size  # GPUs are counted on each host
-        dglke_train.parse([*words, "--sharded", "--num_proc", str(ranks)])
+        dglke_train.parse([*words, "--sharded", "--num_proc", str(world_size)], count)
     finally:
         log.disabled = False
     return [dglke_train.__name__, *words]

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from kgtrain.training.checkpoints import RunState
 
 
-def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
+def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Namespace, Settings]:
+    """`launched` is for a job that is yet to be started, with so many ranks on each host."""
     parser = dglke_flags.Parser("dglke_train", "Train a model, with DGL-KE's flags.", SECTIONS)
     steps = TrainSettings().steps
     parser.add_argument("--max_step", type=int, default=steps, help=f"for each process [{steps}]")
@@ -39,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     if not 0 <= flags.max_step < 2**50:
         raise KgtrainError(f"--max_step cannot be {flags.max_step}")
     typed = given(flags, SECTIONS)
-    values = arranged(typed, shards=False)
+    values = arranged(typed, shards=False, launched=launched)
     total = flags.max_step * max(1, values.get("num_proc", 1))
     settings = resolve("dglke", {**values, "steps": total}).settings
     if flags.no_save_emb:

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     typed = workers_for(given(arguments, _SECTIONS))
     settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
-    warn(settings.idle_notes(typed) + compute.idle_notes(typed))
+    warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
 
     from kgtrain.cli.data import load_data
     from kgtrain.data.triples import Weights

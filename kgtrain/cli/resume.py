@@ -16,9 +16,9 @@ from kgtrain.data.sources import is_path
 from kgtrain.data.triples import Weights
 from kgtrain.errors import KgtrainError, log
 from kgtrain.recipes import auto
-from kgtrain.recipes.devices import arranged
+from kgtrain.recipes.devices import arranged, carried
 from kgtrain.sections import require
-from kgtrain.settings import ComputeSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.run_folder import RunFolder
 
@@ -82,7 +82,8 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
             "flag, or start a new run with --output, from noise or by --init_from",
         )
     triples = len(graph.splits["train"])
-    new = old.changed(**_placed(typed, old)).in_steps(triples)
+    new = Settings.pick(arranged(carried(old.flat(), typed) | dict(typed), shards=True))
+    new = new.in_steps(triples)
     if "eval_interval" not in typed:  # patience must stand for as many triples as before
         spacing = old.validation.eval_interval * old.compute.num_proc / new.compute.num_proc
         new = new.changed(eval_interval=math.ceil(spacing))
@@ -101,18 +102,6 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
             new = new.changed(time_limit=0.0)  # it was meant for the old length
         position = position.replanned(new.train)
     return replace(state, plan=replace(state.plan, settings=new), position=position)
-
-
-def _placed(typed: Mapping[str, Any], old: Settings) -> dict[str, Any]:
-    """Other GPUs are arranged afresh. On the same ones, the run keeps what is not typed."""
-    gpus = ComputeSettings.pick({"gpu": old.compute.gpu, **typed}).gpus
-    kept: dict[str, Any] = {"gpu": old.compute.gpu}
-    if gpus == old.compute.gpus:
-        kept["num_proc"] = old.compute.num_proc
-    if old.compute.mix_cpu_gpu and gpus and not typed.get("sharded"):
-        kept["mix_cpu_gpu"] = True  # the tables may not fit
-    afresh = {"sharded": False, "mix_cpu_gpu": False} if gpus else {}
-    return afresh | arranged(kept | dict(typed), shards=True)
 
 
 def _check_data(state: RunState, graph: Graph, run: Path, is_named: bool) -> None:

@@ -30,6 +30,11 @@ class Alarm:
     def __init__(self) -> None:
         self.cause: BaseException | None = None
         self.is_broken = False  # a connection is, so a process must have gone
+        self.on_ring: Callable[[], None] = lambda: None
+
+    def ring(self, cause: BaseException) -> None:
+        self.cause = cause
+        self.on_ring()
 
     def check(self) -> None:
         if self.cause:
@@ -49,7 +54,8 @@ class GlooGroup(Group):
     ) -> None:
         super().__init__(pulse)
         self.rank, self.size, self._alarm = rank, size, alarm
-        self._interface, self._devices = interface, None
+        self._interface = interface
+        self._devices: Any = None
         self._closing = ExitStack()
         self._closing.enter_context(_without_preempting())
         joining: Future[None] = Future()
@@ -72,11 +78,10 @@ class GlooGroup(Group):
         """A TCP store would listen on every address. A file and the loopback interface do not."""
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         # The file is soon removed, but NCCL meets there later. A descriptor keeps it within reach.
+        # It is never closed: the store writes there when it is collected, whenever that may be.
         descriptor = os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)
         path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(rendezvous)
-        group = cls(rank, size, dist.FileStore(path, size), loopback, pulse, alarm)
-        group._closing.callback(os.close, descriptor)
-        return group
+        return cls(rank, size, dist.FileStore(path, size), loopback, pulse, alarm)
 
     def barrier(self) -> None:
         self._finish(dist.barrier(async_op=True))
@@ -104,6 +109,8 @@ class GlooGroup(Group):
             self.barrier()
             with patch.dict(os.environ, GLOO_SOCKET_IFNAME=self._interface):
                 self._devices = dist.new_group(None, timedelta(seconds=timeout), backend)
+            if backend == "nccl":  # whose exchange with a lost rank holds up the whole device
+                self._alarm.on_ring = self._devices.abort
 
     def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
         try:
@@ -118,11 +125,13 @@ class GlooGroup(Group):
     def close(self) -> None:
         with self._closing:
             dist.destroy_process_group()
+            self._alarm.on_ring, self._devices = lambda: None, None
 
     def _finish(self, work: Any) -> None:
         self._await(work.is_completed, lambda: work.wait(_POLL))
 
     def _await(self, is_done: Callable[[], bool], wait: Callable[[], object]) -> None:
+        self._alarm.check()  # an aborted exchange has left rubbish, which must not be saved
         with self.pulse.waiting():
             while not is_done():
                 self._alarm.check()

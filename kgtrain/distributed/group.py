@@ -41,7 +41,7 @@ class Group:
 
     def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
         """`exchange` for tensors. It is queued on the device's current stream."""
-        self.exchange(outgoing.numpy(), sent, incoming.numpy(), due)
+        incoming.copy_(outgoing)
 
     def close(self) -> None:
         pass

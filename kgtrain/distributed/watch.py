@@ -112,7 +112,7 @@ class Watch:
         return None
 
     def _sound(self, cause: BaseException) -> None:
-        self.alarm.cause = self.alarm.cause or cause
+        self.alarm.ring(self.alarm.cause or cause)
 
     def _enforce(self) -> None:
         """Over a cut link the other thread never returns. Nor may the main one, from long work."""

@@ -2,16 +2,16 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kgtrain.errors import KgtrainError, log
-from kgtrain.launcher import place_on_host
+from kgtrain.launcher import is_rank, place_on_host
 from kgtrain.machine import available_bytes
 from kgtrain.settings import ComputeSettings
 
@@ -72,15 +72,15 @@ class CudaDevice(Device):
     def __init__(self, number: int) -> None:
         self.place = torch.device("cuda", number)
         self.has_tensor_cores = torch.cuda.get_device_capability(number)[0] >= 8
-        self._side, self._capturing = (torch.cuda.Stream(self.place) for _ in range(2))
+        self._side = torch.cuda.Stream(self.place)
 
     @property
     def has_triton(self) -> bool:
         return True
 
     def free_bytes(self) -> int:
-        pooled = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
-        return torch.cuda.mem_get_info(self.place)[0] + pooled
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)[0]
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=True)  # PyTorch pools these
@@ -107,46 +107,52 @@ class CudaDevice(Device):
             matmul.fp32_precision = before
 
     def replayed(self, *works: Work) -> list[Work]:
-        pool = torch.cuda.graph_pool_handle()
-        return [_Replay(work, self._capturing, pool) for work in works]
+        replays = _Replays(works, torch.cuda.Stream(self.place))
+        return [partial(replays.run, number) for number in range(len(works))]
 
 
-class _Replay:
-    """The first calls do the work as it stands. It is then captured, and replayed from there on."""
+class _Replays:
+    """A work's first calls do it as it stands. It is then captured, and replayed from there on.
 
-    def __init__(self, work: Work, stream: torch.cuda.Stream, pool: object) -> None:
-        self._work, self._stream, self._pool, self._calls = work, stream, pool, 0
+    The graphs share their memory, and their stream's cuBLAS workspace, which goes with any one of
+    them. So they last equally long, and if one cannot be had, none is used.
+    """
 
-    def __call__(self) -> None:
-        self._calls += 1
-        if self._calls <= _EAGER_CALLS:
+    def __init__(self, works: Sequence[Work], stream: torch.cuda.Stream) -> None:
+        self._works, self._stream, self._pool = works, stream, torch.cuda.graph_pool_handle()
+        self._graphs = [torch.cuda.CUDAGraph() for _ in works]
+        self._calls, self._has_failed = [0] * len(works), False
+
+    def run(self, number: int) -> None:
+        self._calls[number] += 1
+        if self._calls[number] == _EAGER_CALLS + 1 and not self._has_failed:
+            self._capture(number)
+        if self._has_failed:
+            self._works[number]()
+        elif self._calls[number] > _EAGER_CALLS:
+            self._graphs[number].replay()
+        else:
             main = torch.cuda.current_stream()
             self._stream.wait_stream(main)
             with torch.cuda.stream(self._stream):
-                self._work()
+                self._works[number]()
             main.wait_stream(self._stream)
-            return
-        if self._calls == _EAGER_CALLS + 1:
-            self._capture()
-        self._work()
 
-    def _capture(self) -> None:
+    def _capture(self, number: int) -> None:
         gc.collect()  # to free an earlier graph in the middle would spoil the capture
-        graph = torch.cuda.CUDAGraph()
         try:
             # The outer context restores the stream, which a failed capture leaves as its own.
             # NCCL's watchdog thread asks after events meanwhile, which only this mode allows.
             with (
                 torch.cuda.stream(torch.cuda.current_stream()),
-                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),  # type: ignore[arg-type]
+                torch.cuda.graph(self._graphs[number], self._pool, self._stream, "thread_local"),
             ):
-                self._work()
+                self._works[number]()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            self._has_failed = True
             log.warning(f"the step cannot be a CUDA graph, so it is slower: {first_line(error)}")
-        else:
-            self._work = graph.replay
 
 
 def first_line(error: Exception) -> str:
@@ -155,7 +161,7 @@ def first_line(error: Exception) -> str:
 
 def memory_of(gpus: tuple[int, ...]) -> int:
     """The bytes of the smallest of these GPUs, which must be there. None of them is started."""
-    if os.environ.get(_STAND_IN):
+    if _stands_in():
         return available_bytes() // len(gpus)
     if not torch.backends.cuda.is_built():
         raise KgtrainError(
@@ -173,9 +179,15 @@ def memory_of(gpus: tuple[int, ...]) -> int:
     return min(torch.cuda.get_device_properties(number).total_memory for number in gpus)
 
 
-def say_if_idle() -> None:
-    """For a run that has named no device."""
-    if count := torch.cuda.device_count():
+def _stands_in() -> bool:
+    return os.environ.get(_STAND_IN) in ("1", "triton")
+
+
+def say_where(compute: ComputeSettings) -> None:
+    """If that is not where its user may think."""
+    if compute.gpus and _stands_in():
+        log.info(f"{_STAND_IN} is set, so the CPU takes the place of each GPU.")
+    elif not compute.gpu and (count := torch.cuda.device_count()):
         every = f", or --gpu {' '.join(map(str, range(count)))} for all {count}" * (count > 1)
         log.info(f"This run is on the CPU. To use a GPU, add --gpu 0{every}.")
 
@@ -183,9 +195,14 @@ def say_if_idle() -> None:
 def device_of(compute: ComputeSettings) -> Device:
     """This worker's. A host's workers take the GPUs in turn."""
     memory_of(compute.gpus)
-    if os.environ.get(_STAND_IN):
+    place, count = place_on_host(), len(compute.gpus)
+    if is_rank() and place >= count:
+        raise KgtrainError(
+            f"a host has more ranks than the {count} in --gpu: each needs a GPU of its own"
+        )
+    if _stands_in():
         return Device()
-    number = compute.gpus[place_on_host() % len(compute.gpus)]
+    number = compute.gpus[place % count]
     torch.cuda.set_device(number)
     return _started(number)
 

@@ -1,7 +1,7 @@
 """The kernels of a run. A fused one must first agree with the plain one, on this device."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from kgtrain.settings import Settings
 
 Pairwise = Callable[[str, Tensor, Tensor], Tensor]
 
-_WIDEST = 1104  # of a checked row: more than a kernel takes at once
+_WIDEST = 1088  # of a checked row: more than a kernel takes at once
 _ROWS = 9  # of a checked table
 
 
@@ -75,8 +75,18 @@ def _agrees(
         raise
     except Exception as error:  # a missing Triton or C compiler, an old driver, an old GPU
         reason = f"cannot be built ({first_line(error)})"
-    log.warning(f"the fused {name} {reason}, so the plain one is used, which is slower")
+    _note_once(f"the fused {name} {reason}, so the plain one is used, which is slower")
     return False
+
+
+@cache
+def _note_once(message: str) -> None:
+    log.warning(message)
+
+
+def _narrowed(width: int) -> int:
+    """Triton compiles anew for a width that 16 does not divide, or whose half it does not."""
+    return min(width, _WIDEST + width % 32)
 
 
 def _noise(device: Device) -> Callable[..., Tensor]:
@@ -86,10 +96,12 @@ def _noise(device: Device) -> Callable[..., Tensor]:
 
 def _compared(spec: ScoreSpec, device: Device, pairwise: Pairwise) -> list[Tensor]:
     """Scores and both gradients, at sizes that fill no tile."""
-    noise, width = _noise(device), min(spec.query_dim, _WIDEST)
+    noise, width = _noise(device), _narrowed(spec.query_dim)
     queries, candidates = (noise(2, count, width).requires_grad_() for count in (35, 19))
     result = pairwise(spec.comparator, queries, candidates)
-    return [result.detach(), *torch.autograd.grad(result, [queries, candidates], noise(2, 35, 19))]
+    with torch.autograd.set_multithreading_enabled(False):  # as in a step
+        gradients = torch.autograd.grad(result, [queries, candidates], noise(2, 35, 19))
+    return [result.detach(), *gradients]
 
 
 def _updated(layout: Layout, row_wise: bool, device: Device, kernels: Any) -> list[Tensor]:
@@ -99,7 +111,7 @@ def _updated(layout: Layout, row_wise: bool, device: Device, kernels: Any) -> li
     runs, lr = Runs.of(ids, _ROWS), device.zeros() + 0.5
     frozen = (torch.arange(_ROWS, device=device.place) == 4).to(torch.uint8)
     for each in layout.updates:
-        width = min(layout.specs[each.table].width, _WIDEST)
+        width = _narrowed(layout.specs[each.table].width)
         state = (noise(_ROWS) if row_wise else noise(_ROWS, width)).square() + 1
         table = DeviceTable(noise(_ROWS, width), state, frozen)
         out = Merged(device.zeros(_ROWS, width), device.zeros(_ROWS), device.zeros(_ROWS))

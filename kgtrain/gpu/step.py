@@ -1,5 +1,6 @@
 """One step on a device, from ids to updated rows. It reads nothing back, so it can be replayed."""
 
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -44,7 +45,8 @@ class Step:
             Slot(device.zeros(layout.words, dtype=torch.int64), device.zeros(layout.floats), each)
             for each in (merged, self._merged() if self._has_copies else merged)
         ]
-        self._works = device.replayed(*(partial(self._compute, turn) for turn in range(2)))
+        me = weakref.proxy(self)  # a cycle would keep the tables on the device after their run
+        self._works = device.replayed(*(partial(Step._compute, me, turn) for turn in range(2)))
 
     def run(self, turn: int, lr: float) -> None:
         """Queue the step whose batch is in that turn's slot."""

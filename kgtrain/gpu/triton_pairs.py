@@ -12,9 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 _UNROLL = 4  # so that several loads are in flight
+# One binary serves all of these, so the one that a run has checked is the one that it uses.
+_COUNTS = "m", "n"
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_COUNTS)
 def _scores(
     queries: tl.tensor,
     candidates: tl.tensor,
@@ -52,7 +54,7 @@ def _scores(
     tl.store(out + (chunk * m + i) * n + j, -total, (i < m) & (j < n))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_COUNTS)
 def _gradients(
     own: tl.tensor,
     others: tl.tensor,

@@ -10,7 +10,7 @@ from kgtrain.gpu.tables import DeviceTable
 _FLOATS, _OCCURRENCES = 512, 4  # that a program takes at once
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["order", "starts", "squares", "penalties", "single", "penalised"])
 def _merge(
     gradients: tl.tensor,
     rows: tl.tensor,
@@ -69,7 +69,7 @@ def _merge(
     tl.store(penalties + slot, coefficient * tl.sum(tl.sum(penalty, 0), 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ids", "squares"])
 def _adagrad(
     table: tl.tensor,
     state: tl.tensor,

@@ -1,13 +1,14 @@
 """What follows from the GPUs that are named: how many workers, and where their tables lie."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from kgtrain.errors import log
-from kgtrain.launcher import is_rank
+from kgtrain.launcher import is_rank, ranks_on_host
 from kgtrain.sections import require
 from kgtrain.settings import ComputeSettings
+
+_ARRANGEMENT = "num_proc", "sharded", "mix_cpu_gpu"
 
 
 def workers_for(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,13 +23,16 @@ def workers_for(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "num_proc": workers}
 
 
-def arranged(given: Mapping[str, Any], shards: bool) -> dict[str, Any]:
-    """`given`, completed. `shards`: whether several GPUs take a shard each, unless it says how."""
+def arranged(given: Mapping[str, Any], shards: bool, launched: int = 0) -> dict[str, Any]:
+    """`given`, completed. `shards`: whether several GPUs take a shard each, unless it says how.
+
+    `launched` is for a job that is yet to be started, with so many ranks on each host.
+    """
     compute = ComputeSettings.pick(given)
     if not (gpus := compute.gpus):
         return dict(given)
-    if is_rank():  # the launcher decides the workers, and each host has these GPUs
-        values, on_host = {**given, "sharded": True}, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if is_launched := bool(launched or is_rank()):  # and each host has these GPUs
+        values, on_host = {**given, "sharded": True}, launched or ranks_on_host()
     else:
         values = workers_for(given)
         on_host = values["num_proc"]
@@ -38,13 +42,27 @@ def arranged(given: Mapping[str, Any], shards: bool) -> dict[str, Any]:
         if not values["sharded"]:
             require("mix_cpu_gpu" not in given, "these workers share tables: drop --no_mix_cpu_gpu")
             values["mix_cpu_gpu"] = True
-    if values.get("sharded") and (on_host > 1 or is_rank()):
+    if values.get("sharded") and (on_host > 1 or is_launched):
         require(
-            not compute.mix_cpu_gpu,
-            "--mix_cpu_gpu shares the tables of one host, and cannot be sharded: drop one",
+            not compute.mix_cpu_gpu, "--mix_cpu_gpu is for one host's tables, and cannot be sharded"
         )
         require(
             has_own_gpu,
             f"each of a host's {on_host} ranks needs a GPU of its own: name as many in --gpu",
         )
     return values
+
+
+def carried(saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, without those parts of its arrangement that typed flags unsettle."""
+    if "gpu" not in saved or not typed.keys() & {"gpu", *_ARRANGEMENT}:
+        return dict(saved)
+    before = ComputeSettings.pick(saved)
+    if not (gpus := ComputeSettings.pick({**saved, **typed}).gpus):
+        return dict(saved)
+    stays = {
+        "num_proc": gpus == before.gpus,
+        "sharded": False,
+        "mix_cpu_gpu": before.mix_cpu_gpu and not typed.get("sharded"),  # the tables may not fit
+    }
+    return {name: value for name, value in saved.items() if stays.get(name, True)}

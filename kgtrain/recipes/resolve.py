@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kgtrain.recipes import auto
+from kgtrain.recipes.devices import carried
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.search import Search, plan_search
 from kgtrain.sections import require
@@ -36,4 +37,5 @@ def overlay(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]
     """Flags win over a settings file, in whichever way each gives the run's length."""
     lengths = {"steps", "epochs"}
     replaced = lengths if lengths & flags.keys() else set()
+    file = carried(file, flags)
     return {name: value for name, value in file.items() if name not in replaced} | dict(flags)

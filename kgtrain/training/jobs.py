@@ -14,6 +14,7 @@ from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.launcher import is_rank
 from kgtrain.model.folder import map_array
 from kgtrain.recipes import cost
 from kgtrain.scoring.spec import ScoreSpec
@@ -30,10 +31,7 @@ from kgtrain.training.validation import Validation, evaluate
 
 _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 _TRIPLES_TIMED = 500
-_TRAIN_REMEDY = (
-    "lower --batch_size, --neg_sample_size or --hidden_dim, or keep the tables in host memory "
-    "with --mix_cpu_gpu"
-)
+_STEP_SIZES = "lower --batch_size, --neg_sample_size or --hidden_dim"
 
 
 class TrainJob:
@@ -58,7 +56,7 @@ class TrainJob:
 
     def run(self, group: Group, report: Report) -> None:
         settings = self._settings
-        with _torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _TRAIN_REMEDY):
+        with _torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _STEP_SIZES):
             test = self._evaluator("test", settings.eval, group) if settings.train.test else None
             rounds = self._train(group, report, self._seconds_for(test) if test else 0.0)
             if test:
@@ -174,7 +172,7 @@ class RankJob:
         known = [triples.array for triples in self.known]
         # Fused ranking has no use for PyTorch, which is slow to import.
         threads = nullcontext() if self.compute.fused else _torch_threads(self.compute.num_thread)
-        with threads, _on_gpu(self.compute, "add --mix_cpu_gpu, or name another --gpu"):
+        with threads, _on_gpu(self.compute, "name a freer --gpu, or -1 for the CPU"):
             evaluator = Evaluator(
                 self.spec, tables, self.triples.array, known, self.settings, self.compute, group
             )
@@ -186,6 +184,10 @@ def _on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[Non
         return nullcontext()
     from kgtrain.gpu.devices import out_of_memory
 
+    if not compute.mix_cpu_gpu:
+        remedy += (
+            ", or add hosts" if is_rank() else ", or keep the tables off it with --mix_cpu_gpu"
+        )
     return out_of_memory(remedy)
 
 

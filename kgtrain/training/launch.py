@@ -121,12 +121,10 @@ def check_gpus(compute: ComputeSettings) -> int:
 
 
 def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
-    compute = settings.compute
-    if not compute.gpu:
-        from kgtrain.gpu.devices import say_if_idle
+    from kgtrain.gpu.devices import say_where
 
-        say_if_idle()
-    elif (memory := check_gpus(compute)) and not compute.mix_cpu_gpu:
+    say_where(compute := settings.compute)
+    if (memory := check_gpus(compute)) and not compute.mix_cpu_gpu:
         sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
         needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
         remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"

@@ -44,16 +44,17 @@ class Meter:
         self._pace, self._interval, self._count, self._unread = pace, interval, 0, 0
         self._timers, self._report = timers, report
         self._losses: Counter[str] = Counter()
-        self._since = self._shown = perf_counter()
+        self._since = self._shown = self._read_at = perf_counter()
+        self._most_unread = 1
 
     def record(self, step: int) -> None:
-        """After a step, counted from 1. A device is asked only for what is about to be shown."""
+        """After a step, counted from 1. A device is given a moment's work, and then waited for."""
         self._pulse.beat()
         self._count, self._unread = self._count + 1, self._unread + 1
         steps = self._pace.steps
         is_shown = perf_counter() - self._shown > _PROGRESS_SECONDS or step == steps
         is_logged = step % self._interval == 0
-        if self._steps.is_queued and not (is_shown or is_logged):
+        if self._unread < self._most_unread and not (is_shown or is_logged):
             return
         loss = self._read(step)
         if is_shown:
@@ -70,6 +71,10 @@ class Meter:
         """The mean loss since the last call."""
         losses, count, self._unread = self._steps.losses(), self._unread, 0
         self._timers.enter(None)
+        before, self._read_at = self._read_at, perf_counter()
+        if self._steps.is_queued:  # far faster than it is done, so the clock is no guide to that
+            fitting = int(count * _PROGRESS_SECONDS / (self._read_at - before))
+            self._most_unread = max(1, min(2 * self._most_unread, fitting))
         if not math.isfinite(sum(losses.values())):
             raise KgtrainError(
                 f"training diverged: the loss is not finite at step {step} of worker {self._rank}; "

@@ -67,7 +67,7 @@ def leading(job: Job, workers: int, hang_timeout: float) -> Iterator[Group]:
                 watchdog = _Watchdog([*running.values()], beats.array[1:], hang_timeout)
                 _relay(running, watchdog, lambda _: None)
             except Exception as cause:
-                alarm.cause = cause
+                alarm.ring(cause)
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -77,7 +77,9 @@ def leading(job: Job, workers: int, hang_timeout: float) -> Iterator[Group]:
             group.barrier()
             yield group
             group.barrier()
+            closing.close()  # with the others, since NCCL may wait for them
         finally:
+            alarm.on_ring()  # or else without them
             for process in running.values():
                 process.kill()
             watcher.join()

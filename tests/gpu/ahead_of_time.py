@@ -16,6 +16,7 @@ from tests.gpu.support import DeviceTrainer
 from tests.support import random_batch, random_tables, settings_for
 
 target, run = GPUTarget("cuda", int(sys.argv[1]), 32), triton.JITFunction.run
+seen, checked = set(), set()  # binaries: all so far, and those of the checks at the start
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_device=lambda: 0,
@@ -28,19 +29,28 @@ triton.runtime.driver.set_active(
 def build(kernel, *arguments, **options):
     built = run(kernel, *arguments, **options | {"warmup": True})
     assert built.asm["cubin"]
-    print(built.name, re.search(r"\.target (\w+)", built.asm["ptx"])[1])
+    print(built.name, re.search(r"\.target (\w+)", built.asm["ptx"])[1], end=" ")
+    print("unchecked" if checked and built.hash not in checked else "checked")
+    seen.add(built.hash)
+
+
+def agrees(name, fused, *_):
+    fused()
+    return True
 
 
 with (
     patch.object(triton.JITFunction, "run", build),
     patch.object(Device, "has_triton", True),
-    patch.object(kernels, "_agrees", lambda *_: True),
+    patch.object(kernels, "_agrees", agrees),
 ):
     softmax = {"loss_genre": "Softmax", "regularizer": "N3", "optimizer": "Adagrad"}
     for model, values in {"RotatE": {}, "TransE_l1": {}, "ComplEx": softmax}.items():
         settings = settings_for(model, hidden_dim=400, batch_size=32, neg_sample_size=16, **values)
         trainer = DeviceTrainer(settings, random_tables(settings), Device())
+        checked.update(seen)
         trainer.take(random_batch(settings, "tail"), 0.1)
+        checked.clear()
 
     # Triton makes a constant of an argument that is 1.
     one = torch.ones(1, 1, 1, requires_grad=True)

@@ -6,14 +6,22 @@ import torch
 from kgtrain.gpu.devices import device_of
 from kgtrain.settings import ComputeSettings
 
+stood_in = set()
+
+
+def pytest_terminal_summary(terminalreporter):
+    if stood_in:
+        terminalreporter.write_line(f"{len(stood_in)} tests had the CPU in a GPU's place")
+
 
 @pytest.fixture
-def gpus(monkeypatch):
+def gpus(monkeypatch, request):
     """The flag for so many GPUs."""
 
     def flag(count, stand_in="1"):
         if torch.cuda.device_count() < count:
             monkeypatch.setenv("KGTRAIN_CPU_AS_GPU", stand_in)
+            stood_in.add(request.node.nodeid)
         return f"--gpu {' '.join(map(str, range(count)))}"
 
     monkeypatch.delenv("KGTRAIN_CPU_AS_GPU", raising=False)
@@ -34,5 +42,6 @@ def triton_device(gpus):
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def stand_in(monkeypatch, request):
+    stood_in.add(request.node.nodeid)
     monkeypatch.setenv("KGTRAIN_CPU_AS_GPU", "1")

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from kgtrain import launcher
-from kgtrain.cli import dglke_train
+from kgtrain.cli import dglke_job, dglke_train
 from kgtrain.errors import KgtrainError
 from kgtrain.gpu import devices
 from kgtrain.recipes.devices import arranged
-from kgtrain.settings import ComputeSettings
+from kgtrain.settings import ComputeSettings, Settings
 
 DRY = "kgtrain train sample --dry_run"
 RANK = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -107,6 +107,36 @@ def test_a_settings_file_lists_gpus(cli, two_gpus):
         assert hint in cli.refusal(f"{DRY} --config s.toml")
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "expected"),
+    [
+        ("--num_proc 2", "--gpu 0", (1, False, False)),
+        ("--num_proc 3", "--gpu 0 1", (2, True, False)),
+        ("--gpu 0 1", "--gpu 0", (1, False, False)),
+        ("--gpu 0 1", "--mix_cpu_gpu", (2, False, True)),
+        ("--gpu 0", "--num_proc 2", (2, False, True)),
+        ("--gpu 0 --num_proc 4", "--gpu 0 1", (2, False, True)),
+        ("--gpu 0 1", "--gpu -1", (2, True, False)),
+    ],
+)
+def test_a_runs_settings_serve_other_devices(cli, two_gpus, first, then, expected):
+    Path("s.toml").write_text(cli(f"{DRY} {first}").out)
+    values = tomllib.loads(cli(f"{DRY} --config s.toml {then}").out)
+    assert (values["num_proc"], values["sharded"], values["mix_cpu_gpu"]) == expected
+
+
+def test_a_job_across_hosts_has_a_rank_for_each_gpu(tmp_path):
+    def job(flags):
+        parser = dglke_job.Parser("", "", "--num_client_proc")
+        return dglke_job.parse(parser, ["--ip_config", str(hosts), *flags.split()])[1]
+
+    (hosts := tmp_path / "ip_config.txt").write_text("127.0.0.2 30050 1\n127.0.0.3 30050 1\n")
+    assert (job("").count, job("--gpu -1").count, job("--gpu 0 1 2").count) == (1, 1, 3)
+    for flags, message in {"--mix_cpu_gpu": "one host", "--num_client_proc 2": "own"}.items():
+        with pytest.raises(KgtrainError, match=message):
+            job(f"--gpu 0 {flags}")
+
+
 def test_workers_take_the_gpus_in_turn(two_gpus, monkeypatch):
     monkeypatch.setattr(devices, "_started", lambda number: number)
     compute, taken = ComputeSettings(gpu=(1, 0)), []
@@ -117,6 +147,11 @@ def test_workers_take_the_gpus_in_turn(two_gpus, monkeypatch):
     for name, value in (RANK | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "3"}).items():
         monkeypatch.setenv(name, value)
     assert devices.device_of(compute) == 1
+    idle = Settings.pick({"gpu": [0, 1, 2, 3], "num_proc": 8}).idle_notes({"gpu": [0, 1, 2, 3]})
+    assert "past its first 3" in idle[0]
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(KgtrainError, match="a GPU of its own"):
+        devices.device_of(compute)
     assert arranged({"gpu": [0, 1, 2], "num_proc": 8}, shards=False)["sharded"]
     with pytest.raises(KgtrainError, match="3 ranks needs a GPU of its own"):
         arranged({"gpu": [0, 1], "num_proc": 8}, shards=True)

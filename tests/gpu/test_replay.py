@@ -1,12 +1,23 @@
-"""When a step is captured, and what becomes of a capture that fails. CUDA is a mock here."""
+"""Captures, a queue of work and NCCL's end, with mocks for what only CUDA has."""
 
+import weakref
 from contextlib import contextmanager
-from unittest.mock import create_autospec
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
 
+from kgtrain.distributed import gloo
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.pulse import Pulse
 from kgtrain.gpu import devices
+from kgtrain.settings import TrainSettings
+from kgtrain.timers import Timers
+from kgtrain.training import loop
+from kgtrain.training.pace import Pace
+from kgtrain.training.position import Position
+from tests.gpu.support import DeviceTrainer
+from tests.support import random_tables, settings_for
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -19,17 +30,17 @@ def test_every_call_does_the_work_once(monkeypatch, caplog, fails):
         log.append(captured)
         yield
         log.pop()
-        if fails:
+        if fails and len(captured) == 2:
             raise RuntimeError("not permitted when stream is capturing")
 
     cuda.graph.side_effect = capture
     cuda.CUDAGraph.return_value.replay.side_effect = lambda: done.append("replay")
     cuda.get_device_capability.return_value = 9, 0
     monkeypatch.setattr(torch, "cuda", cuda)
-    (work,) = devices.CudaDevice(0).replayed(lambda: log[-1].append("eager"))
-    for _ in range(5):
+    for work in devices.CudaDevice(0).replayed(*[lambda: log[-1].append("eager")] * 2) * 5:
         work()
-    assert len(captured) == 1 and done == ["eager"] * 2 + ["eager" if fails else "replay"] * 3
+    assert len(captured) == 2
+    assert done == ["eager"] * 4 + ["replay"] + ["eager" if fails else "replay"] * 5
     assert ("cannot be a CUDA graph" in caplog.text) == fails
 
 
@@ -40,3 +51,42 @@ def test_tf32_is_on_only_within_a_step():
         with products(None, precision):
             assert matmul.fp32_precision == mode
         assert matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("seconds", [1e-3, 0.05, 1.0])
+def test_a_device_is_given_a_moments_work_at_a_time(monkeypatch, seconds):
+    """Steps are queued in no time, and take theirs when the losses are read."""
+    waits, steps = [], Mock(is_queued=True)
+
+    def losses():
+        waits.append(seconds * steps.take.call_count)
+        steps.take.reset_mock()
+        return {"loss": 0.0}
+
+    steps.losses = losses
+    monkeypatch.setattr(loop, "perf_counter", lambda: sum(waits))
+    settings, timers = TrainSettings(steps=900), Timers()
+    pace = Pace(Group(), settings, Position.first(settings))
+    loop.run_loop(steps, pace, [], loop.Meter(steps, Group(), pace, 1000, timers, Mock()), timers)
+    assert max(waits) == pytest.approx(max(0.2, seconds), rel=0.01)
+
+
+def test_a_step_frees_its_device_as_soon_as_it_is_dropped(device):
+    settings = settings_for("DistMult")
+    step = weakref.ref(DeviceTrainer(settings, random_tables(settings), device).step)
+    assert step() is None
+
+
+def test_a_fault_aborts_nccl_and_no_collective_follows(tmp_path, monkeypatch):
+    alarm, new_group = gloo.Alarm(), Mock()
+    monkeypatch.setattr(gloo.dist, "new_group", new_group)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    group = gloo.GlooGroup.local(0, 1, tmp_path / "meeting", Pulse(), alarm)
+    try:
+        group.link_devices(torch.device("cuda", 0), 60)
+        alarm.ring(OSError("a rank is lost"))
+        assert new_group.call_args.args[-1] == "nccl" and new_group().abort.call_count == 1
+        with pytest.raises(OSError, match="is lost"):
+            group.barrier()
+    finally:
+        group.close()

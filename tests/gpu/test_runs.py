@@ -1,6 +1,7 @@
 """Whole commands on one GPU and on several, against the same on the CPU."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from kgtrain.gpu.layout import Layout
 from kgtrain.gpu.staged import StagedSteps
 from kgtrain.gpu.step import Step
 from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.training import teams
+from kgtrain.training import launch, supervisor, teams
 from kgtrain.training.loop import Meter
 from tests import threads
 from tests.gpu.support import small_graph, tables_of
@@ -87,6 +88,26 @@ def test_host_tables_train_as_on_the_cpu(cli, gpus, recipe, more):
 def test_shards_train_as_on_the_cpu(cli, ranks_as_threads, recipe, ranks):
     on_gpus = f"--gpu {' '.join(map(str, range(ranks)))}"
     assert_same_training(cli, f"{recipe} --sharded --num_proc {ranks}", f"{recipe} {on_gpus}")
+
+
+@pytest.mark.parametrize("recipe", [MARGINS, "-rc 0.05"])
+def test_so_does_a_lone_shard(cli, gpus, monkeypatch, recipe):
+    """Which is how a machine with one GPU can run the exchanges, and NCCL."""
+
+    @contextmanager
+    def alone(*_):
+        with supervisor.leading(None, 1, 60) as group:
+            yield teams.ShardedTeam(group)
+
+    monkeypatch.setattr(launch, "assembled", alone)
+    assert_same_training(cli, recipe, f"{recipe} {gpus(1)}")
+    assert events("second", "exchanged")
+
+
+def test_two_workers_share_a_gpu(cli, gpus):
+    sizes = "--hidden_dim 32 --steps 300 --batch_size 250 --neg_sample_size 125 -rc 0.01"
+    line = f"kgtrain train sample --output run {gpus(1)} --num_proc 2 --rel_part {sizes}"
+    assert float(cli(line).out.split()[1]) > 0.6
 
 
 def test_so_do_real_ranks(cli, gpus):

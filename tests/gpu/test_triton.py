@@ -114,13 +114,15 @@ def broken(*_):
         ),
         (triton_rows, "adagrad", lambda *_: None, "update disagrees"),
         (triton_rows, "merge", broken, "update cannot be built"),
-        (kernels, "import_module", broken, "cannot be built"),
+        (kernels, "import_module", broken, "update cannot be built"),
     ],
 )
 def test_a_faulty_kernel_gives_way(triton_device, monkeypatch, caplog, module, name, fake, message):
     monkeypatch.setattr(module, name, fake)
-    check_updates(settings_for("TransE_l1", batch_size=13), triton_device, steps=1)
-    assert message in caplog.text and "the plain one is used" in caplog.text
+    kernels._note_once.cache_clear()
+    for _ in range(2):
+        check_updates(settings_for("TransE_l1", batch_size=13), triton_device, steps=1)
+    assert caplog.text.count(message) == 1 and "the plain one is used" in caplog.text
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -132,6 +134,7 @@ def test_the_kernels_compile(capability, tmp_path):
         cwd=Path(__file__).parents[2],
         text=True,
     )
-    names, targets = zip(*map(str.split, built.splitlines()), strict=True)
+    names, targets, binaries = zip(*map(str.split, built.splitlines()), strict=True)
+    assert "unchecked" not in binaries
     assert set(names) == {"_scores", "_gradients", "_merge", "_adagrad"}
     assert {target.removesuffix("a") for target in targets} == {f"sm_{capability}"}
