@@ -36,7 +36,11 @@ def eager_step_seconds(settings: Settings, graph: Graph, place: torch.device, st
         queries = query(spec, anchors, kinds, side)
         candidates = torch.cat([answers, negatives], 1) if batch.neg_deg_sample else negatives
         positive = bounded(spec, matched(spec.comparator, queries, answers))
-        parts = triple_losses(loss, positive, compare(spec, queries, candidates), counted)
+        if norm := {"l1": 1, "l2": 2}.get(spec.comparator):
+            negative = bounded(spec, -torch.cdist(queries, candidates, norm))
+        else:
+            negative = compare(spec, queries, candidates)
+        parts = triple_losses(loss, positive, negative, counted)
         penalty = sum(power_sum(each, loss.regularization_norm, False) for each in rows)
         total = (parts[0] + parts[1]).mean() / 2 + loss.regularization_coef * penalty
         gradients = torch.autograd.grad(total, rows)

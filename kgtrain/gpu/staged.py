@@ -54,6 +54,7 @@ class StagedSteps(Steps, ABC):
     """`kept` are the ids, rising, of the rows of `homes` that stay on the device."""
 
     is_queued = True
+    _mends = False  # whether copies are worth fetching before the update that they will lack
 
     def __init__(
         self,
@@ -156,8 +157,6 @@ class StagedSteps(Steps, ABC):
             keys = copies[update.table].keys[at[part]]
             pushes.append(Push(update, keys, out.sums[part], out.squares[part]))
         return Round(step, copies, pushes)
-
-    _mends = False  # whether copies are worth fetching before the update that they will lack
 
     def _keys(self, table: str, ids: Ids) -> Ids:
         """One for each id, in whose order the copies are to lie."""
