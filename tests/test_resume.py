@@ -203,7 +203,7 @@ def test_each_step_is_taken_once_however_the_workers_change(steps, sittings):
         for rank, pace in enumerate(paces):
             for _ in range(rounds):
                 if pace.is_on:
-                    taken[pace.step * size + rank] += pace.has_step
+                    taken[pace.step * size + rank] += pace.next_step is not None
                     pace.advance()
         position = paces[0].position
         assert all(pace.position == position for pace in paces)

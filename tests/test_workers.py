@@ -20,7 +20,8 @@ import pytest
 from benchmarks.faults import run_faults
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
-from kgtrain.store import stores
+from kgtrain.store import tables
+from kgtrain.timers import Timers
 from kgtrain.training import teams
 from kgtrain.training.supervisor import run_job
 from tests.support import events, random_triples, write_splits
@@ -89,7 +90,7 @@ def test_force_sync_interval_sets_the_barriers(cli, monkeypatch):
 @pytest.mark.parametrize("flag", ["", "--async_update"])
 def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
     threads = set()
-    monkeypatch.setattr(stores, "row_adagrad", lambda *_: threads.add(threading.current_thread()))
+    monkeypatch.setattr(tables, "row_adagrad", lambda *_: threads.add(threading.current_thread()))
     cli(f"kgtrain {SAMPLE} --output run --steps 3 {flag}")
     assert [thread is threading.current_thread() for thread in threads] == [not flag]
 
@@ -100,7 +101,7 @@ def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag)
     monkeypatch.setattr(teams, "run_job", started := Mock())
     cli(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
     job = started.call_args.args[0]
-    samplers = [job._sampler(Mock(rank=rank)) for rank in range(2)]
+    samplers = [job.holdings.steps(Mock(rank=rank), Timers())._sampler for rank in range(2)]
     first, second = (
         {*np.concatenate([each.batch(k).relations for k in range(8)])} for each in samplers
     )
