@@ -288,10 +288,10 @@ class ComputeSettings(Section):
         yield "num_thread", bool(self.gpus) and not self.mix_cpu_gpu, "on a GPU's own tables"
 
     def idle_in_ranking(self, given: Mapping[str, Any]) -> list[str]:
-        is_idle = self.gpus and self.mix_cpu_gpu and "num_thread" in given
-        return self.idle_notes(given) + ["--num_thread has no effect on a GPU's ranking"] * bool(
-            is_idle
-        )
+        notes = self.idle_notes(given)
+        if self.gpus and self.mix_cpu_gpu and "num_thread" in given:
+            notes.append("--num_thread has no effect on a GPU's ranking")
+        return notes
 
 
 @dataclass(frozen=True, kw_only=True)

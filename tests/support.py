@@ -119,6 +119,12 @@ def saved_settings(run):
     return tomllib.loads(Path(run, "settings.toml").read_text())
 
 
+def tables_of(run):
+    names = "entities", "relations", "projections"
+    paths = {name: Path(run, f"model/{name}.npy") for name in names}
+    return {name: np.load(path) for name, path in paths.items() if path.exists()}
+
+
 def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 

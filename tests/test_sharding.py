@@ -35,6 +35,7 @@ from tests.support import (
     interrupt,
     random_triples,
     saved_settings,
+    tables_of,
     write_splits,
 )
 
@@ -64,12 +65,6 @@ def hands(monkeypatch):
 
     monkeypatch.setattr(dealing.Hand, "deal", noted)
     return dealt
-
-
-def tables_of(run):
-    names = "entities", "relations", "projections"
-    paths = {name: Path(run, f"model/{name}.npy") for name in names}
-    return {name: np.load(path) for name, path in paths.items() if path.exists()}
 
 
 def rounds_of(settings, hands, entities):

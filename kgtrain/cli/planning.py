@@ -27,6 +27,7 @@ from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.sections import require
 from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
+from kgtrain.training.launch import check_gpus
 from kgtrain.training.run_folder import RunFolder
 
 _ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
@@ -97,12 +98,10 @@ def _say_too_few(count: int, is_ranked: bool) -> None:
 def _device_memory(settings: Settings) -> float:
     """What the GPUs have for the tables, if they are to hold them."""
     compute = settings.compute
-    if not compute.gpus:
+    memory = check_gpus(compute)
+    if not compute.gpus or compute.mix_cpu_gpu:
         return math.inf
-    from kgtrain.gpu.devices import memory_of
-
-    each = max(memory_of(compute.gpus) - cost.DEVICE_BYTES, 0)
-    return math.inf if compute.mix_cpu_gpu else each * compute.num_proc
+    return max(memory - cost.DEVICE_BYTES, 0) * compute.num_proc
 
 
 def _facts(

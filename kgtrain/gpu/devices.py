@@ -60,7 +60,7 @@ class Device:
         """The host waits for the current stream."""
 
     def products(self, precision: str) -> AbstractContextManager[object]:
-        """In here, products of float32 operands are TF32 if that is the `precision`."""
+        """In here, products of float32 operands are TF32, unless the `precision` is float32."""
         return nullcontext()
 
     def replayed(self, *works: Work) -> list[Work]:

@@ -1,6 +1,7 @@
 """Tables in host memory, which the workers of all GPUs share and update without locks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -8,16 +9,12 @@ from torch import Tensor
 from kgtrain.arrays import Ids, Triples
 from kgtrain.blocks import blocks_of
 from kgtrain.distributed.group import Group
-from kgtrain.gpu.devices import Device
 from kgtrain.gpu.layout import Layout
 from kgtrain.gpu.staged import Push, Round, StagedSteps
 from kgtrain.kernels.rows import gather
 from kgtrain.kernels.threads import Threads
-from kgtrain.sampling.batches import Sampler
 from kgtrain.scoring.spec import ENTITIES, RELATIONS
 from kgtrain.settings import Settings
-from kgtrain.store.tables import Table
-from kgtrain.timers import Timers
 
 
 def owned_rows(settings: Settings, layout: Layout, edges: Triples, group: Group) -> dict[str, Ids]:
@@ -38,18 +35,9 @@ class MixedSteps(StagedSteps):
 
     _mends = True
 
-    def __init__(
-        self,
-        settings: Settings,
-        layout: Layout,
-        tables: Mapping[str, Table],
-        kept: Mapping[str, Ids],
-        sampler: Sampler,
-        device: Device,
-        timers: Timers,
-    ) -> None:
-        super().__init__(settings, layout, tables, kept, sampler, device, timers)
-        self._threads = Threads(settings.compute.num_thread)
+    @cached_property
+    def _threads(self) -> Threads:
+        return Threads(self._settings.compute.num_thread)
 
     def _pull(self, due: Round) -> None:
         for name, (ids, rows) in due.copies.items():

@@ -18,7 +18,7 @@ from kgtrain.scoring.spec import ENTITIES
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import Settings
 
-_STRIDES = 1 << 14  # that are tried; at least a sixth share no factor
+_STRIDES = 1 << 14  # that are tried; at least a seventh share no factor
 # A draw takes some hundred launches, so it serves many steps.
 _WORDS_PER_DRAW, _MOST_STEPS = 1 << 21, 128
 

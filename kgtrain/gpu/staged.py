@@ -74,12 +74,12 @@ class StagedSteps(Steps, ABC):
             self._tables[name] = DeviceTable.of(homes[name], device, ids, 2 * room)
         self._step = Step(settings, layout, self._tables, device)
         self.precision = self._step.kernels.precision
-        self._overlaps = settings.train.async_update
+        self._settings = settings
         self._next: Round | None = None  # whose copies are on their way
         self._last: Round | None = None  # whose gradients are yet to go
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
-        device = self._device
+        device, overlaps = self._device, self._settings.train.async_update
         if self._next is None:
             device.join()
             self._next = self._fetched(step)
@@ -88,12 +88,12 @@ class StagedSteps(Steps, ABC):
         device.join()
         if step is not None:
             self._step.run(step % 2, lr)
-        if self._overlaps:
+        if overlaps:
             self._settle()
         self._last = now
-        if self._overlaps or self._mends:
+        if overlaps or self._mends:
             self._next = self._fetched(upcoming)
-        if not self._overlaps:
+        if not overlaps:
             self.flush()
             if self._next:
                 with device.aside():

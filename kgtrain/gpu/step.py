@@ -39,11 +39,11 @@ class Step:
         self._shares = device.send(np.array([0.5, 0.5, 1, 1], np.float32))  # of the four losses
         self._penalties = device.zeros(sum(layout.capacities))
         # Graphs that share their memory may leave nothing in it, so all outputs are made here.
-        self._has_copies = any(len(table.values) > len(table.state) for table in tables.values())
+        has_copies = any(len(table.values) > len(table.state) for table in tables.values())
         merged = self._merged()
         self.slots = [
             Slot(device.zeros(layout.words, dtype=torch.int64), device.zeros(layout.floats), each)
-            for each in (merged, self._merged() if self._has_copies else merged)
+            for each in (merged, self._merged() if has_copies else merged)
         ]
         me = weakref.proxy(self)  # a cycle would keep the tables on the device after their run
         self._works = device.replayed(*(partial(Step._compute, me, turn) for turn in range(2)))

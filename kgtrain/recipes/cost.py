@@ -35,11 +35,11 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
     flops = (2 if loss.gradient_samples else 6 if model.model_name in PRODUCTS else 20) * width
     if model.model_name in ("RESCAL", "TransR"):
         rows += (triples // 4 + min(triples, facts.relations)) * width
+    if settings.compute.gpus:
+        return _gpu_seconds(settings, rows * width, triples * scores)
     draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
     by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
     seconds = _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
-    if settings.compute.gpus:
-        return _gpu_seconds(settings, rows * width, triples * scores)
     if settings.shards.sharded:
         most = _step_rows(settings, facts.entities, facts.relations)
         seconds += wire_bytes(settings, *most) * _WIRE_SECONDS

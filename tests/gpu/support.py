@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import torch
 
@@ -45,8 +43,3 @@ def small_graph(folder):
     triples[:, 1] = np.maximum(triples[:, 1] - 30, 0)
     triples = np.random.default_rng(0).permutation(np.unique(triples, axis=0))
     return write_splits(folder, train=triples[150:], valid=triples[:120], test=triples[120:150])
-
-
-def tables_of(run):
-    paths = (Path(run, f"model/{name}.npy") for name in ("entities", "relations", "projections"))
-    return {path.stem: np.load(path) for path in paths if path.exists()}

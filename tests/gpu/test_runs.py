@@ -18,7 +18,7 @@ from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.training import launch, supervisor, teams
 from kgtrain.training.loop import Meter
 from tests import threads
-from tests.gpu.support import small_graph, tables_of
+from tests.gpu.support import small_graph
 from tests.support import (
     MODELS,
     assert_close,
@@ -27,6 +27,7 @@ from tests.support import (
     interrupt,
     saved_settings,
     settings_for,
+    tables_of,
 )
 
 SMALL = "--hidden_dim 10 --batch_size 20 --neg_sample_size 5 --seed 0 --precision float32"
