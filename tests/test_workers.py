@@ -66,13 +66,14 @@ def test_a_bug_in_a_worker_shows_its_cause():
 
 @pytest.mark.parametrize("flags", ["", "--rel_part --async_update"])
 def test_two_workers_learn_as_one_does(cli, flags):
-    cli(f"kgtrain {SAMPLE} --output one --steps 401")
+    gentle = f"{SAMPLE} --steps 1201 --lr 0.05"  # at 0.2, stale first steps overshoot by chance
+    cli(f"kgtrain {gentle} --output one")
     # The second worker has no step in the last round, which ends in a barrier and a validation.
-    meetings = "--force_sync_interval 67 --valid --eval_interval 201 --no_keep_best --patience 0"
-    cli(f"kgtrain {SAMPLE} --output two --steps 401 --num_proc 2 {meetings} {flags}")
+    meetings = "--force_sync_interval 67 --valid --eval_interval 601 --no_keep_best --patience 0"
+    cli(f"kgtrain {gentle} --output two --num_proc 2 {meetings} {flags}")
     (alone,), (valid, test) = events("one", "evaluated"), events("two", "evaluated")
-    assert test["metrics"]["MRR"] > 0.8 * alone["metrics"]["MRR"] > 0.4
-    assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 201, 1: 200}
+    assert test["metrics"]["MRR"] > 0.85 * alone["metrics"]["MRR"] > 0.5
+    assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 601, 1: 600}
     # Ranks merged over workers are those of one process on the saved tables.
     assert valid["metrics"] == json.loads(cli("kgtrain eval two --split valid --json").out)
     assert test["metrics"] == json.loads(cli("kgtrain eval two --json").out)
