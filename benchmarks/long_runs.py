@@ -52,10 +52,13 @@ def print_table(title: str | None, rows: Table) -> None:
 
 
 def kgtrain(
-    *arguments: object, stop_when: Callable[[], bool] | None = None, is_pinned: bool = True
+    *arguments: object,
+    stop_when: Callable[[], bool] | None = None,
+    is_pinned: bool = True,
+    module: str = "kgtrain",
 ) -> Command:
     """Run a command, on two cores if it is pinned. It gets SIGTERM once `stop_when()` holds."""
-    command = [sys.executable, "-m", "kgtrain", *map(str, arguments)]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     cores = first_cores(2) if is_pinned else os.sched_getaffinity(0)
     start, peak, status = time.perf_counter(), 0, 0
     with psutil.Popen(

@@ -10,6 +10,7 @@ from time import perf_counter
 import numpy as np
 import psutil
 
+from benchmarks.loading import loading
 from benchmarks.long_runs import growth, scale
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import race
@@ -141,7 +142,7 @@ def memory(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 PARTS = {
     part.__name__: part
     for part in (
-        *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale),
+        *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
         *(shard_quality, shard_speed, shard_memory),
     )
 }

@@ -1,4 +1,26 @@
-"""kgtrain trains knowledge-graph embeddings. Its commands are public; its modules are private."""
+"""kgtrain trains knowledge-graph embeddings. The names here are public; its modules are private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kgtrain.errors import KgtrainError
+
+if TYPE_CHECKING:
+    from kgtrain.api.model import Model, load
+    from kgtrain.api.training import train
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["KgtrainError", "Model", "__version__", "load", "train"]
+
+_HOMES = {"Model": "model", "load": "model", "train": "training"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Late, so that a command's --help need not wait for them."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kgtrain' has no attribute {name!r}")
+        return getattr(import_module(f"kgtrain.api.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 # (n, 3): head, relation, tail. Half the size of Ids, since a graph's edges rival its tables.
 Triples = NDArray[np.int32]
 
@@ -52,6 +53,12 @@ def runs(values: Ids) -> Ids:
     """The bounds of each run of equal values: run k is `values[bounds[k] : bounds[k + 1]]`."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1
     return np.concatenate([[0], changes, [len(values)]])
+
+
+def spans(starts: Ids, counts: Ids) -> tuple[Ids, Ids]:
+    """Every (k, place) with the place among the `counts[k]` from `starts[k]` on."""
+    places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    return np.repeat(np.arange(len(starts)), counts), places
 
 
 def scrambled(values: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ Numbers = tuple[int, ...]  # a setting with several values, to each of which its
 
 
 def option(default: T, help: str, *short: str, **limits: Any) -> T:
-    """Limits: `least` and `most` (inclusive), `above`, `choices`."""
+    """Limits: `least` and `most` (inclusive), `above`, `choices`, and those `unlisted`."""
     return field(default=default, metadata={"help": help, "short": short, **limits})
 
 
@@ -36,10 +36,14 @@ def check(setting: "Field[Any]", value: Any, flag: str) -> None:
 
 def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> None:
     allowed = (int, float) if kind is float else (kind,)
-    require(type(value) in allowed, f"{flag} cannot be {value!r}")
     if "choices" in limits:
-        require(value in limits["choices"], f"{flag} must be one of {limits['choices']}")
-    elif kind is not bool:
+        choices = limits["choices"]
+        require(
+            value in (*choices, *limits.get("unlisted", ())), f"{flag} must be one of {choices}"
+        )
+        return
+    require(type(value) in allowed, f"{flag} cannot be {value!r}")
+    if kind is not bool:
         largest = _FLOAT32_MAX if kind is float else _INT64_MAX
         least, most = limits.get("least", -largest), limits.get("most", largest)
         require(value == value, f"{flag} must be a number, not {value}")

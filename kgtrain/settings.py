@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from kgtrain.launcher import is_rank, ranks_on_host
+from kgtrain.own_score import CUSTOM
 from kgtrain.sections import Numbers, Section, option, require
 
 MODEL_NAMES = (
@@ -23,7 +24,9 @@ PRODUCTS = (*VECTOR_PRODUCTS, "RESCAL")  # the others score by a distance
 class ModelSettings(Section):
     """Model"""
 
-    model_name: str = option("TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES)
+    model_name: str = option(
+        "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=[CUSTOM]
+    )
     hidden_dim: int = option(400, "floats in a row", least=1)
     gamma: float = option(
         12.0, "offset of distances; rows start within (gamma + 2) / hidden_dim", "-g", above=-2
@@ -49,7 +52,7 @@ class ModelSettings(Section):
         if name == "RotatE":
             require(self.double_ent, "RotatE needs --double_ent: its entities are complex")
             require(not self.double_rel, "RotatE's relations are angles: drop --double_rel")
-        elif name != "TransR":
+        elif name not in ("TransR", CUSTOM):
             require(
                 self.double_ent == self.double_rel,
                 f"{name} needs rows of one width: give both --double_ent and --double_rel, "
@@ -142,6 +145,7 @@ class BatchSettings(Section):
         0, "triples in a chunk; 0 for one a negative, up to the batch", least=0, most=2**24
     )
     neg_deg_sample: bool = option(False, "add the chunk's own answers to its negatives")
+    typed_negatives: bool = option(False, "take negatives of the types that the relation takes")
 
     @property
     def chunk(self) -> int:
@@ -247,6 +251,9 @@ class EvalSettings(Section):
     neg_sample_size_eval: int = option(-1, "candidates to sample; -1 for all entities")
     batch_size_eval: int = option(8, "triples that share their sampled candidates", least=1)
     neg_deg_sample_eval: bool = option(False, "add those triples' answers to the sample")
+    typed_eval: bool = option(
+        False, "rank among the types that the relation takes [as --typed_negatives]", both_ways=True
+    )
 
     def ranked(self, triples: int, most: int = 0) -> int:
         """How many are ranked of a split of so many triples, if at most `most` or, for 0, all."""
@@ -347,6 +354,14 @@ class Settings:
         require(
             self.batch.neg_sample_size >= 0 or loss.softmax,
             "--neg_sample_size -1 needs --loss_genre Softmax",
+        )
+        require(
+            not (self.batch.typed_negatives and self.compute.gpus),
+            "--typed_negatives is for the CPU: drop it or --gpu, which can rank with --typed_eval",
+        )
+        require(
+            name != CUSTOM or not (self.compute.gpus or self.shards.sharded),
+            "a score function of your own runs on one host's CPUs: drop --gpu and --sharded",
         )
 
     @classmethod

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from kgtrain.data import reading
 from kgtrain.errors import KgtrainError
 from kgtrain.sections import Numbers, check
 from kgtrain.settings import SECTIONS, Settings
@@ -28,7 +29,7 @@ _SPELLINGS = {
     "embedding_dim": "hidden_dim",
     **{name: name for name in _FIELDS},
 }
-_FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config", "resume", "init_from")
+_FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config", "resume", "init_from", "mappings")
 _MOST_BYTES = 1_000_000
 
 
@@ -57,23 +58,30 @@ def read_settings(path: Path) -> dict[str, Any]:
     return values
 
 
+def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
+    """That each is a setting. A mistaken one may have been meant for one of the `others`."""
+    for name in names:
+        if name not in _FIELDS:
+            spellings = _SPELLINGS | {other: other for other in others}
+            nearest = spellings[_nearest(name, spellings)]
+            raise KgtrainError(f"there is no setting {name!r}; the nearest is {nearest}")
+
+
 def _nearest(word: str, valid: Iterable[str]) -> str:
     spellings = {each.lower(): each for each in valid}
     return spellings[difflib.get_close_matches(word.lower(), spellings, 1, 0)[0]]
 
 
 def _check(key: str, value: Any) -> None:
-    if key in _FLAGS_ONLY:
+    if key in (*_FLAGS_ONLY, *reading.NAMES):
         raise KgtrainError(f"{key} belongs on the command line")
     if isinstance(value, dict):
         raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
-    if key not in _FIELDS:
-        nearest = _SPELLINGS[_nearest(key, _SPELLINGS)]
-        raise KgtrainError(f"there is no setting {key!r}; the nearest is {nearest}")
+    check_names([key])
     setting = _FIELDS[key]
     kind: Any = setting.type
     if choices := setting.metadata.get("choices"):
-        if value not in choices:
+        if value not in (*choices, *setting.metadata.get("unlisted", ())):
             nearest = _nearest(str(value), choices)
             raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')
     elif type(value) is not kind and (kind, type(value)) not in ((float, int), (Numbers, list)):

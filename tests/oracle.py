@@ -90,19 +90,22 @@ def step(settings, tables, batch):
         if loss.relation_prediction:
             surprise = -score(model, h, leaves[-1], t).log_softmax(0)[ids[i]]
             relation_loss = relation_loss + loss.relation_prediction * weight * surprise
+        admitted, admits_anchor = np.ones(len(false), bool), True
+        if batch.takes is not None:
+            admitted, admits_anchor = batch.takes[i, batch.types[i // m]], batch.takes[i, -1]
         if loss.softmax:
             names = np.concatenate([batch.answers[chunk], batch.negatives[i // m]])
-            others = ~np.isin(names, [batch.anchors[i], batch.answers[i]])
+            others = ~np.isin(names, [batch.anchors[i], batch.answers[i]]) & admitted
             total = true.exp() + (false + torch.tensor(batch.shifts[i // m]))[others].exp().sum()
-            if batch.anchors[i] != batch.answers[i]:
+            if batch.anchors[i] != batch.answers[i] and admits_anchor:
                 total = total + f(i, anchors[i], 0).exp()
             pos = neg = neg + weight * (total.log() - true)
             continue
-        false = false[[j for j in range(len(false)) if not (chunk and j == i % m)]]
+        false = false[[j for j in np.flatnonzero(admitted) if not (chunk and j == i % m)]]
         if loss.pairwise:
-            pos = neg = neg + weight * _loss(loss, true - false).mean()
+            pos = neg = neg + weight * _loss(loss, true - false).sum() / max(1, len(false))
             continue
-        shares = 1 / len(false)
+        shares = 1 / max(1, len(false))
         if loss.neg_adversarial_sampling:
             shares = (loss.adversarial_temperature * false.detach()).softmax(0)
         pos = pos + weight * _loss(loss, true)

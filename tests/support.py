@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from kgtrain.cli import dglke_eval, dglke_train, main
+from kgtrain.cli import dglke_convert, dglke_eval, dglke_train, main
 from kgtrain.heads.choice import make_head
 from kgtrain.heads.link import gradient_blocks
 from kgtrain.sampling.batches import Batch
@@ -110,6 +110,11 @@ def write_splits(folder, **splits):
     return folder
 
 
+def named(graph, split="train"):
+    entities, relations = graph.entities.to_pylist(), graph.relations.to_pylist()
+    return [(entities[h], relations[r], entities[t]) for h, r, t in graph.splits[split]]
+
+
 def events(run, kind):
     lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
     return [event for event in lines if event["event"] == kind]
@@ -169,7 +174,8 @@ class Commands:
 
     def run(self, line, *more):
         name, *arguments = shlex.split(line)
-        module = {"kgtrain": main, "dglke_train": dglke_train, "dglke_eval": dglke_eval}[name]
+        modules = {"dglke_train": dglke_train, "dglke_eval": dglke_eval}
+        module = {"kgtrain": main, "dglke_convert": dglke_convert, **modules}[name]
         status = 0
         try:
             module.main([*arguments, *map(str, more)])

@@ -125,7 +125,7 @@ def test_edge_weights_decide_between_rival_facts(cli):
         flags = "--has_edge_importance --steps 300 --seed 0 --overwrite"
         cli(f"kgtrain train g.tsv --output run {SMALL} {flags}")
         model = load_model(Path("run"))
-        tables = {name: np.load(path) for name, path in model.table_files.items()}
+        tables = {name: table.array for name, table in model.tables.items()}
         assert all_scores(model.settings, tables, (0, 0, 0), "tail").argmax() == favourite
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from kgtrain.data.sources import load_graph
 from kgtrain.errors import KgtrainError
-from tests.test_data import named
+from tests.support import named
 
 SPLITS = {
     "train.txt": "a\tr\tb\r\nb\tr\tc\r\n",

@@ -42,9 +42,9 @@ def data(tmp_path):
 
 def rows_by_name(run):
     model, rows = load_model(Path(run)), {}
-    for table, path in model.table_files.items():
+    for table, shared in model.tables.items():
         names = (model.graph.entities if table == "entities" else model.graph.relations).to_pylist()
-        for number, row in enumerate(np.load(path)):
+        for number, row in enumerate(shared.array):
             rows[table, names[number % len(names)], number // len(names)] = row.tobytes()
     return rows
 

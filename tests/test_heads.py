@@ -43,10 +43,10 @@ TERMS = {
 }
 
 
-def check_step(settings, tables, side, tolerance=2e-5):
+def check_step(settings, tables, side, tolerance=2e-5, changed=lambda batch: batch):
     trainer = Trainer(settings, tables)
     trainer.compute(random_batch(settings, side, seed=9))  # leaves every buffer dirty
-    batch = random_batch(settings, side)
+    batch = changed(random_batch(settings, side))
     losses, gradients = trainer.compute(batch)
     expected, blocks = oracle.step(settings, tables, batch)
     assert losses == pytest.approx(expected, rel=tolerance)

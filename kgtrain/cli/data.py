@@ -1,19 +1,66 @@
-"""DATA on a command line: any source of triples, or a partition folder."""
+"""DATA on a command line: its flags, and any source of triples or a partition folder."""
 
-from dataclasses import replace
+import argparse
+import os
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from kgtrain.data.graph import Graph
-from kgtrain.data.sources import is_path, load_graph, split_files
-from kgtrain.data.triples import Weights
-from kgtrain.model.partition_folder import partition_method, read_partition
+from kgtrain.data.reading import SWITCHES, Reading, Weights
 from kgtrain.sections import require
 
+if TYPE_CHECKING:
+    from kgtrain.data.graph import Graph
 
-def load_data(source: str, weights: Weights, split: str = "train") -> Graph:
-    if not partition_method(Path(source)):
-        return load_graph(source, weights, split)
-    graph = read_partition(Path(source))
+
+def add_data_flags(parser: argparse.ArgumentParser, has_weights: bool = False) -> None:
+    """`has_weights`: add the flag that training has among its settings."""
+    group = parser.add_argument_group(Reading.__doc__)
+    for flag in fields(Reading):
+        name, text = flag.name, flag.metadata["help"]
+        if name in SWITCHES:
+            options: dict[str, Any] = {"dest": name, "action": "store_const"}
+            group.add_argument(f"--{name}", const=True, help=f"{text}; or --no_{name}", **options)
+            group.add_argument(f"--no_{name}", const=False, help=argparse.SUPPRESS, **options)
+            continue
+        group.add_argument(
+            f"--{name}",
+            help=text,
+            metavar=flag.metadata.get("takes", "COLUMN"),
+            type=int if name == "skip_rows" else str,
+            nargs="+" if name == "columns" else 2 if name.endswith("_columns") else None,
+        )
+    if has_weights:
+        group.add_argument(
+            "--has_edge_importance", action="store_true", help="a fourth column weights each triple"
+        )
+
+
+def add_mappings_flag(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--mappings",
+        metavar="DIR",
+        type=Path,
+        help="where entities.tsv and relations.tsv are, for a model that has no names",
+    )
+
+
+def load_whole(arguments: argparse.Namespace) -> "Graph":
+    """For a command that keeps any weights."""
+    reading = Reading.pick(vars(arguments))
+    is_weighted = arguments.has_edge_importance or reading.weight_column is not None
+    return load_data(arguments.data, reading, Weights.READ if is_weighted else Weights.REFUSED)
+
+
+def load_data(source: Any, reading: Reading, weights: Weights, split: str = "train") -> "Graph":
+    from kgtrain.data.descriptions import described
+    from kgtrain.data.sources import load_graph
+    from kgtrain.model.partition_folder import partition_method, read_partition
+
+    if not (isinstance(source, str | os.PathLike) and partition_method(Path(source))):
+        return load_graph(source, reading, weights, split)
+    reading.note_formless("a partition folder")
+    graph = described(read_partition(Path(source)), reading)
     if graph.weights is None:
         require(weights is not Weights.READ, f"{source} has no weights: drop --has_edge_importance")
     else:
@@ -21,10 +68,20 @@ def load_data(source: str, weights: Weights, split: str = "train") -> Graph:
     return graph if weights is Weights.READ else replace(graph, weights=None)
 
 
+def folder_of(source: Any) -> Path | None:
+    """That in which DATA lies, if it is a path."""
+    if not (isinstance(source, str | os.PathLike) and (path := Path(source)).exists()):
+        return None
+    return path if path.is_dir() else path.parent
+
+
 def data_files(source: str | None) -> list[Path]:
     """Those that DATA stands for on this host."""
+    from kgtrain.data.sources import folder_files, is_path
+    from kgtrain.model.partition_folder import partition_method
+
     if source is None or not is_path(source):
         return []
     if not (path := Path(source)).is_dir():
         return [path]
-    return sorted(path.glob("*.*")) if partition_method(path) else [*split_files(path).values()]
+    return sorted(path.glob("*.*")) if partition_method(path) else folder_files(path)

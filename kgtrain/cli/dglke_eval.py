@@ -1,11 +1,11 @@
 """`dglke_eval`."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kgtrain.cli import dglke_flags
 from kgtrain.cli.entry import command, warn
@@ -46,23 +46,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         from kgtrain.training.launch import rank
 
         print_sizes(graph, ["valid", "test"])
-        result = rank(model, "test", triples, known, settings, compute)
+        result = rank(model, "test", triples, known, settings, compute, None)
         print(*banner(result.metrics, ": "), f"Test takes {result.seconds:.3f} seconds", sep="\n")
 
 
 def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
     from kgtrain.model import dglke_folder, folder
-    from kgtrain.scoring.spec import ScoreSpec
+    from kgtrain.model.opening import open_model, retyped
 
     run, typed = Path(flags.model_path), given(flags, [ModelSettings])
-    if folder.find_model(run):
-        model = folder.load_model(run)
-        _compare(typed, model.settings)
-        return model
+    has_names = all((run / name).is_file() for name in dglke_folder.MAPPINGS.values())
+    if folder.find_model(run) or (has_names and not flags.format.startswith("udd")):
+        return retyped(open_model(run, typed), typed)
     # DGL-KE's own folder has no names: its rows are in the order in which the data is read.
     recorded = dglke_folder.read_flags(run)
     settings = ModelSettings.pick({"hidden_dim": _DEFAULT_HIDDEN_DIM, **typed, **recorded})
-    _compare(typed, settings)
     files = dglke_folder.table_files(
         run, settings.model_name, recorded.get("dataset", flags.dataset)
     )
@@ -72,9 +70,8 @@ def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
             "as ckpts/TransE_FB15k_0"
         )
     _compare_names(flags, graph)
-    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
-    folder.check_tables(files, specs)
-    return folder.StoredModel(settings, replace(graph, splits={}), files)
+    tables = folder.open_tables(files, settings, graph)
+    return retyped(folder.StoredModel(settings, replace(graph, splits={}), tables), typed)
 
 
 def _compare_names(flags: argparse.Namespace, graph: "Graph") -> None:
@@ -91,18 +88,3 @@ def _compare_names(flags: argparse.Namespace, graph: "Graph") -> None:
                         f"--data_files give other ids than {path}: the metrics mean nothing "
                         "unless these very files were trained on"
                     )
-
-
-def _compare(typed: Mapping[str, Any], trained: ModelSettings) -> None:
-    """A retyped flag never changes how a model scores."""
-    for name, value in typed.items():
-        actual = getattr(trained, name)
-        if name == "model_name":
-            if value != actual and {value, actual} != {"TransE", "TransE_l2"}:
-                raise KgtrainError(
-                    f"--model_name is {value}, but the folder holds a {actual} model"
-                )
-        elif value != actual:
-            log.warning(
-                f"--{name} is {value}, but the model was trained with {actual}, which is used"
-            )

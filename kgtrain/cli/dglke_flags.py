@@ -80,11 +80,10 @@ def data_files(flags: argparse.Namespace) -> list[Path]:
 def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple[str, str]]:
     """The graph, and the names that DGL-KE records for its entity and relation mappings."""
     from kgtrain.data import downloads, mappings
+    from kgtrain.data.dglke_files import Layout, read_dglke
     from kgtrain.data.graph import SPLITS
-    from kgtrain.data.triples import Layout, Weights, read_graph
 
     folder, names = Path(flags.data_path), flags.data_files or []
-    weights = Weights.READ if weighted else Weights.IGNORED
     if flags.format == "built_in":
         if names or flags.delimiter != "\t":
             raise KgtrainError("--data_files and --delimiter need a --format, such as raw_udd_hrt")
@@ -95,7 +94,7 @@ def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple
                 "for your own data, give --format and --data_files"
             )
         downloads.fetch(downloads.DGLKE_ARCHIVES[name], folder / name)
-        return mappings.read_builtin(name, folder / name, weights), mappings.builtin_mappings(name)
+        return mappings.read_builtin(name, folder / name, weighted), mappings.builtin_mappings(name)
 
     match = re.fullmatch("(raw_)?udd_([hrt]{3})", flags.format)
     if not match or len(set(match[2])) < 3:
@@ -109,7 +108,7 @@ def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple
         raise KgtrainError(f"--format {flags.format} needs --data_files {lead}train [valid test]")
     paths = [folder / name for name in names]
     files = dict(zip(SPLITS, paths[mapping_count:], strict=False))
-    layout = Layout(match[2], flags.delimiter, weights, literal=True)
+    layout = Layout(match[2], flags.delimiter, weighted)
     if match[1]:
-        return read_graph(files, layout), ("entities.tsv", "relations.tsv")
+        return read_dglke(files, layout), ("entities.tsv", "relations.tsv")
     return mappings.read_numbered((paths[0], paths[1]), files, layout), (names[0], names[1])

@@ -1,14 +1,11 @@
 """`dglke_train`."""
 
 import argparse
-import filecmp
 import os
-import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -115,6 +112,7 @@ def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job
 
 def write_outputs(state: "RunState", graph: "Graph", run: Path) -> None:
     """What DGL-KE leaves behind, once the run's own model is saved."""
+    from kgtrain.cli.dglke_mappings import copy_to_data, write_mappings
     from kgtrain.model import dglke_folder
 
     flags, settings = state.origin["dglke"], state.plan.settings
@@ -128,37 +126,16 @@ def write_outputs(state: "RunState", graph: "Graph", run: Path) -> None:
         "save_path": str(run),
     }
     dglke_folder.write_files(run, config)
-    _write_mappings(argparse.Namespace(**flags | {"data_path": state.origin["data"]}), graph, run)
-
-
-def _write_mappings(flags: argparse.Namespace, graph: "Graph", run: Path) -> None:
-    """Keep the ids with the run and, as DGL-KE does for names, in the data folder too."""
-    from kgtrain.data.mappings import write_mapping
-
-    for file, names in {"entities.tsv": graph.entities, "relations.tsv": graph.relations}.items():
-        write_mapping(run / file, names, flags.delimiter)
-        if not flags.format.startswith("raw_udd"):
-            continue
-        target = Path(flags.data_path, file)
+    # The ids stay with the run and, as DGL-KE has it for names, in the data folder too.
+    data_flags = argparse.Namespace(**flags | {"data_path": state.origin["data"]})
+    for path in write_mappings(run, graph, data_flags.delimiter):
         try:
-            if any(
-                target.resolve() == Path(flags.data_path, f).resolve() for f in flags.data_files
-            ):
-                raise FileExistsError("it is one of --data_files")
-            _replace_keeping(run / file, target)
+            if data_flags.format.startswith("raw_udd"):
+                copy_to_data(path, data_flags)
         except OSError as error:
-            log.warning(f"cannot write {target} ({error}); use {run / file}")
-
-
-def _replace_keeping(source: Path, target: Path) -> None:
-    """An earlier mapping may be all that gives an earlier model its names."""
-    if target.exists():
-        if filecmp.cmp(source, target, shallow=False):
-            return
-        backups = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
-        kept = target.rename(next(path for path in backups if not path.exists()))
-        log.warning(f"{target} held something else, which is now in {kept}")
-    shutil.copyfile(source, target)
+            log.warning(
+                f"cannot write {Path(data_flags.data_path, path.name)} ({error}); use {path}"
+            )
 
 
 if __name__ == "__main__":

@@ -17,15 +17,24 @@ class _Messages(logging.Handler):
 
 
 @contextmanager
-def command(name: str) -> Iterator[None]:
-    handler = _Messages()
+def messages(alone: bool = False) -> Iterator[None]:
+    """In here the log goes to standard error and, if `alone`, to no handler of the caller's."""
+    handler, level, propagates = _Messages(), log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    log.propagate = propagates and not alone
     try:
-        with exit_on_error(name):
-            yield
+        yield
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagates
+
+
+@contextmanager
+def command(name: str) -> Iterator[None]:
+    with messages(), exit_on_error(name):
+        yield
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def add_flags(
                 continue
             for value, spellings in [(True, names), (False, [f"--no_{name}"])]:
                 text = ("" if value else "do not ") + facts["help"] + " [by recipe]" * by_recipe
-                if value != setting.default or overridden is not None:
+                if value != setting.default or overridden is not None or "both_ways" in facts:
                     shown = text if value != setting.default else argparse.SUPPRESS
                     group.add_argument(
                         *spellings, action="store_const", const=value, help=shown, **options

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,8 @@ import numpy as np
 
 from kgtrain.data.graph import Graph
 from kgtrain.errors import log
-from kgtrain.evaluation.held_out import count_trained_on
-from kgtrain.model.dglke_folder import load_any_model
-from kgtrain.model.folder import map_array
+from kgtrain.evaluation.held_out import count_among
+from kgtrain.model.opening import open_model
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.growth import inherited, resolve_growth
 from kgtrain.recipes.resolve import Plan
@@ -24,16 +22,19 @@ _ROWS_MEASURED = 1000
 
 
 class Base:
-    def __init__(self, path: Path) -> None:
-        self._path, self._model = path, load_any_model(path)
-        known = self._model.graph
-        self.growth = Growth(os.path.abspath(path), len(known.entities), len(known.relations))
+    def __init__(self, path: Path, given: Mapping[str, Any], mappings: Path | None) -> None:
+        self._path, self._model = path, open_model(path, given, mappings)
+        known, named_by = self._model.graph, self._model.mappings
+        sizes = len(known.entities), len(known.relations)
+        self.growth = Growth(
+            os.path.abspath(path), *sizes, os.path.abspath(named_by) if named_by else None
+        )
 
     def inherited(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return inherited(self._model.settings, self._model.trained_with, given)
 
     def plan(self, recipe: str, given: Mapping[str, Any], facts: Facts) -> Plan:
-        rows = map_array(self._model.table_files[ENTITIES])
+        rows = self._model.tables[ENTITIES].array
         scale = np.sqrt(
             np.mean(np.square(rows[:: max(1, len(rows) // _ROWS_MEASURED)], dtype=float))
         )
@@ -58,8 +59,7 @@ class Base:
             )
         if is_frozen and not (entities or relations):
             log.warning("with no new names, --freeze_known leaves nothing to train")
-        seen = replace(graph, splits=known.splits)
-        for split in ("valid", "test") if "train" in known.splits else ():
-            if count := count_trained_on(seen, graph.splits.get(split, known.splits["train"][:0])):
+        for split in [*graph.splits][1:] if "train" in known.splits else ():
+            if count := count_among(graph, graph.splits[split], known.splits["train"]):
                 log.warning(f"{self._path} was trained on {count:,} of the {split} triples")
         return graph

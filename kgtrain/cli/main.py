@@ -1,11 +1,20 @@
 """`kgtrain`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from kgtrain import __version__
-from kgtrain.cli import evaluate, partition, train
+from kgtrain.cli import evaluate, partition, split, stats, train
 from kgtrain.cli.entry import command
+
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "stats": stats,
+    "split": split,
+    "partition": partition,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -14,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"train": train, "eval": evaluate, "partition": partition}.items():
+    for name, module in _COMMANDS.items():
         subparser = commands.add_parser(
             name,
             help=module.SUMMARY,
@@ -26,5 +35,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
     with command("kgtrain"):
-        arguments = parser.parse_args(argv)
+        words = [*(sys.argv[1:] if argv is None else argv)]
+        if words and words[0] in _COMMANDS:  # so that DATA may follow a flag
+            arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+        else:
+            arguments = parser.parse_args(words)
         arguments.run(arguments)

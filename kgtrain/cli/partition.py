@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kgtrain.cli.data import add_data_flags, load_whole
 from kgtrain.errors import log
 from kgtrain.sampling.methods import METHODS, MOST_PARTS
 from kgtrain.sections import require
@@ -32,11 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", metavar="N", type=int, help="seed of the partition [0]")
     parser.add_argument(
-        "--has_edge_importance", action="store_true", help="keep a fourth column, of weights"
-    )
-    parser.add_argument(
         "--overwrite", action="store_true", help="replace a partition folder that is there"
     )
+    add_data_flags(parser, has_weights=True)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     from kgtrain.sampling.placement import measure, place
 
     check_free(arguments.output, arguments.overwrite)
-    graph = _load(arguments.data, arguments.has_edge_importance)
+    graph = load_whole(arguments)
     announce(graph, method, parts)
     placement = place(graph, method, parts, seed)
     report = measure(graph, placement)
@@ -86,18 +85,3 @@ def print_report(report: "Report") -> None:
         print("{:<14} {:>13} {:>13}".format(*row))
     print(f"entity cut     {report.entity_cut:.1%} of heads and tails are not on their edge's part")
     print(f"relation cut   {report.relation_cut:.1%} of relations are not on their edge's part")
-
-
-def _load(source: str, weighted: bool) -> "Graph":
-    from kgtrain.cli.data import load_data
-    from kgtrain.data.triples import Weights
-    from kgtrain.model.partition_folder import partition_method, read_partition
-
-    if partition_method(Path(source)) is None:
-        return load_data(source, Weights.READ if weighted else Weights.REFUSED)
-    graph = read_partition(Path(source))
-    if graph.weights is None:
-        require(not weighted, f"{source} has no weights: drop --has_edge_importance")
-    else:
-        require(weighted, f"{source} has weights: keep them with --has_edge_importance")
-    return graph

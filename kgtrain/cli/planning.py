@@ -1,6 +1,5 @@
 """A new run of `kgtrain train`: its data, its settings, and what the user is told of them."""
 
-import argparse
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +10,10 @@ from kgtrain.cli.data import load_data
 from kgtrain.cli.entry import warn
 from kgtrain.cli.init_from import Base
 from kgtrain.cli.progress import as_flags
-from kgtrain.cli.resume import absolute
+from kgtrain.cli.request import Request
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation
-from kgtrain.data.triples import Weights
+from kgtrain.data.reading import Weights
 from kgtrain.errors import log
 from kgtrain.heads.choice import uses_bfloat16
 from kgtrain.kernels.cpu import nominal_flops
@@ -27,7 +26,7 @@ from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.sections import require
 from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
-from kgtrain.training.launch import check_gpus
+from kgtrain.training.launch import check_gpus, check_score
 from kgtrain.training.run_folder import RunFolder
 
 _ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
@@ -35,33 +34,34 @@ _ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "o
 
 def planned(
     folder: RunFolder | None,
-    arguments: argparse.Namespace,
+    request: Request,
     typed: Mapping[str, Any],
-    flags: Mapping[str, Any],
     job: Job | None,
 ) -> tuple[Graph, RunState]:
     """Read the data of a new run, and choose its settings."""
-    recipe, base = arguments.recipe or "auto", arguments.init_from and Base(arguments.init_from)
+    recipe, flags = request.recipe or "auto", request.flags
+    base = Base(request.init_from, typed, request.mappings) if request.init_from else None
     require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
     values = (base.inherited(typed) if base else {}) | dict(typed)
-    if partition_method(Path(arguments.data)) == "relation":
+    origin = request.origin() | {"recipe": recipe}
+    if origin["data"] and partition_method(Path(origin["data"])) == "relation":
         values.setdefault("rel_part", True)
     values = arranged(values | (launched := job.settings(flags) if job else {}), shards=True)
-    if base and arguments.config and typed.keys() & {"steps", "epochs", "lr"}:
+    if base and request.config and typed.keys() & {"steps", "epochs", "lr"}:
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
+    check_score(draft.model)
     device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
         folder.check_free()
     weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
-    graph = load_data(arguments.data, weights)
+    graph = load_data(request.data, request.reading, weights)
     log.info(
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
     graph = base.extended(graph, draft.train.freeze_known) if base else graph
-    source = absolute(arguments.data)
-    origin = {"data": source, "recipe": recipe, "fingerprints": graph.fingerprints()}
+    origin["fingerprints"] = graph.fingerprints()
     # A cut would take triples that the earlier model was trained on, or the new facts themselves.
     validates = draft.validation.valid and (not base or len(graph.splits.get("valid", ())) > 0)
     if validates and not len(graph.splits.get("valid", ())):
@@ -76,7 +76,7 @@ def planned(
     if graph.parts is not None and not plan.settings.shards.sharded:
         log.warning("the partition has no effect without --sharded, or torchrun")
     if not len(graph.splits.get("test", ())):
-        log.info("There is no test.tsv to rank. `kgtrain eval RUN FILE` ranks any file of triples.")
+        log.info("There is no test split to rank. `kgtrain split` makes one.")
     return graph, RunState(plan, origin, base.growth if base else None)
 
 

@@ -93,8 +93,7 @@ class Lines:
                     f"{tqdm.format_interval(left)} left  ({phases} s)"
                 )
             case Evaluated(split="valid"):
-                metrics = "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items())
-                return f"step {self._total(event.step):,}  validation  {metrics}"
+                return f"step {self._total(event.step):,}  validation  {in_a_line(event.metrics)}"
             case Tried():
                 return (
                     f"trial  MRR {event.mrr:.4f} in {event.seconds:.0f} s  {as_flags(event.values)}"
@@ -138,6 +137,10 @@ def as_flags(values: Mapping[str, Any]) -> str:
         return " ".join(map(str, [f"--{name}", *(value if isinstance(value, tuple) else [value])]))
 
     return " ".join(flag(*each) for each in values.items())
+
+
+def in_a_line(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
 
 
 def print_metrics(metrics: dict[str, float]) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 from kgtrain.cli import dglke_flags
 from kgtrain.cli.data import load_data
 from kgtrain.cli.entry import warn
+from kgtrain.cli.request import Request
 from kgtrain.data.graph import SPLITS, Graph
-from kgtrain.data.sources import is_path
-from kgtrain.data.triples import Weights
+from kgtrain.data.reading import DESCRIBING, Reading, Weights
 from kgtrain.errors import KgtrainError, log
 from kgtrain.recipes import auto
 from kgtrain.recipes.devices import arranged, carried
@@ -32,26 +32,32 @@ CHANGEABLE = (
 
 def resumed(
     folder: RunFolder,
-    arguments: argparse.Namespace,
+    request: Request,
     typed: Mapping[str, Any],
     launched: Mapping[str, Any],
 ) -> tuple[Graph, RunState]:
     """`launched` are the settings that a launcher has decided."""
     state = folder.resume()
-    if arguments.init_from:
+    if request.init_from:
         require(
-            bool(state.growth and state.growth.model == os.path.abspath(arguments.init_from)),
-            f"{folder.path} did not start from {arguments.init_from}: drop --init_from or --resume",
+            bool(state.growth and state.growth.model == os.path.abspath(request.init_from)),
+            f"{folder.path} did not start from {request.init_from}: drop --init_from or --resume",
         )
-    if arguments.recipe not in (None, state.origin["recipe"]):
+    if request.recipe not in (None, state.origin["recipe"]):
         log.warning("--recipe has no effect on a run that has its settings")
     graph = folder.checkpoints.read_graph()
     state = _changed(state, {**typed, **launched}, graph)
     warn(state.plan.settings.idle_notes(typed))
-    if arguments.data:
+    stored = state.origin.get("reading", {})
+    again = request.reading.given()
+    for name in again.keys() & {*DESCRIBING, "label_columns"}:
+        if again[name] != stored.get(name):
+            log.warning(f"--{name} has no effect on a run that has its graph")
+    if request.data is not None or again:
         require("dglke" not in state.origin, "a run of dglke_train finds its own data: drop DATA")
-        state = replace(state, origin=state.origin | {"data": absolute(arguments.data)})
-    _check_data(state, graph, folder.path, bool(arguments.data))
+        now = request.origin() if request.data is not None else {}
+        state = replace(state, origin=state.origin | now | {"reading": stored | again})
+    _check_data(state, graph, folder.path, request.data)
     if state.position is None:
         log.info("No checkpoint had been due, so training starts from its first step.")
     elif state.position.steps == state.position.end:
@@ -64,11 +70,6 @@ def resumed(
         else:
             log.info(f"The run has taken its {taken:,} steps. A greater --steps extends it.")
     return graph, state
-
-
-def absolute(data: str) -> str:
-    """DATA, as it can be found from any folder. A built-in name stays a name."""
-    return os.path.abspath(data) if is_path(data) else data
 
 
 def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunState:
@@ -104,21 +105,24 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
     return replace(state, plan=replace(state.plan, settings=new), position=position)
 
 
-def _check_data(state: RunState, graph: Graph, run: Path, is_named: bool) -> None:
+def _check_data(state: RunState, graph: Graph, run: Path, named: Any) -> None:
     """The run goes on with its own copy, which must not be mistaken for newer data."""
     origin, weighted = state.origin, state.plan.settings.loss.has_edge_importance
-    source = origin["data"]
-    if os.path.isabs(source) and not (is_named or os.path.exists(source)):
+    if (source := origin["data"] if named is None else named) is None:  # it was an object
+        return
+    if named is None and os.path.isabs(source) and not os.path.exists(source):
         log.warning(f"{source} is gone, so the run goes on with its own copy, unchecked")
         return
     if "dglke" in origin:
         flags = argparse.Namespace(**origin["dglke"] | {"data_path": source})
         data, _ = dglke_flags.load_data(flags, weighted)
     else:
-        data = load_data(source, Weights.READ if weighted else Weights.REFUSED)
+        reading = Reading.pick(origin.get("reading", {}) | dict.fromkeys(DESCRIBING))
+        data = load_data(source, reading, Weights.READ if weighted else Weights.REFUSED)
     now, then = data.after(graph).fingerprints(), origin["fingerprints"]
     if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
         raise KgtrainError(
-            f"{source} has changed since the run began, in its {', '.join(changed)} triples: "
-            f"put the old ones back, or train on these in a new run, with --init_from {run}"
+            f"{origin['data'] or 'the data'} has changed since the run began, in its "
+            f"{', '.join(changed)} triples: put the old ones back, or train on these in a new run, "
+            f"with --init_from {run}"
         )

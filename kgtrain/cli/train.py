@@ -2,33 +2,39 @@
 
 import argparse
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kgtrain.cli.as_rank import Job, as_rank
+from kgtrain.cli.data import add_data_flags, add_mappings_flag, data_files
 from kgtrain.cli.flags import add_flags, given
+from kgtrain.cli.request import Request
+from kgtrain.data.reading import FILES, Reading
 from kgtrain.errors import log
 from kgtrain.launcher import is_rank
 from kgtrain.recipes import auto
-from kgtrain.recipes.resolve import RECIPES, overlay
+from kgtrain.recipes.resolve import RECIPES
 from kgtrain.sections import require
 from kgtrain.settings import SECTIONS
-from kgtrain.settings_file import read_settings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
     from kgtrain.training.checkpoints import RunState
+    from kgtrain.training.events import Event, Report
     from kgtrain.training.run_folder import RunFolder
 
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
 EXAMPLE = "kgtrain train sample --output runs/sample"
 # Between ranks, whose paths may differ.
-_COMPARED_BY_PRESENCE = ("resume", "overwrite", "init_from", "dry_run")
+_COMPARED_BY_PRESENCE = ("resume", "overwrite", "init_from", "dry_run", "mappings", *FILES)
+
+# Tells the user of an event. It is also given what writes the usual line, and moves the bar.
+Show = Callable[["Event", "Report"], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="start from this model, ours or DGL-KE's, and add rows for new names",
     )
+    add_mappings_flag(parser)
     parser.add_argument(
         "--config",
         metavar="FILE",
@@ -70,76 +77,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print the settings, the memory of a rank and the bytes that it sends, and stop",
     )
+    add_data_flags(parser)
     add_flags(parser, SECTIONS, overridden=auto.CHOSEN)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    began, flags = time.monotonic(), given(arguments, SECTIONS)
-    file = read_settings(arguments.config) if arguments.config else {}
-    typed, path = overlay(file, flags), _run_path(arguments)
-    lead = partial(_lead, arguments, typed, flags, path, began)
+    began, values = time.monotonic(), vars(arguments)
+    values |= {"reading": Reading.pick(values), "flags": given(arguments, SECTIONS)}
+    request = Request(*(values[each.name] for each in fields(Request)))
+    typed = request.typed()
     if not is_rank():
-        lead(None)
+        lead(request, typed, began, _show, None)
         return
 
-    from kgtrain.cli.data import data_files
     from kgtrain.training.run_folder import RunFolder
 
-    present = {name: bool(vars(arguments)[name]) for name in _COMPARED_BY_PRESENCE}
-    common = {"recipe": arguments.recipe or "auto", **present, **typed}
+    present = {name: bool(values[name]) for name in _COMPARED_BY_PRESENCE}
+    common = {"recipe": request.recipe or "auto", **request.reading.given(), **present, **typed}
+    path = request.path
     progress, launchers = RunFolder(path).checkpoints.glance() if path else ([], [])
-    checkpoint = progress, None if arguments.resume else launchers
-    as_rank("kgtrain", common, data_files(arguments.data) or arguments.data, checkpoint, lead)
+    checkpoint = progress, None if request.resume else launchers
+    data = data_files(request.data) or request.data
+    as_rank("kgtrain", common, data, checkpoint, partial(lead, request, typed, began, _show))
 
 
-def _lead(
-    arguments: argparse.Namespace,
-    typed: Mapping[str, Any],
-    flags: Mapping[str, Any],
-    path: Path | None,
-    began: float,
-    job: Job | None,
+def _show(event: "Event", lines: "Report") -> None:
+    from kgtrain.cli.progress import print_metrics
+    from kgtrain.training.events import Evaluated
+
+    lines(event)
+    if isinstance(event, Evaluated) and event.split == "test":
+        log.info(f"Ranked the test split in {event.seconds:.1f} s:")
+        print_metrics(event.metrics)
+
+
+def lead(
+    request: Request, typed: Mapping[str, Any], began: float, show: Show, job: Job | None
 ) -> None:
+    """Start or resume a run, alone or as the lead of a launcher's `job`."""
     from kgtrain.cli.dry_run import describe
     from kgtrain.cli.planning import planned
     from kgtrain.cli.resume import resumed
     from kgtrain.training.run_folder import RunFolder
 
     with ExitStack() as stack:
-        folder = RunFolder(path, arguments.overwrite) if path else None
+        folder = RunFolder(request.path, request.overwrite) if request.path else None
         if folder:
             stack.callback(folder.close)
-        if folder and (job.resumes if job else arguments.resume and folder.has_checkpoint):
+        if folder and (job.resumes if job else request.resume and folder.has_checkpoint):
             if job and not job.has_data:  # it was another host's, and the checkpoint has a copy
-                arguments.data = None
-            graph, state = resumed(folder, arguments, typed, job.settings(flags) if job else {})
+                request = replace(request, data=None)
+            launched = job.settings(request.flags) if job else {}
+            graph, state = resumed(folder, request, typed, launched)
         else:
-            if folder and arguments.resume:
-                _require_startable(folder, arguments.data)
-            graph, state = planned(folder, arguments, typed, flags, job)
+            if folder and request.resume:
+                _require_startable(folder, request.data)
+            graph, state = planned(folder, request, typed, job)
         if job:
             state = replace(state, origin=state.origin | {"launchers": job.launchers})
-        if arguments.dry_run:
+        if request.dry_run:
             print(describe(state.plan, graph), end="")
         elif folder:
-            _train(graph, state, folder, began, job)
+            _train(graph, state, folder, began, show, job)
 
 
-def _run_path(arguments: argparse.Namespace) -> Path | None:
-    output, resume = arguments.output, arguments.resume
-    if not resume:
-        is_whole = arguments.data and (output or arguments.dry_run)
-        require(bool(is_whole), "give DATA and --output DIR, or --resume DIR")
-        return output
-    require(not arguments.overwrite, "--overwrite would replace the run to --resume: drop one")
-    require(
-        not output or output.resolve() == resume.resolve(),
-        "a resumed run stays in its folder: drop --output, or resume a copy of the folder",
-    )
-    return resume
-
-
-def _require_startable(folder: "RunFolder", data: str | None) -> None:
+def _require_startable(folder: "RunFolder", data: Any) -> None:
     """--resume has found no checkpoint."""
     path = folder.path
     require(
@@ -155,22 +157,24 @@ def _require_startable(folder: "RunFolder", data: str | None) -> None:
 
 
 def _train(
-    graph: "Graph", state: "RunState", folder: "RunFolder", began: float, job: Job | None
+    graph: "Graph",
+    state: "RunState",
+    folder: "RunFolder",
+    began: float,
+    show: Show,
+    job: Job | None,
 ) -> None:
     from kgtrain.cli.dglke_train import write_outputs
-    from kgtrain.cli.progress import Bar, Lines, print_metrics
-    from kgtrain.training.events import Evaluated, Event, Saved
+    from kgtrain.cli.progress import Bar, Lines
+    from kgtrain.training.events import Saved
     from kgtrain.training.launch import train
 
     with closing(Bar()) as bar:
         lines = Lines(bar)
 
-        def report(event: Event) -> None:
+        def report(event: "Event") -> None:
             if isinstance(event, Saved) and "dglke" in state.origin:
                 write_outputs(state, graph, folder.path)
-            lines(event)
-            if isinstance(event, Evaluated) and event.split == "test":
-                log.info(f"Ranked the test split in {event.seconds:.1f} s:")
-                print_metrics(event.metrics)
+            show(event, lines)
 
         train(graph, state, lambda: folder, report, began, job.ranks if job else None)

@@ -1,6 +1,8 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
-from dataclasses import dataclass
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +15,8 @@ from kgtrain.blocks import blocks_of, joined
 from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
+DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
+_NAMES_COMPARED, _LONG_NAME = 50_000, 200  # bound the search for a like spelling
 
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
@@ -25,10 +29,16 @@ class Graph:
     splits: dict[str, Triples]  # those of SPLITS that it has
     weights: Floats | None = None  # of the training triples
     parts: NDArray[np.int16] | None = None  # of the entities, from 0, if the graph has been cut
+    types: pa.Array | None = None  # of the entities: a string each, which is empty if it has none
+    labels: pa.Array | None = None  # likewise
 
     @property
     def counts(self) -> dict[str, int]:
         return {split: len(triples) for split, triples in self.splits.items()}
+
+    @property
+    def descriptions(self) -> list[str]:
+        return [name for name in DESCRIPTIONS if getattr(self, name) is not None]
 
     def split(self, name: str, wanted_by: str) -> Triples:
         if not len(self.splits.get(name, ())):
@@ -45,7 +55,7 @@ class Graph:
     def renumbered(self, name: str, target: "Graph", strict: bool) -> Triples:
         """A split in the ids of `target`. A name that it lacks is an error, or drops its triple."""
         entities, relations = (
-            pc.index_in(ours, value_set=theirs).fill_null(-1).to_numpy()
+            places_of(ours, theirs).fill_null(-1).to_numpy()
             for ours, theirs in [
                 (self.entities, target.entities),
                 (self.relations, target.relations),
@@ -59,14 +69,14 @@ class Graph:
             kind, names = ("relation", self.relations) if column == 1 else ("entity", self.entities)
             raise KgtrainError(
                 f"the model has no {kind} {names[old[row, column]].as_py()!r}; "
-                f"{np.sum(~is_known):,} of the {len(old):,} triples to rank have such names"
+                f"{np.sum(~is_known):,} of the {len(old):,} triples have such names"
             )
         return new[is_known]
 
     def after(self, earlier: "Graph") -> "Graph":
         """The same triples, with every name of `earlier` at its id there, and new names behind."""
         if self.entities.equals(earlier.entities) and self.relations.equals(earlier.relations):
-            return self
+            return self.described_by(earlier)
         entities, entity_ids = appended(earlier.entities, self.entities)
         relations, relation_ids = appended(earlier.relations, self.relations)
         splits = {
@@ -77,7 +87,18 @@ class Graph:
         if self.parts is not None:  # a name that only `earlier` has may go anywhere
             parts = np.resize(np.arange(self.parts.max() + 1, dtype=np.int16), len(entities))
             parts[entity_ids] = self.parts
-        return Graph(entities, relations, splits, self.weights, parts)
+        grown = Graph(entities, relations, splits, self.weights, parts)
+        return grown.described_by(self).described_by(earlier)
+
+    def described_by(self, other: "Graph") -> "Graph":
+        """With the types and labels of `other`, for the entities that have none."""
+        found = {}
+        for name in other.descriptions:
+            theirs = getattr(other, name).take(places_of(self.entities, other.entities))
+            if (ours := getattr(self, name)) is not None:
+                theirs = pc.if_else(pc.equal(ours, ""), theirs, ours)
+            found[name] = theirs.fill_null("")
+        return replace(self, **found)
 
     def fingerprints(self) -> dict[str, str]:
         """A hash of each split's ids and weights, in whatever order its triples stand."""
@@ -91,6 +112,24 @@ class Graph:
                     hashes = scrambled(hashes + column.view(np.uint32))
                 sums[split] += int(hashes.sum())
         return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
+
+
+def places_of(names: pa.Array, known: Names) -> pa.Array:
+    """The id of each name, or null. Only the shorter list is hashed."""
+    if len(names) < len(known):
+        ids = np.flatnonzero(np.asarray(pc.is_in(known, value_set=names)))
+        return pa.array(ids).take(pc.index_in(names, value_set=known.take(ids)))
+    return pc.index_in(names, value_set=known)
+
+
+def ids_of(names: Sequence[str], known: Names, lack: str) -> Ids:
+    """`lack` begins the message for a name that is not known."""
+    ids = places_of(pa.array(names, known.type), known).fill_null(-1).to_numpy()
+    for name in (names[place] for place in np.flatnonzero(ids < 0).tolist()):
+        few = [each for each in known[:_NAMES_COMPARED].to_pylist() if len(each) < _LONG_NAME]
+        near = ", ".join(map(repr, difflib.get_close_matches(name[:_LONG_NAME], few)))
+        raise KgtrainError(f"{lack} {name!r}" + f"; it has {near}" * bool(near))
+    return ids.astype(np.int64)
 
 
 def appended(old: Names, names: Names | pa.ChunkedArray) -> tuple[Names, np.ndarray]:

@@ -1,5 +1,6 @@
 """Text files as blocks of numbered lines."""
 
+import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,21 @@ from kgtrain.errors import KgtrainError
 
 LONGEST_LINE = 1 << 20  # characters
 
+_WORKBOOK = "a spreadsheet workbook or a zip archive: save the sheet as CSV, or unpack the archive"
+# How the files begin that people give in the place of text.
+_NOT_TEXT = {
+    b"PK\x03\x04": _WORKBOOK,
+    b"\xd0\xcf\x11\xe0": _WORKBOOK,
+    b"\x1f\x8b": "gzipped: end its name in .gz",
+    b"PAR1\x15": "Parquet: end its name in .parquet",
+}
+# Bad bytes are read as NUL, which is no text either, to be refused with their line.
+codecs.register_error("kgtrain", lambda error: ("\0", error.end))
+
+
+def shown(text: str, most: int = 80) -> str:
+    return repr(text if len(text) <= most else f"{text[: most - 3]}...")
+
 
 @dataclass(frozen=True)
 class Lines:
@@ -25,13 +41,12 @@ class Lines:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def where(self, keep: pa.Array) -> "Lines":
+    def where(self, keep: pa.Array | np.ndarray) -> "Lines":
         return Lines(self.path, self.text.filter(keep), self.numbers[np.asarray(keep)])
 
     def error(self, index: int, problem: str) -> KgtrainError:
-        shown = self.text[index].as_py()
-        shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
-        return KgtrainError(f"{self.path}, line {self.numbers[index]}: {problem}: {shown!r}")
+        text = shown(self.text[index].as_py())
+        return KgtrainError(f"{self.path}, line {self.numbers[index]}: {problem}: {text}")
 
     def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
         bad = np.flatnonzero(np.asarray(is_bad))
@@ -39,38 +54,57 @@ class Lines:
             raise self.error(int(bad[0]), problem)
 
 
-def read_lines(path: Path) -> Iterator[Lines]:
-    """The lines of a UTF-8 file, gzipped if it is named so, but for the blank ones."""
+def may_hold(text: pa.Array, mark: str) -> bool:
+    """False if no string has the mark. One search of them all is far faster than one of each."""
+    return len(text) > 0 and mark.encode() in text.buffers()[2].to_pybytes()
+
+
+def read_lines(
+    path: Path, encoding: str | None = None, remedy: str = "save the file as UTF-8"
+) -> Iterator[Lines]:
+    """The lines of a file, gzipped if it is named so, but for the blank ones.
+
+    `remedy` is for bytes that are not text in the encoding.
+    """
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     first, unfinished = 1, ""
     try:
-        # Bad bytes are let through here, to be refused below with their line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            while block := file.read(LONGEST_LINE):
-                lines = (unfinished + block).split("\n")
-                if len(lines[0]) > LONGEST_LINE:
+        with opener(path, "rt", encoding=encoding or "utf-8", errors="kgtrain") as file:
+            _refuse_other_kinds(path, file.buffer.peek(8))  # type: ignore[attr-defined]
+            block = file.read(LONGEST_LINE).removeprefix("\ufeff")
+            while block:
+                text = unfinished + block
+                if (at := text.find("\0")) >= 0:
+                    number = first + text.count("\n", 0, at)
+                    raise KgtrainError(
+                        f"{path}, line {number}: not {encoding or 'UTF-8'} text; {remedy}"
+                    )
+                if len(text) > LONGEST_LINE and text.find("\n", 0, LONGEST_LINE + 1) < 0:
                     raise KgtrainError(
                         f"{path}, line {first}: over the limit of {LONGEST_LINE:,} characters"
                     )
-                unfinished = lines.pop()
-                yield from _filled(path, lines, first)
-                first += len(lines)
-    except (OSError, EOFError, zlib.error) as error:
+                lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+                yield from _filled(path, lines[:-1], first)
+                first, unfinished = first + len(lines) - 1, lines[-1].as_py()
+                block = file.read(LONGEST_LINE)
+    except EOFError as error:
+        raise KgtrainError(f"cannot read {path}: the gzip file is cut short") from error
+    except (OSError, zlib.error, LookupError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise KgtrainError(f"cannot read {path}: {reason}") from error
-    yield from _filled(path, [unfinished], first)
+    yield from _filled(path, pa.array([unfinished]), first)
 
 
-def _filled(path: Path, lines: list[str], first: int) -> Iterator[Lines]:
-    try:
-        text = pa.array(lines, pa.string())
-    except UnicodeEncodeError as error:
-        number = first + lines.index(error.object)
-        raise KgtrainError(
-            f"{path}, line {number}: not UTF-8 text; save the file as UTF-8"
-        ) from None
-    block = Lines(path, text, np.arange(first, first + len(lines)))
-    block.refuse(pc.match_substring(text, "\0"), "a NUL character; save the file as UTF-8 text")
-    block = block.where(pc.not_equal(pc.utf8_trim_whitespace(text), ""))
-    if len(block):
-        yield block
+def _refuse_other_kinds(path: Path, start: bytes) -> None:
+    for magic, kind in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise KgtrainError(f"{path} is {kind}")
+
+
+def _filled(path: Path, text: pa.Array, first: int) -> Iterator[Lines]:
+    lines = Lines(path, text, np.arange(first, first + len(text)))
+    is_blank = pc.equal(pc.binary_length(pc.utf8_ltrim_whitespace(text)), 0)
+    if is_blank.true_count:
+        lines = lines.where(pc.invert(is_blank))
+    if len(lines):
+        yield lines

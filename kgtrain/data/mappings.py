@@ -7,21 +7,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.data.dglke_files import Layout, read_dglke
 from kgtrain.data.graph import SPLITS, Graph, Names, numbered
 from kgtrain.data.lines import read_lines
-from kgtrain.data.triples import Layout, Weights, read_graph
 from kgtrain.data.vocabularies import ListedVocabulary, NumberedVocabulary
+from kgtrain.data.writing import in_blocks, write_rows
 from kgtrain.errors import KgtrainError, log
 
 _MOST_IDS = 2**31 - 1
 
 
 def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
-    """The number of lines, and the names by id if each line pairs one, in either order."""
+    """The number of lines, and the names by id if each line pairs one, in either order.
+
+    Where the names could be ids too, the ids are the column that counts up, or else the first.
+    """
     blocks = [pc.utf8_trim_whitespace(lines.text) for lines in read_lines(path)]
     if not blocks:
         raise KgtrainError(f"{path} is empty")
     text = pa.concat_arrays([block.cast(pa.large_string()) for block in blocks])
+    found = []
     for name_first in (False, True):
         parts = pc.split_pattern(text, delimiter, max_splits=1, reverse=name_first)
         if pc.min(pc.list_value_length(parts)).as_py() < 2:
@@ -30,13 +35,14 @@ def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
         ids = NumberedVocabulary(text, path).encode(pc.list_element(parts, int(name_first)))
         order = np.argsort(ids)
         if np.array_equal(ids[order], np.arange(len(text))) and len(names.unique()) == len(text):
-            return len(text), names.take(order)
-    return len(text), None
+            if np.array_equal(ids, np.arange(len(text))):
+                return len(text), names
+            found.append(names.take(order))
+    return len(text), next(iter(found), None)
 
 
 def write_mapping(path: Path, names: Names, delimiter: str) -> None:
-    with open(path, "w", encoding="utf-8", newline="\n") as file:
-        file.writelines(f"{number}{delimiter}{name.as_py()}\n" for number, name in enumerate(names))
+    write_rows(path, in_blocks(numbered(len(names)), names), delimiter)
 
 
 def read_numbered(mappings: tuple[Path, Path], files: Mapping[str, Path], layout: Layout) -> Graph:
@@ -48,7 +54,7 @@ def read_numbered(mappings: tuple[Path, Path], files: Mapping[str, Path], layout
             log.warning(f"{path} does not pair each id with a name of its own: ids serve as names")
         return NumberedVocabulary(numbered(count) if names is None else names, path)
 
-    return read_graph(files, layout, (vocabulary(mappings[0]), vocabulary(mappings[1])))
+    return read_dglke(files, layout, (vocabulary(mappings[0]), vocabulary(mappings[1])))
 
 
 def builtin_mappings(name: str) -> tuple[str, str]:
@@ -57,15 +63,14 @@ def builtin_mappings(name: str) -> tuple[str, str]:
     return "entities.dict", "relations.dict"
 
 
-def read_builtin(name: str, folder: Path, weights: Weights) -> Graph:
+def read_builtin(name: str, folder: Path, weighted: bool) -> Graph:
     """A folder laid out like DGL-KE's archive of that name."""
     entities, relations = (folder / file for file in builtin_mappings(name))
     files = {split: folder / f"{split}.txt" for split in SPLITS}
     if name == "Freebase":
-        layout = Layout("htr", weights=weights, literal=True)
-        return read_graph(files, layout, (_counted(entities), _counted(relations)))
-    layout = Layout(weights=weights, literal=True)
-    return read_graph(files, layout, (_listed(entities), _listed(relations)))
+        layout = Layout("htr", weighted=weighted)
+        return read_dglke(files, layout, (_counted(entities), _counted(relations)))
+    return read_dglke(files, Layout(weighted=weighted), (_listed(entities), _listed(relations)))
 
 
 def _listed(path: Path) -> ListedVocabulary:

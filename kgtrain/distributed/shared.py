@@ -6,6 +6,7 @@ import os
 import tempfile
 import weakref
 from multiprocessing import reduction
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -19,10 +20,22 @@ class SharedArray:
     whose size a container may limit.
     """
 
-    def __init__(self, descriptor: int, shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self._descriptor = descriptor
+    def __init__(
+        self, descriptor: int, shape: tuple[int, ...], dtype: DTypeLike, header: int = 0
+    ) -> None:
+        """A file with a `header`, of so many bytes, is a .npy file, and is only read."""
+        self._descriptor, self._header = descriptor, header
         weakref.finalize(self, os.close, descriptor)
-        self.array: NDArray[Any] = np.ndarray(shape, dtype, mmap.mmap(descriptor, 0))
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ if header else mmap.ACCESS_WRITE)
+        self.array: NDArray[Any] = np.ndarray(shape, dtype, mapping, header)
+
+    @classmethod
+    def of_file(cls, path: Path) -> Self:
+        """It stays as it is, even if the file is then replaced."""
+        array = np.lib.format.open_memmap(path, mode="r")
+        if not array.flags.c_contiguous:
+            return cls.copy_of(array)
+        return cls(os.open(path, os.O_RDONLY), array.shape, array.dtype, array.offset)
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
@@ -41,8 +54,9 @@ class SharedArray:
         return shared
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (reduction.DupFd(self._descriptor), self.array.shape, self.array.dtype)
+        handle = reduction.DupFd(self._descriptor)
+        return _attach, (handle, self.array.shape, self.array.dtype, self._header)
 
 
-def _attach(handle: Any, shape: tuple[int, ...], dtype: DTypeLike) -> SharedArray:
-    return SharedArray(handle.detach(), shape, dtype)
+def _attach(handle: Any, shape: tuple[int, ...], dtype: DTypeLike, header: int) -> SharedArray:
+    return SharedArray(handle.detach(), shape, dtype, header)

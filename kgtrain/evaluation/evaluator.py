@@ -13,6 +13,7 @@ from kgtrain.errors import KgtrainError
 from kgtrain.evaluation.known import KnownAnswers, answering, query_keys, split_keys
 from kgtrain.kernels.counting import all_finite
 from kgtrain.kernels.threads import Threads
+from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.search.ranks import HostRanker, Ranker
 from kgtrain.search.scorer import FusedScorer
@@ -67,6 +68,7 @@ class Block:
     side: Side
     number: int
     positions: Ids
+    domain: int  # which those are from, if ranking is typed
 
 
 class Evaluator:
@@ -87,10 +89,12 @@ class Evaluator:
         group: Group,
         most: int = 0,
         is_cancelled: Callable[[], bool] = lambda: False,
+        domains: Domains | None = None,
     ) -> None:
         self._spec, self._tables, self._settings = spec, tables, settings
         self._compute, self._group, self.is_cancelled = compute, group, is_cancelled
         self._entities = self._count_entities()
+        self._domains = domains if settings.typed_eval else None
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
         self._triples = triples = chosen(triples, settings, compute.seed, most)
         self._keys = {side: query_keys(triples, side) for side in SIDES}
@@ -143,8 +147,15 @@ class Evaluator:
             size = min(self._settings.batch_size_eval, self._settings.neg_sample_size_eval)
         else:  # triples with one query come together, and it is scored once
             order, size = np.argsort(self._keys[side], kind="stable"), TRIPLES_PER_BLOCK
-        starts = range(0, len(order), size)
-        return [Block(side, start // size, order[start : start + size]) for start in starts]
+        relations = self._triples[order, 1]
+        asked = self._domains.asked(side, relations) if self._domains else np.zeros(len(order), int)
+        order, asked = order[np.argsort(asked, kind="stable")], np.sort(asked)
+        bounds = [
+            (start, min(start + size, last))
+            for first, last in pairwise(runs(asked))
+            for start in range(first, last, size)
+        ]
+        return [Block(side, n, order[a:b], int(asked[a])) for n, (a, b) in enumerate(bounds)]
 
     def _rank(self, ranks: Ids, blocks: list[Block]) -> None:
         ranker = self._new_ranker()
@@ -171,12 +182,18 @@ class Evaluator:
 
     def _sample(self, block: Block) -> Ids | None:
         """The block's candidates, sorted, or None for all entities."""
-        if not self._is_sampled:
+        domains = self._domains
+        if not (self._is_sampled or domains):
             return None
-        key = SIDES.index(block.side), block.number
-        random = generator(self._compute.seed, Stream.EVAL_CANDIDATES, *key)
-        sample = random.choice(self._entities, self._settings.neg_sample_size_eval, replace=False)
-        if self._settings.neg_deg_sample_eval:
+        count = int(domains.sizes[block.domain]) if domains else self._entities
+        if 0 < (wanted := self._settings.neg_sample_size_eval) < count:
+            key = SIDES.index(block.side), block.number
+            random = generator(self._compute.seed, Stream.EVAL_CANDIDATES, *key)
+            sample = random.choice(count, wanted, replace=False)
+        else:
+            sample = np.arange(count)
+        sample = domains.members(block.domain, sample) if domains else sample
+        if self._is_sampled and self._settings.neg_deg_sample_eval:
             return np.union1d(sample, self._triples[block.positions, ANSWER_COLUMN[block.side]])
         return np.sort(sample)
 

@@ -10,22 +10,28 @@ from kgtrain.data.graph import Graph
 
 
 def held_out_notes(graph: Graph, split: str, triples: Triples) -> Iterator[str]:
+    whole, train = f"of the {len(triples):,} {split} triples", graph.splits["train"]
+    if unseen := np.sum(~is_seen_in_training(graph, triples)):
+        yield f"{unseen:,} {whole} have a name that no training triple has"
+    if leaked := count_among(graph, triples, train):
+        yield f"{leaked:,} {whole} are also training triples"
+    if 2 * (mirrored := count_among(graph, triples[:, ::-1], train)) > len(triples) + leaked:
+        yield f"{mirrored:,} {whole} are training triples reversed: see `kgtrain split`"
+
+
+def is_seen_in_training(graph: Graph, triples: Triples) -> np.ndarray:
+    """Whether it has all three names of each."""
     has_entity = np.zeros(len(graph.entities), bool)
     has_relation = np.zeros(len(graph.relations), bool)
     for block in blocks_of(graph.splits["train"]):
         has_entity[block[:, ::2]] = has_relation[block[:, 1]] = True
-    is_seen = has_entity[triples[:, ::2]].all(axis=1) & has_relation[triples[:, 1]]
-    whole = f"of the {len(triples):,} {split} triples"
-    if unseen := np.sum(~is_seen):
-        yield f"{unseen:,} {whole} have a name that no training triple has"
-    if leaked := count_trained_on(graph, triples):
-        yield f"{leaked:,} {whole} are also training triples"
+    return has_entity[triples[:, ::2]].all(axis=1) & has_relation[triples[:, 1]]
 
 
-def count_trained_on(graph: Graph, triples: Triples) -> int:
+def count_among(graph: Graph, triples: Triples, others: Triples) -> int:
     distinct, counts = np.unique(graph.keys(triples), return_counts=True)
-    is_trained_on = np.zeros(len(distinct), bool)
-    for block in blocks_of(graph.splits["train"]) if len(triples) else ():
+    is_among = np.zeros(len(distinct), bool)
+    for block in blocks_of(others) if len(triples) else ():
         places, found = find(distinct, np.sort(graph.keys(block)))
-        is_trained_on[places[found]] = True
-    return int(counts[is_trained_on].sum())
+        is_among[places[found]] = True
+    return int(counts[is_among].sum())

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find
+from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find, spans
 from kgtrain.blocks import blocks_of
 
 
@@ -40,6 +40,5 @@ class KnownAnswers:
     def of(self, keys: Ids) -> tuple[Ids, Ids]:
         """Every (position in `keys`, known answer) pair."""
         starts = np.searchsorted(self._keys, keys)
-        counts = np.searchsorted(self._keys, keys, side="right") - starts
-        places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
-        return np.repeat(np.arange(len(keys)), counts), self._answers[places].astype(np.int64)
+        rows, places = spans(starts, np.searchsorted(self._keys, keys, side="right") - starts)
+        return rows, self._answers[places].astype(np.int64)

@@ -12,6 +12,7 @@ from kgtrain.distributed.messages import dealt, shared, told
 from kgtrain.evaluation.evaluator import Block, Evaluator, chosen, require_finite
 from kgtrain.evaluation.known import KnownAnswers, answering, split_keys
 from kgtrain.kernels.threads import Threads
+from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
 from kgtrain.search.ranks import Ranker
 from kgtrain.settings import ComputeSettings, EvalSettings
@@ -35,13 +36,16 @@ class ShardedEvaluator(Evaluator):
         group: Group,
         most: int = 0,
         is_cancelled: Callable[[], bool] = lambda: False,
+        domains: Domains | None = None,
     ) -> None:
         self._shard = shards[ENTITIES]
         self._courier = Courier(shards, {}, group, halved=False)
         tables = {name: shard.values for name, shard in shards.items()}
         triples = shared(group, chosen(triples, settings, compute.seed, most))
         settings = replace(settings, eval_percent=1.0)
-        super().__init__(spec, tables, triples, known, settings, compute, group, 0, is_cancelled)
+        super().__init__(
+            spec, tables, triples, known, settings, compute, group, 0, is_cancelled, domains
+        )
 
     def _count_entities(self) -> int:
         return self._shard.spec.rows

@@ -10,7 +10,14 @@ from kgtrain.heads.link import Operands, Shared
 from kgtrain.kernels import comparators, sampled
 from kgtrain.kernels.buffers import Scratch
 from kgtrain.kernels.distances import matched
-from kgtrain.kernels.losses import ABSENT, loss_and_gradient, softmax_and_gradient, strike
+from kgtrain.kernels.losses import (
+    ABSENT,
+    loss_and_gradient,
+    softmax_and_gradient,
+    strike,
+    strike_types,
+)
+from kgtrain.sampling.batches import ANCHOR_TYPE
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import LossSettings
 
@@ -64,6 +71,9 @@ class ChunkLoss:
             clamped = [(part, np.abs(part) > spec.limit) for part in scores]
         for part, _ in clamped:
             comparators.clamp(part, spec.limit)
+        if triples.takes is not None and shared.types is not None:
+            strike_types(scores.candidates, triples.takes, shared.types)
+            scores.anchors[~triples.takes[:, ANCHOR_TYPE]] = ABSENT
         if self._softmax:
             loss = _softmax(triples, shared, scores)
             losses = loss, loss

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids, Rows, Side
+from kgtrain.arrays import Floats, Ids, Mask, Rows, Side
 from kgtrain.sampling.batches import Batch
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, TableSpec
 from kgtrain.settings import LossSettings, Settings
@@ -85,6 +85,7 @@ class Operands:
     projections: Rows  # the relations again, in a model that has none
     weights: Floats  # of each triple in the batch's loss
     dither: Floats
+    takes: Mask | None  # as in a batch
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -92,8 +93,8 @@ class Operands:
     def part(self, at: slice | Ids) -> "Operands":
         rows = (self.anchors, self.answers, self.relations, self.projections)
         anchors, answers, relations, projections = (each.part(at) for each in rows)
-        weights, dither = self.weights[at], self.dither[at]
-        return Operands(self.side, anchors, answers, relations, projections, weights, dither)
+        rest = self.weights[at], self.dither[at], None if self.takes is None else self.takes[at]
+        return Operands(self.side, anchors, answers, relations, projections, *rest)
 
 
 class Shared(NamedTuple):
@@ -102,6 +103,7 @@ class Shared(NamedTuple):
     negatives: Rows
     candidates: Ids  # the negatives' ids, after those of the chunk's answers if these count too
     shifts: Floats  # of the candidates' scores in a softmax
+    types: Ids | None = None  # of the candidates, if a triple takes only some
 
 
 class Losses(NamedTuple):
@@ -152,14 +154,16 @@ class LinkHead(ABC):
         relations = rows[RELATIONS].part(slice(size))
         weights = batch.weights / np.float32(size)
         projections = rows.get(PROJECTIONS, relations)
-        whole = Operands(side, anchors, answers, relations, projections, weights, batch.dither)
+        rest = weights, batch.dither, batch.takes
+        whole = Operands(side, anchors, answers, relations, projections, *rest)
         candidates = negatives = entities.ids[2 * size :].reshape(batch.negatives.shape)
         if self._in_chunk:
             candidates = np.concatenate(
                 [answers.ids.reshape(len(negatives), -1), negatives], axis=1
             )
-        chunks = zip(negatives, candidates, batch.shifts, strict=True)
-        return whole, [Shared(Rows(entities.table, ids), *rest) for ids, *rest in chunks]
+        types = [None] * len(negatives) if batch.types is None else [*batch.types]
+        chunks = zip(negatives, candidates, batch.shifts, types, strict=True)
+        return whole, [Shared(Rows(entities.table, each[0]), *each[1:]) for each in chunks]
 
     @abstractmethod
     def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:

@@ -1,5 +1,6 @@
 """The link head by autograd on the plain formulas. It serves any model, slowly."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,9 @@ from kgtrain.heads.link import (
     Operands,
     Shared,
 )
+from kgtrain.sampling.batches import ANCHOR_TYPE
 from kgtrain.scoring.losses import power_sum, softmax_losses, triple_losses
-from kgtrain.scoring.scores import compare, project, query
+from kgtrain.scoring.scores import compare, project, query, scored
 from kgtrain.store.gradients import NO_PENALTY, Gradients, Penalty
 
 
@@ -66,12 +68,14 @@ class PlainLinkHead(LinkHead):
             if spec.projected:
                 matrices = leaves(projection_block, span.projections)
                 own, candidates = project(own, matrices), project(candidates, matrices)
-            queries = query(spec, own, relations.unsqueeze(1), span.side)
-            return compare(spec, queries, candidates).squeeze(1)
+            return scored(spec, own, relations.unsqueeze(1), candidates, span.side).squeeze(1)
 
         positive, loop = score(torch.stack([answers, anchors], 1), POSITIVE_PROJECTIONS).unbind(1)
         candidates = torch.cat([answers, negatives]) if self._in_chunk else negatives
         negative = score(candidates, NEGATIVE_PROJECTIONS)
+        admitted = torch.ones(len(span), 1 + len(candidates), dtype=torch.bool)
+        if span.takes is not None and chunk.types is not None:
+            admitted = torch.from_numpy(span.takes[:, np.append(ANCHOR_TYPE, chunk.types)])
         if self._loss.softmax:
             ids, anchor, answer = map(
                 torch.from_numpy,
@@ -79,11 +83,11 @@ class PlainLinkHead(LinkHead):
             )
             rivals = torch.cat([loop.unsqueeze(1), negative + torch.from_numpy(chunk.shifts)], 1)
             counted = torch.cat([anchor != answer, (ids != anchor) & (ids != answer)], 1)
-            losses = softmax_losses(positive, rivals, counted)
+            losses = softmax_losses(positive, rivals, counted & admitted)
             parts = losses, losses
         else:
             is_own = torch.eye(len(span), len(candidates), dtype=torch.bool) & self._in_chunk
-            parts = triple_losses(self._loss, positive, negative, ~is_own)
+            parts = triple_losses(self._loss, positive, negative, ~is_own & admitted[:, 1:])
         positive_loss, negative_loss = (torch.from_numpy(span.weights) @ part for part in parts)
 
         self._timers.enter("backward")

@@ -27,6 +27,7 @@ OutVector = Annotated[Floats, types.Array(types.float32, 1, "C")]
 Index = Annotated[Ids, types.Array(types.int64, 1, "C", readonly=True)]
 OutIndex = Annotated[Ids, types.Array(types.int64, 1, "C")]
 Mask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C", readonly=True)]
+MaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C", readonly=True)]
 OutMask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C")]
 
 _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kgtrain.kernels.cpu import LANES
-from kgtrain.kernels.jit import Index, OutMatrix, OutVector, Vector, inline, kernel
+from kgtrain.kernels.jit import Index, MaskMatrix, OutMatrix, OutVector, Vector, inline, kernel
 from kgtrain.kernels.tile_math import exp_nonpositive, fma, if_less, log1p_unit, maximum
 from kgtrain.kernels.tiles import Tile, load, load_or, max_lanes, store, sum_lanes, zero
 
@@ -56,7 +56,7 @@ def loss_and_gradient(
                 fma(share, slope, slopes),
             )
             store(row, k, share * slope)
-        scale = weight / sum_lanes(shares)
+        scale = weight / max(sum_lanes(shares), np.float32(0.5))  # 1 or more, unless none counts
         negative_loss += scale * sum_lanes(losses)
 
         if pairwise:
@@ -78,6 +78,15 @@ def strike(scores: OutMatrix, columns: Index, starts: Index, stops: Index) -> No
     for i in range(len(scores)):
         for at in range(starts[i], stops[i]):
             scores[i, columns[at]] = ABSENT
+
+
+@kernel
+def strike_types(scores: OutMatrix, takes: MaskMatrix, types: Index) -> None:
+    """Leave column j out of row i's loss, unless `takes[i, types[j]]`."""
+    for i in range(len(scores)):
+        row, is_taken = scores[i], takes[i]
+        for j in range(len(types)):
+            row[j] = row[j] if is_taken[np.uint64(types[j])] else ABSENT
 
 
 @kernel

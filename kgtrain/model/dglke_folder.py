@@ -7,21 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kgtrain.data.graph import Graph, Names
-from kgtrain.data.mappings import read_mapping
-from kgtrain.errors import KgtrainError
-from kgtrain.model.files import link, reading
+from kgtrain.model.files import link
 from kgtrain.model.folder import (
     MODEL_FOLDER,
-    StoredModel,
-    check_tables,
-    find_model,
-    load_model,
     read_config,
     table_file,
 )
-from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.settings import ModelSettings
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
 
 # The keys under which config.json names its mapping files, and their usual names.
 MAPPINGS = {"emp_file": "entities.tsv", "rmap_file": "relations.tsv"}
@@ -71,29 +63,3 @@ def read_flags(run: Path) -> dict[str, Any]:
     if not (run / "config.json").exists():
         return {}
     return {_RELEASED_KEYS.get(key, key): value for key, value in read_config(run).items()}
-
-
-def load_any_model(path: Path) -> StoredModel:
-    """Open one of our folders, or one of DGL-KE's, whose names are in its mapping files."""
-    if find_model(path) or not (flags := read_flags(path)):
-        return load_model(path)
-    with reading(path / "config.json"):
-        settings = ModelSettings.pick({**flags, "model_name": flags["model_name"]})
-        tables = table_files(path, settings.model_name, flags["dataset"])
-        entities, relations = (_read_names(path, flags, key) for key in MAPPINGS)
-    check_tables(tables, ScoreSpec.of(settings).tables(len(entities), len(relations)))
-    return StoredModel(settings, Graph(entities, relations, {}), tables, flags)
-
-
-def _read_names(run: Path, flags: Mapping[str, Any], key: str) -> Names:
-    """DGL-KE leaves its mappings with the data, and only its master branch records where."""
-    name, folders = flags.get(key) or MAPPINGS[key], [run]
-    if "data_path" in flags:
-        folders += [Path(flags["data_path"]), Path(flags["data_path"], flags["dataset"])]
-    path = next((folder / name for folder in folders if (folder / name).is_file()), None)
-    if path is None:
-        raise KgtrainError(f"its rows have no names: copy {name} from its data folder into {run}")
-    _, names = read_mapping(path, flags.get("delimiter", "\t"))
-    if names is None:
-        raise KgtrainError(f"{path} does not pair each id, from 0, with a name of its own")
-    return names

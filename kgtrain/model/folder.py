@@ -13,28 +13,40 @@ import numpy as np
 
 from kgtrain.arrays import Triples
 from kgtrain.blocks import blocks_of
-from kgtrain.data.graph import SPLITS, Graph, Names
+from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
+from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
 from kgtrain.model.files import Blocks, reading
-from kgtrain.scoring.spec import ScoreSpec, TableSpec
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.sections import require
 from kgtrain.settings import ModelSettings, Settings
 
 FORMAT_VERSION = 1
 MODEL_FOLDER = "model"  # in a run folder
 _ASIDE = ".kgtrain-model-"
+_TABLES = (ENTITIES, RELATIONS, PROJECTIONS)
+GRAPH_FILES = (
+    *(f"entity_{name}.json" for name in ("names", *DESCRIPTIONS)),
+    "relation_names.json",
+    *(f"{split}_triples.npy" for split in SPLITS),
+)
+_FILES = ("config.json", *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES))
 
 
 @dataclass(frozen=True)
 class StoredModel:
     settings: ModelSettings
     graph: Graph  # its vocabularies, and the triples known when it was trained
-    table_files: Mapping[str, Path]
+    tables: Mapping[str, SharedArray]
     trained_with: Mapping[str, Any] = field(default_factory=dict)
+    mappings: Path | None = None  # the folder that gave the names, if the model has none itself
+    is_finished: bool = True
 
     def questions(self, split: str, data: Graph | None) -> tuple[Triples, list[Triples]]:
         """A split of `data` (or of its own), and every triple known to either, in its ids."""
         known = list(self.graph.splits.values())
+        require(bool(data or known), "the model's folder holds no triples: give DATA to rank")
         triples = (data or self.graph).split(split, "ranking")
         if data is None:
             return triples, known
@@ -55,9 +67,10 @@ def table_file(folder: Path, table: str) -> Path:
 
 def graph_files(graph: Graph) -> dict[str, Blocks]:
     triples = {f"{split}_triples.npy": part for split, part in graph.splits.items()}
+    texts = {"entity_names.json": graph.entities, "relation_names.json": graph.relations}
+    texts |= {f"entity_{name}.json": getattr(graph, name) for name in graph.descriptions}
     return {name: files.array_blocks(part) for name, part in triples.items()} | {
-        "entity_names.json": files.name_blocks(graph.entities),
-        "relation_names.json": files.name_blocks(graph.relations),
+        name: files.name_blocks(text) for name, text in texts.items()
     }
 
 
@@ -66,6 +79,7 @@ def graph_counts(graph: Graph) -> dict[str, Any]:
         "entities": len(graph.entities),
         "relations": len(graph.relations),
         "triples": graph.counts,
+        "entities_have": graph.descriptions,
     }
 
 
@@ -73,6 +87,7 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
     with reading(folder / "config.json"):
         entities, relations = int(counts["entities"]), int(counts["relations"])
         sizes = {split: counts["triples"][split] for split in SPLITS if split in counts["triples"]}
+        kept = [name for name in DESCRIPTIONS if name in counts.get("entities_have", ())]
     splits = {
         split: _read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
         for split, size in sizes.items()
@@ -81,31 +96,51 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
         _read_names(folder / "entity_names.json", entities),
         _read_names(folder / "relation_names.json", relations),
         splits,
+        **{name: _read_names(folder / f"entity_{name}.json", entities) for name in kept},
     )
 
 
 def save_model(
     folder: Path, settings: Settings, graph: Graph, tables: Path, is_finished: bool
 ) -> None:
-    """Write the model aside and rename it into place. A model already there goes only then.
+    """`tables` is a folder with the files of its tables, which it then shares."""
+    model = StoredModel(settings.model, graph, {}, settings.flat(), is_finished=is_finished)
+    _write(folder, model, [*tables.iterdir()])
 
-    `tables` is a folder with the files of its tables, which it then shares.
-    """
+
+def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
+    """Only an empty folder is replaced or, if told to, a model with nothing else in it."""
+    folder = folder.resolve()
+    require(folder != Path.cwd(), "a model cannot replace the current folder: name a new one")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        require(find_model(folder) == folder, f"{folder} exists, and is not a model folder")
+        for path in folder.iterdir():
+            require(path.name in _FILES, f"{folder} holds {path.name}, which is no part of a model")
+        require(overwrite, f"{folder} holds a model: replace it with overwrite=True")
+    with files.writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    _write(folder, model, [])
+
+
+def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
+    """Write the model aside and rename it into place. A model already there goes only then."""
     config = {
         "format_version": FORMAT_VERSION,
-        "model": vars(settings.model),
-        **graph_counts(graph),
-        "finished": is_finished,
-        "trained_with": settings.flat(),
+        "model": vars(model.settings),
+        **graph_counts(model.graph),
+        "finished": model.is_finished,
+        "trained_with": model.trained_with,
     }
+    contents = graph_files(model.graph) | {"config.json": files.json_blocks(config)}
+    for name, table in model.tables.items():
+        contents[table_file(folder, name).name] = files.array_blocks(table.array)
     with files.writing(folder):
         aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder.parent))
         new = aside / "new"
         try:
             new.mkdir()
-            for table in tables.iterdir():
-                files.link(table, new / table.name)
-            contents = graph_files(graph) | {"config.json": files.json_blocks(config)}
+            for path in shared:
+                files.link(path, new / path.name)
             for name, blocks in contents.items():
                 files.write(new / name, blocks)
             files.flush_folder(new)
@@ -139,11 +174,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def load_model(path: Path) -> StoredModel:
-    """Open a model or run folder. The tables are checked, but stay on disk."""
+    """Open a model or run folder of ours. The tables are checked, but stay on disk."""
     folder = find_model(path)
     if folder is None:
-        hint = "; dglke_eval reads DGL-KE's" if (path / "config.json").exists() else ""
-        raise KgtrainError(f"{path} is not a kgtrain model, nor a finished run with one{hint}")
+        raise KgtrainError(f"{path} is not a kgtrain model, nor a finished run with one")
     config = read_config(folder)
     if config["format_version"] != FORMAT_VERSION:
         raise KgtrainError(
@@ -154,10 +188,8 @@ def load_model(path: Path) -> StoredModel:
         settings = ModelSettings(**config["model"])
         trained_with = dict(config.get("trained_with", {}))
     graph = read_graph_files(folder, config)
-    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
-    paths = {name: table_file(folder, name) for name in specs}
-    check_tables(paths, specs)
-    return StoredModel(settings, graph, paths, trained_with)
+    tables = open_tables({name: table_file(folder, name) for name in _TABLES}, settings, graph)
+    return StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
 
 
 def map_array(path: Path) -> Any:
@@ -165,23 +197,30 @@ def map_array(path: Path) -> Any:
         return np.ascontiguousarray(np.lib.format.open_memmap(path, mode="r"))
 
 
-def _mapped(path: Path, shape: tuple[int, int], dtype: type) -> Any:
-    array = map_array(path)
+def _check_array(path: Path, array: np.ndarray, shape: tuple[int, int], dtype: type) -> None:
     if array.shape != shape or array.dtype != dtype:
         raise KgtrainError(
             f"{path} holds {array.dtype} values of shape {array.shape}, where the model's "
             f"settings and graph need {np.dtype(dtype)} of shape {shape}"
         )
-    return array
 
 
-def check_tables(paths: Mapping[str, Path], specs: Mapping[str, TableSpec]) -> None:
-    for name, spec in specs.items():
-        _mapped(paths[name], (spec.rows, spec.width), np.float32)
+def open_tables(
+    paths: Mapping[str, Path], settings: ModelSettings, graph: Graph
+) -> dict[str, SharedArray]:
+    tables = {}
+    for name, spec in (
+        ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations)).items()
+    ):
+        with reading(paths[name]):
+            tables[name] = SharedArray.of_file(paths[name])
+        _check_array(paths[name], tables[name].array, (spec.rows, spec.width), np.float32)
+    return tables
 
 
 def _read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
-    triples: Triples = _mapped(path, (size, 3), np.int32)
+    triples: Triples = map_array(path)
+    _check_array(path, triples, (size, 3), np.int32)
     # Kernels index tables unchecked.
     limits = entities, relations, entities
     if any(block.min() < 0 or (block >= limits).any() for block in blocks_of(triples)):

@@ -13,17 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.graph import Graph
 from kgtrain.data.lines import read_lines
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
-from kgtrain.model.folder import graph_counts, graph_files, map_array, read_graph_files
+from kgtrain.model.folder import GRAPH_FILES, graph_counts, graph_files, map_array, read_graph_files
 from kgtrain.sampling.methods import METHODS, MOST_PARTS
 
 FORMAT_VERSION = 1
 BOOK = "partition_book.txt"
 _INDEX, _WEIGHTS, _PARTS = "partition.json", "weights.npy", "entity_parts.npy"
-_GRAPH_FILES = ("entity_names.json", "relation_names.json", *(f"{s}_triples.npy" for s in SPLITS))
 
 
 def partition_method(path: Path) -> str | None:
@@ -61,7 +60,7 @@ def check_free(path: Path, overwrite: bool) -> None:
         return
     if not _is_partition(path):
         raise KgtrainError(f"{path} exists, and is not a partition folder: give another --output")
-    if others := {p.name for p in path.iterdir()} - {_INDEX, _WEIGHTS, _PARTS, *_GRAPH_FILES}:
+    if others := {p.name for p in path.iterdir()} - {_INDEX, _WEIGHTS, _PARTS, *GRAPH_FILES}:
         raise KgtrainError(
             f"{path} holds {min(others)}, which is no part of a partition: move it, or give "
             "another --output"
@@ -136,7 +135,7 @@ def read_partition_book(folder: Path, entities: int) -> NDArray[np.int16] | None
 
 def _is_partition(path: Path) -> bool:
     # Other tools write a partition.json too.
-    return (path / _INDEX).is_file() and any((path / name).is_file() for name in _GRAPH_FILES)
+    return (path / _INDEX).is_file() and any((path / name).is_file() for name in GRAPH_FILES)
 
 
 def _read_index(folder: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from kgtrain.own_score import CUSTOM
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.settings import PRODUCTS, BatchSettings, ComputeSettings, Settings, ValidationSettings
@@ -88,7 +89,7 @@ def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
     name = given.get("model_name", "ComplEx")
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
-    family = _softmax if softmax and name in PRODUCTS else _margins
+    family = _own if name == CUSTOM else _softmax if softmax and name in PRODUCTS else _margins
     values = {"model_name": name, "lr_decay": 1.0, **family(name, size, given, facts)}
     is_asked = any(given.get(name) for name in vars(ValidationSettings()))
     values |= {"test": facts.has_test, "valid": facts.valid >= (1 if is_asked else LEAST_VALID)}
@@ -161,6 +162,21 @@ def _margins(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
         "neg_sample_size": 200,
         "epochs": size.epochs,
         "lr": lr,
+    }
+
+
+def _own(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> Values:
+    """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
+    asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
+    return {
+        "hidden_dim": min(size.width, 64),
+        "loss_genre": "Logistic" if asks_for_margins else "Softmax",
+        "batch_size": max(_batch(facts), given.get("chunk_size", 0)),
+        "neg_sample_size": 50,
+        "epochs": size.epochs,
+        "optimizer": "Adagrad",
+        "lr": 0.1,
+        "init_size": 0.0 if "gamma" in given else 0.1,
     }
 
 

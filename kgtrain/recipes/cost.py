@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from kgtrain.own_score import CUSTOM
 from kgtrain.recipes.facts import Facts
 from kgtrain.settings import PRODUCTS, Settings
 
@@ -14,6 +15,7 @@ _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
 _WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
+_AUTOGRAD_SLOWDOWN = 15  # of a user's score, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 # The same for a recent GPU. These are estimates from its published rates.
 _GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
@@ -33,6 +35,8 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
         scores += 2 * facts.relations
     # A distance has no bfloat16 form, and takes two or three operations where a product takes one.
     flops = (2 if loss.gradient_samples else 6 if model.model_name in PRODUCTS else 20) * width
+    if model.model_name == CUSTOM:
+        flops *= _AUTOGRAD_SLOWDOWN
     if model.model_name in ("RESCAL", "TransR"):
         rows += (triples // 4 + min(triples, facts.relations)) * width
     if settings.compute.gpus:

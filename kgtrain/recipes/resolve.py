@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kgtrain.own_score import CUSTOM
 from kgtrain.recipes import auto
 from kgtrain.recipes.devices import carried
 from kgtrain.recipes.facts import Facts
@@ -26,6 +27,10 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -
     facts = facts or Facts()
     require(not (given.get("epochs") and "steps" in given), "give --steps or --epochs, not both")
     given = {"seed": secrets.randbelow(2**31), **given}
+    # A model that never met the other types cannot rank against them.
+    given.setdefault("typed_eval", given.get("typed_negatives", False))
+    if given.get("model_name") == CUSTOM:
+        require(not given.setdefault("fused", False), "your own score has no fused kernels")
     if recipe == "dglke":  # whose default counts the steps of each process
         steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
         return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Side
+from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Mask, Side
+from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.edges import EdgeSampler
 from kgtrain.sampling.negatives import Negatives
 from kgtrain.sampling.order import EdgeOrder
@@ -13,6 +14,7 @@ from kgtrain.settings import Settings
 
 # A draw has a fixed cost, so it serves as many steps as fit in this many edges.
 _EDGES_PER_DRAW = 32768
+ANCHOR_TYPE = -1  # stands for that of a triple's own anchor, which rivals its answer in a softmax
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,30 @@ class Batch:
     dither: Floats  # (B,): uniform in [0, 1), to sample gradients with
     negatives: Ids  # (C, n)
     shifts: Floats  # (C, n), or (C, m + n) with the chunk's answers first: see Negatives.shifts
+    # With typed negatives, a triple's loss has only the candidates of types that it takes.
+    takes: Mask | None = None  # (B, types + 1): the last is ANCHOR_TYPE
+    types: Ids | None = None  # of the candidates, which are shaped like the shifts
 
 
 class Sampler:
     """Even steps corrupt tails and odd steps heads, each side on its own order of the edges."""
 
     def __init__(
-        self, edges: EdgeSampler, entities: int, settings: Settings, partition: int
+        self,
+        edges: EdgeSampler,
+        entities: int,
+        settings: Settings,
+        partition: int,
+        domains: Domains | None = None,
     ) -> None:
         batch, seed = settings.batch, settings.compute.seed
         self._edges, self._seed, self._partition = edges, seed, partition
         self._size, self._chunk = batch.triples, batch.chunk
-        self._negatives = Negatives(edges, entities, settings)
+        self._domains, self._in_chunk = (
+            domains if batch.typed_negatives else None,
+            batch.neg_deg_sample,
+        )
+        self._negatives = Negatives(edges, entities, settings, self._domains)
         # Sorted, a relation's matrix meets few chunks' negatives. But in-chunk negatives would
         # turn into the answers of the same relation.
         self._by_relation = settings.model.model_name == "TransR" and not batch.neg_deg_sample
@@ -69,7 +83,14 @@ class Sampler:
         if self._by_relation:
             order = np.argsort(by_batch[1], kind="stable")
             by_batch = [np.take_along_axis(column, order, axis=1) for column in by_batch]
-        negatives = self._negatives.draw(random, count // self._chunk)
-        shifts = self._negatives.shifts(side, by_batch[2].reshape(-1, self._chunk), negatives)
+        relations, answers = (column.reshape(-1, self._chunk) for column in by_batch[1:3])
+        negatives = self._negatives.draw(random, side, relations)
+        shifts = self._negatives.shifts(side, relations, answers, negatives)
         by_batch += [np.stack(np.split(x, self._batches_per_draw)) for x in (negatives, shifts)]
+        if domains := self._domains:
+            takes = domains.sets[domains.asked(side, by_batch[1])]
+            own = np.take_along_axis(takes, domains.types[by_batch[0]][..., None], axis=2)
+            types = domains.types[np.hstack([answers] * self._in_chunk + [negatives])]
+            by_chunk = np.split(types.astype(np.int64), self._batches_per_draw)
+            by_batch += [np.concatenate([takes, own], axis=2), np.stack(by_chunk)]
         return [Batch(side, *batch) for batch in zip(*by_batch, strict=True)]

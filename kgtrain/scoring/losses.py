@@ -22,6 +22,7 @@ def triple_losses(
 
     temperature = settings.adversarial_temperature if settings.neg_adversarial_sampling else 0.0
     shares = (temperature * negative.detach()).masked_fill(~counted, -torch.inf).softmax(-1)
+    shares = shares.masked_fill(~counted, 0)  # where none counts, they are not numbers
     if settings.pairwise:
         loss = (shares * shortfall(positive.unsqueeze(-1) - negative)).sum(-1)
         return loss, loss

@@ -46,6 +46,8 @@ def query(spec: ScoreSpec, anchors: Tensor, relations: Tensor, side: Side) -> Te
             return (anchors.unsqueeze(-2) @ (matrices if side == "tail" else matrices.mT))[
                 ..., 0, :
             ]
+        case "own":
+            raise AssertionError("a user's function makes no query")
 
 
 def matched(comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
@@ -77,3 +79,14 @@ def bounded(spec: ScoreSpec, compared: Tensor) -> Tensor:
 def compare(spec: ScoreSpec, queries: Tensor, candidates: Tensor) -> Tensor:
     """The scores (..., m, n) of queries (..., m, d) against candidates (..., n, d)."""
     return bounded(spec, pairwise(spec.comparator, queries, candidates))
+
+
+def scored(
+    spec: ScoreSpec, anchors: Tensor, relations: Tensor, candidates: Tensor, side: Side
+) -> Tensor:
+    """The same from the anchors and relations (..., m, d) of the queries, for any model."""
+    if not spec.own:
+        return compare(spec, query(spec, anchors, relations, side), candidates)
+    ends = anchors.unsqueeze(-2), candidates.unsqueeze(-3)
+    heads, tails = ends if side == "tail" else ends[::-1]
+    return spec.own.function(heads, relations.unsqueeze(-2), tails)

@@ -1,13 +1,14 @@
 """What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from kgtrain.arrays import Ids, Side
+from kgtrain.own_score import CUSTOM, OwnScore
 from kgtrain.settings import ModelSettings
 
-Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear"]
+Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear", "own"]
 Comparator = Literal["dot", "l1", "l2", "modulus"]
 
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
@@ -22,6 +23,7 @@ _PARTS: dict[str, tuple[Operator, Comparator]] = {
     "ComplEx": ("complex", "dot"),
     "RotatE": ("rotate", "modulus"),
     "SimplE": ("simple", "dot"),
+    CUSTOM: ("own", "dot"),  # which has no such parts
 }
 
 
@@ -48,6 +50,7 @@ class ScoreSpec:
     init_range: float  # also the stored value that stands for half a turn in a rotation
     offset: float
     limit: float
+    own: OwnScore | None = field(default=None, compare=False)  # in the place of all that
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
@@ -62,6 +65,7 @@ class ScoreSpec:
             init_range=model.init_range,
             offset=0.0 if comparator == "dot" else float(model.gamma),
             limit=20.0 if model.model_name == "SimplE" else math.inf,
+            own=model.model_name if isinstance(model.model_name, OwnScore) else None,
         )
 
     @property

@@ -12,6 +12,7 @@ from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import dealt, shared, told
 from kgtrain.evaluation.sharded import NO_TRIPLES
 from kgtrain.sampling import partitions
+from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.partitions import Owners
 from kgtrain.settings import Settings
 from kgtrain.store.placement import ListedPlacement, Placement
@@ -28,6 +29,7 @@ class Hand:
     weights: Floats | None
     entities: Placement
     relations: Placement  # of a table's rows, the inverses too
+    domains: Domains | None
 
     @classmethod
     def deal(cls, graph: Graph | None, settings: Settings, group: Group) -> Self:
@@ -59,7 +61,17 @@ class Hand:
             own_weights,
             placement(by_entity, entities),
             placement(by_relation, relations, 1 + settings.model.inverse_relations),
+            _shared_domains(group, Domains.for_run(graph, settings) if graph else None),
         )
+
+
+def _shared_domains(group: Group, own: Domains | None) -> Domains | None:
+    if not (shape := told(group, own and own.sets.shape)):
+        return None
+    types = shared(group, own.types if own else _NO_OWNERS)
+    sets = shared(group, own.sets.ravel() if own else np.empty(0, bool))
+    numbers = shared(group, own.numbers.ravel() if own else np.empty(0, np.int64))
+    return Domains(types, sets.reshape(shape), numbers.reshape(2, -1))
 
 
 def _owners(

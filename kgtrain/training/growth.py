@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from kgtrain.arrays import Floats, Ids
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
-from kgtrain.model.dglke_folder import load_any_model
-from kgtrain.model.folder import map_array
+from kgtrain.model.opening import open_model
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.settings import ModelSettings
 
@@ -21,19 +20,22 @@ class Growth:
     model: str  # its absolute path
     entities: int  # that it knows
     relations: int
+    mappings: str | None = None  # the folder of its names, if it has none itself
 
     def start(self, tables: Mapping[str, Floats], graph: Graph, settings: ModelSettings) -> None:
         """Give known names their rows, and move those of new names to their neighbours."""
         from kgtrain.training.new_rows import start_new_rows
 
-        model = load_any_model(Path(self.model))
+        model = open_model(
+            Path(self.model), vars(settings), Path(self.mappings) if self.mappings else None
+        )
         names = graph.entities[: self.entities], graph.relations[: self.relations]
         spec, known = ScoreSpec.of(settings), (model.graph.entities, model.graph.relations)
         if names != known or spec != ScoreSpec.of(model.settings):
             raise KgtrainError(f"{self.model} is no longer the model that this run started from")
         for name, table in tables.items():
             is_known = self.knows(name, np.arange(len(table)), len(graph.relations))
-            table[is_known] = map_array(model.table_files[name])
+            table[is_known] = model.tables[name].array
         start_new_rows(spec, tables, graph, self.entities, self.relations)
 
     def knows(self, table: str, rows: Ids, relations: int) -> NDArray[np.bool_]:

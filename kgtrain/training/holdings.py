@@ -91,7 +91,8 @@ class SharedHoldings:
 
     def steps(self, group: Group, timers: Timers) -> Steps:
         edges = self._graph.partition(group.rank)
-        return Stepping(self._settings, self._specs, edges, group, timers).on_tables(self._tables)
+        stepping = Stepping(self._settings, self._specs, edges, self._graph.domains, group, timers)
+        return stepping.on_tables(self._tables)
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
         splits = self._graph.splits
@@ -105,4 +106,5 @@ class SharedHoldings:
             group,
             ranking.most,
             ranking.is_cancelled,
+            self._graph.domains,
         )

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from time import perf_counter
 from typing import Self
 
@@ -15,8 +14,8 @@ from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.launcher import is_rank
-from kgtrain.model.folder import map_array
 from kgtrain.recipes import cost
+from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.timers import Timers
@@ -160,21 +159,29 @@ class TrainJob:
 @dataclass(frozen=True)
 class RankJob:
     spec: ScoreSpec
-    table_files: Mapping[str, Path]  # each worker maps them
+    tables: Mapping[str, SharedArray]
     split: str
     triples: SharedArray
     known: Sequence[SharedArray]
     settings: EvalSettings
     compute: ComputeSettings
+    domains: Domains | None
 
     def run(self, group: Group, report: Report) -> None:
-        tables = {name: map_array(path) for name, path in self.table_files.items()}
+        tables = {name: table.array for name, table in self.tables.items()}
         known = [triples.array for triples in self.known]
         # Fused ranking has no use for PyTorch, which is slow to import.
         threads = nullcontext() if self.compute.fused else _torch_threads(self.compute.num_thread)
         with threads, _on_gpu(self.compute, "name a freer --gpu, or -1 for the CPU"):
             evaluator = Evaluator(
-                self.spec, tables, self.triples.array, known, self.settings, self.compute, group
+                self.spec,
+                tables,
+                self.triples.array,
+                known,
+                self.settings,
+                self.compute,
+                group,
+                domains=self.domains,
             )
             evaluate(evaluator, self.split, 0, group, report)
 
@@ -198,7 +205,8 @@ def _torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        yield
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has
+            yield
     finally:
         torch.set_num_threads(before)
 

@@ -13,13 +13,15 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import without_validation
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
-from kgtrain.errors import log
+from kgtrain.errors import KgtrainError, log
 from kgtrain.evaluation.held_out import held_out_notes
 from kgtrain.machine import available_bytes, require_memory
 from kgtrain.model.folder import StoredModel
+from kgtrain.own_score import CUSTOM, OwnScore
 from kgtrain.recipes import cost
+from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.settings import ComputeSettings, EvalSettings, Settings
+from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings, Settings
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.events import Evaluated, Event, Report
 from kgtrain.training.jobs import RankJob
@@ -52,6 +54,8 @@ def train(
     pa.default_memory_pool().release_unused()  # what reading took, which the tables now need
     settings = state.plan.settings
     workers = ranks.group.size if ranks else _count_workers(graph, settings)
+    check_score(settings.model)
+    Domains.for_run(graph, settings)
     _check_splits(graph, settings)
     _check_devices(graph, settings, workers)
     _check_memory(graph, settings, workers, ranks.memory if ranks else 0)
@@ -111,6 +115,18 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
     _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
 
 
+def check_score(model: ModelSettings) -> None:
+    if isinstance(name := model.model_name, OwnScore):
+        from kgtrain.scoring.own import check_function
+
+        check_function(name.function, model.entity_dim, model.relation_dim)
+    elif name == CUSTOM:
+        raise KgtrainError(
+            "the model scores by a function of its user's, which no folder holds: in Python, give "
+            "it as score= to kgtrain.load or kgtrain.train"
+        )
+
+
 def check_gpus(compute: ComputeSettings) -> int:
     """That they are there. Returns the bytes of the smallest, or 0 on the CPU."""
     if not compute.gpus:
@@ -158,20 +174,23 @@ def rank(
     known: Sequence[Triples],
     settings: EvalSettings,
     compute: ComputeSettings,
+    domains: Domains | None,
 ) -> Evaluated:
     """Rank triples that are in the model's ids."""
+    check_score(model.settings)
     _check_sample("neg_sample_size_eval", settings.neg_sample_size_eval, model.graph)
     check_gpus(compute)
     if compute.num_proc > 1:
         require_memory(compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc")
     job = RankJob(
         ScoreSpec.of(model.settings),
-        model.table_files,
+        model.tables,
         split,
         SharedArray.copy_of(triples),
         [SharedArray.copy_of(part) for part in known if settings.eval_filter],
         settings,
         compute,
+        domains,
     )
     events: list[Event] = []
     run_job(job, compute.num_proc, compute.hang_timeout, events.append)

@@ -67,14 +67,14 @@ def _start_entities(
     for side in SIDES:
         for relation, group in _by_relation(asked[side]):
             guesses = entities[group[:, ANCHOR_COLUMN[side]]]
-            if not spec.projected:  # whose queries lie in another space, so neighbours must do
+            if not (spec.projected or spec.own):  # with no query among the entities, neighbours do
                 turn, (row,) = spec.directed(side, np.array([relation]), len(relations))
                 guesses = query(spec, guesses, relations[row], turn)
             entities.index_add_(0, torch.from_numpy(group[:, ANSWER_COLUMN[side]]), guesses)
     for start in range(0, len(new), _TRIPLES_AT_ONCE):
         ids, sizes = (each[start : start + _TRIPLES_AT_ONCE] for each in (new, counts))
         means = entities[ids] / torch.from_numpy(sizes)[:, None]
-        entities[ids] = _sized(means, norm) if spec.comparator == "dot" else means
+        entities[ids] = _sized(means, norm) if spec.comparator == "dot" and not spec.own else means
     has[new] = True
 
 
@@ -87,7 +87,7 @@ def _start_relation(
     spec: ScoreSpec, rows: Mapping[str, Tensor], relation: int, triples: Ids, norm: float
 ) -> None:
     """A relation starts as what best takes its anchors to their answers."""
-    for side in SIDES[: 1 + spec.inverse]:
+    for side in () if spec.own else SIDES[: 1 + spec.inverse]:
         _, (row,) = spec.directed(side, np.array([relation]), len(rows[RELATIONS]))
         anchors = rows[ENTITIES][triples[:, ANCHOR_COLUMN[side]]]
         answers = rows[ENTITIES][triples[:, ANSWER_COLUMN[side]]]

@@ -83,7 +83,7 @@ class ShardedHoldings:
     def steps(self, group: Group, timers: Timers) -> Steps:
         specs = {name: shard.spec for name, shard in self._shards.items()}
         edges = self._hand.triples, self._hand.weights
-        stepping = Stepping(self._settings, specs, edges, group, timers)
+        stepping = Stepping(self._settings, specs, edges, self._hand.domains, group, timers)
         return stepping.on_shards(self._shards, self._group)
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
@@ -99,6 +99,7 @@ class ShardedHoldings:
             self._group,
             ranking.most,
             ranking.is_cancelled,
+            self._hand.domains,
         )
 
     def obey(self, order: list[Any], rows: Floats | None = None) -> Any:

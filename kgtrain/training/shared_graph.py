@@ -11,6 +11,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import log
 from kgtrain.sampling import partitions
+from kgtrain.sampling.domains import Domains
 from kgtrain.settings import Settings
 
 
@@ -22,19 +23,22 @@ class SharedGraph:
     columns: Mapping[str, SharedArray]
     weights: SharedArray | None
     bounds: tuple[int, ...]  # of each partition among the training triples
+    domains: Domains | None
 
     @classmethod
-    def of(cls, graph: Graph, bounds: tuple[int, ...] | None = None) -> Self:
+    def of(cls, graph: Graph, settings: Settings, bounds: tuple[int, ...] | None = None) -> Self:
         columns = {name: SharedArray.copy_of(triples.T) for name, triples in graph.splits.items()}
         weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
         bounds = bounds or (0, len(graph.splits["train"]))
-        return cls(len(graph.entities), len(graph.relations), columns, weights, bounds)
+        domains = Domains.for_run(graph, settings)
+        return cls(len(graph.entities), len(graph.relations), columns, weights, bounds, domains)
 
     @classmethod
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:
         """So that the triples are held once, `graph` takes the shared ones, in their new order."""
         owners = edge_owners(graph.splits["train"], settings, workers)
-        shared = cls.of(graph, (0, *np.bincount(owners, minlength=workers).cumsum().tolist()))
+        bounds = 0, *np.bincount(owners, minlength=workers).cumsum().tolist()
+        shared = cls.of(graph, settings, bounds)
         graph.splits.update(shared.splits)
         if workers > 1:
             order = np.argsort(owners, kind="stable")

@@ -8,6 +8,7 @@ from kgtrain.heads.choice import make_head, uses_bfloat16
 from kgtrain.heads.link import gradient_blocks
 from kgtrain.heads.steps import HostSteps, Steps
 from kgtrain.sampling.batches import Sampler
+from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.edges import edge_sampler
 from kgtrain.scoring.spec import ENTITIES, TableSpec
 from kgtrain.settings import Settings
@@ -26,11 +27,12 @@ class Stepping:
         settings: Settings,
         specs: Mapping[str, TableSpec],
         edges: tuple[Triples, Floats | None],
+        domains: Domains | None,
         group: Group,
         timers: Timers,
     ) -> None:
         self._settings, self._specs, self._edges = settings, specs, edges
-        self._group, self._timers = group, timers
+        self._domains, self._group, self._timers = domains, group, timers
 
     def on_tables(self, tables: Mapping[str, Table]) -> Steps:
         settings = self._settings
@@ -72,4 +74,4 @@ class Stepping:
     def _sampler(self) -> Sampler:
         entities = self._specs[ENTITIES].rows
         edges = edge_sampler(*self._edges, entities)
-        return Sampler(edges, entities, self._settings, self._group.rank)
+        return Sampler(edges, entities, self._settings, self._group.rank, self._domains)

@@ -43,7 +43,7 @@ class SharedTeam:
         run_job(job, self.size, self._hang_timeout, report)
 
     def search(self, search: Search, graph: Graph, deadline: float, report: Report) -> None:
-        job = TrialJob(search, partial(_train_alone, SharedGraph.of(graph)), deadline)
+        job = TrialJob(search, partial(_train_alone, SharedGraph.of(graph, search.trial)), deadline)
         run_job(job, min(self.size, len(WEIGHTS)), self._hang_timeout, report)
 
 

@@ -244,7 +244,8 @@ def test_negatives_are_uniform_and_a_softmaxs_distinct(device, loss):
         np.add.at(counts, negatives, 1)
         if loss == "Softmax":
             assert all(len(set(chunk)) == 13 for chunk in negatives)
-            shifts = reference.shifts(SIDES[step % 2], asked[:, 2].reshape(3, 13), negatives)
+            relations, answers = asked.T[1:].reshape(2, 3, 13)
+            shifts = reference.shifts(SIDES[step % 2], relations, answers, negatives)
             assert_close(floats[39:], shifts.ravel())
     assert np.abs(counts - counts.mean()).max() < 4 * np.sqrt(counts.mean())
 

@@ -1,0 +1,88 @@
+"""How long a graph of named triples takes to read, and in how much memory."""
+
+import gzip
+import json
+import re
+import shutil
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from benchmarks.long_runs import Table, kgtrain
+from benchmarks.runs import Bench
+from kgtrain.data.graph import numbered
+from kgtrain.data.sources import load_graph
+from kgtrain.data.writing import in_blocks, write_rows
+
+_TRIPLES, _RELATIONS, _LONG_NAME = 10**7, 500, 10_000
+# (triples, entities, the file's name). Names have some 20 characters.
+_CASES = [
+    (_TRIPLES // 10, 10**5, "plain.tsv"),
+    (_TRIPLES, 10**6, "plain.tsv"),
+    (_TRIPLES, 10**6, "one long name.tsv"),
+    (_TRIPLES, 10**4, "plain.tsv"),
+    (_TRIPLES, 5 * 10**6, "plain.tsv"),
+    *((_TRIPLES, 10**6, name) for name in ("plain.csv.gz", "all quoted.csv", "a.parquet", "a.nt")),
+]
+
+
+def loading(bench: Bench, models: Sequence[str], rounds: int) -> Table:
+    """Reading generated triples whose ends are uniform, which is the worst for the caches."""
+    yield "Triples", "Entities", "File", "Its MB", "Seconds", "Ids and names, MB", "Peak growth, MB"
+    (folder := bench.work / "loading").mkdir(exist_ok=True)
+    for triples, entities, name in _CASES:
+        _write(path := folder / name, triples, entities)
+        runs = [json.loads(kgtrain(path, module=__name__).out) for _ in range(rounds)]
+        seconds, held, grown = map(statistics.median, zip(*runs, strict=True))
+        sizes = (f"{size / 1e6:,.0f}" for size in (path.stat().st_size, held, grown))
+        yield f"{triples:,}", f"{entities:,}", name, next(sizes), f"{seconds:.1f}", *sizes
+        path.unlink()
+    shutil.rmtree(folder)
+
+
+def _write(path: Path, triples: int, entities: int) -> None:
+    random = np.random.default_rng(0)
+
+    def column(prefix: str, count: int) -> pa.Array:
+        before, after = ("<", ">") if path.suffix == ".nt" else ("", "")
+        ids = numbered(count).cast(pa.string())
+        names = pc.binary_join_element_wise(before + prefix, ids, after, "")
+        return names.take(random.integers(count, size=triples))
+
+    heads, tails = (column("Compound::DB00", entities) for _ in range(2))
+    if "long" in path.name:
+        heads = pc.if_else(np.arange(triples) == triples // 2, "x" * _LONG_NAME, heads)
+    table = pa.table({"head": heads, "relation": column("relates_to_", _RELATIONS), "tail": tails})
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path)
+    elif path.suffix == ".nt":
+        columns = [*(each.combine_chunks() for each in table.columns), pa.repeat(".", triples)]
+        write_rows(path, in_blocks(*columns), " ")
+    else:
+        options = pyarrow.csv.WriteOptions(
+            include_header=False,
+            delimiter="\t" if path.suffix == ".tsv" else ",",
+            quoting_style="all_valid" if "quoted" in path.name else "none",
+        )
+        with gzip.open(path, "wb", 1) if path.suffix == ".gz" else open(path, "wb") as file:
+            pyarrow.csv.write_csv(table, file, options)
+
+
+if __name__ == "__main__":
+    load_graph([("a", "b", "c")])  # loads the libraries
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    graph = load_graph(sys.argv[1])
+    held = sum(part.nbytes for part in (graph.entities, graph.relations, graph.splits["train"]))
+    seconds = time.perf_counter() - start
+    # The peak that getrusage gives may be that of the process which started this one.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    print(json.dumps([seconds, held, 1024 * int(peak) - before]))

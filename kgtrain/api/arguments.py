@@ -1,0 +1,50 @@
+"""Keyword arguments, as the settings and data flags that they stand for."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kgtrain.data.reading import NAMES, Reading
+from kgtrain.own_score import OwnScore, ScoreFunction
+from kgtrain.sections import Section, require
+from kgtrain.settings_file import check_names
+
+StrPath = str | os.PathLike[str]
+
+
+def parted(
+    keywords: Mapping[str, Any], sections: Iterable[type[Section]], caller: str
+) -> tuple[Reading, dict[str, Any]]:
+    """The data flags, and the settings, which must belong to the sections. None is no value."""
+    values = {name: _plain(value) for name, value in keywords.items() if value is not None}
+    settings = {name: value for name, value in values.items() if name not in NAMES}
+    check_names(settings, NAMES)
+    taken = {each.name for section in sections for each in fields(section)}
+    for name in settings:
+        require(name in taken, f"{caller} does not take {name}")
+    if type(settings.get("gpu")) is int:
+        settings["gpu"] = [settings["gpu"]]
+    return Reading.pick(values), settings
+
+
+def _plain(value: Any) -> Any:
+    """A grid of settings is often a NumPy array."""
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def with_score(settings: Mapping[str, Any], score: ScoreFunction | None) -> dict[str, Any]:
+    if score is None:
+        return dict(settings)
+    require(callable(score), "score must be a function of heads, relations and tails")
+    require("model_name" not in settings, "give score or model_name, not both")
+    return {**settings, "model_name": OwnScore(score)}
+
+
+def path_of(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)

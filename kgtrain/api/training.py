@@ -1,0 +1,75 @@
+"""`kgtrain.train`."""
+
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from kgtrain.api.arguments import StrPath, parted, path_of, with_score
+from kgtrain.api.model import Model, load
+from kgtrain.cli.entry import messages
+from kgtrain.cli.progress import in_a_line
+from kgtrain.cli.request import Request
+from kgtrain.cli.train import lead
+from kgtrain.errors import log
+from kgtrain.own_score import ScoreFunction
+from kgtrain.sections import require
+from kgtrain.settings import SECTIONS
+from kgtrain.training.events import Evaluated, Event, Report, Saved
+
+
+def train(
+    data: Any = None,
+    *,
+    output: StrPath | None = None,
+    score: ScoreFunction | None = None,
+    progress: bool = True,
+    overwrite: bool = False,
+    resume: StrPath | None = None,
+    init_from: StrPath | None = None,
+    mappings: StrPath | None = None,
+    config: StrPath | None = None,
+    recipe: str | None = None,
+    **settings: Any,
+) -> Model:
+    """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
+
+    data: a path or built-in name; a pandas or Arrow table, an array, a list of tuples or a
+        DGLGraph; or a dict of tables or paths under "train", "valid" and "test".
+    output: the run folder. Without it there are no checkpoints, and nothing stays on disk.
+    score: your own score function, of (heads, relations, tails) tensors that broadcast.
+    progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
+    """
+    began = time.monotonic()
+    require(data is not None or resume is not None, "give the data, or a run to resume")
+    reading, flags = parted(settings, SECTIONS, "train")
+    with ExitStack() as stack:
+        if progress:
+            stack.enter_context(messages(alone=True))
+        if is_passing := output is None and resume is None:
+            for name in ("checkpoints", "checkpoint_seconds", "checkpoint_interval"):
+                require(not flags.get(name), f"{name} needs an output folder")
+            # The model keeps its tables open, so it outlives their folder.
+            output = stack.enter_context(tempfile.TemporaryDirectory(prefix="kgtrain-"))
+            flags["checkpoints"] = False
+        request = Request(
+            data,
+            reading,
+            with_score(flags, score),
+            path_of(output),
+            overwrite,
+            path_of(resume),
+            path_of(init_from),
+            path_of(mappings),
+            path_of(config),
+            recipe,
+        )
+
+        def show(event: Event, lines: Report) -> None:
+            if progress and not (is_passing and isinstance(event, Saved)):
+                lines(event)
+            if isinstance(event, Evaluated) and event.split == "test":
+                log.info(f"test  {in_a_line(event.metrics)}")
+
+        lead(request, request.typed(), began, show, None)
+        return load(resume or output or "", score=score)

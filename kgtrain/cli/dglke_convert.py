@@ -1,0 +1,74 @@
+"""`dglke_convert`."""
+
+import argparse
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from kgtrain.cli import dglke_flags
+from kgtrain.cli.entry import command
+from kgtrain.errors import log
+from kgtrain.sections import require
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command("dglke_convert"):
+        parser = argparse.ArgumentParser(
+            "dglke_convert",
+            description="Turn triples of names into triples of ids, with DGL-KE's flags. The "
+            "mappings go to --data_path, as entities.tsv and relations.tsv.",
+        )
+        parser.add_argument("--data_path", default="data", help="the data folder [data]")
+        parser.add_argument("--data_files", nargs="+", required=True, help="train [valid test]")
+        parser.add_argument("--delimiter", default="\t", help="between the columns [a tab]")
+        parser.add_argument(
+            "--input_format",
+            dest="format",
+            metavar="FORMAT",
+            default="raw_udd_hrt",
+            help="raw_udd_XYZ, where XYZ orders h, r and t [raw_udd_hrt]",
+        )
+        parser.add_argument(
+            "--output_format", metavar="FORMAT", default="udd_hrt", help="udd_XYZ [udd_hrt]"
+        )
+        parser.add_argument("--output_path", default="data", help="for SPLIT_output.txt [data]")
+        parser.set_defaults(dataset="")
+        flags = parser.parse_args(argv)
+        dglke_flags.check_data(flags)
+        for flag, value, kind in [
+            ("input", flags.format, "raw_udd"),
+            ("output", flags.output_format, "udd"),
+        ]:
+            require(
+                bool(re.fullmatch(f"{kind}_[hrt]{{3}}", value)) and len({*value[-3:]}) == 3,
+                f"--{flag}_format {value} is not {kind}_XYZ, where XYZ is an order of h, r and t",
+            )
+        _convert(flags)
+
+
+def _convert(flags: argparse.Namespace) -> None:
+    from kgtrain.cli.dglke_mappings import copy_to_data, write_mappings
+    from kgtrain.data.writing import in_blocks, write_rows
+    from kgtrain.model.files import writing
+
+    graph, _ = dglke_flags.load_data(flags, weighted=False)
+    folder = Path(flags.output_path)
+    targets = {split: folder / f"{split}_output.txt" for split in graph.splits}
+    read = {path.resolve() for path in dglke_flags.data_files(flags)}
+    for target in targets.values():
+        require(
+            target.resolve() not in read, f"{target} is one of --data_files: change --output_path"
+        )
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".kgtrain-convert-", dir=folder) as aside:
+            for split, triples in graph.splits.items():
+                columns = (triples[:, "hrt".index(letter)] for letter in flags.output_format[-3:])
+                write_rows(Path(aside, split), in_blocks(*columns), flags.delimiter)
+            for path in write_mappings(Path(aside), graph, flags.delimiter):
+                with writing(Path(flags.data_path, path.name)):
+                    copy_to_data(path, flags)
+            for split, target in targets.items():
+                Path(aside, split).replace(target)
+                log.info(f"Wrote {len(graph.splits[split]):,} triples to {target}.")

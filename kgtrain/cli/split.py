@@ -1,0 +1,132 @@
+"""`kgtrain split`."""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kgtrain.cli.data import add_data_flags, data_files, load_whole
+from kgtrain.errors import log
+from kgtrain.sections import require
+
+if TYPE_CHECKING:
+    from kgtrain.arrays import Floats, Ids
+    from kgtrain.data.graph import Graph
+
+SUMMARY = "cut a file of triples into training, validation and test splits"
+USAGE = "%(prog)s FILE --output DIR [flags]"
+EXAMPLE = "kgtrain split edges.csv --output data/mine --relations treats"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="FILE", help="the triples; the splits of other DATA are pooled"
+    )
+    parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the data folder")
+    for split in ("valid", "test"):
+        parser.add_argument(
+            f"--{split}",
+            metavar="X",
+            type=float,
+            default=0.1,
+            help=f"the {split} split's share of the triples, or from 1 on its size [0.1]",
+        )
+    parser.add_argument(
+        "--relations",
+        metavar="NAME",
+        nargs="+",
+        help="hold out only these, and count shares of them",
+    )
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="of the choice [0]")
+    parser.add_argument("--overwrite", action="store_true", help="replace splits that are there")
+    add_data_flags(parser, has_weights=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+
+    from kgtrain.data.holdout import held_out, without
+
+    shares = {"valid": arguments.valid, "test": arguments.test}
+    for split, share in shares.items():
+        is_valid = 0 <= share < 1 or (share >= 1 and share.is_integer())
+        require(is_valid, f"--{split} must be a share below 1 or a whole number, not {share}")
+    require(any(shares.values()), "--valid and --test are both 0, which holds nothing out")
+    require(arguments.seed >= 0, f"--seed must be at least 0, not {arguments.seed}")
+    _earlier_files(arguments)
+    graph = _pooled(load_whole(arguments))
+    train = graph.splits["train"]
+    among = _positions(graph, arguments.relations) if arguments.relations else None
+    count = len(train) if among is None else len(among)
+    sizes = {s: max(1, round(x * count if x < 1 else x)) for s, x in shares.items() if x}
+    wanted = sum(sizes.values())
+    require(wanted < count, f"--valid and --test ask for {wanted:,} of {count:,} triples")
+
+    held = held_out(graph, sizes, arguments.seed, among)
+    gone, why = np.concatenate([*held.values()]), "since each name must stay in training"
+    require(all(map(len, held.values())), f"too few triples can be held out, {why}")
+    if len(gone) < wanted:
+        log.warning(f"only {len(gone):,} of {wanted:,} triples can be held out, {why}")
+    if among is not None and (others := np.sum(~np.isin(gone, among))):
+        log.warning(f"{others:,} triples of inverse relations go with those that they mirror")
+    splits = {"train": without(train, gone)} | {split: train[at] for split, at in held.items()}
+    weights = {}
+    if graph.weights is not None:
+        weights = {split: graph.weights[at] for split, at in held.items()}
+        weights["train"] = np.delete(graph.weights, gone)
+    _save(arguments, replace(graph, splits=splits), weights)
+    for split, triples in splits.items():
+        print(f"{split:<5} {len(triples):>12,}")
+    flag = " --has_edge_importance" * bool(weights)
+    log.info(f"Wrote {arguments.output}, which `kgtrain train{flag}` takes as DATA.")
+
+
+def _pooled(graph: "Graph") -> "Graph":
+    from kgtrain.blocks import joined
+
+    if len(graph.splits) == 1:
+        return graph
+    require(graph.weights is None, "only the training triples have weights: split one file")
+    log.info(f"The splits are pooled: {', '.join(graph.splits)}.")
+    return replace(graph, splits={"train": joined(graph.splits.values())})
+
+
+def _positions(graph: "Graph", relations: Sequence[str]) -> "Ids":
+    import numpy as np
+
+    from kgtrain.data.graph import ids_of
+
+    ids = ids_of(relations, graph.relations, "the data has no relation")
+    return np.flatnonzero(np.isin(graph.splits["train"][:, 1], ids))
+
+
+def _earlier_files(arguments: argparse.Namespace) -> list[Path]:
+    """Those in the folder that would be read with the new ones, and so must go."""
+    from kgtrain.data.sources import folder_files
+
+    folder = arguments.output
+    require(folder.is_dir() or not folder.exists(), f"{folder} is a file: choose another --output")
+    earlier = folder_files(folder) if folder.exists() else []
+    inputs = [*data_files(arguments.data), arguments.entity_types, arguments.entity_labels]
+    read = {Path(path).resolve() for path in inputs if path}
+    for path in earlier:
+        require(path.resolve() not in read, f"{path} is to be read: choose another --output")
+        require(path.suffix == ".tsv", f"{folder} holds {path.name}: choose another --output")
+        require(arguments.overwrite, f"{folder} holds {path.name}: replace it with --overwrite")
+    return earlier
+
+
+def _save(arguments: argparse.Namespace, graph: "Graph", weights: dict[str, "Floats"]) -> None:
+    from kgtrain.data.writing import write_data_folder
+    from kgtrain.model.files import writing
+
+    with writing(folder := arguments.output):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".kgtrain-split-", dir=folder) as aside:
+            write_data_folder(Path(aside), graph, weights)
+            for path in _earlier_files(arguments):
+                path.unlink()
+            for path in Path(aside).iterdir():
+                path.rename(folder / path.name)

@@ -1,0 +1,224 @@
+"""Which row of a table is its header, and which column holds what. In doubt, the user is asked."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kgtrain.data import headers
+from kgtrain.data.lines import shown
+from kgtrain.data.reading import Column, Reading, Weights
+from kgtrain.data.tables import ENDS, TRIPLE, Row, Table, Wanted
+from kgtrain.errors import KgtrainError, log
+from kgtrain.sections import require
+
+ONLY_RELATION = "linked_to"  # of an edge list
+_MOST_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Columns:
+    header: list[str]  # empty if there is none
+    wanted: Wanted
+    constants: dict[str, str]  # the roles that no column has, with the value of every row
+    is_scoped: bool
+
+
+def is_header(reading: Reading, fields: list[str]) -> bool:
+    """Whether these are surely the names of columns."""
+    if names := _names_asked(reading):
+        return {*names} <= {*fields}
+    filled = sum(map(bool, fields))
+    return len(headers.by_words(fields)) >= min(3, filled) > 1 or bool(headers.by_layout(fields))
+
+
+def choose_columns(table: Table, reading: Reading, weights: Weights) -> Columns:
+    """The table has names or rows."""
+    return _Choice(table, reading, weights).columns()
+
+
+def _names_asked(reading: Reading) -> list[str]:
+    """But for the weights', which only the training triples need have."""
+    lists = reading.columns, reading.type_columns, reading.label_columns, [reading.negated_column]
+    return _names(column for columns in lists for column in columns or ())
+
+
+def _names(columns: Iterable[Column | None]) -> list[str]:
+    return [name for name in columns if isinstance(name, str) and name and not name.isdecimal()]
+
+
+def _usual(widths: Iterable[int]) -> int:
+    counts = Counter(widths)
+    return max(counts, key=lambda width: (counts[width], width == 3, width))
+
+
+class _Choice:
+    def __init__(self, table: Table, reading: Reading, weights: Weights) -> None:
+        self._table, self._reading, self._weights = table, reading, weights
+        self._header = self._first = [name.strip() for name in table.names or ()]
+        self._where, self._after, self._most = table.name, -1, len(self._header)
+        if self._header:
+            return
+        rows = table.first_rows
+        width = _usual(row.width for row in rows)
+        header = None if reading.header is False else self._find_header(rows, width)
+        first = header or next(row for row in rows if row.width == width)
+        self._first, self._where, self._most = (
+            first.fields[: first.width],
+            self._at(first),
+            first.width,
+        )
+        if header:
+            self._header, self._after = self._first, header.number
+        elif rows[0].width < min(width, 3) or width == 1 < max(row.width for row in rows):
+            start = next(row for row in rows if row.width >= max(2, min(width, 3)))
+            raise KgtrainError(
+                f"{self._at(rows[0])} has too few fields; if it is a title, add --skip_rows "
+                f"{start.number - 1}: {shown(rows[0].fields[0])}"
+            )
+        elif reading.columns:  # the last columns may be empty in most rows
+            self._most = max(width, _usual(len(row.fields) for row in rows))
+
+    def _at(self, row: Row) -> str:
+        return f"{self._table.name}, {self._table.unit} {row.number}"
+
+    def _find_header(self, rows: list[Row], width: int) -> Row | None:
+        reading, full = self._reading, [row for row in rows if row.width >= width]
+        header = next((row for row in full if is_header(reading, row.fields)), None)
+        if header is None:
+            header = full[0]
+            has_weights = {*_names([reading.weight_column])} & {*header.fields}
+            if not (reading.header or _names_asked(reading) or has_weights):
+                if len({*map(headers.role_of, header.fields)} - {None}) < 2:
+                    return None
+                require(
+                    bool(reading.columns) or header.width > 3,
+                    f"{self._at(header)} may be a header: say what its columns hold with --columns "
+                    f"HEAD RELATION TAIL, or add --no_header: {_listed(header.fields)}",
+                )
+        if above := rows[: rows.index(header)]:
+            require(
+                all(row.width < header.width for row in above),
+                f"{self._at(header)} looks like a header, but has rows above it: pass over those "
+                f"with --skip_rows {header.number - 1}, or add --no_header: "
+                + _listed(header.fields),
+            )
+            log.info(f"{self._at(header)} is a header, below a title: {shown(above[0].fields[0])}")
+        return header
+
+    def columns(self) -> Columns:
+        reading, further = self._reading, self._further()
+        if reading.columns:
+            roles = TRIPLE if len(reading.columns) == 3 else ENDS
+            found = (self._place(column, "columns") for column in reading.columns)
+            places = dict(zip(roles, found, strict=True))
+            require(len({*places.values()}) == len(places), "--columns has one column twice")
+        else:
+            places = headers.by_layout(self._header) or self._unaided({*further.values()})
+        constants = {} if "relation" in places else {"relation": ONLY_RELATION}
+        besides = {end: headers.beside(self._header, places[end]) for end in ENDS}
+        for end, beside in besides.items():
+            if beside.type_place is not None and beside.label_place is not None:
+                places |= {f"{end}_type": beside.type_place, f"{end}_label": beside.label_place}
+            elif any(each.type for each in besides.values()) and not reading.type_columns:
+                constants[f"{end}_type"] = beside.type
+        places |= further
+        if self._weights is not Weights.READ:
+            places.pop("weight", None)
+        elif "weight" not in places:
+            places["weight"] = self._spare({*places.values()})
+        is_scoped = reading.scoped_ids
+        if is_scoped is None:
+            is_scoped = any(each.is_scoped for each in besides.values())
+        require(
+            not is_scoped or {"head_type", "tail_type"} <= {*places, *constants},
+            "--scoped_ids needs --type_columns",
+        )
+        least = max(len(self._first), 1 + max(places.values()))
+        wanted = Wanted(places, self._after, least, self._most)
+        return Columns(self._header, wanted, constants, is_scoped)
+
+    def _further(self) -> dict[str, int]:
+        """The places of all but the triple, as far as flags give them."""
+        reading, places = self._reading, {}
+        for kind in ("type", "label"):
+            for end, column in zip(ENDS, getattr(reading, f"{kind}_columns") or (), strict=False):
+                places[f"{end}_{kind}"] = self._place(column, f"{kind}_columns")
+        if reading.weight_column is not None and self._weights is Weights.READ:
+            places["weight"] = self._place(reading.weight_column, "weight_column")
+        elif (place := self._find(reading.weight_column)) is not None:
+            places["weight"] = place
+        if reading.negated_column not in (None, ""):
+            places["negated"] = self._place(reading.negated_column, "negated_column")
+        elif reading.negated_column is None and "negated" in (
+            names := [*map(str.lower, self._header)]
+        ):
+            places["negated"] = names.index("negated")
+        return places
+
+    def _unaided(self, taken: set[int]) -> dict[str, int]:
+        """Without --columns: those that are left must be just a triple, or just its ends."""
+        left = [place for place in range(len(self._first)) if place not in taken]
+        names = [self._first[place] if self._header else "" for place in left]
+        named = {role: left[at] for role, at in headers.by_words(names).items()}
+        has_spare = self._weights is not Weights.REFUSED and self._reading.weight_column is None
+        if len(left) == 4 and has_spare:
+            left = [*named.values()] if len(named) == 3 else left[:3]
+        if len(left) == len(named):
+            return named
+        if len(left) not in (2, 3):
+            raise self._question(f"has {len(self._first)} column{'s' * (len(self._first) != 1)}")
+        places = dict(zip(TRIPLE if len(left) == 3 else ENDS, left, strict=True))
+        roles = {role: headers.role_of(self._first[place]) for role, place in places.items()}
+        if self._header and any(said not in (None, role) for role, said in roles.items()):
+            raise self._question("does not name its columns as head, relation and tail")
+        rows = [row.fields for row in self._table.first_rows if row.number > self._after]
+        heads, tails = (
+            [bool(re.fullmatch(r"-?\d*\.\d+", "".join(row[place : place + 1]))) for row in rows]
+            for place in (left[0], left[-1])
+        )
+        if len(left) == 3 and len(rows) >= 5 and all(tails) and not any(heads):
+            raise self._question("ends in decimal numbers, as a weighted edge list does")
+        return places
+
+    def _question(self, cause: str) -> KgtrainError:
+        first, named = self._first, headers.by_words(self._header)
+        example = [first[place] for place in named.values()] or ["1", "2", "3"][
+            : max(2, len(first))
+        ]
+        return KgtrainError(
+            f"{self._where} {cause}: {_listed(first)}. Say which are head, relation and tail, or "
+            f"just head and tail, as in --columns {shlex.join(example)}"
+            + "; a column of weights is --weight_column"
+            * (len(first) in (3, 4))
+        )
+
+    def _spare(self, taken: set[int]) -> int:
+        left = [place for place in range(len(self._first)) if place not in taken]
+        require(
+            len(left) == 1,
+            f"{self._where}: --has_edge_importance needs one more column, of weights, or a "
+            f"--weight_column: {_listed(self._first)}",
+        )
+        return left[0]
+
+    def _find(self, column: Column | None) -> int | None:
+        if isinstance(column, str) and column in self._header:
+            require(self._header.count(column) == 1, f"{self._where} has two columns {column!r}")
+            return self._header.index(column)
+        if isinstance(column, str):
+            column = int(column) - 1 if column.isdecimal() and len(column) < 10 else None
+        return column if column is not None and 0 <= column < self._most else None
+
+    def _place(self, column: Column | None, flag: str) -> int:
+        if (place := self._find(column)) is None:
+            raise KgtrainError(
+                f"{self._where} has no column {column!r}, for --{flag}: {_listed(self._first)}"
+            )
+        return place
+
+
+def _listed(fields: list[str]) -> str:
+    listed = (f"({place}) {shown(name, 30)}" for place, name in enumerate(fields[:_MOST_SHOWN], 1))
+    return ", ".join(listed) + ", ..." * (len(fields) > _MOST_SHOWN)

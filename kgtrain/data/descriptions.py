@@ -1,0 +1,85 @@
+"""The types and labels of entities, from files of their own or from the entities' names."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.data.formats import open_table
+from kgtrain.data.graph import Graph, Names
+from kgtrain.data.lines import shown
+from kgtrain.data.reading import Reading
+from kgtrain.data.tables import Table, Wanted
+from kgtrain.errors import KgtrainError, log
+from kgtrain.sections import require
+
+# The names of the columns, from the likeliest on.
+_ENTITY = ("id", "entity", "node", "name")
+_WORDS = {"type": ("type", "kind", "category", "class"), "label": ("label", "name", "title")}
+
+
+def described(graph: Graph, reading: Reading) -> Graph:
+    """With the types and labels that `reading` gives, in the place of any that it has."""
+    if path := reading.entity_types:
+        graph = replace(graph, types=_from_file(graph.entities, "type", path, reading.encoding))
+    if path := reading.entity_labels:
+        graph = replace(graph, labels=_from_file(graph.entities, "label", path, reading.encoding))
+    if separator := reading.type_separator:
+        parts = pc.split_pattern(graph.entities, separator, max_splits=1)
+        has_prefix = pc.equal(pc.list_value_length(parts), 2)
+        require(
+            has_prefix.true_count > 0,
+            f"no name has the --type_separator {separator!r}: {shown(graph.entities[0].as_py())}",
+        )
+        graph = replace(graph, types=pc.if_else(has_prefix, pc.list_element(parts, 0), ""))
+    if graph.types is not None and (count := pc.equal(graph.types, "").true_count):
+        log.warning(f"{count:,} entities have no type, and together count as one more")
+    return graph
+
+
+def _places(header: list[str], kind: str) -> dict[str, int]:
+    names = [name.lower().removeprefix("entity_").removeprefix("node_") for name in header]
+    entity = next((names.index(word) for word in _ENTITY if word in names), None)
+    found = (names.index(word) for word in _WORDS[kind] if word in names)
+    value = next((place for place in found if place != entity), None)
+    return {} if entity is None or value is None else {"entity": entity, kind: value}
+
+
+def _wanted(table: Table, kind: str) -> Wanted:
+    """A header in other words does no harm, since it names no entity."""
+    names, after = table.names or [], -1
+    if table.first_rows:
+        first = max(table.first_rows, key=lambda row: row.width)
+        names = first.fields[: max(2, first.width)]
+        after = first.number if _places(names, kind) else -1
+    require(bool(names), f"{table.name} is empty")
+    places = _places(names, kind)
+    require(
+        bool(places or len(names) == 2),
+        f"{table.name} must have two columns, of entities and their {kind}s, or a header that "
+        f"calls them id and {kind}; it has {', '.join(shown(name, 30) for name in names[:20])}",
+    )
+    return Wanted(places or {"entity": 0, kind: 1}, after, len(names), len(names))
+
+
+def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
+    table = open_table(Path(path), Reading(encoding=encoding), lambda row: bool(_places(row, kind)))
+    blocks = [*table.read(_wanted(table, kind))]
+    listed, values = (
+        pa.concat_arrays([entities[:0], *(b.columns[role].cast(entities.type) for b in blocks)])
+        for role in ("entity", kind)
+    )
+    earlier = values.take(pc.index_in(listed, value_set=listed))
+    for row in np.flatnonzero(np.asarray(pc.not_equal(earlier, values)))[: kind == "type"]:
+        name, *both = (shown(each[row].as_py()) for each in (listed, earlier, values))
+        raise KgtrainError(f"{path} gives {name} two types, {' and '.join(both)}: keep one")
+    rows = pc.index_in(entities, value_set=listed)
+    require(
+        rows.null_count < len(entities),
+        f"{path} names none of the graph's entities, such as {shown(entities[0].as_py())}",
+    )
+    if unknown := pc.is_in(listed, value_set=entities).false_count:
+        log.info(f"{path}: {unknown:,} rows name no entity of the graph.")
+    return values.take(rows).fill_null("")

@@ -1,0 +1,71 @@
+"""Double quotes in delimited text. They are held to the rules, since a stray one swallows rows."""
+
+import csv
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.data.lines import LONGEST_LINE, Lines, may_hold
+
+ENCLOSED = r'"(?:[^"]|"")*"'
+QUOTE_REMEDY = "if quotes belong to the names, add --no_quoted"
+_UNCLOSED = f"a quote is never closed; {QUOTE_REMEDY}"
+
+
+def records(blocks: Iterable[Lines], delimiter: str) -> Iterator[Lines]:
+    """With the lines of a quoted field joined."""
+    mark, space = f"\\x{{{ord(delimiter):x}}}", " *" * (delimiter != " ")
+    field = f'{space}(?:{ENCLOSED}{space}|[^" {mark}][^{mark}\\n]*)?'
+    whole = f"^{field}(?:{mark}{field})*\\s*$"
+    unclosed: Lines | None = None
+    for lines in blocks:
+        if unclosed:
+            text = pa.concat_arrays([unclosed.text, lines.text])
+            lines = Lines(lines.path, text, np.append(unclosed.numbers, lines.numbers))
+        if may_hold(lines.text, '"'):
+            lines, unclosed = _joined(lines, whole)
+        yield lines
+    if unclosed:
+        raise unclosed.error(0, _UNCLOSED)
+
+
+def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
+    """Whole records, and any last one whose quote is still open."""
+    starts = np.flatnonzero(~np.asarray(pc.match_substring_regex(lines.text, whole)))
+    if not len(starts):
+        return lines, None
+    text, is_start = lines.text.to_pylist(), np.ones(len(lines), bool)
+    # A line with an odd number of quotes opens a field, and the next such line closes it.
+    odd = np.flatnonzero(pc.count_substring(lines.text, '"').to_numpy() % 2).tolist()
+    closers, unclosed = dict(zip(odd, [*odd[1:], None], strict=False)), None
+    for start in starts.tolist():
+        if is_start[start] and start in closers:
+            last = closers[start]
+            text[start] = "\n".join(text[start : last and last + 1])
+            if len(text[start]) > LONGEST_LINE:
+                raise lines.error(start, _UNCLOSED)
+            is_start[start + bool(last) : last and last + 1] = False
+            if not last:
+                unclosed = Lines(lines.path, pa.array([text[start]]), lines.numbers[[start]])
+    joined = Lines(lines.path, pa.array(text), lines.numbers).where(is_start)
+    is_whole = pc.match_substring_regex(joined.text, whole)
+    joined.refuse(pc.invert(is_whole), f"a quote is out of place; {QUOTE_REMEDY}")
+    return joined, unclosed
+
+
+def split_quoted(text: pa.Array, delimiter: str) -> pa.Array:
+    """The fields of whole records. Only those with a quote take the slow way."""
+    rows = pc.split_pattern(text, delimiter)
+    if not may_hold(text, '"'):
+        return rows
+    has_quote = pc.match_substring(text, '"')
+    quoted, limit = text.filter(has_quote).to_pylist(), csv.field_size_limit(LONGEST_LINE)
+    try:
+        parsed = list(csv.reader(quoted, delimiter=delimiter, skipinitialspace=delimiter != " "))
+    finally:
+        csv.field_size_limit(limit)
+    order = np.arange(len(rows))
+    order[np.asarray(has_quote)] = len(rows) + np.arange(len(parsed))
+    return pa.concat_arrays([rows, pa.array(parsed, rows.type)]).take(order)

@@ -1,0 +1,107 @@
+"""What the user says of the data's form. Free of heavy imports, since flags are made from it."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from enum import Enum, auto
+from typing import Any, Self
+
+from kgtrain.errors import KgtrainError, log
+from kgtrain.sections import option, require
+
+# A name, or a position: digits count from 1, as in a shell, and an int from 0, as in Python.
+Column = str | int
+
+FOR_TEXT = ("encoding", "delimiter", "quoted", "skip_rows")
+FILES = ("entity_types", "entity_labels")
+DESCRIBING = (*FILES, "type_separator")  # which go by names, and so suit any graph
+_COUNTS = {"columns": (2, 3), "type_columns": (2,), "label_columns": (2,)}
+
+
+class Weights(Enum):
+    """What becomes of a fourth column."""
+
+    REFUSED = auto()
+    IGNORED = auto()
+    READ = auto()  # from the training triples, which alone must have it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """Data"""
+
+    columns: Sequence[Column] | None = option(
+        None, "head, relation and tail, or just the ends; by name, or counted from 1"
+    )
+    weight_column: Column | None = option(None, "the weight of each triple")
+    type_columns: Sequence[Column] | None = option(None, "the types of head and tail")
+    label_columns: Sequence[Column] | None = option(None, "the labels of head and tail")
+    negated_column: Column | None = option(
+        None, "rows that are true here are no facts; '' for none [negated]"
+    )
+    scoped_ids: bool | None = option(None, "an id is unique only within its type: name it TYPE::ID")
+    entity_types: str | None = option(None, "a file of entities and their types", takes="FILE")
+    entity_labels: str | None = option(None, "a file of entities and their labels", takes="FILE")
+    type_separator: str | None = option(
+        None, "a name's type is what comes before this, such as ::", takes="TEXT"
+    )
+    header: bool | None = option(None, "the first row names the columns")
+    skip_rows: int | None = option(None, "lines to pass over at the top of each file", takes="N")
+    delimiter: str | None = option(None, "between fields [a tab, or , ; or |]", takes="MARK")
+    quoted: bool | None = option(None, "double quotes enclose fields, and are no part of names")
+    encoding: str | None = option(None, "of text files [UTF-8]", takes="NAME")
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            require(_is_valid(name, value), f"--{name} cannot be {value!r}")
+            counts = _COUNTS.get(name)
+            if counts and len(value) not in counts:
+                wanted = " or ".join(map(str, counts))
+                raise KgtrainError(f"--{name} takes {wanted} columns, not {len(value)}")
+        sources = self.given().keys() & {"entity_types", "type_separator", "type_columns"}
+        require(
+            len(sources) < 2, f"give one source of types, not --{' and --'.join(sorted(sources))}"
+        )
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """From those of `values` that belong here, in a form that JSON keeps."""
+        own = {name: values[name] for name in NAMES if values.get(name) is not None}
+        for name, value in own.items():
+            if name in FILES and isinstance(value, str | os.PathLike):
+                own[name] = os.path.abspath(value)
+            elif name == "delimiter" and value in ("\\t", "tab"):
+                own[name] = "\t"
+        return cls(**own)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def note_idle(self, names: Collection[str], source: str) -> None:
+        for name, value in self.given().items():
+            if name in names:
+                log.warning(f"--{'no_' * (value is False)}{name} has no effect on {source}")
+
+    def note_formless(self, source: str) -> None:
+        """For a graph that does not come in tables."""
+        used = {*DESCRIBING, "weight_column"}
+        used |= {"encoding"} if self.given().keys() & FILES else set()
+        self.note_idle({*NAMES} - used, source)
+
+
+NAMES = tuple(each.name for each in fields(Reading))
+SWITCHES = ("scoped_ids", "header", "quoted")
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    if name in _COUNTS:
+        return type(value) in (list, tuple) and all(type(each) in (str, int) for each in value)
+    if name.endswith("_column"):
+        return type(value) in (str, int)
+    if name in SWITCHES:
+        return type(value) is bool
+    if name == "skip_rows":
+        return type(value) is int and value >= 0
+    if name == "delimiter":
+        return type(value) is str and len(value) == 1 and value not in '"\r\n'
+    return type(value) is str and value != ""

@@ -1,0 +1,121 @@
+"""What every format comes to: a table of text, which is read in blocks of numbered rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.arrays import Ids
+from kgtrain.data.lines import shown
+from kgtrain.errors import KgtrainError
+
+FIRST_ROWS = 100  # by which a table's form is judged
+TRIPLE = ("head", "relation", "tail")
+ENDS = ("head", "tail")
+
+B = TypeVar("B")
+R = TypeVar("R")
+
+
+class Row(NamedTuple):
+    number: int
+    fields: list[str]
+
+    @property
+    def width(self) -> int:
+        """Up to its last field that is not empty."""
+        return max((place + 1 for place, field in enumerate(self.fields) if field), default=0)
+
+
+class Wanted(NamedTuple):
+    """The part of a table that is to be read."""
+
+    places: Mapping[str, int]  # of the columns, by role
+    after: int  # the number of the header's row, or -1
+    least: int  # fields that a row must have
+    most: int  # past which they must be empty
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of the columns that are wanted, each under its role."""
+
+    place: str  # such as "train.tsv, line", which a row's number completes
+    numbers: Ids
+    columns: Mapping[str, pa.Array]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def without(self, is_dropped: pa.Array | np.ndarray) -> "Block":
+        if (keep := ~np.asarray(is_dropped)).all():
+            return self
+        columns = {role: column.filter(keep) for role, column in self.columns.items()}
+        return Block(self.place, self.numbers[keep], columns)
+
+    def changed(self, **columns: pa.Array) -> "Block":
+        return replace(self, columns={**self.columns, **columns})
+
+    def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
+        if len(bad := np.flatnonzero(np.asarray(is_bad))):
+            row = ", ".join(shown(each[bad[0]].as_py(), 40) for each in self.columns.values())
+            raise KgtrainError(f"{self.place} {self.numbers[bad[0]]}: {problem}: {row}")
+
+
+class Table(Protocol):
+    name: str
+    unit: str  # what a row is called
+    names: list[str] | None  # of the columns, where the format holds them apart from the rows
+    first_rows: list[Row]  # where it does not. Blank ones are left out.
+
+    def read(self, wanted: Wanted) -> Iterator[Block]:
+        """With no blank rows, and no spaces around fields. Call it once."""
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows that may differ in their numbers of fields."""
+
+    place: str
+    numbers: Ids
+    rows: pa.Array  # a list of one or more strings for each
+
+    def first_rows(self) -> list[Row]:
+        rows = zip(self.numbers, self.rows, strict=True)
+        trimmed = (Row(int(number), [*map(str.strip, row.as_py())]) for number, row in rows)
+        return [*islice((row for row in trimmed if row.width), FIRST_ROWS)]
+
+    def block(self, wanted: Wanted, remedy: str = "") -> Block:
+        """`remedy` is for a row that is too wide."""
+        fields = pc.utf8_trim_whitespace(self.rows.flatten())
+        counts = filled = pc.list_value_length(self.rows).to_numpy()
+        starts = counts.cumsum() - counts
+        if not (is_filled := pc.binary_length(fields).to_numpy() > 0).all():
+            ends = np.maximum.reduceat(is_filled * np.arange(1, len(fields) + 1), starts)
+            filled = np.maximum(ends - starts, 0)
+        is_read = (filled > 0) & (self.numbers > wanted.after)
+        is_wide = filled > wanted.most
+        for index in np.flatnonzero(is_read & ((counts < wanted.least) | is_wide))[:1]:
+            row = ", ".join(shown(each, 40) for each in self.rows[index].as_py()[: wanted.most + 1])
+            raise KgtrainError(
+                f"{self.place} {self.numbers[index]}: expected {wanted.most} fields, found "
+                f"{filled[index]}{remedy if is_wide[index] else ''}: {row}"
+            )
+        starts = starts[is_read]
+        columns = {role: fields.take(starts + place) for role, place in wanted.places.items()}
+        return Block(self.place, self.numbers[is_read], columns)
+
+
+def ahead(blocks: Iterator[B], rows_of: Callable[[B], list[R]]) -> tuple[Iterator[B], list[R]]:
+    """The same blocks, and a look at their first rows. A pipe cannot be read twice."""
+    held: list[B] = []
+    rows: list[R] = []
+    while len(rows) < FIRST_ROWS and (block := next(blocks, None)) is not None:
+        if found := rows_of(block):
+            held.append(block)
+            rows += found
+    return chain(held, blocks), rows[:FIRST_ROWS]

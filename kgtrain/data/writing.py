@@ -1,0 +1,89 @@
+"""A graph as delimited text."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.arrays import Floats
+from kgtrain.blocks import blocks_of
+from kgtrain.data.columns import choose_columns, is_header
+from kgtrain.data.delimited import DelimitedText
+from kgtrain.data.graph import Graph
+from kgtrain.data.reading import Reading, Weights
+from kgtrain.data.strays import doubt_first_rows
+from kgtrain.data.tables import FIRST_ROWS, TRIPLE
+from kgtrain.errors import KgtrainError
+
+_ROWS_AT_ONCE = 1 << 14
+
+Columns = Sequence[pa.Array]  # some rows of each field
+
+
+def write_rows(path: Path, blocks: Iterable[Columns], delimiter: str = "\t") -> None:
+    """Nothing is quoted."""
+    with open(path, "wb") as file:
+        for columns in blocks:
+            fields = [column.cast(pa.large_string()) for column in columns]
+            lines = pc.binary_join_element_wise(*fields, pa.scalar(delimiter, pa.large_string()))
+            file.writelines(line + b"\n" for line in lines.cast(pa.large_binary()).to_pylist())
+
+
+def in_blocks(*columns: pa.Array | np.ndarray) -> Iterator[Columns]:
+    for block in zip(*(blocks_of(column, _ROWS_AT_ONCE) for column in columns), strict=True):
+        yield [*map(pa.array, block)]
+
+
+def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats]) -> None:
+    """Files that read back as this graph. `weights` has every split, or none.
+
+    Other programs would train on a header, so a split has one only if it could be misread without.
+    """
+    names = graph.entities, graph.relations, graph.entities
+    is_quoted, doubted = any(map(_needs_quotes, names[:2])), doubt_first_rows(graph, graph.splits)
+
+    def rows(columns: Iterable[np.ndarray]) -> Iterator[Columns]:
+        return ([*map(pc.take, names, ids), *ids[3:]] for ids in in_blocks(*columns))
+
+    for split, triples in graph.splits.items():
+        path, columns = folder / f"{split}.tsv", dict(zip(TRIPLE, triples.T, strict=True))
+        columns |= {"weight": weights[split]} if weights else {}
+        write_rows(path, rows(column[:FIRST_ROWS] for column in columns.values()))
+        if is_quoted or split in doubted or not _reads_plainly(path, bool(weights)):
+            _write(path, [*columns], rows(columns.values()), is_quoted)
+        else:
+            write_rows(path, rows(columns.values()))
+    for kind, values in {"type": graph.types, "label": graph.labels}.items():
+        if values is not None:
+            path, blocks = folder / f"entity_{kind}s.tsv", in_blocks(graph.entities, values)
+            _write(path, ["entity", kind], blocks, is_quoted or _needs_quotes(values))
+
+
+def _reads_plainly(path: Path, is_weighted: bool) -> bool:
+    reading, weights = Reading(), Weights.READ if is_weighted else Weights.REFUSED
+    try:
+        table = DelimitedText(path, reading, partial(is_header, reading))
+        columns = choose_columns(table, reading, weights)
+    except KgtrainError:
+        return False
+    return not columns.header and table.delimiter == "\t"
+
+
+def _needs_quotes(texts: pa.Array) -> bool:
+    return pc.match_substring_regex(texts, r'[\t\n\r]|^".*"$').true_count > 0
+
+
+def _write(path: Path, header: list[str], blocks: Iterable[Columns], is_quoted: bool) -> None:
+    """A header in quotes tells a reader that the rest has them."""
+
+    def quoted(column: pa.Array) -> pa.Array:
+        inner = pc.replace_substring(column.cast(pa.large_string()), '"', '""')
+        quote, nothing = (pa.scalar(text, inner.type) for text in ('"', ""))
+        return pc.binary_join_element_wise(quote, inner, quote, nothing)
+
+    rows = chain([[pa.array([name]) for name in header]], blocks)
+    write_rows(path, ([*map(quoted, columns)] for columns in rows) if is_quoted else rows)

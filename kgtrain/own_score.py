@@ -1,0 +1,34 @@
+"""A user's score function. It is never stored, so whoever opens the model gives it again."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CUSTOM = "Custom"  # the name of such a model
+
+ScoreFunction = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+
+
+class OwnScore(str):
+    """The model's name, which takes the function along wherever settings go, but for files."""
+
+    function: ScoreFunction
+
+    def __new__(cls, function: ScoreFunction) -> Self:
+        name = super().__new__(cls, CUSTOM)
+        name.function = function
+        return name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, to workers of our own: they cannot import from a notebook or a script."""
+        import cloudpickle
+
+        return _arrived, (cloudpickle.dumps(self.function),)
+
+
+def _arrived(function: bytes) -> OwnScore:
+    import cloudpickle
+
+    return OwnScore(cloudpickle.loads(function))
