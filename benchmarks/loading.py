@@ -60,7 +60,7 @@ def _write(path: Path, triples: int, entities: int) -> None:
 
     heads, tails = (column("Compound::DB00", entities) for _ in range(2))
     if "long" in path.name:
-        heads = pc.if_else(np.arange(triples) == triples // 2, "x" * _LONG_NAME, heads)
+        heads = pa.concat_arrays([heads[1:], pa.array(["x" * _LONG_NAME])])
     table = pa.table({"head": heads, "relation": column("relates_to_", _RELATIONS), "tail": tails})
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(table, path)

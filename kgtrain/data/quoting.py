@@ -56,16 +56,20 @@ def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
 
 
 def split_quoted(text: pa.Array, delimiter: str) -> pa.Array:
-    """The fields of whole records. Only those with a quote take the slow way."""
+    """The fields of whole records. Those whose quotes hold no quote and no delimiter are fast."""
     rows = pc.split_pattern(text, delimiter)
     if not may_hold(text, '"'):
         return rows
-    has_quote = pc.match_substring(text, '"')
-    quoted, limit = text.filter(has_quote).to_pylist(), csv.field_size_limit(LONGEST_LINE)
+    pieces = rows.flatten()
+    is_enclosed = pc.and_(pc.starts_with(pieces, '"'), pc.ends_with(pieces, '"'))
+    is_simple = pc.count_substring(pieces, '"').to_numpy() == 2 * np.asarray(is_enclosed)
+    hard = np.unique(pc.list_parent_indices(rows).to_numpy()[~is_simple])
+    rows = pa.ListArray.from_arrays(rows.offsets, pc.ascii_trim(pieces, '"'))
+    quoted, limit = text.take(hard).to_pylist(), csv.field_size_limit(LONGEST_LINE)
     try:
         parsed = list(csv.reader(quoted, delimiter=delimiter, skipinitialspace=delimiter != " "))
     finally:
         csv.field_size_limit(limit)
     order = np.arange(len(rows))
-    order[np.asarray(has_quote)] = len(rows) + np.arange(len(parsed))
+    order[hard] = len(rows) + np.arange(len(parsed))
     return pa.concat_arrays([rows, pa.array(parsed, rows.type)]).take(order)

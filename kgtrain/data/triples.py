@@ -1,6 +1,7 @@
 """Blocks of named triples, to a graph of ids."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -39,17 +40,26 @@ class _Encoder:
         self.described: dict[str, pa.Array] = {}  # the entities' types and labels
 
     def encoded(self, blocks: Iterable[Block]) -> Iterator[Triples]:
+        """Hashing names is half of the work, so a thread does it while the next are read."""
+        with ThreadPoolExecutor(1, thread_name_prefix="kgtrain-encoder") as thread:
+            pending = thread.submit(self._encode, [])
+            for batch in self._batches(blocks):
+                done, pending = pending.result(), thread.submit(self._encode, batch)
+                yield done
+            yield pending.result()
+
+    def _batches(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+        """Each encoding hashes the names again, so it waits for enough rows to pay for that."""
         waiting, rows = [], 0
         for block in blocks:
             if "weight" in block.columns:
                 self.weights.append(_weights(block))
             waiting.append(block)
-            # Each encoding hashes the names again, so it waits for enough rows to pay for that.
             rows, names = rows + len(block), len(self.entities.names)
             if rows >= max(names / 2, min(4 * names, _MOST_SPARE_ROWS)):
-                yield self._encode(waiting)
+                yield waiting
                 waiting, rows = [], 0
-        yield self._encode(waiting)
+        yield waiting
 
     def _encode(self, blocks: Sequence[Block]) -> Triples:
         bounds = np.cumsum([0, *map(len, blocks)])
