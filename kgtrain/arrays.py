@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -72,3 +72,8 @@ def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
     """The place of each value in a sorted array, and whether it is there."""
     places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
     return places, ordered[places] == values
+
+
+def first_true(mask: ArrayLike) -> int | None:
+    places = np.flatnonzero(np.asarray(mask))
+    return int(places[0]) if len(places) else None

@@ -1,7 +1,10 @@
 """A user's score function. It is never stored, so whoever opens the model gives it again."""
 
 from collections.abc import Callable
+from pickle import PicklingError
 from typing import TYPE_CHECKING, Any, Self
+
+from kgtrain.errors import KgtrainError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +28,13 @@ class OwnScore(str):
         """By value, to workers of our own: they cannot import from a notebook or a script."""
         import cloudpickle
 
-        return _arrived, (cloudpickle.dumps(self.function),)
+        try:
+            return _arrived, (cloudpickle.dumps(self.function),)
+        except (TypeError, PicklingError) as error:
+            raise KgtrainError(
+                f"score cannot be sent to the workers ({error}): let it use no such object, or "
+                "give num_proc=1"
+            ) from error
 
 
 def _arrived(function: bytes) -> OwnScore:

@@ -3,7 +3,7 @@
 import difflib
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     return values
 
 
-def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
+def check_keywords(values: Mapping[str, Any], others: Iterable[str]) -> None:
+    _check_names(values, others)
+    for name, value in values.items():
+        check(_FIELDS[name], value, f"--{name}")
+
+
+def _check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
     """That each is a setting. A mistaken one may have been meant for one of the `others`."""
     for name in names:
         if name not in _FIELDS:
@@ -77,7 +83,7 @@ def _check(key: str, value: Any) -> None:
         raise KgtrainError(f"{key} belongs on the command line")
     if isinstance(value, dict):
         raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
-    check_names([key])
+    _check_names([key])
     setting = _FIELDS[key]
     kind: Any = setting.type
     if choices := setting.metadata.get("choices"):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,13 @@ FLAGS = "--hidden_dim 8 --steps 20 --seed 0"
 
 def distmult(heads, relations, tails):
     return (heads * relations * tails).sum(-1)
+
+
+def with_dropout(*rows):
+    return torch.dropout(distmult(*rows), 0.5, True)
+
+
+with_lock = lambda *rows, lock=threading.Lock(): distmult(*rows)  # noqa: B008, E731
 
 
 def with_parameters(*rows):
@@ -119,6 +127,11 @@ def test_a_resumed_run_reads_its_data_as_it_first_did(cli, splits):
         (lambda m: kgtrain.train("sample", score=distmult, sharded=True), "one host's CPUs"),
         (lambda m: kgtrain.train("sample", score=lambda h, r, t: (h * r * t).sum(1)), "shape"),
         (lambda m: kgtrain.train("sample", score=with_parameters), "parameters of its own"),
+        (lambda m: kgtrain.train("sample", model_name="transE"), "model_name must be one of"),
+        (lambda m: kgtrain.train("sample", hidden_dim="8"), "hidden_dim cannot be '8'"),
+        (lambda m: kgtrain.train("sample", score=with_dropout), "draws random numbers"),
+        (lambda m: kgtrain.train("sample", score=with_lock, num_proc=2), "cannot be sent"),
+        (lambda m: m.score(["person_1", "owns", "firm_1"]), "no relation 'owns'"),
         (lambda m: m.evaluate(lr=1), "evaluate does not take lr"),
         (lambda m: m.entity_vectors(["Person_1"]), "no entity 'Person_1'; it has 'person_1'"),
         (lambda m: m.score([("person_1", "owns", "firm_1")]), "no relation 'owns'"),
@@ -159,7 +172,7 @@ def test_an_own_score_trains_and_ranks_as_the_same_built_in_one(cli, loss):
 
 def test_a_script_needs_no_guard_and_keeps_its_global_state(tmp_path):
     script = """
-        import logging, os, random, signal
+        import logging, multiprocessing, os, random, signal
         import numpy as np, torch
         import kgtrain
 
@@ -171,7 +184,7 @@ def test_a_script_needs_no_guard_and_keeps_its_global_state(tmp_path):
             loggers = [logging.getLogger(name) for name in (None, "kgtrain")]
             return (
                 random.getstate(), np.random.get_state()[1].tolist(),
-                torch.get_rng_state().tolist(),
+                torch.get_rng_state().tolist(), multiprocessing.get_start_method(True),
                 torch.get_num_threads(), torch.is_grad_enabled(), dict(os.environ),
                 [(each.level, each.handlers[:], each.propagate) for each in loggers],
                 signal.getsignal(signal.SIGINT), float(np.float32(1e-45) * np.float32(2)),

@@ -1,7 +1,9 @@
 """Files as people save them, and what is said of those that cannot be read."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
 import tempfile
 import threading
@@ -43,9 +45,8 @@ def workbook():
     return packed.getvalue()
 
 
-names = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1, max_size=6).filter(
-    lambda name: name == name.strip()
-)
+letters = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff")
+names = st.text(letters, min_size=1, max_size=6).filter(lambda name: name == name.strip())
 
 
 @given(st.lists(st.tuples(names, names, names), max_size=20), st.sampled_from(["\n", "\r\n", "\r"]))
@@ -96,6 +97,7 @@ def test_any_bytes_give_a_graph_or_a_message(content, mark):
         pytest.param("Export, May\n\nSource ID,Edge type,Target ID\n" + CSV, id="title"),
         pytest.param("sep=;\ns;p;o\n" + CSV.replace(",", ";"), id="semicolons"),
         pytest.param("h,r,t\n" + CSV.replace("\nNA", "\nh,r,t\nNA"), id="joined files"),
+        pytest.param("\ufeff" + CLEAN.replace("\nNA", "\n\ufeffNA"), id="joined BOMs"),
         pytest.param(
             "Subject\tObject\tPredicate\n" + "".join(f"{h}\t{t}\t{r}\n" for h, r, t in FACTS),
             id="reordered",
@@ -116,11 +118,20 @@ def test_a_file_as_people_save_it(tmp_path, content):
         (CLEAN.encode("gb18030"), "--encoding", {"encoding": "gb18030"}),
         (CSV.replace(",", "~"), "--delimiter", {"delimiter": "~"}),
         (CLEAN.replace("\n", "\tx\n"), "--columns 1 2 3", {"columns": ["1", "2", "3"]}),
-        ("head,verb,tail\n" + CSV, "--columns", {"columns": ["head", "verb", "tail"]}),
+        (
+            "head,verb,tail\n" + CSV,
+            "--columns head verb tail",
+            {"columns": ["head", "verb", "tail"]},
+        ),
         (
             ",head,relation,tail\n0," + CSV.replace("\n", "\n1,", 2),
             "--columns head relation tail",
             {"columns": ["head", "relation", "tail"]},
+        ),
+        (
+            "a,b,c\n" + "".join(f"{n},{row}" for n, row in enumerate(CSV.splitlines(True), 1)),
+            "as R's headers do: add --skip_rows 1, .* --columns 2 3 4",
+            {"skip_rows": 1, "columns": ["2", "3", "4"]},
         ),
     ],
 )
@@ -151,6 +162,50 @@ def test_a_header_in_unknown_words_is_not_trained_on_silently(tmp_path, caplog):
         write(tmp_path, header + RING, name)
     with pytest.raises(KgtrainError, match="may be a header"):
         load_graph(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (("drug\teffect\tdisease\n" + RING) * 3, "line 1 may be a header"),
+        (RING + "subject\tobject\tpredicate\n" + RING, "row like a header .*add --no_header"),
+        ("h\tr\tt\n" + RING + "Source ID\tType\tTarget ID\n" + RING, "row like a header"),
+        (":START_ID(A)|:END_ID(B)\n" + "1|2\n" * 200 + ":START_ID(C)|:END_ID(B)\n", "row like a"),
+    ],
+    ids=range(4),
+)
+def test_the_headers_of_joined_files_are_not_trained_on(tmp_path, content, message):
+    with pytest.raises(KgtrainError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("0,1,2\n" + "1,1,2\n2,1,0\n0,1,1\n", "pandas numbers columns so"),
+        ("e1\trelation\te1\n" + RING, "line 1 may be a header"),
+        ("".join(f"n{k},n{(k + 1) % 9},{k % 2}\n" for k in range(9)), "are entities too"),
+        ("".join(f"{k},{(k + 1) % 9},{k % 2}\n" for k in range(9)), "are entities too"),
+        (RING.replace("e", "").replace("r", ""), ""),
+        (RING + "start\ttype\tend\nstart\tr1\te1\n", ""),
+        ("".join(f"a{k}\tr\tb{k}\n" for k in range(200)) * 2, "line 1 may be a header"),
+    ],
+    ids=range(7),
+)
+def test_a_doubtful_reading_gets_a_note_and_a_sound_one_none(tmp_path, caplog, content, note):
+    assert len(named(read(tmp_path, content))) == content.count("\n")
+    notes = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [note in each for each in notes] == [True] * bool(note)
+
+
+def test_rows_between_stray_quotes_are_not_lost_silently(tmp_path, caplog):
+    rows = 'h,r,t,note\na,r,b,"two\nlines"\n'
+    read(tmp_path, rows, columns=[*"hrt"])
+    assert "look like rows" not in caplog.text
+    rows = 'h,r,t,note\na,r,b,"5 inch\nb,r,c,\nc,r,a,3"\n'
+    assert len(named(read(tmp_path, rows, columns=[*"hrt"]))) == 1
+    assert "line 2: quotes make one field of lines that look like rows" in caplog.text
+    assert len(named(read(tmp_path, rows, columns=[*"hrt"], quoted=False))) == 3
 
 
 def test_tab_separated_quotes_are_kept_unless_every_name_has_them(tmp_path, caplog):
@@ -187,7 +242,13 @@ def test_a_quoted_field_may_span_lines_but_a_name_may_not(tmp_path, block):
         ),
         ("a.csv", 'a,b,c\n"Al" Y,b,c\n', "line 2: a quote is out of place"),
         ("a.csv", 'a,b,c\n"a,b,c\n' + "a,b,c\n" * 400_000, "line 2: a quote is never closed"),
-        ("a.csv", "source,target,weight\na,b,1\n", "may be a header: .*--columns"),
+        ("a.csv", "source,target,weight\na,b,1\n", "may be a header: .*--columns source target,"),
+        ("a.csv", "subject,predicate,object,relation\na,b,c,d\n", "s subject predicate object;"),
+        ("a.csv", "a,b,1\n" * 4 + "a,b,2.5e-07\n", "as a weighted edge list does"),
+        ("a.tsv", 'a\tb\tc\na\tb\tc\n"a\tz"\tb\tc\n', "line 3: .* add --quoted"),
+        ("a.ttl", "# People\n@prefix a: <b> .\n", "Turtle"),
+        ("a.tsv.xz", lzma.compress(CLEAN.encode()), "not by gzip"),
+        ("a.tsv.bz2", bz2.compress(CLEAN.encode()), "not by gzip"),
         ("a.csv", "a,b,0.5\n" * 5, "as a weighted edge list does"),
         ("a.tsv", "a\tb\tc\t0.5\n", r"line 1 has 4 columns: \(1\) 'a'.*--weight_column"),
         ("a.tsv", "a\tb\tc\né\tb\tc\n".encode("latin-1"), "line 2: not UTF-8"),
@@ -262,14 +323,15 @@ def test_of_two_columns_of_numbers_the_ids_are_those_that_count_up(tmp_path, map
     assert mappings.read_mapping(write(tmp_path, mapping), "\t")[1].to_pylist() == ["1", "2", "0"]
 
 
-def test_a_folder_of_splits(tmp_path):
+def test_a_folder_of_splits(tmp_path, caplog):
     (tmp_path / "edges.csv").write_text(CSV)
     with pytest.raises(KgtrainError, match="has no train file"):
         load_graph(tmp_path)
     (tmp_path / "Train.txt").write_text(CLEAN)
     (tmp_path / "dev.tsv.gz").write_bytes(gzip.compress(b"new\tis\tNA\n"))
+    (tmp_path / "test_set.csv").write_text(CSV)
     graph = load_graph(str(tmp_path))
-    assert list(graph.splits) == ["train", "valid"]
+    assert list(graph.splits) == ["train", "valid"] and "test_set.csv is not read" in caplog.text
     assert named(graph, "valid") == [("new", "is", "NA")]
     (tmp_path / "train.tsv").write_text(CLEAN)
     with pytest.raises(KgtrainError, match="more than one train file"):
@@ -289,7 +351,7 @@ def test_a_flag_that_a_source_has_no_use_for_gets_a_note(caplog):
     load_graph("sample", Reading(delimiter=";"))
     load_graph(FACTS, Reading(quoted=False))
     assert "--delimiter has no effect on a built-in graph" in caplog.text
-    assert "--no_quoted has no effect on the train data" in caplog.text
+    assert "--no_quoted has no effect on the data" in caplog.text
 
 
 def test_the_samples_held_out_triples_are_new():

@@ -69,6 +69,8 @@ def test_every_way_to_rank_a_run_agrees(cli, model):
     assert metrics(cli(f"dglke_eval {DATA} --model_path", run).out) == trained
     (run / "config.json").unlink()
     flags = f"dglke_eval {DATA} --model_name {model} --model_path {run}"
+    assert metrics(cli(flags).out) == trained
+    (run / "entities.tsv").unlink()
     assert metrics(cli(f"{flags} --hidden_dim 8").out) == trained
     assert "shape" in cli.refusal(flags)
 
@@ -77,12 +79,15 @@ def test_data_that_gives_other_ids_than_a_dglke_folders_is_pointed_out(cli, data
     cli(TRAIN)
     shutil.rmtree("ckpts/TransE_g_0/model")
     evaluate = f"dglke_eval {DATA} --model_path ckpts/TransE_g_0"
-    assert "other ids" not in cli(evaluate).err
+    before = cli(evaluate)
+    assert "other ids" not in before.err
     lines = (data / "train.tsv").read_text().splitlines()
     (data / "train.tsv").write_text("\n".join(reversed(lines)))
+    assert metrics(cli(evaluate).out) == metrics(before.out)  # its own mappings give the rows
+    Path("ckpts/TransE_g_0/entities.tsv").unlink()
     assert "other ids than data/entities.tsv" in cli(evaluate).err
     assert "--model_path" in cli.refusal(f"dglke_eval {DATA}")
-    assert "dglke_eval" in cli.refusal("kgtrain eval ckpts/TransE_g_0")
+    assert "DATA" in cli.refusal("kgtrain eval ckpts/TransE_g_0")
 
 
 def test_dglkes_files_are_never_left_beside_another_model(cli):

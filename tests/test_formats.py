@@ -20,6 +20,7 @@ from kgtrain.data.sources import load_graph
 from kgtrain.errors import KgtrainError
 from kgtrain.sampling.edges import has_dgl
 from tests.support import named
+from tests.test_data import names as any_names
 
 HEADER = ("head", "relation", "tail")
 TRICKY = [
@@ -37,9 +38,7 @@ TRICKY = [
     "Łódź 東京",
     "<a>",
 ]
-names = st.sampled_from(TRICKY) | st.text(
-    st.characters(exclude_categories=["Cs", "Cc"]), min_size=1, max_size=6
-).filter(lambda name: name == name.strip())
+names = st.sampled_from(TRICKY) | any_names
 graphs = st.lists(st.tuples(names, names, names).filter(HEADER.__ne__), min_size=1, max_size=12)
 
 
@@ -77,6 +76,9 @@ def forms(facts, folder):
     pyarrow.parquet.write_table(table := pa.table(frame), path := Path(folder, "a.parquet"))
     for source in (path, table, frame, frame.astype("category"), frame[[*HEADER[::-1]]]):
         yield source, {}
+    yield frame[[*HEADER[::-1]]].itertuples(index=False), {}
+    frame.set_axis([*"abc"], axis=1).set_index("a").to_parquet(path)
+    yield path, {}
     for source in (
         facts,
         iter(facts),
@@ -159,7 +161,10 @@ def test_ntriples(tmp_path, caplog):
     [
         (pd.DataFrame({"h": ["a", None], "r": "b", "t": "c"}), "row 1: the head is empty .*pandas"),
         (pd.DataFrame({"h": [1.5], "r": "b", "t": "c"}), "neither text nor whole numbers"),
-        (pd.DataFrame({"drug": ["a"], "disease": "b", "relation": "c"}), "--columns"),
+        (pd.DataFrame({"drug": ["a"], "disease": "b", "relation": "c"}), "drug relation disease"),
+        (pd.DataFrame({"u": ["a"], "v": "b", "combined_score": 1}), "--columns u v;"),
+        (pd.DataFrame({"a": [1], "b": 2, "c": 3}).itertuples(), r"\(1\) 'Index'.*--columns a b c"),
+        ([("a", "b"), ("a", "b", "c"), ("a", "b", "c")], "row 0: expected 3 fields"),
         (
             pd.DataFrame({"h": ["a"], "r": "b", "t": "c", "year": 1}),
             r"\(4\) 'year'.*--columns h r t",
@@ -183,6 +188,10 @@ def test_numbers_in_a_table_are_names_and_an_int_counts_columns_from_zero():
     facts = [("7", "1", str(2**60)), ("007", "2", "0")]
     for columns in ([1, 2, 3], ["2", "3", "4"], ["a", "b", "c"]):
         assert named(load_graph(frame, Reading(columns=columns))) == facts
+
+
+def test_a_whole_float_is_the_same_name_in_a_list():
+    assert named(load_graph([(7.0, "r", 8)])) == [("7", "r", "8")]
 
 
 def test_a_triple_that_pandas_took_for_a_header_is_missed(caplog):
@@ -273,7 +282,12 @@ def test_an_id_with_two_types_is_refused_unless_ids_are_scoped(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a,x\na,y\n", "gives 'a' two types"), ("z,x\n", "names none"), ("a,x,y\n", "two columns")],
+    [
+        ("a,x\na,y\n", "gives 'a' two types"),
+        ("z,x\n", "names none"),
+        ("a,x,y\n", "two columns"),
+        ("a x\n", "for the triples alone"),
+    ],
 )
 def test_a_file_of_types_that_cannot_be_used(tmp_path, text, message):
     (tmp_path / "types.csv").write_text(text)

@@ -133,7 +133,7 @@ def test_held_out_triples_that_the_old_model_saw_are_counted(cli):
         ("late --init_from old --hidden_dim 32", "hidden_dim = 16"),
         ("late --init_from old --model_name DistMult", "--model_name"),
         ("late --init_from old --refit", "--refit"),
-        ("late --init_from early", "not a kgtrain model"),
+        ("late --init_from early", "early is not a model folder"),
         ("sample --init_from old", "knows none"),
         ("late --freeze_known", "--init_from"),
     ],

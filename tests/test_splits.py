@@ -1,6 +1,9 @@
 """`kgtrain split`, the validation cut, and `kgtrain stats`."""
 
 import json
+import os
+import subprocess
+import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
@@ -67,9 +70,21 @@ def test_inverses_are_those_of_the_definition(size, entities, relations):
         for r, ours in enumerate(pairs)
         for i, theirs in enumerate(pairs)
         if (count := sum((t, h) in theirs for h, t in ours))
-        and count >= 0.8 * max(len(ours), len(theirs))
+        and count >= 0.8 * (max if count < 10 else min)(len(ours), len(theirs))
     }
     assert {(r, i): share for r, i, share in zip(*find_inverses(triples), strict=True)} == expected
+
+
+def test_a_relation_that_mirrors_a_part_of_another_stays_with_it(cli):
+    pairs = np.unique(random_triples(600, 100, 1), axis=0)
+    parents = pairs[:, ::-1] + np.outer(1 + np.arange(len(pairs)) % 2, [0, 1, 0])
+    write_splits(Path("g"), train=np.concatenate([pairs, parents]))  # child, father and mother
+    cli("kgtrain split g --output a")
+    train, test = (
+        {(*line.split()[::2], "r0" in line) for line in lines_of("a")[split]}
+        for split in ("train", "test")
+    )
+    assert len(test) > 100 and not any((t, h, not is_child) in train for h, t, is_child in test)
 
 
 @given(graphs, names | st.just("a\tb"), st.booleans())
@@ -155,6 +170,13 @@ def test_stats(cli):
         "test_triples": 1,
     }
     assert "67% of the test triples can be answered" in cli("kgtrain stats g").out
+
+
+def test_stats_prints_names_that_the_terminal_lacks(tmp_path):
+    (tmp_path / "a.tsv").write_text("東京\tr\tb\n", "utf-8")
+    line = [sys.executable, "-m", "kgtrain", "stats", tmp_path / "a.tsv"]
+    out = subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"\u6771\u4eac" in out
 
 
 def test_stats_finds_the_known_leak_of_wn18(cli, shared):

@@ -11,7 +11,7 @@ import numpy as np
 from kgtrain.data.reading import NAMES, Reading
 from kgtrain.own_score import OwnScore, ScoreFunction
 from kgtrain.sections import Section, require
-from kgtrain.settings_file import check_names
+from kgtrain.settings_file import check_keywords
 
 StrPath = str | os.PathLike[str]
 
@@ -22,12 +22,12 @@ def parted(
     """The data flags, and the settings, which must belong to the sections. None is no value."""
     values = {name: _plain(value) for name, value in keywords.items() if value is not None}
     settings = {name: value for name, value in values.items() if name not in NAMES}
-    check_names(settings, NAMES)
+    if type(settings.get("gpu")) is int:
+        settings["gpu"] = [settings["gpu"]]
+    check_keywords(settings, NAMES)
     taken = {each.name for section in sections for each in fields(section)}
     for name in settings:
         require(name in taken, f"{caller} does not take {name}")
-    if type(settings.get("gpu")) is int:
-        settings["gpu"] = [settings["gpu"]]
     return Reading.pick(values), settings
 
 

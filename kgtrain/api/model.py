@@ -71,8 +71,9 @@ class Model:
         from kgtrain.training.launch import check_score
 
         check_score(self._stored.settings)
-        if isinstance(triples, tuple) and triples and isinstance(triples[0], Name):
-            triples = [triples]
+        is_flat = isinstance(triples, tuple | list) or getattr(triples, "ndim", None) == 1
+        if is_flat and isinstance(next(iter(triples), None), Name | np.integer):
+            triples = [tuple(triples)]
         is_rows = isinstance(triples, Sized) and not isinstance(triples, str | dict)
         if is_rows and not len(triples):
             return np.empty(0, np.float32)

@@ -1,5 +1,6 @@
 """What every command does around its work: messages, errors and exit status."""
 
+import io
 import logging
 import os
 import signal
@@ -33,6 +34,8 @@ def messages(alone: bool = False) -> Iterator[None]:
 
 @contextmanager
 def command(name: str) -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the script of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     with messages(), exit_on_error(name):
         yield
 

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     from kgtrain.evaluation.statistics import statistics
 
     found = statistics(load_whole(arguments))
-    print(json.dumps(found, ensure_ascii=False) if arguments.json else "\n".join(_lines(found)))
+    print(json.dumps(found) if arguments.json else "\n".join(_lines(found)))
 
 
 def _lines(found: Mapping[str, Any]) -> Iterator[str]:

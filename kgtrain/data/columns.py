@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kgtrain.data import headers
 from kgtrain.data.lines import shown
 from kgtrain.data.reading import Column, Reading, Weights
-from kgtrain.data.tables import ENDS, TRIPLE, Row, Table, Wanted
+from kgtrain.data.tables import ENDS, TRIPLE, Row, Table, Wanted, place_in
 from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
 
@@ -62,6 +62,7 @@ class _Choice:
             return
         rows = table.first_rows
         width = _usual(row.width for row in rows)
+        self._refuse_row_names(rows, width)
         header = None if reading.header is False else self._find_header(rows, width)
         first = header or next(row for row in rows if row.width == width)
         self._first, self._where, self._most = (
@@ -71,17 +72,28 @@ class _Choice:
         )
         if header:
             self._header, self._after = self._first, header.number
-        elif rows[0].width < min(width, 3) or width == 1 < max(row.width for row in rows):
+        elif table.is_text and (
+            rows[0].width < min(width, 3) or width == 1 < max(row.width for row in rows)
+        ):
             start = next(row for row in rows if row.width >= max(2, min(width, 3)))
             raise KgtrainError(
                 f"{self._at(rows[0])} has too few fields; if it is a title, add --skip_rows "
-                f"{start.number - 1}: {shown(rows[0].fields[0])}"
+                f"{start.number - 1}: {_title(rows[0])}"
             )
         elif reading.columns:  # the last columns may be empty in most rows
             self._most = max(width, _usual(len(row.fields) for row in rows))
 
     def _at(self, row: Row) -> str:
-        return f"{self._table.name}, {self._table.unit} {row.number}"
+        return f"{place_in(self._table)} {row.number}"
+
+    def _refuse_row_names(self, rows: list[Row], width: int) -> None:
+        if self._table.is_text and 1 < rows[0].width == width - 1 and _count_up(rows[1:]):
+            places = " ".join(map(str, range(2, min(width, 4) + 1)))
+            raise KgtrainError(
+                f"{self._at(rows[0])} lacks a field for the rows' numbers, as R's headers do: add "
+                f"--skip_rows {rows[0].number}, and give places, as in --columns {places}: "
+                + _listed(["", *rows[0].fields])
+            )
 
     def _find_header(self, rows: list[Row], width: int) -> Row | None:
         reading, full = self._reading, [row for row in rows if row.width >= width]
@@ -94,8 +106,9 @@ class _Choice:
                     return None
                 require(
                     bool(reading.columns) or header.width > 3,
-                    f"{self._at(header)} may be a header: say what its columns hold with --columns "
-                    f"HEAD RELATION TAIL, or add --no_header: {_listed(header.fields)}",
+                    f"{self._at(header)} may be a header: say what its columns hold, as in "
+                    f"--columns {_example(header.fields)}, or add --no_header: "
+                    + _listed(header.fields),
                 )
         if above := rows[: rows.index(header)]:
             require(
@@ -104,7 +117,7 @@ class _Choice:
                 f"with --skip_rows {header.number - 1}, or add --no_header: "
                 + _listed(header.fields),
             )
-            log.info(f"{self._at(header)} is a header, below a title: {shown(above[0].fields[0])}")
+            log.info(f"{self._at(header)} is a header, below a title: {_title(above[0])}")
         return header
 
     def columns(self) -> Columns:
@@ -171,25 +184,25 @@ class _Choice:
             raise self._question(f"has {len(self._first)} column{'s' * (len(self._first) != 1)}")
         places = dict(zip(TRIPLE if len(left) == 3 else ENDS, left, strict=True))
         roles = {role: headers.role_of(self._first[place]) for role, place in places.items()}
-        if self._header and any(said not in (None, role) for role, said in roles.items()):
+        if self._header and (
+            any(said not in (None, role) for role, said in roles.items())
+            or any(headers.is_no_name(self._header[place]) for place in left)
+        ):
             raise self._question("does not name its columns as head, relation and tail")
         rows = [row.fields for row in self._table.first_rows if row.number > self._after]
         heads, tails = (
-            [bool(re.fullmatch(r"-?\d*\.\d+", "".join(row[place : place + 1]))) for row in rows]
-            for place in (left[0], left[-1])
+            ["".join(row[place : place + 1]) for row in rows] for place in (left[0], left[-1])
         )
-        if len(left) == 3 and len(rows) >= 5 and all(tails) and not any(heads):
+        if len(left) == 3 and len(rows) >= 5 and _are_decimals(tails) and not _are_decimals(heads):
             raise self._question("ends in decimal numbers, as a weighted edge list does")
         return places
 
     def _question(self, cause: str) -> KgtrainError:
-        first, named = self._first, headers.by_words(self._header)
-        example = [first[place] for place in named.values()] or ["1", "2", "3"][
-            : max(2, len(first))
-        ]
+        first = self._first
+        example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
         return KgtrainError(
             f"{self._where} {cause}: {_listed(first)}. Say which are head, relation and tail, or "
-            f"just head and tail, as in --columns {shlex.join(example)}"
+            f"just head and tail, as in --columns {example}"
             + "; a column of weights is --weight_column"
             * (len(first) in (3, 4))
         )
@@ -217,6 +230,30 @@ class _Choice:
                 f"{self._where} has no column {column!r}, for --{flag}: {_listed(self._first)}"
             )
         return place
+
+
+def _count_up(rows: list[Row]) -> bool:
+    return len(rows) > 1 and all(row.fields[0] == str(n) for n, row in enumerate(rows, 1))
+
+
+def _are_decimals(fields: list[str]) -> bool:
+    numbers = [re.fullmatch(r"-?(?:\d+|\d*(\.)\d+)(?:e-\d+)?", field) for field in fields]
+    return all(numbers) and any(number[1] for number in numbers if number)
+
+
+def _example(header: list[str]) -> str:
+    """The likeliest --columns: by their words, and then in their order."""
+    left = [name for name in header if not headers.is_no_name(name)]
+    roles = TRIPLE if len(left) > 2 else ENDS
+    named = {role: name for name in reversed(left) if (role := headers.role_of(name)) in roles}
+    others = [name for name in left if name not in named.values()]
+    if len(named) + len(others) != len(roles):
+        return " ".join(shlex.quote(named.get(role, role.upper())) for role in roles)
+    return shlex.join(named.get(role) or others.pop(0) for role in roles)
+
+
+def _title(row: Row) -> str:
+    return shown(next(filter(None, row.fields)))
 
 
 def _listed(fields: list[str]) -> str:

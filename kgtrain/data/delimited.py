@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow.compute as pc
 
+from kgtrain.arrays import first_true
 from kgtrain.data.lines import Lines, may_hold, read_lines, shown
-from kgtrain.data.quoting import ENCLOSED, records, split_quoted
+from kgtrain.data.quoting import ENCLOSED, QUOTE_REMEDY, records, split_quoted
 from kgtrain.data.reading import Reading
-from kgtrain.data.tables import FIRST_ROWS, TRIPLE, Block, Ragged, Row, Wanted, ahead
+from kgtrain.data.tables import FIRST_ROWS, TRIPLE, Block, Ragged, Row, Wanted, ahead, place_in
 from kgtrain.errors import KgtrainError, log
 
 ENCODING_REMEDY = "save the file as UTF-8, or give its --encoding, such as cp1252 or utf-16"
@@ -22,7 +24,7 @@ class DelimitedText:
     """A `Table`. Where several marks could be the delimiter, one that gives a header wins."""
 
     def __init__(self, path: Path, reading: Reading, is_header: IsHeader) -> None:
-        self.name, self.unit, skipped = str(path), "line", reading.skip_rows or 0
+        self.name, self.is_text, skipped = str(path), True, reading.skip_rows or 0
         self.names: list[str] | None = None
         blocks = read_lines(path, reading.encoding, ENCODING_REMEDY)
         if skipped:
@@ -31,11 +33,14 @@ class DelimitedText:
         self.delimiter = reading.delimiter or self._find_delimiter(sample, is_header)
         self._is_quoted = self._has_quotes(sample) if reading.quoted is None else reading.quoted
         self._doubts_quotes = reading.quoted is None and not self._is_quoted
+        self._doubts_breaks = reading.quoted is None and self._is_quoted
         blocks = records(blocks, self.delimiter) if self._is_quoted else blocks
         self._rows, self.first_rows = ahead(map(self._split, blocks), Ragged.first_rows)
 
     def read(self, wanted: Wanted) -> Iterator[Block]:
-        remedy = " (a name with the delimiter in it needs quotes around it)" * self._is_quoted
+        remedy = " (a name with the delimiter in it needs quotes around it)"
+        if not self._is_quoted:
+            remedy = " (if quotes enclose a name with the delimiter in it, add --quoted)"
         for rows in self._rows:
             block = rows.block(wanted, remedy)
             self._note_quotes(block)
@@ -45,7 +50,8 @@ class DelimitedText:
         if not sample:
             return "\t"
         first = shown(sample[0])
-        if re.match(r'\s*(\[\s*[\["{]|\{\s*"|<\?xml|@prefix\s|[\[{]\s*$)', sample[0]):
+        opening = next((line for line in sample if not line.startswith("#")), "")
+        if re.match(r'\s*(\[\s*[\["{]|\{\s*"|<\?xml|@prefix\s|[\[{]\s*$)', opening):
             raise KgtrainError(
                 f"{self.name} looks like JSON, XML or Turtle: convert it to delimited text, "
                 f"Parquet or N-Triples; if it is delimited, give its --delimiter: {first}"
@@ -85,14 +91,31 @@ class DelimitedText:
 
     def _note_quotes(self, block: Block) -> None:
         for column in (block.columns[role] for role in TRIPLE if role in block.columns):
-            if self._doubts_quotes and may_hold(column, '"'):
-                for name in column.filter(pc.match_substring_regex(column, '^".*"$'))[:1]:
-                    self._doubts_quotes = False
-                    log.warning(
-                        f"{self.name} has names in quotes, which are kept unless you add "
-                        f"--quoted: {shown(name.as_py())}"
-                    )
+            if not (self._doubts_quotes and may_hold(column, '"')):
+                continue
+            if (index := first_true(pc.match_substring_regex(column, '^".*"$'))) is not None:
+                self._doubts_quotes = False
+                log.warning(
+                    f"{self.name} has names in quotes, which are kept unless you add "
+                    f"--quoted: {shown(column[index].as_py())}"
+                )
 
     def _split(self, lines: Lines) -> Ragged:
         split = split_quoted if self._is_quoted else pc.split_pattern
-        return Ragged(f"{self.name}, line", lines.numbers, split(lines.text, self.delimiter))
+        rows = split(lines.text, self.delimiter)
+        if self._doubts_breaks and may_hold(lines.text, "\n"):
+            self._note_swallowed(lines, pc.list_value_length(rows).to_numpy())
+        return Ragged(place_in(self), lines.numbers, rows)
+
+    def _note_swallowed(self, lines: Lines, widths: np.ndarray) -> None:
+        """Two stray quotes make one field of the rows between them, and break no rule."""
+        breaks, marks = (
+            pc.count_substring(lines.text, mark).to_numpy() for mark in ("\n", self.delimiter)
+        )
+        index = first_true((breaks > 0) & (marks >= (breaks + 1) * (widths - 1)))
+        if index is not None:
+            self._doubts_breaks = False
+            log.warning(
+                f"{place_in(self)} {lines.numbers[index]}: quotes make one field of lines that "
+                f"look like rows; {QUOTE_REMEDY}"
+            )

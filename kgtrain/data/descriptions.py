@@ -1,12 +1,13 @@
 """The types and labels of entities, from files of their own or from the entities' names."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.arrays import first_true
 from kgtrain.data.formats import open_table
 from kgtrain.data.graph import Graph, Names
 from kgtrain.data.lines import shown
@@ -65,14 +66,21 @@ def _wanted(table: Table, kind: str) -> Wanted:
 
 
 def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
-    table = open_table(Path(path), Reading(encoding=encoding), lambda row: bool(_places(row, kind)))
-    blocks = [*table.read(_wanted(table, kind))]
+    try:
+        table = open_table(Path(path), Reading(encoding=encoding), lambda r: bool(_places(r, kind)))
+        blocks = [*table.read(_wanted(table, kind))]
+    except KgtrainError as error:
+        if not re.search("--(delimiter|skip_rows|(no_)?quoted)", str(error)):
+            raise
+        raise KgtrainError(
+            f"{error}. Such flags are for the triples alone, so save this file as plain TSV or CSV"
+        ) from None
     listed, values = (
         pa.concat_arrays([entities[:0], *(b.columns[role].cast(entities.type) for b in blocks)])
         for role in ("entity", kind)
     )
     earlier = values.take(pc.index_in(listed, value_set=listed))
-    for row in np.flatnonzero(np.asarray(pc.not_equal(earlier, values)))[: kind == "type"]:
+    if kind == "type" and (row := first_true(pc.not_equal(earlier, values))) is not None:
         name, *both = (shown(each[row].as_py()) for each in (listed, earlier, values))
         raise KgtrainError(f"{path} gives {name} two types, {' and '.join(both)}: keep one")
     rows = pc.index_in(entities, value_set=listed)

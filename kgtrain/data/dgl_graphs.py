@@ -71,10 +71,9 @@ def _masks(source: Any, split: str) -> dict[str, np.ndarray]:
     """The edges of each split that has some."""
     keys = {key for kind in source.canonical_etypes for key in source.edges[kind].data}
     masks = {split: np.ones(source.num_edges(), bool)}
-    if keys & {*_MASKS.values()}:
-        masks = {
-            part: _edge_data(source, key, part == "train") != 0 for part, key in _MASKS.items()
-        }
+    names = _MASKS | ({"valid": "valid_mask"} if "valid_mask" in keys else {})
+    if keys & {*names.values()}:
+        masks = {part: _edge_data(source, key, part == "train") != 0 for part, key in names.items()}
         masks["train"] &= ~(masks["valid"] | masks["test"])
         if unused := np.sum(~np.any([*masks.values()], axis=0)):
             log.warning(f"{unused:,} edges of the DGLGraph are in no mask, and are passed over")

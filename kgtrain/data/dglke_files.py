@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from kgtrain.arrays import first_true
 from kgtrain.data.graph import Graph
 from kgtrain.data.headers import by_words
 from kgtrain.data.lines import Lines, read_lines
@@ -58,9 +59,9 @@ def _blocks(path: Path, layout: Layout, weighted: bool) -> Iterator[Block]:
 
 
 def _check_widths(lines: Lines, widths: np.ndarray, layout: Layout, width: int) -> None:
-    if not len(bad := np.flatnonzero(widths < width)):
+    if (index := first_true(widths < width)) is None:
         return
-    index, found = int(bad[0]), widths[bad[0]]
+    found = widths[index]
     separator = "tabs" if layout.delimiter == "\t" else repr(layout.delimiter)
     problem = f"expected {width} fields separated by {separator}, found {found}"
     if found == 1:

@@ -13,7 +13,7 @@ from kgtrain.data.tables import ENDS, TRIPLE, Block, Table
 from kgtrain.errors import log
 
 SCOPE = "::"  # between a type and an id, as in Hetionet and DRKG
-_TRUE, _FALSE = ["true", "t", "yes", "1"], ["false", "f", "no", "0", ""]
+_TRUE, _FALSE = ["true", "t", "yes", "1"], ["false", "f", "no", "0", "", "na"]
 
 
 def read_facts(table: Table, columns: Columns, says_how: bool) -> Iterator[Block]:
@@ -60,7 +60,7 @@ def _affirmed(block: Block) -> Block:
 
 
 def _check_names(table: Table, block: Block) -> None:
-    is_text = table.unit == "line"
+    is_text = table.is_text
     empty = "" if is_text else " (pandas takes NA and null for that, unless keep_default_na=False)"
     for role in TRIPLE:
         if (column := block.columns.get(role)) is not None:

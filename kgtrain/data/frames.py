@@ -10,7 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.tables import FIRST_ROWS, TRIPLE, Block, Ragged, Row, Table, Wanted, ahead
+from kgtrain.data.tables import (
+    FIRST_ROWS,
+    TRIPLE,
+    Block,
+    Ragged,
+    Row,
+    Table,
+    Wanted,
+    ahead,
+    place_in,
+)
 from kgtrain.errors import KgtrainError, log
 
 _ROWS_AT_ONCE = 1 << 16
@@ -23,9 +33,9 @@ class Frame:
     """A `Table` of columns that have types. Its rows count from 0."""
 
     def __init__(self, name: str, names: list[str] | None, width: int, slices: Slices) -> None:
-        self.name, self.unit, self.names, self._slices = name, "row", names, slices
+        self.name, self.is_text, self.names, self._slices = name, False, names, slices
         self.first_rows: list[Row] = []
-        for columns in islice(slices(range(width)), 1) if names is None else ():
+        if names is None and (columns := next(iter(slices(range(width))), None)):
             texts = (self._text(each[:FIRST_ROWS], "", 0).to_pylist() for each in columns)
             rows = (Row(n, [*fields]) for n, fields in enumerate(zip(*texts, strict=True)))
             self.first_rows = [row for row in rows if row.width]
@@ -38,7 +48,7 @@ class Frame:
             numbers = np.arange(first, first := first + len(parts[0]))
             is_blank = np.all([np.asarray(pc.equal(c, "")) for c in columns.values()], axis=0)
             blank += int(is_blank.sum())
-            block = Block(f"{self.name}, row", numbers, columns)
+            block = Block(place_in(self), numbers, columns)
             yield block.without(is_blank | (numbers <= wanted.after))
         if blank:
             log.warning(f"{self.name}: {blank:,} rows with no names are passed over")
@@ -70,15 +80,17 @@ def _field(value: Any) -> str:
     value = value.item() if hasattr(value, "item") else value
     if isinstance(value, bytes):
         return value.decode()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))  # as in a column of floats
     # NaN is how pandas leaves a field empty, and <NA> does not compare.
     return "" if value is None or (value != value) is not False else str(value)
 
 
 class Listed:
-    """A `Table` of rows that come one by one."""
+    """A `Table` of rows that come one by one. Named tuples name the columns."""
 
     def __init__(self, name: str, rows: Iterable[Any]) -> None:
-        self.name, self.unit = name, "row"
+        self.name, self.is_text = name, False
         self.names: list[str] | None = None
         self._blocks, self.first_rows = ahead(self._ragged(iter(rows)), Ragged.first_rows)
 
@@ -94,15 +106,19 @@ class Listed:
                         f"{self.name}, row {number}: expected a tuple such as (head, relation, "
                         f"tail), found {type(row).__name__}"
                     )
+                if not number and hasattr(row, "_fields"):
+                    self.names = [*row._fields]
                 fields.append([*map(_field, row)] or [""])
             if not fields:
                 return
             numbers = np.arange(first, first + len(fields))
-            yield Ragged(f"{self.name}, row", numbers, pa.array(fields, pa.list_(pa.string())))
+            yield Ragged(place_in(self), numbers, pa.array(fields, pa.list_(pa.string())))
 
 
 def table_in_memory(name: str, data: Any) -> Table:
     if hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose index is no column
+        if any(data.index.names) and len(data.columns) < 3:
+            log.warning(f"the index of {name} is no column, unless you call its reset_index()")
         columns = [data.iloc[:, place].array for place in range(len(data.columns))]
         return Frame(name, _names(data.columns), len(columns), _sliced(columns, len(data)))
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
@@ -143,7 +159,10 @@ def parquet_table(path: Path) -> Table:
 
     with _as_parquet(path):
         file = pyarrow.parquet.ParquetFile(path)
+    # pandas shows an index first, but stores it last.
+    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
     names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+    names.sort(key=lambda name: name not in index)
 
     def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
         wanted = [names[place] for place in places]

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.arrays import Floats, Ids, Triples, scrambled
+from kgtrain.arrays import Floats, Ids, Triples, first_true, scrambled
 from kgtrain.blocks import blocks_of, joined
 from kgtrain.errors import KgtrainError
 
@@ -125,7 +125,8 @@ def places_of(names: pa.Array, known: Names) -> pa.Array:
 def ids_of(names: Sequence[str], known: Names, lack: str) -> Ids:
     """`lack` begins the message for a name that is not known."""
     ids = places_of(pa.array(names, known.type), known).fill_null(-1).to_numpy()
-    for name in (names[place] for place in np.flatnonzero(ids < 0).tolist()):
+    if (place := first_true(ids < 0)) is not None:
+        name = names[place]
         few = [each for each in known[:_NAMES_COMPARED].to_pylist() if len(each) < _LONG_NAME]
         near = ", ".join(map(repr, difflib.get_close_matches(name[:_LONG_NAME], few)))
         raise KgtrainError(f"{lack} {name!r}" + f"; it has {near}" * bool(near))

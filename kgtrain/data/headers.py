@@ -10,6 +10,11 @@ _WORDS = {
     "tail": "t o tail object obj target dst destination to end entity2 node2",
 }
 _ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
+# Finds every name that has a role, here or for Neo4j, and few others.
+LIKE_A_COLUMN = (
+    rf"(?i)(^|::)[\W_]*({'|'.join(_ROLES)})([\W_]*(node|entity|id|name|type|label|\d))*[\W_]*$"
+    "|:(START|END)_ID"
+)
 _PRIMEKG = {"relation", "x_id", "x_type", "x_name", "y_id", "y_type", "y_name"}
 _KGX = {"id", "subject", "predicate", "object"}
 _NEO4J = {
@@ -23,6 +28,11 @@ def role_of(name: str) -> str | None:
     """Head, relation or tail, if a column of this name holds one as a rule."""
     word = re.sub(r'[ _"?#:-]', "", name.lower())
     return _ROLES.get(word) or _ROLES.get(re.sub("(node|entity)?(id|name|type|label)?$", "", word))
+
+
+def is_no_name(name: str) -> bool:
+    """Whether a column of this name numbers or weights the rows, as a rule."""
+    return bool(re.fullmatch(r"|index|unnamed: \d+|(.*[ _])?(weight|score)", name.lower()))
 
 
 def by_words(header: list[str]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Relations that say the same as each other, the other way round. A symmetric one is its own."""
+"""Relations of which one says what the other does, reversed. A symmetric one is its own inverse."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +8,8 @@ import numpy as np
 from kgtrain.arrays import Ids, Triples, spans
 from kgtrain.blocks import blocks_of
 
-LEAST_SHARE = 0.8  # of each one's triples, that the other must have reversed
+_LEAST_SHARE = 0.8  # of one's triples, that the other must have reversed
+_BEYOND_CHANCE = 10  # triples. With fewer, the share must hold both ways.
 _MOST_BETWEEN = 256  # relations between two entities that are looked at, which bounds the work
 _TRIPLES_AT_ONCE = 1 << 14
 
@@ -53,7 +54,9 @@ def find_inverses(triples: Triples) -> Inverses:
     keys, places = np.unique(keys, return_inverse=True)
     counts, totals = np.bincount(places, counts), np.bincount(triples[:, 1])
     relations, inverses = keys >> 32, keys & 0xFFFFFFFF
-    are_inverse = counts >= LEAST_SHARE * np.maximum(totals[relations], totals[inverses])
+    sizes = np.stack([totals[relations], totals[inverses]])
+    judged = np.where(counts < _BEYOND_CHANCE, sizes.max(axis=0), sizes.min(axis=0))
+    are_inverse = counts >= _LEAST_SHARE * judged
     relations, inverses, counts = (each[are_inverse] for each in (relations, inverses, counts))
     return Inverses(relations, inverses, counts / totals[relations])
 

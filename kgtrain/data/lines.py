@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Ids
+from kgtrain.arrays import Ids, first_true
 from kgtrain.errors import KgtrainError
 
 LONGEST_LINE = 1 << 20  # characters
@@ -23,6 +23,10 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": _WORKBOOK,
     b"\x1f\x8b": "gzipped: end its name in .gz",
     b"PAR1\x15": "Parquet: end its name in .parquet",
+    b"ARROW1\0": "an Arrow or Feather file: save it as Parquet",
+    **dict.fromkeys(
+        [b"BZh91AY&", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"], "packed, but not by gzip: unpack it"
+    ),
 }
 # Bad bytes are read as NUL, which is no text either, to be refused with their line.
 codecs.register_error("kgtrain", lambda error: ("\0", error.end))
@@ -49,9 +53,8 @@ class Lines:
         return KgtrainError(f"{self.path}, line {self.numbers[index]}: {problem}: {text}")
 
     def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
-        bad = np.flatnonzero(np.asarray(is_bad))
-        if len(bad):
-            raise self.error(int(bad[0]), problem)
+        if (index := first_true(is_bad)) is not None:
+            raise self.error(index, problem)
 
 
 def may_hold(text: pa.Array, mark: str) -> bool:
@@ -71,9 +74,9 @@ def read_lines(
     try:
         with opener(path, "rt", encoding=encoding or "utf-8", errors="kgtrain") as file:
             _refuse_other_kinds(path, file.buffer.peek(8))  # type: ignore[attr-defined]
-            block = file.read(LONGEST_LINE).removeprefix("\ufeff")
-            while block:
-                text = unfinished + block
+            while block := file.read(LONGEST_LINE):
+                # Files that were joined each bring their byte-order mark.
+                text = (unfinished + block).removeprefix("\ufeff").replace("\n\ufeff", "\n")
                 if (at := text.find("\0")) >= 0:
                     number = first + text.count("\n", 0, at)
                     raise KgtrainError(
@@ -86,7 +89,6 @@ def read_lines(
                 lines = pc.split_pattern(pa.array([text]), "\n").flatten()
                 yield from _filled(path, lines[:-1], first)
                 first, unfinished = first + len(lines) - 1, lines[-1].as_py()
-                block = file.read(LONGEST_LINE)
     except EOFError as error:
         raise KgtrainError(f"cannot read {path}: the gzip file is cut short") from error
     except (OSError, zlib.error, LookupError, UnicodeError) as error:

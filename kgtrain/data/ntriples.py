@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from kgtrain.data.delimited import ENCODING_REMEDY
 from kgtrain.data.lines import Lines, may_hold, read_lines
-from kgtrain.data.tables import TRIPLE, Block, Row, Wanted
+from kgtrain.data.tables import TRIPLE, Block, Row, Wanted, place_in
 from kgtrain.errors import log
 
 _IRI = r'<[^<>\s"]+>'
@@ -28,7 +28,7 @@ class NTriples:
     """A `Table`."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.name, self.unit = str(path), "line"
+        self.name, self.is_text = str(path), True
         self.names: list[str] | None = ["subject", "predicate", "object"]
         self.first_rows: list[Row] = []
         self._lines = read_lines(path, encoding, ENCODING_REMEDY)
@@ -40,7 +40,7 @@ class NTriples:
             terms = _terms(lines)
             literals += pc.starts_with(terms[2], '"').true_count
             columns = {role: _names(terms[place]) for role, place in wanted.places.items()}
-            yield Block(f"{self.name}, line", lines.numbers, columns)
+            yield Block(place_in(self), lines.numbers, columns)
         if literals:
             log.warning(f"{self.name}: {literals:,} objects are literals, which count as entities")
 

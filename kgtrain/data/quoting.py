@@ -43,11 +43,13 @@ def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
     for start in starts.tolist():
         if is_start[start] and start in closers:
             last = closers[start]
-            text[start] = "\n".join(text[start : last and last + 1])
+            stop = len(text) if last is None else last + 1
+            text[start] = "\n".join(text[start:stop])
             if len(text[start]) > LONGEST_LINE:
                 raise lines.error(start, _UNCLOSED)
-            is_start[start + bool(last) : last and last + 1] = False
-            if not last:
+            is_start[start + 1 : stop] = False
+            if last is None:
+                is_start[start] = False
                 unclosed = Lines(lines.path, pa.array([text[start]]), lines.numbers[[start]])
     joined = Lines(lines.path, pa.array(text), lines.numbers).where(is_start)
     is_whole = pc.match_substring_regex(joined.text, whole)

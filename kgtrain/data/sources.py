@@ -17,7 +17,7 @@ from kgtrain.data.mappings import read_builtin
 from kgtrain.data.reading import FILES, Reading, Weights
 from kgtrain.data.sample import sample_graph
 from kgtrain.data.split_tables import SplitTables
-from kgtrain.errors import KgtrainError
+from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
 
 _STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test": "test|testing"}
@@ -43,6 +43,7 @@ def load_graph(
                 f"{folder} has no {split} file, such as {split}.tsv or {split}.csv.gz; to read "
                 "one of its files, give that",
             )
+            _note_misnamed(folder, source)
     parts = source if isinstance(source, Mapping) else {split: source}
     require(
         split in parts and parts.keys() <= {*SPLITS},
@@ -51,6 +52,15 @@ def load_graph(
     )
     tables = {name: parts[name] for name in SPLITS if name in parts}
     return described(SplitTables(reading, weights, split).graph(tables), reading)
+
+
+def _note_misnamed(folder: Path, found: Mapping[str, Path]) -> None:
+    for split in (split for split in SPLITS if split not in found):
+        pattern = re.compile(rf"(.*[-_. ])?({_STEMS[split]})([-_. \d].*)?", re.IGNORECASE)
+        if names := sorted(p.name for p in folder.iterdir() if pattern.fullmatch(p.name)):
+            log.warning(
+                f"{folder / names[0]} is not read: a {split} split is a file named like {split}.tsv"
+            )
 
 
 def _with_files(reading: Reading, folder: Path) -> Reading:

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from kgtrain.data import headers
 from kgtrain.data.columns import Columns, choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
 from kgtrain.data.dgl_graphs import is_dgl_graph
@@ -17,8 +18,13 @@ from kgtrain.data.frames import table_in_memory
 from kgtrain.data.graph import Graph
 from kgtrain.data.lines import shown
 from kgtrain.data.reading import FILES, FOR_TEXT, Reading, Weights
-from kgtrain.data.strays import Doubt, doubt_first_rows
-from kgtrain.data.tables import TRIPLE, Block, Table
+from kgtrain.data.strays import (
+    Doubt,
+    doubt_first_rows,
+    has_entities_for_relations,
+    header_among_rows,
+)
+from kgtrain.data.tables import TRIPLE, Block, Table, place_in
 from kgtrain.data.triples import encode_graph
 from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
@@ -33,23 +39,28 @@ class SplitTables:
 
     def graph(self, sources: Mapping[str, Any]) -> Graph:
         """A source is a path, or a table in memory."""
-        graph = encode_graph({split: self._blocks(split, each) for split, each in sources.items()})
+        names = {s: f"the {s} data" if len(sources) > 1 else "the data" for s in sources}
+        graph = encode_graph({s: self._blocks(s, sources[s], names[s]) for s in sources})
         main, _ = self._read[self._main]
         require(len(graph.splits[self._main]) > 0, f"{main.name} holds no triples")
         if self._weights is not Weights.IGNORED:  # it is for a model, which refuses unknown names
             self._check_headers(graph)
             self._check_first_rows(graph)
+            self._check_later_rows(graph)
+            self._check_relations(graph)
         return graph
 
-    def _blocks(self, split: str, source: Any) -> Iterator[Block]:
+    def _blocks(self, split: str, source: Any, name: str) -> Iterator[Block]:
+        """`name` is for a source that has none."""
         reading, weights = self._reading, self._weights
         if isinstance(source, str | os.PathLike):
             table = open_table(Path(source), reading, partial(is_header, reading))
         else:
             require(not is_dgl_graph(source), "a DGLGraph holds its splits itself, as masks")
-            table = table_in_memory(f"the {split} data", source)
+            table = table_in_memory(name, source)
         if not (table.names or table.first_rows):
-            require(split != self._main, f"{table.name} is empty, and holds no triples")
+            part = " past --skip_rows" if reading.skip_rows else ""
+            require(split != self._main, f"{table.name} is empty{part}, and holds no triples")
             return
         if split == self._main:
             self._note_idle(table)
@@ -64,7 +75,7 @@ class SplitTables:
     def _note_idle(self, table: Table) -> None:
         idle = {"header"} if table.names else set()
         if not isinstance(table, DelimitedText):
-            has_text = table.unit == "line" or self._reading.given().keys() & FILES
+            has_text = table.is_text or self._reading.given().keys() & FILES
             idle |= {*FOR_TEXT} - ({"encoding"} if has_text else set())
         self._reading.note_idle(idle, f"{table.name}, which is not delimited text")
 
@@ -81,17 +92,48 @@ class SplitTables:
                 )
 
     def _check_first_rows(self, graph: Graph) -> None:
-        bare = [split for split, (_, columns) in self._read.items() if not columns.header]
-        for split, doubt in doubt_first_rows(graph, bare * (self._reading.header is None)).items():
-            table, _ = self._read[split]
+        if self._reading.header is not None:
+            return
+        bare = {s: table for s, (table, columns) in self._read.items() if not columns.header}
+        doubts = doubt_first_rows(graph, bare)
+        for split, table in bare.items():
             number, fields = table.first_rows[0]
+            if split in doubts:
+                cause = "no other has its names"
+            elif table.is_text and len(fields) > 2 and fields == [*map(str, range(len(fields)))]:
+                cause = "pandas numbers columns so"
+            else:
+                continue
             text = (
-                f"{table.name}, {table.unit} {number} may be a header, since no other has its "
-                f"names ({', '.join(shown(field, 30) for field in fields[:9])}): add --header if "
-                "it is one, or --no_header if it is a triple"
+                f"{place_in(table)} {number} may be a header, since {cause} ({_shown(fields)}): "
+                "add --header if it is one, or --no_header if it is a triple"
             )
-            require(doubt is not Doubt.STRONG, text)
+            require(doubts.get(split) is not Doubt.STRONG, text)
             log.warning(text)
+
+    def _check_later_rows(self, graph: Graph) -> None:
+        tables = [table for table, _ in self._read.values() if isinstance(table, DelimitedText)]
+        if tables and self._reading.header is not False and (row := header_among_rows(graph)):
+            text = (
+                f"{' or '.join(table.name for table in tables)} has a row like a header "
+                f"({_shown(row)}): give joined files one header, and one order of columns"
+            )
+            flag = "--header" if self._read[self._main][1].header else "--no_header"
+            require(bool(self._reading.header), f"{text}; if it is a triple, add {flag}")
+            log.warning(text)
+
+    def _check_relations(self, graph: Graph) -> None:
+        table, columns = self._read[self._main]
+        is_told = self._reading.columns or "relation" in map(headers.role_of, columns.header)
+        if not is_told and has_entities_for_relations(graph):
+            log.warning(
+                f"most relations of {table.name} are entities too: if its second column is an end "
+                "of the edge, say so with --columns"
+            )
+
+
+def _shown(fields: list[str]) -> str:
+    return ", ".join(shown(field, 30) for field in fields[:9])
 
 
 def _check_alike(*both: tuple[Table, Columns]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Ids
+from kgtrain.arrays import Ids, first_true
 from kgtrain.data.lines import shown
 from kgtrain.errors import KgtrainError
 
@@ -44,7 +44,7 @@ class Wanted(NamedTuple):
 class Block:
     """Some rows of the columns that are wanted, each under its role."""
 
-    place: str  # such as "train.tsv, line", which a row's number completes
+    place: str  # as `place_in` gives it
     numbers: Ids
     columns: Mapping[str, pa.Array]
 
@@ -61,19 +61,24 @@ class Block:
         return replace(self, columns={**self.columns, **columns})
 
     def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
-        if len(bad := np.flatnonzero(np.asarray(is_bad))):
-            row = ", ".join(shown(each[bad[0]].as_py(), 40) for each in self.columns.values())
-            raise KgtrainError(f"{self.place} {self.numbers[bad[0]]}: {problem}: {row}")
+        if (index := first_true(is_bad)) is not None:
+            row = ", ".join(shown(each[index].as_py(), 40) for each in self.columns.values())
+            raise KgtrainError(f"{self.place} {self.numbers[index]}: {problem}: {row}")
 
 
 class Table(Protocol):
     name: str
-    unit: str  # what a row is called
+    is_text: bool
     names: list[str] | None  # of the columns, where the format holds them apart from the rows
     first_rows: list[Row]  # where it does not. Blank ones are left out.
 
     def read(self, wanted: Wanted) -> Iterator[Block]:
         """With no blank rows, and no spaces around fields. Call it once."""
+
+
+def place_in(table: Table) -> str:
+    """Such as "train.tsv, line", which a row's number completes."""
+    return f"{table.name}, {'line' if table.is_text else 'row'}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class Ragged:
             filled = np.maximum(ends - starts, 0)
         is_read = (filled > 0) & (self.numbers > wanted.after)
         is_wide = filled > wanted.most
-        for index in np.flatnonzero(is_read & ((counts < wanted.least) | is_wide))[:1]:
+        if (index := first_true(is_read & ((counts < wanted.least) | is_wide))) is not None:
             row = ", ".join(shown(each, 40) for each in self.rows[index].as_py()[: wanted.most + 1])
             raise KgtrainError(
                 f"{self.place} {self.numbers[index]}: expected {wanted.most} fields, found "

@@ -21,10 +21,10 @@ from kgtrain.errors import KgtrainError
 
 _ROWS_AT_ONCE = 1 << 14
 
-Columns = Sequence[pa.Array]  # some rows of each field
+Fields = Sequence[pa.Array]  # some rows of each field
 
 
-def write_rows(path: Path, blocks: Iterable[Columns], delimiter: str = "\t") -> None:
+def write_rows(path: Path, blocks: Iterable[Fields], delimiter: str = "\t") -> None:
     """Nothing is quoted."""
     with open(path, "wb") as file:
         for columns in blocks:
@@ -33,7 +33,7 @@ def write_rows(path: Path, blocks: Iterable[Columns], delimiter: str = "\t") -> 
             file.writelines(line + b"\n" for line in lines.cast(pa.large_binary()).to_pylist())
 
 
-def in_blocks(*columns: pa.Array | np.ndarray) -> Iterator[Columns]:
+def in_blocks(*columns: pa.Array | np.ndarray) -> Iterator[Fields]:
     for block in zip(*(blocks_of(column, _ROWS_AT_ONCE) for column in columns), strict=True):
         yield [*map(pa.array, block)]
 
@@ -46,7 +46,7 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
     names = graph.entities, graph.relations, graph.entities
     is_quoted, doubted = any(map(_needs_quotes, names[:2])), doubt_first_rows(graph, graph.splits)
 
-    def rows(columns: Iterable[np.ndarray]) -> Iterator[Columns]:
+    def rows(columns: Iterable[np.ndarray]) -> Iterator[Fields]:
         return ([*map(pc.take, names, ids), *ids[3:]] for ids in in_blocks(*columns))
 
     for split, triples in graph.splits.items():
@@ -77,7 +77,7 @@ def _needs_quotes(texts: pa.Array) -> bool:
     return pc.match_substring_regex(texts, r'[\t\n\r]|^".*"$').true_count > 0
 
 
-def _write(path: Path, header: list[str], blocks: Iterable[Columns], is_quoted: bool) -> None:
+def _write(path: Path, header: list[str], blocks: Iterable[Fields], is_quoted: bool) -> None:
     """A header in quotes tells a reader that the rest has them."""
 
     def quoted(column: pa.Array) -> pa.Array:

@@ -82,6 +82,10 @@ def retyped(model: StoredModel, given: Mapping[str, Any]) -> StoredModel:
 
 def _bare_tables(folder: Path, given: Mapping[str, Any]) -> tuple[ModelSettings, dict[str, Path]]:
     arrays = sorted(folder.glob("*.npy"))
+    require(
+        bool(arrays),
+        f"{folder} is not a model folder: it has no config.json of a finished run, and no tables",
+    )
 
     def only(table: str) -> Path:
         word = _TABLE_WORDS[table]

@@ -14,9 +14,10 @@ _RULE = (
 
 @torch.inference_mode(False)
 @torch.enable_grad()
+@torch.random.fork_rng(devices=[])
 def check_function(function: ScoreFunction, entity_dim: int, relation_dim: int) -> None:
     """Try it on a few rows, so that a mistake shows at once, and not in a worker."""
-    random = torch.Generator().manual_seed(0)
+    random, state = torch.Generator().manual_seed(0), torch.get_rng_state()
     for ends in [((2, 5, 1), (1, 3)), ((2, 1, 3), (2, 5, 1))]:
         shapes = (*ends[0], entity_dim), (2, 5, 1, relation_dim), (*ends[1], entity_dim)
         rows = [torch.rand(shape, generator=random, requires_grad=True) for shape in shapes]
@@ -30,4 +31,8 @@ def check_function(function: ScoreFunction, entity_dim: int, relation_dim: int) 
     require(
         not function(*(each.detach() for each in rows)).requires_grad,
         "score has parameters of its own, which would be neither trained nor saved",
+    )
+    require(
+        torch.get_rng_state().equal(state),
+        "score draws random numbers, as dropout does, so its ranks could not be repeated",
     )

@@ -120,12 +120,14 @@ def _quiet_start() -> Iterator[None]:
     multiprocessing.resource_tracker.ensure_running()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    method = multiprocessing.get_start_method(allow_none=True)  # which a start would fix for good
     try:
         # NumPy's BLAS is not used, but would start a thread for each core in each worker.
         with patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
             yield
     finally:
         sys.modules["__main__"] = main
+        multiprocessing.set_start_method(method, force=True)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
