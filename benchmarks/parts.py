@@ -10,6 +10,7 @@ from time import perf_counter
 import numpy as np
 import psutil
 
+from benchmarks.answers import all_pairs, answers
 from benchmarks.loading import loading
 from benchmarks.long_runs import growth, scale
 from benchmarks.published import MODELS, flags_of
@@ -143,6 +144,6 @@ PARTS = {
     part.__name__: part
     for part in (
         *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
-        *(shard_quality, shard_speed, shard_memory),
+        *(shard_quality, shard_speed, shard_memory, answers, all_pairs),
     )
 }

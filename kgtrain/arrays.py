@@ -17,6 +17,8 @@ SIDES: tuple[Side, Side] = ("tail", "head")
 OTHER_SIDE: dict[Side, Side] = {"tail": "head", "head": "tail"}
 ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
 ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
+SIDE_OF = {column: side for side, column in ANSWER_COLUMN.items()}
+RELATION_COLUMN = 1
 
 
 class Sliced(Protocol):
@@ -47,6 +49,12 @@ class Rows(NamedTuple):
 
     def part(self, positions: slice | Ids) -> "Rows":
         return Rows(self.table, self.ids[positions])
+
+
+def answered(queries: Triples, column: int, answers: ArrayLike) -> Triples:
+    triples = queries.copy()
+    triples[:, column] = answers
+    return triples
 
 
 def runs(values: Ids) -> Ids:

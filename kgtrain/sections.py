@@ -12,6 +12,8 @@ _INT64_MAX = 2**63 - 1
 
 T = TypeVar("T")
 Numbers = tuple[int, ...]  # a setting with several values, to each of which its limits apply
+Texts = tuple[str, ...]
+ITEMS: dict[Any, type] = {Numbers: int, Texts: str}
 
 
 def option(default: T, help: str, *short: str, **limits: Any) -> T:
@@ -26,10 +28,10 @@ def require(condition: bool, message: str) -> None:
 
 def check(setting: "Field[Any]", value: Any, flag: str) -> None:
     """Refuse a value that the setting cannot take, calling the setting `flag`."""
-    if setting.type is Numbers:
+    if setting.type in ITEMS:
         require(type(value) in (list, tuple), f"{flag} cannot be {value!r}")
         for each in value:
-            _check_one(int, setting.metadata, each, flag)
+            _check_one(ITEMS[setting.type], setting.metadata, each, flag)
     else:
         _check_one(setting.type, setting.metadata, value, flag)
 
@@ -43,7 +45,7 @@ def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> N
         )
         return
     require(type(value) in allowed, f"{flag} cannot be {value!r}")
-    if kind is not bool:
+    if kind in (int, float):
         largest = _FLOAT32_MAX if kind is float else _INT64_MAX
         least, most = limits.get("least", -largest), limits.get("most", largest)
         require(value == value, f"{flag} must be a number, not {value}")
@@ -58,7 +60,7 @@ class Section:
     def __post_init__(self) -> None:
         for setting in fields(self):
             check(setting, getattr(self, setting.name), f"--{setting.name}")
-            if setting.type is Numbers:
+            if setting.type in ITEMS:
                 object.__setattr__(self, setting.name, tuple(getattr(self, setting.name)))
         self._check_together()
 

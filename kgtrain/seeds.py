@@ -13,6 +13,8 @@ class Stream(IntEnum):
     EVAL_TRIPLES = 4
     EVAL_CANDIDATES = 5
     HOLDOUT = 6
+    CALIBRATION = 7
+    INDEX = 8
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

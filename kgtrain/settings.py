@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from kgtrain.launcher import is_rank, ranks_on_host
 from kgtrain.own_score import CUSTOM
-from kgtrain.sections import Numbers, Section, option, require
+from kgtrain.sections import Numbers, Section, Texts, option, require
 
 MODEL_NAMES = (
     "TransE", "TransE_l1", "TransE_l2", "TransR",
@@ -254,6 +254,9 @@ class EvalSettings(Section):
     typed_eval: bool = option(
         False, "rank among the types that the relation takes [as --typed_negatives]", both_ways=True
     )
+    eval_relations: Texts = option((), "rank only the triples of these relations")
+    eval_side: str = option("both", "the end that is asked for", choices=("both", "tail", "head"))
+    eval_candidates: Texts = option((), "rank among the entities that this lists", is_file=True)
 
     def ranked(self, triples: int, most: int = 0) -> int:
         """How many are ranked of a split of so many triples, if at most `most` or, for 0, all."""

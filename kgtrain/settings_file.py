@@ -10,7 +10,7 @@ from typing import Any
 
 from kgtrain.data import reading
 from kgtrain.errors import KgtrainError
-from kgtrain.sections import Numbers, check
+from kgtrain.sections import ITEMS, Numbers, Texts, check
 from kgtrain.settings import SECTIONS, Settings
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
@@ -20,6 +20,7 @@ _KINDS = {
     float: "a number",
     str: "text in quotes",
     Numbers: "a list of whole numbers",
+    Texts: "a list of names in quotes",
 }
 # What people may call a setting: its name, its short flags, or another program's word for it.
 _SPELLINGS = {
@@ -30,12 +31,14 @@ _SPELLINGS = {
     **{name: name for name in _FIELDS},
 }
 _FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config", "resume", "init_from", "mappings")
-_MOST_BYTES = 1_000_000
+_MOST_BYTES = 50_000_000  # a list of candidates may be long
 
 
 def to_toml(settings: Settings) -> str:
-    # JSON and TOML spell these values alike.
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.flat().items())
+    # JSON and TOML spell these values alike, but for one control character.
+    values = settings.flat().items()
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
+    return "".join(lines).replace("\x7f", r"\u007f")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -90,7 +93,7 @@ def _check(key: str, value: Any) -> None:
         if value not in (*choices, *setting.metadata.get("unlisted", ())):
             nearest = _nearest(str(value), choices)
             raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')
-    elif type(value) is not kind and (kind, type(value)) not in ((float, int), (Numbers, list)):
+    elif type(value) not in ([list] if kind in ITEMS else [kind, int if kind is float else kind]):
         recast = _recast(value, kind)
         hint = f"write it like {key} = {json.dumps(recast)}"
         if recast is None:
@@ -103,6 +106,8 @@ def _recast(value: Any, kind: type) -> Any:
     """The valid value that is nearest to one of the wrong type, or None."""
     if kind is bool:
         return str(value).lower() in ("true", "yes", "on", "1")
+    if kind is Texts:
+        return [str(value)]
     try:
         if kind is Numbers:
             return [int(word) for word in str(value).replace(",", " ").split()]

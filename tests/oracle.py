@@ -35,6 +35,16 @@ def score(model, h, r, t, projection=None):
             return ((h1 * r1 * t2 + t1 * r2 * h2).sum(-1) / 2).clamp(-20, 20)
 
 
+def likeness(measure, x, y):
+    return {
+        "cosine": x @ y / math.sqrt(x @ x * (y @ y)),
+        "dot": x @ y,
+        "l1": -sum(abs(x - y)),
+        "l2": -math.dist(x, y),
+        "ext_jaccard": x @ y / (x @ x + y @ y - x @ y),
+    }[measure]
+
+
 def _loss(settings, x):
     return (settings.margin - x).relu() if settings.hinge else torch.logaddexp(-x, x * 0)
 

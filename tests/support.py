@@ -7,15 +7,20 @@ import shlex
 import signal
 import tomllib
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 
-from kgtrain.cli import dglke_convert, dglke_eval, dglke_train, main
+import kgtrain
+from kgtrain.data.graph import Graph
+from kgtrain.distributed.shared import SharedArray
 from kgtrain.heads.choice import make_head
 from kgtrain.heads.link import gradient_blocks
+from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.sampling.batches import Batch
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import Settings
@@ -110,6 +115,31 @@ def write_splits(folder, **splits):
     return folder
 
 
+def saved_model(folder, settings, tables, splits, entities=None, **descriptions):
+    """Its names are like e7 and r2, unless `entities` are given."""
+    relations = len(tables["relations"]) // (1 + settings.model.inverse_relations)
+    texts = {
+        "entities": entities or [f"e{k}" for k in range(len(tables["entities"]))],
+        "relations": [f"r{k}" for k in range(relations)],
+        **descriptions,
+    }
+    graph = Graph(splits=splits, **{k: pa.array(v, pa.large_string()) for k, v in texts.items()})
+    shared = {name: SharedArray.copy_of(table) for name, table in tables.items()}
+    copy_model(StoredModel(settings.model, graph, shared), Path(folder), overwrite=False)
+    return kgtrain.load(folder)
+
+
+def metrics_in(report):
+    """The five of a whole evaluation, which may still be JSON."""
+    report = json.loads(report) if isinstance(report, str) else report
+    return {name: report[name] for name in report["intervals"]}
+
+
+def printed_metrics(out):
+    """The first two columns of the lines of `kgtrain train` or `eval` that have metrics."""
+    return [line.split()[:2] for line in out.splitlines() if line.startswith(("M", "HITS"))]
+
+
 def named(graph, split="train"):
     entities, relations = graph.entities.to_pylist(), graph.relations.to_pylist()
     return [(entities[h], relations[r], entities[t]) for h, r, t in graph.splits[split]]
@@ -174,8 +204,7 @@ class Commands:
 
     def run(self, line, *more):
         name, *arguments = shlex.split(line)
-        modules = {"dglke_train": dglke_train, "dglke_eval": dglke_eval}
-        module = {"kgtrain": main, "dglke_convert": dglke_convert, **modules}[name]
+        module = import_module(f"kgtrain.cli.{'main' if name == 'kgtrain' else name}")
         status = 0
         try:
             module.main([*arguments, *map(str, more)])

@@ -18,7 +18,15 @@ from kgtrain import KgtrainError
 from kgtrain.data.sources import load_graph
 from kgtrain.model.folder import load_model
 from tests import oracle
-from tests.support import MODELS, assert_close, events, named, saved_settings, tables_of
+from tests.support import (
+    MODELS,
+    assert_close,
+    events,
+    metrics_in,
+    named,
+    saved_settings,
+    tables_of,
+)
 
 SMALL = {"hidden_dim": 8, "steps": 20, "seed": 0, "progress": False}
 FLAGS = "--hidden_dim 8 --steps 20 --seed 0"
@@ -54,7 +62,7 @@ def test_it_gives_the_numbers_of_the_commands(cli, splits):
     for data in ("data", Path("data"), frames, splits):
         model = kgtrain.train(data, **SMALL)
         assert (model.entity_vectors() == tables_of("run")["entities"]).all()
-    assert model.evaluate() == events("run", "evaluated")[-1]["metrics"]
+    assert metrics_in(model.evaluate()) == events("run", "evaluated")[-1]["metrics"]
     expected = json.loads(cli("kgtrain eval run data/valid.csv --json --no_eval_filter").out)
     assert model.evaluate(frames["valid"], eval_filter=False, num_proc=2) == expected
     assert {path.name for path in Path().iterdir()} == {"data", "run"}
@@ -156,7 +164,7 @@ def test_an_own_score_trains_and_ranks_as_the_same_built_in_one(cli, loss):
     own = kgtrain.train("sample", output="own", score=transe, **SMALL | loss)
     built_in = kgtrain.train("sample", config="own/settings.toml", model_name="TransE_l2")
     assert_close(own.entity_vectors(), built_in.entity_vectors(), 1e-3)
-    assert own.evaluate() == pytest.approx(built_in.evaluate(), rel=0.01)
+    assert metrics_in(own.evaluate()) == pytest.approx(metrics_in(built_in.evaluate()), rel=0.01)
     assert kgtrain.load("own", score=transe).evaluate() == own.evaluate()
 
     bare, fact = kgtrain.load("own"), ("firm_1", "employs", "person_1")

@@ -12,7 +12,13 @@ import pytest
 
 from kgtrain.model.folder import load_model
 from tests.oracle import all_scores
-from tests.support import MODELS, contents, random_triples, write_splits
+from tests.support import (
+    MODELS,
+    contents,
+    metrics_in,
+    random_triples,
+    write_splits,
+)
 
 SMALL = "--hidden_dim 8 --batch_size 40 --neg_sample_size 10 --steps 20"
 
@@ -45,7 +51,7 @@ def test_every_model_learns(cli, model):
 def test_results_go_to_standard_output_and_progress_to_standard_error(cli, graph):
     before, flags = contents(graph), "--valid --eval_interval 4 -log 4 --test"
     result = cli(f"kgtrain train graph --output run {SMALL} --recipe dglke {flags}")
-    metrics = json.loads(cli("kgtrain eval run graph --json").out)
+    metrics = metrics_in(cli("kgtrain eval run graph --json").out)
     assert list(metrics) == ["MRR", "MR", "HITS@1", "HITS@3", "HITS@10"]
     assert result.out.split() == [w for name, v in metrics.items() for w in (name, f"{v:.4f}")]
     assert "step 20/20  loss" in result.err and "\r" not in result.err
@@ -54,7 +60,7 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(cli, graph
     events = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     validations = [event for event in events if event.get("split") == "valid"]
     assert [event["step"] for event in validations] == [4, 8, 12, 16, 20]
-    assert validations[-1]["metrics"] == json.loads(
+    assert validations[-1]["metrics"] == metrics_in(
         cli("kgtrain eval run --split valid --json").out
     )
     phases = next(event["phases"] for event in events if event["event"] == "interval")

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import tomllib
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 from kgtrain.cli.dglke_train import parse
-from tests.support import random_triples, write_splits
+from tests.support import metrics_in, random_triples, write_splits
 
 DATA = "--dataset g --format raw_udd_hrt --data_files train.tsv valid.tsv test.tsv"
 TRAIN = f"dglke_train {DATA} --hidden_dim 8 --batch_size 40 --neg_sample_size 10 --max_step 20"
@@ -60,7 +59,7 @@ def test_both_commands_build_the_same_run(cli):
 def test_every_way_to_rank_a_run_agrees(cli, model):
     trained = metrics(cli(f"{TRAIN} --test --model_name {model}").out)
     (run,) = Path("ckpts").iterdir()
-    assert json.loads(cli("kgtrain eval --json", run).out) == trained
+    assert metrics_in(cli("kgtrain eval --json", run).out) == trained
     retyped = cli(f"dglke_eval {DATA} --hidden_dim 400 --model_path", run)
     assert metrics(retyped.out) == trained and "trained with 8, which is used" in retyped.err
     assert re.search(r"\nTest takes \d+\.\d{3} seconds\n$", retyped.out)

@@ -42,7 +42,7 @@ def test_flags_win_over_the_file_and_the_file_over_the_recipe(cli):
         ("[training]\nlr = 1", r"drop the heading \[training\]"),
         ('output = "run"', "command line"),
         ("lr: 0.1", "not TOML.*line 1"),
-        ("#" * 2_000_000, "at most"),
+        pytest.param("#" * 50_000_001, "at most", id="long"),
     ],
     ids=lambda text: text[:20],
 )

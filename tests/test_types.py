@@ -14,13 +14,22 @@ from kgtrain.arrays import ANSWER_COLUMN, SIDES
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.scope import Scope
 from kgtrain.model.folder import load_model
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.edges import ArrayEdgeSampler
 from kgtrain.scoring.spec import ScoreSpec
 from tests import oracle
-from tests.support import events, random_tables, random_triples, settings_for, stopped, tables_of
+from tests.support import (
+    events,
+    metrics_in,
+    random_tables,
+    random_triples,
+    settings_for,
+    stopped,
+    tables_of,
+)
 from tests.test_heads import VARIANTS, check_step
 
 TYPED = "sample --type_separator _ --hidden_dim 32 --seed 0 --regularization_coef 0.01"
@@ -92,7 +101,7 @@ def test_typed_ranks_are_those_among_the_domain(flags):
     ranks = Evaluator(
         *(ScoreSpec.of(settings.model), tables, known[:40], [known], settings.eval),
         *(settings.compute, Group()),
-        domains=domains,
+        scope=Scope(domains=domains),
     ).ranks()
     for i, triple in enumerate(known[:40]):
         for row, side in enumerate(SIDES):
@@ -106,7 +115,7 @@ def test_typed_ranks_are_those_among_the_domain(flags):
 def test_a_typed_run_learns_and_its_model_is_ranked_alike(cli, workers):
     cli(f"kgtrain train {TYPED} --output run --typed_negatives --steps 600 {workers}")
     tested = events("run", "evaluated")[-1]["metrics"]
-    assert json.loads(cli("kgtrain eval run --json").out) == tested
+    assert metrics_in(cli("kgtrain eval run --json").out) == tested
     assert json.loads(cli("kgtrain eval run --json --no_typed_eval").out)["MR"] > tested["MR"]
     assert tested["MRR"] > 0.6
 
@@ -133,7 +142,7 @@ def test_types_can_be_given_at_ranking_and_are_asked_for(cli):
     cli("kgtrain train sample --output run --steps 5 --hidden_dim 8")
     assert "--type_separator" in cli.refusal("kgtrain eval run --typed_eval")
     plain, typed = (
-        json.loads(cli(f"kgtrain eval run --json {flags}").out)
+        metrics_in(cli(f"kgtrain eval run --json {flags}").out)
         for flags in ("", "--typed_eval --type_separator _")
     )
     assert typed["MR"] < plain["MR"]

@@ -1,6 +1,5 @@
 """Validation while training: what is kept, when a run ends, and what is held out."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,14 @@ from kgtrain.store.stores import LocalStore
 from kgtrain.training.events import Evaluated
 from kgtrain.training.pace import Pace
 from kgtrain.training.position import Position
-from tests.support import events, random_triples, saved_settings, write_splits
+from tests.support import (
+    events,
+    metrics_in,
+    printed_metrics,
+    random_triples,
+    saved_settings,
+    write_splits,
+)
 
 SMALL = "--hidden_dim 16 --batch_size 100 -rc 0.01 --seed 0"
 
@@ -68,7 +74,7 @@ def test_workers_agree_on_the_end_and_on_the_best_model(cli, graph):
     cli(f"kgtrain train graph --output run {SMALL} {flags}")
     (kept,), scores = events("run", "kept"), events("run", "evaluated")
     assert kept["metrics"]["MRR"] == max(event["metrics"]["MRR"] for event in scores)
-    assert kept["metrics"] == json.loads(cli("kgtrain eval run --split valid --json").out)
+    assert kept["metrics"] == metrics_in(cli("kgtrain eval run --split valid --json").out)
 
 
 @given(st.integers(1, 50), st.floats(0, 1))
@@ -142,7 +148,7 @@ def test_a_single_file_is_cut_and_refitted_on_everything(cli, monkeypatch):
 
 def test_refitting_leaves_the_test_split_out_and_ranks_it_once(cli):
     printed = cli(f"kgtrain train sample --output run {SMALL} --steps 24 --refit").out
-    assert printed == cli("kgtrain eval run sample").out
+    assert printed_metrics(printed) == printed_metrics(cli("kgtrain eval run sample").out) != []
     assert len(np.load("run/model/train_triples.npy")) == 8760 - 438
 
 

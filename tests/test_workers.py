@@ -1,6 +1,5 @@
 """Real worker processes: what they share, where they meet, and how they end."""
 
-import json
 import os
 import signal
 import subprocess
@@ -24,7 +23,7 @@ from kgtrain.store import tables
 from kgtrain.timers import Timers
 from kgtrain.training import teams
 from kgtrain.training.supervisor import run_job
-from tests.support import events, random_triples, write_splits
+from tests.support import events, metrics_in, printed_metrics, random_triples, write_splits
 
 SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv --no_valid --seed 0"
 PATIENCE = 120  # seconds before a hang counts as one; not a measure of speed
@@ -75,8 +74,8 @@ def test_two_workers_learn_as_one_does(cli, flags):
     assert test["metrics"]["MRR"] > 0.85 * alone["metrics"]["MRR"] > 0.5
     assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 601, 1: 600}
     # Ranks merged over workers are those of one process on the saved tables.
-    assert valid["metrics"] == json.loads(cli("kgtrain eval two --split valid --json").out)
-    assert test["metrics"] == json.loads(cli("kgtrain eval two --json").out)
+    assert valid["metrics"] == metrics_in(cli("kgtrain eval two --split valid --json").out)
+    assert test["metrics"] == metrics_in(cli("kgtrain eval two --json").out)
 
 
 def test_force_sync_interval_sets_the_barriers(cli, monkeypatch):
@@ -113,7 +112,11 @@ def test_more_workers_than_triples_steps_or_test_triples(cli):
     write_splits(Path("g"), train=[(0, 0, 1), (1, 0, 2)], test=[(2, 0, 0)])
     trained = cli("kgtrain train g --output run --num_proc 3 --steps 1 --rel_part")
     assert "--num_proc is lowered to 2" in trained.err
-    assert cli("kgtrain eval run --num_proc 3").out == trained.out != ""
+    assert (
+        printed_metrics(cli("kgtrain eval run --num_proc 3").out)
+        == printed_metrics(trained.out)
+        != []
+    )
 
 
 def test_divergence_in_a_worker_ends_the_run(cli):

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kgtrain.cli.flags import with_lists
+from kgtrain.data.name_lists import as_names
 from kgtrain.data.reading import NAMES, Reading
 from kgtrain.own_score import OwnScore, ScoreFunction
 from kgtrain.sections import Section, require
@@ -24,6 +26,9 @@ def parted(
     settings = {name: value for name, value in values.items() if name not in NAMES}
     if type(settings.get("gpu")) is int:
         settings["gpu"] = [settings["gpu"]]
+    if "eval_relations" in settings:
+        settings["eval_relations"] = as_names(settings["eval_relations"])
+    settings = with_lists(settings, values.get("encoding"))
     check_keywords(settings, NAMES)
     taken = {each.name for section in sections for each in fields(section)}
     for name in settings:

@@ -8,13 +8,16 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from kgtrain.answers.source import Source
 from kgtrain.api.arguments import StrPath, parted, path_of, with_score
-from kgtrain.data.graph import SPLITS, Names, ids_of
-from kgtrain.data.reading import Weights
+from kgtrain.cli.models import OF_ENTITIES, with_descriptions
+from kgtrain.data.graph import SPLITS, Names
+from kgtrain.data.name_lists import as_names, ids_of
+from kgtrain.data.reading import Reading, Weights
 from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.model.opening import open_model, retyped
 from kgtrain.own_score import CUSTOM, ScoreFunction
-from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
+from kgtrain.scoring.spec import ENTITIES, RELATIONS, require_function
 from kgtrain.sections import require
 from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
 
@@ -25,7 +28,7 @@ class Model:
     """A trained model, from `kgtrain.train` or `kgtrain.load`. Its tables are mapped, not read."""
 
     def __init__(self, _stored: StoredModel) -> None:
-        self._stored, self._graph = _stored, _stored.graph
+        self._stored, self._graph, self._source = _stored, _stored.graph, Source(_stored)
 
     def __repr__(self) -> str:
         settings, graph = self._stored.settings, self._graph
@@ -59,18 +62,14 @@ class Model:
         rows, lack = self._stored.tables[table].array, f"the model has no {kind}"
         if names is None:
             return np.lib.stride_tricks.as_strided(rows[: len(known)], writeable=False)
-        if isinstance(names, str) or not isinstance(names, Iterable):
-            return rows[ids_of([str(names)], known, lack)][0]
-        listed = names.tolist() if hasattr(names, "tolist") else names
-        return rows[ids_of([*map(str, listed)], known, lack)]
+        found = rows[ids_of(as_names(names), known, lack)]
+        return found[0] if isinstance(names, str) or not isinstance(names, Iterable) else found
 
     def score(self, triples: Any, **reading: Any) -> NDArray[np.float32]:
         """A score for each of some triples, in any form that `train` takes. Higher is likelier."""
         from kgtrain.cli.data import load_data
-        from kgtrain.search.plain_scorer import PlainScorer
-        from kgtrain.training.launch import check_score
 
-        check_score(self._stored.settings)
+        require_function(self._stored.settings)
         is_flat = isinstance(triples, tuple | list) or getattr(triples, "ndim", None) == 1
         if is_flat and isinstance(next(iter(triples), None), Name | np.integer):
             triples = [tuple(triples)]
@@ -83,29 +82,104 @@ class Model:
             not is_rows or len(ids) == len(triples),
             "some of the rows are blank, negated or a header, and so can have no score",
         )
-        tables = {name: table.array for name, table in self._stored.tables.items()}
-        return PlainScorer(ScoreSpec.of(self._stored.settings), tables).of_triples(ids)
+        return self._source.links.exact(ids)
+
+    def predict(
+        self,
+        head: Name | Iterable[Name] | None = None,
+        relation: Name | Iterable[Name] | None = None,
+        tail: Name | Iterable[Name] | None = None,
+        *,
+        queries: Any = None,
+        top: int | None = None,
+        candidates: StrPath | Iterable[Name] | None = None,
+        type: str | Iterable[str] | None = None,
+        include_known: bool = False,
+        explain: bool = False,
+        paths: int | None = None,
+        exact: bool = False,
+        together_with: Iterable["Model"] = (),
+        data: Any = None,
+        **reading: Any,
+    ) -> list[dict[str, Any]]:
+        """The rows of `kgtrain predict --json`, whose flags are the keywords.
+
+        Leave out the part that you ask for. `together_with` are other models of the same graph.
+        """
+        flags = dict(locals())
+        from kgtrain.cli.predict import predictor_for, sources_of
+
+        models = [self, *together_with]
+        require(all(isinstance(m, Model) for m in models), "together_with takes a list of models")
+        form, sources = parted(reading, [], "predict")[0], [model._source for model in models]
+        if data is not None or form.given():
+            sources = sources_of([model._stored for model in models], data, form)
+        return [row for rows in predictor_for(sources, flags, form).answers() for row in rows]
+
+    def similar(
+        self,
+        name: Name,
+        *,
+        top: int | None = None,
+        measure: str = "cosine",
+        relations: bool = False,
+        candidates: StrPath | Iterable[Name] | None = None,
+        type: str | Iterable[str] | None = None,
+        exact: bool = False,
+        **reading: Any,
+    ) -> list[dict[str, Any]]:
+        """The rows of `kgtrain similar --json`, whose flags are the keywords."""
+        flags = dict(locals())
+        from kgtrain.cli.predict import sources_of
+        from kgtrain.cli.similar import rows_for
+
+        form = _of_entities(reading, "similar")
+        source = sources_of([self._stored], None, form)[0] if form.given() else self._source
+        return rows_for(source, flags, form)
+
+    def build_index(self) -> dict[str, float]:
+        """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
+        return self._source.indexes.build()
+
+    def export(
+        self, output: StrPath, format: str = "parquet", *, overwrite: bool = False, **reading: Any
+    ) -> list[Path]:
+        """As `kgtrain export`. Returns the files that it wrote into the folder `output`."""
+        from kgtrain.answers.export import export
+
+        graph = with_descriptions(self._graph, _of_entities(reading, "export"))
+        return export(graph, self._stored.arrays, Path(output), format, overwrite)
 
     def evaluate(
         self,
         data: Any = None,
         *,
         split: Literal["train", "valid", "test"] = "test",
+        baselines: bool = True,
+        false_triples: Any = None,
+        valid_false_triples: Any = None,
         **settings: Any,
-    ) -> dict[str, float]:
-        """The ranking metrics of `kgtrain eval`, whose flags are the keywords.
+    ) -> dict[str, Any]:
+        """The figures of `kgtrain eval --json`, whose flags are the keywords.
 
         Without `data`, it ranks a split that is kept with the model. A lone table is ranked whole.
         """
-        from kgtrain.cli.evaluate import evaluate
+        from kgtrain.cli.evaluate import Evaluation
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
-        return evaluate(self._stored, data, reading, split, flags).metrics
+        false = false_triples, valid_false_triples
+        return Evaluation(self._stored, data, reading, split, baselines, *false).report(flags)
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder, which `load` and the commands take."""
         copy_model(self._stored, Path(path), overwrite)
+
+
+def _of_entities(keywords: dict[str, Any], caller: str) -> Reading:
+    for name in keywords:
+        require(name in OF_ENTITIES, f"{caller} does not take {name}")
+    return parted(keywords, [], caller)[0]
 
 
 def load(
@@ -126,4 +200,9 @@ def load(
     stored = open_model(Path(path), given := with_score(flags, score), path_of(mappings))
     name = stored.settings.model_name
     require(score is None or name == CUSTOM, f"{path} holds a {name} model, which takes no score")
-    return Model(retyped(stored, given))
+    stored = retyped(stored, given)
+    if score is not None:
+        from kgtrain.scoring.own import check_function
+
+        check_function(score, stored.settings.entity_dim, stored.settings.relation_dim)
+    return Model(stored)

@@ -2,21 +2,24 @@
 
 import argparse
 import os
+from collections.abc import Collection
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.data.reading import SWITCHES, Reading, Weights
+from kgtrain.data.reading import NAMES, SWITCHES, Reading, Weights
 from kgtrain.sections import require
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
 
 
-def add_data_flags(parser: argparse.ArgumentParser, has_weights: bool = False) -> None:
+def add_data_flags(
+    parser: argparse.ArgumentParser, has_weights: bool = False, only: Collection[str] = NAMES
+) -> None:
     """`has_weights`: add the flag that training has among its settings."""
     group = parser.add_argument_group(Reading.__doc__)
-    for flag in fields(Reading):
+    for flag in (flag for flag in fields(Reading) if flag.name in only):
         name, text = flag.name, flag.metadata["help"]
         if name in SWITCHES:
             options: dict[str, Any] = {"dest": name, "action": "store_const"}

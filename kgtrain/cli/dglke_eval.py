@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from kgtrain.training.launch import rank
 
         print_sizes(graph, ["valid", "test"])
-        result = rank(model, "test", triples, known, settings, compute, None)
+        result = rank(model, "test", triples, known, settings, compute).result
         print(*banner(result.metrics, ": "), f"Test takes {result.seconds:.3f} seconds", sep="\n")
 
 

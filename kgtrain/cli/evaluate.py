@@ -2,24 +2,28 @@
 
 import argparse
 import json
-from collections.abc import Mapping
-from dataclasses import replace
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.cli.data import add_data_flags, add_mappings_flag, folder_of, load_data
+from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.entry import warn
 from kgtrain.cli.flags import add_flags, given
-from kgtrain.data.reading import DESCRIBING, Reading, Weights
+from kgtrain.cli.models import add_foreign_flags, add_model, opened, triples_of, with_descriptions
+from kgtrain.data.reading import DESCRIBING, Reading
 from kgtrain.errors import KgtrainError, log
 from kgtrain.own_score import CUSTOM
 from kgtrain.recipes.devices import workers_for
 from kgtrain.sections import require
-from kgtrain.settings import MODEL_NAMES, ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.settings import ComputeSettings, EvalSettings
 
 if TYPE_CHECKING:
+    from kgtrain.arrays import Triples
+    from kgtrain.data.graph import Graph
+    from kgtrain.evaluation.scope import Scope
     from kgtrain.model.folder import StoredModel
-    from kgtrain.training.events import Evaluated
 
 SUMMARY = "rank held-out triples with a trained model"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
@@ -28,91 +32,156 @@ _SECTIONS = (EvalSettings, ComputeSettings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", type=Path, help="a run or model folder, ours or DGL-KE's"
-    )
-    parser.add_argument(
+    add_model(parser)
+    add = parser.add_argument
+    add(
         "data",
         metavar="DATA",
         nargs="?",
         help="as for train; a lone file is ranked whole [the splits kept with the model]",
     )
-    parser.add_argument(
-        "--split", choices=("train", "valid", "test"), default="test", help="what to rank [test]"
+    add("--split", choices=("train", "valid", "test"), default="test", help="what to rank [test]")
+    add("--json", action="store_true", help="print it all as a JSON object")
+    add("--by_relation", action="store_true", help="show each relation's figures too")
+    add("--no_baselines", action="store_true", help="leave the untrained baselines out")
+    add(
+        "--false_triples",
+        metavar="FILE",
+        help="also tell the split from these [DATA's test_negatives file]",
     )
-    parser.add_argument("--json", action="store_true", help="print the metrics as a JSON object")
+    add(
+        "--valid_false_triples",
+        metavar="FILE",
+        help="to fit the thresholds on [DATA's valid_negatives file]",
+    )
     add_flags(parser, _SECTIONS)
     add_data_flags(parser)
-    tables = parser.add_argument_group("A folder of DGL-KE's, or of bare .npy tables")
-    add_mappings_flag(tables)
-    tables.add_argument(
-        "--model_name",
-        metavar="NAME",
-        choices=MODEL_NAMES,
-        default=argparse.SUPPRESS,
-        help="if no file says",
-    )
-    tables.add_argument(
-        "-g",
-        "--gamma",
-        metavar="X",
-        type=float,
-        default=argparse.SUPPRESS,
-        help="likewise; RotatE needs it",
-    )
+    add_foreign_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.cli.progress import print_metrics
-    from kgtrain.model.opening import open_model, retyped
+    from kgtrain.cli.eval_table import lines
 
-    hints, reading = given(arguments, [ModelSettings]), Reading.pick(vars(arguments))
-    model = open_model(arguments.model, hints, arguments.mappings, folder_of(arguments.data))
-    typed = given(arguments, _SECTIONS)
-    result = evaluate(retyped(model, hints), arguments.data, reading, arguments.split, typed)
-    log.info(f"Ranked the {arguments.split} split in {result.seconds:.1f} s:")
-    if arguments.json:
-        print(json.dumps(result.metrics))
-    else:
-        print_metrics(result.metrics)
+    evaluation = Evaluation(
+        opened(arguments.model, arguments),
+        arguments.data,
+        Reading.pick(vars(arguments)),
+        arguments.split,
+        not arguments.no_baselines,
+        arguments.false_triples,
+        arguments.valid_false_triples,
+    )
+    found = evaluation.report(given(arguments, _SECTIONS))
+    print(json.dumps(found) if arguments.json else "\n".join(lines(found, arguments.by_relation)))
 
 
-def evaluate(
-    model: "StoredModel", source: Any, reading: Reading, split: str, typed: Mapping[str, Any]
-) -> "Evaluated":
-    """`source` is DATA, or None for the splits that the model has."""
-    from kgtrain.data.descriptions import described
-    from kgtrain.sampling.domains import Domains
-    from kgtrain.training.launch import rank
+@dataclass(frozen=True)
+class Evaluation:
+    model: "StoredModel"
+    source: Any  # DATA, or None for the splits that the model has
+    reading: Reading
+    split: str
+    has_baselines: bool
+    false_triples: Any
+    valid_false_triples: Any
 
-    typed, implied = workers_for(typed), {}
-    if model.trained_with.get("typed_eval") and "typed_eval" not in typed:
-        log.info("Ranking is by type, as in the model's run; --no_typed_eval ranks all entities.")
-        implied["typed_eval"] = True
-    settings, compute = EvalSettings.pick(typed | implied), ComputeSettings.pick(typed)
-    warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
-    if model.settings.model_name == CUSTOM:
-        require(not compute.gpus, "a score function of your own runs on the CPU: drop --gpu")
-        compute = replace(compute, fused=False)
-    # These describe the model's entities, of which the data may have only a few.
-    of_entities = {name: getattr(reading, name) for name in DESCRIBING}
-    if source is None:
-        reading.note_formless("the triples that are kept with the model")
-        data = None
-    else:
-        data = load_data(
-            source, replace(reading, **dict.fromkeys(DESCRIBING)), Weights.IGNORED, split
+    def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        from kgtrain.evaluation.report import report
+        from kgtrain.training.launch import rank
+        from kgtrain.training.review import note_loss
+
+        model, split = self.model, self.split
+        settings, compute = self._settings(typed)
+        data = None if self.source is None else triples_of(self.source, self.reading, split)
+        if data is None and self.false_triples is None:
+            used = {"encoding": None} if settings.eval_candidates else {}
+            replace(self.reading, **used).note_formless("the triples that are kept with the model")
+        triples, known = model.questions(split, data)
+        train = self._kept("train", data)
+        scope = self._scope(settings, data, train)
+        scope.require_some(triples, split)
+        classes = self._classified(triples, data, scope)
+        ranked = rank(model, split, triples, known, settings, compute, scope, self._taught(train))
+        log.info(f"Ranked the {split} split in {ranked.result.seconds:.1f} s:")
+        found = report(ranked.ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
+        note_loss(
+            found["MRR"], {name: own["MRR"] for name, own in found["baselines"].items()}, split
         )
-    triples, known = model.questions(split, data)
-    domains = None
-    if settings.typed_eval:
-        graph = model.graph.described_by(data) if data else model.graph
-        graph = described(graph, Reading(**of_entities, encoding=reading.encoding))
-        if (train := graph.splits.get("train")) is None and data and "train" in data.splits:
-            train = data.renumbered("train", graph, strict=False)
-        if train is None:
-            raise KgtrainError("--typed_eval needs training triples: give DATA that has them")
-        domains = Domains.of(graph, train, "--typed_eval")
-    else:
-        reading.note_idle(DESCRIBING, "ranking without --typed_eval")
-    return rank(model, split, triples, known, settings, compute, domains)
+        return found | ({"classification": classes} if classes else {})
+
+    def _settings(self, typed: Mapping[str, Any]) -> tuple[EvalSettings, ComputeSettings]:
+        typed, implied = workers_for(typed), {}
+        if self.model.trained_with.get("typed_eval") and "typed_eval" not in typed:
+            log.info(
+                "Ranking is by type, as in the model's run; --no_typed_eval ranks all entities."
+            )
+            implied["typed_eval"] = True
+        settings, compute = EvalSettings.pick(typed | implied), ComputeSettings.pick(typed)
+        warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
+        if self.model.settings.model_name == CUSTOM:
+            require(not compute.gpus, "a score function of your own runs on the CPU: drop --gpu")
+            compute = replace(compute, fused=False)
+        return settings, compute
+
+    def _kept(self, split: str, data: "Graph | None") -> "Triples | None":
+        """The model's own split, or else DATA's."""
+        graph = self.model.graph
+        if split not in graph.splits and data and split in data.splits:
+            return data.renumbered(split, graph, strict=False)
+        return graph.splits.get(split)
+
+    def _scope(
+        self, settings: EvalSettings, data: "Graph | None", train: "Triples | None"
+    ) -> "Scope":
+        from kgtrain.evaluation.scope import Scope
+        from kgtrain.sampling.domains import Domains
+
+        graph, domains = self.model.graph, None
+        if settings.typed_eval:
+            graph = with_descriptions(graph.described_by(data) if data else graph, self.reading)
+            if train is None:
+                raise KgtrainError("--typed_eval needs training triples: give DATA that has them")
+            domains = Domains.of(graph, train, "--typed_eval")
+        else:
+            self.reading.note_idle(DESCRIBING, "ranking without --typed_eval")
+        return Scope.of(graph, settings, domains, says=True)
+
+    def _taught(self, train: "Triples | None") -> "Triples | None":
+        """What the baselines go by, if there are to be any."""
+        from kgtrain.evaluation.baselines import MOST_TRIPLES
+
+        if self.has_baselines and train is not None and 0 < len(train) <= MOST_TRIPLES:
+            return train
+        if self.has_baselines:
+            log.warning(f"there are no baselines: they take 1 to {MOST_TRIPLES:,} training triples")
+        return None
+
+    def _classified(
+        self, triples: "Triples", data: "Graph | None", scope: "Scope"
+    ) -> dict[str, Any] | None:
+        from kgtrain.evaluation.classification import Judged, classify
+
+        def judged(true: "Triples | None", false: Any) -> Judged | None:
+            if true is None or false is None:
+                return None
+            false = triples_of(false, self.reading, "test").renumbered("test", graph, strict=True)
+            both = [scope.within(true), scope.within(false)]
+            return Judged.of(self.model.links(), *both) if all(map(len, both)) else None
+
+        graph, (false, valid_false) = self.model.graph, self._false_sources()
+        if false is None:
+            require(self.valid_false_triples is None, "--valid_false_triples needs --false_triples")
+            return None
+        if not (asked := judged(triples, false)):
+            log.warning("no false triple is of the question that is asked, so none is classified")
+            return None
+        if not (valid := judged(self._kept("valid", data), valid_false)):
+            log.warning("accuracy and F1 need thresholds: a valid split, and --valid_false_triples")
+        return classify(asked, valid)
+
+    def _false_sources(self) -> Iterator[Any]:
+        from kgtrain.data.sources import negatives_file
+
+        is_folder = isinstance(self.source, str | os.PathLike) and Path(self.source).is_dir()
+        for split, named in [(self.split, self.false_triples), ("valid", self.valid_false_triples)]:
+            yield negatives_file(Path(self.source), split) if named is None and is_folder else named

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import fields
 from typing import Any
 
-from kgtrain.sections import Numbers, Section
+from kgtrain.sections import ITEMS, Section
 
 
 def add_flags(
@@ -32,14 +32,16 @@ def add_flags(
                 default = "by recipe" if by_recipe else setting.default
                 choices = facts.get("choices")
                 listed = f" ({', '.join(choices)})" if choices else ""
-                kind = setting.type
-                if kind is Numbers:
-                    kind, default, options["nargs"] = int, "none", "+"
+                kind: Any = setting.type
+                if kind in ITEMS:
+                    kind, default = ITEMS[kind], "none" if ITEMS[kind] is int else "all"
+                    options["nargs"] = None if "is_file" in facts else "+"
+                word = "FILE" if "is_file" in facts else {str: "NAME", int: "N"}.get(kind, "X")
                 group.add_argument(
                     *names,
                     type=kind,
                     choices=choices,
-                    metavar="NAME" if choices else "N" if kind is int else "X",
+                    metavar=word,
                     help=f"{facts['help']}{listed} [{default}]",
                     **options,
                 )
@@ -56,4 +58,16 @@ def add_flags(
 def given(arguments: argparse.Namespace, sections: Iterable[type[Section]]) -> dict[str, Any]:
     """The settings that the user typed."""
     names = {setting.name for section in sections for setting in fields(section)}
-    return {name: value for name, value in vars(arguments).items() if name in names}
+    typed = {name: value for name, value in vars(arguments).items() if name in names}
+    return with_lists(typed, getattr(arguments, "encoding", None))
+
+
+def with_lists(typed: dict[str, Any], encoding: str | None) -> dict[str, Any]:
+    """Settings hold the names, not their file, so that a run does not hang on that."""
+    if "eval_candidates" not in typed:
+        return typed
+    from kgtrain.data.name_lists import listed
+
+    return typed | {
+        "eval_candidates": listed(typed["eval_candidates"], encoding, "--eval_candidates")
+    }

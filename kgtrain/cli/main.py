@@ -5,12 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from kgtrain import __version__
-from kgtrain.cli import evaluate, partition, split, stats, train
+from kgtrain.cli import evaluate, export, index, partition, predict, similar, split, stats, train
 from kgtrain.cli.entry import command
 
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
+    "predict": predict,
+    "similar": similar,
+    "index": index,
+    "export": export,
     "stats": stats,
     "split": split,
     "partition": partition,
@@ -19,7 +23,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        "kgtrain", description="Train and evaluate knowledge-graph embeddings.", allow_abbrev=False
+        "kgtrain", description="Train knowledge-graph embeddings, and use them.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

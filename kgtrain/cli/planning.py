@@ -15,6 +15,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation
 from kgtrain.data.reading import Weights
 from kgtrain.errors import log
+from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.choice import uses_bfloat16
 from kgtrain.kernels.cpu import nominal_flops
 from kgtrain.machine import allowed_cores, available_bytes
@@ -64,9 +65,10 @@ def planned(
     origin["fingerprints"] = graph.fingerprints()
     # A cut would take triples that the earlier model was trained on, or the new facts themselves.
     validates = draft.validation.valid and (not base or len(graph.splits.get("valid", ())) > 0)
+    scope = Scope.of(graph, draft.eval, None)
     if validates and not len(graph.splits.get("valid", ())):
-        graph = _with_validation(graph)
-    facts = _facts(graph, draft, typed.get("valid_size", 0), job, device_memory)
+        graph = _with_validation(graph, scope)
+    facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
     plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, plan.settings.validation.valid)
@@ -80,8 +82,9 @@ def planned(
     return graph, RunState(plan, origin, base.growth if base else None)
 
 
-def _with_validation(graph: Graph) -> Graph:
-    graph = cut_validation(graph, LEAST_VALID)
+def _with_validation(graph: Graph, scope: Scope) -> Graph:
+    among = None if scope.is_whole else scope.positions(graph.splits["train"])
+    graph = cut_validation(graph, LEAST_VALID, among)
     if count := len(graph.splits.get("valid", ())):
         log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
     return graph
@@ -105,10 +108,15 @@ def _device_memory(settings: Settings) -> float:
 
 
 def _facts(
-    graph: Graph, draft: Settings, valid_size: int, job: Job | None, device_memory: float
+    graph: Graph,
+    scope: Scope,
+    draft: Settings,
+    valid_size: int,
+    job: Job | None,
+    device_memory: float,
 ) -> Facts:
     train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
-    valid = draft.eval.ranked(valid, valid_size)
+    valid = draft.eval.ranked(valid and len(scope.within(graph.splits["valid"])), valid_size)
     memory = available_bytes()
     if job:  # what the ranks have for their tables
         memory = job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)

@@ -78,9 +78,10 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
     require(not (typed.get("epochs") and "steps" in typed), "give --steps or --epochs, not both")
     for name, value in typed.items():
         require(
-            name in CHANGEABLE or value == old.flat()[name],
-            f"the run has {name} = {old.flat()[name]}, which --resume cannot change: drop that "
-            "flag, or start a new run with --output, from noise or by --init_from",
+            name in CHANGEABLE
+            or old.flat()[name] == (tuple(value) if type(value) is list else value),
+            f"the run has {name} = {old.flat()[name]!s:.200}, which --resume cannot change: "
+            "drop that flag, or start a new run with --output, from noise or by --init_from",
         )
     triples = len(graph.splits["train"])
     new = Settings.pick(arranged(carried(old.flat(), typed) | dict(typed), shards=True))

@@ -96,7 +96,7 @@ def _pooled(graph: "Graph") -> "Graph":
 def _positions(graph: "Graph", relations: Sequence[str]) -> "Ids":
     import numpy as np
 
-    from kgtrain.data.graph import ids_of
+    from kgtrain.data.name_lists import ids_of
 
     ids = ids_of(relations, graph.relations, "the data has no relation")
     return np.flatnonzero(np.isin(graph.splits["train"][:, 1], ids))

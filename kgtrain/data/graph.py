@@ -1,8 +1,7 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
-import difflib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,13 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.arrays import Floats, Ids, Triples, first_true, scrambled
+from kgtrain.arrays import Floats, Ids, Triples, scrambled
 from kgtrain.blocks import blocks_of, joined
 from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
 DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
-_NAMES_COMPARED, _LONG_NAME = 50_000, 200  # bound the search for a like spelling
 
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
@@ -39,6 +37,22 @@ class Graph:
     @property
     def descriptions(self) -> list[str]:
         return [name for name in DESCRIPTIONS if getattr(self, name) is not None]
+
+    @cached_property
+    def degrees(self) -> Ids:
+        """The ends of training triples at each entity."""
+        degrees = np.zeros(len(self.entities), np.int64)
+        for block in blocks_of(self.splits.get("train", ())):
+            np.add.at(degrees, block[:, ::2].ravel(), 1)
+        return degrees
+
+    @cached_property
+    def sizes(self) -> Ids:
+        """The training triples of each relation."""
+        sizes = np.zeros(len(self.relations), np.int64)
+        for block in blocks_of(self.splits.get("train", ())):
+            sizes += np.bincount(block[:, 1], minlength=len(sizes))
+        return sizes
 
     def split(self, name: str, wanted_by: str) -> Triples:
         if not len(self.splits.get(name, ())):
@@ -120,17 +134,6 @@ def places_of(names: pa.Array, known: Names) -> pa.Array:
         ids = np.flatnonzero(np.asarray(pc.is_in(known, value_set=names)))
         return pa.array(ids).take(pc.index_in(names, value_set=known.take(ids)))
     return pc.index_in(names, value_set=known)
-
-
-def ids_of(names: Sequence[str], known: Names, lack: str) -> Ids:
-    """`lack` begins the message for a name that is not known."""
-    ids = places_of(pa.array(names, known.type), known).fill_null(-1).to_numpy()
-    if (place := first_true(ids < 0)) is not None:
-        name = names[place]
-        few = [each for each in known[:_NAMES_COMPARED].to_pylist() if len(each) < _LONG_NAME]
-        near = ", ".join(map(repr, difflib.get_close_matches(name[:_LONG_NAME], few)))
-        raise KgtrainError(f"{lack} {name!r}" + f"; it has {near}" * bool(near))
-    return ids.astype(np.int64)
 
 
 def appended(old: Names, names: Names | pa.ChunkedArray) -> tuple[Names, np.ndarray]:

@@ -16,16 +16,17 @@ _SHARE, _LARGEST_SHARE, _MOST = 0.05, 0.1, 5000
 _TRIES_EACH = 20
 
 
-def cut_validation(graph: Graph, least: int) -> Graph:
-    """Hold some triples out, or none if `least` of them cannot be spared.
+def cut_validation(graph: Graph, least: int, among: Ids | None = None) -> Graph:
+    """Hold some of these training triples out, or none if `least` of them cannot be spared.
 
     The cut does not follow the run's seed, so that the scores of runs on one file can be compared.
     """
     train = graph.splits["train"]
-    wanted = min(max(int(_SHARE * len(train)), least), _MOST)
-    if wanted > _LARGEST_SHARE * len(train):
+    count = len(train if among is None else among)
+    wanted = min(max(int(_SHARE * count), least), _MOST)
+    if wanted > _LARGEST_SHARE * count:
         return graph
-    held = held_out(graph, {"valid": wanted}, seed=0)["valid"]
+    held = held_out(graph, {"valid": wanted}, 0, among)["valid"]
     if len(held) < least:
         return graph
     splits = {"valid": train[held], "train": without(train, held)}
@@ -44,8 +45,8 @@ def held_out(
 ) -> dict[str, Ids]:
     """The positions of about so many training triples for each split, or of all that can go.
 
-    They are drawn from the positions `among`, or from all. Every name stays in training. Triples
-    go in *groups*: those between the same two entities, under one relation or its inverses.
+    They are drawn and counted `among` some sorted positions, or all. Every name stays in training.
+    Triples go in *groups*: those between the same two entities, under one relation or its inverses.
     """
     train, random = graph.splits["train"], generator(seed, Stream.HOLDOUT)
     count = len(train) if among is None else len(among)
@@ -54,7 +55,8 @@ def held_out(
         return dict.fromkeys(sizes, tried)
     positions, groups = _groups(graph, np.sort(tried if among is None else among[tried]))
     turns = random.permutation(groups.max() + 1)[groups]
-    counts = np.bincount(turns)
+    counted = turns if among is None else turns[find(among, positions)[1]]
+    counts = np.bincount(counted, minlength=turns.max() + 1)
     counts[_last_turns(graph, train[positions], turns)] = 0
     counts[counts > max(sizes.values())] = 0
     # Where too few can go, the splits share them.

@@ -103,6 +103,11 @@ def split_files(folder: Path) -> dict[str, Path]:
     return _found(folder, SPLITS)
 
 
+def negatives_file(folder: Path, split: str) -> Path | None:
+    """False triples for a split, as CoDEx has."""
+    return _found(folder, (kind := f"{split}_negatives",)).get(kind)
+
+
 def folder_files(folder: Path) -> list[Path]:
     """All that are read of a data folder."""
     return [*_found(folder, (*SPLITS, *FILES)).values()]

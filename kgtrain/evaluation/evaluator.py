@@ -11,9 +11,10 @@ from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, run
 from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
 from kgtrain.evaluation.known import KnownAnswers, answering, query_keys, split_keys
+from kgtrain.evaluation.report import Metrics, metrics_of
+from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.counting import all_finite
 from kgtrain.kernels.threads import Threads
-from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.search.ranks import HostRanker, Ranker
 from kgtrain.search.scorer import FusedScorer
@@ -25,12 +26,7 @@ TRIPLES_PER_BLOCK = 1024
 CANDIDATES_PER_BLOCK = 1024
 _WIDER_ON_A_GPU = 16
 
-Metrics = dict[str, float]
-
-
-def metrics_of(ranks: Ids) -> Metrics:
-    hits = {f"HITS@{k}": float(np.mean(ranks <= k)) for k in (1, 3, 10)}
-    return {"MRR": float(np.mean(1 / ranks)), "MR": float(np.mean(ranks)), **hits}
+WHOLE = Scope()
 
 
 def require_finite(tables: Mapping[str, Floats]) -> None:
@@ -39,8 +35,9 @@ def require_finite(tables: Mapping[str, Floats]) -> None:
             raise KgtrainError(f"the model's {name} hold values that are not finite")
 
 
-def chosen(triples: Triples, settings: EvalSettings, seed: int, most: int) -> Triples:
+def chosen(triples: Triples, scope: Scope, settings: EvalSettings, seed: int, most: int) -> Triples:
     """Those of a split that are ranked."""
+    triples = scope.within(triples)
     if (count := settings.ranked(len(triples), most)) == len(triples):
         return triples
     random = generator(seed, Stream.EVAL_TRIPLES)
@@ -89,14 +86,15 @@ class Evaluator:
         group: Group,
         most: int = 0,
         is_cancelled: Callable[[], bool] = lambda: False,
-        domains: Domains | None = None,
+        scope: Scope = WHOLE,
     ) -> None:
         self._spec, self._tables, self._settings = spec, tables, settings
         self._compute, self._group, self.is_cancelled = compute, group, is_cancelled
         self._entities = self._count_entities()
-        self._domains = domains if settings.typed_eval else None
+        self._domains, self._listed = scope.domains, scope.candidates
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
-        self._triples = triples = chosen(triples, settings, compute.seed, most)
+        self._triples = triples = chosen(triples, scope, settings, compute.seed, most)
+        self._is_asked = scope.asks(triples)
         self._keys = {side: query_keys(triples, side) for side in SIDES}
 
         self._new_ranker = _rankers(spec, tables, compute)
@@ -117,11 +115,15 @@ class Evaluator:
     def metrics(self) -> Metrics:
         return metrics_of(self.ranks())
 
-    def ranks(self) -> Ids:
-        """(2, n): the rank of each triple's tail, then of its head, merged over the group."""
+    def ranks(self, new_ranker: Callable[[], Ranker] | None = None) -> Ids:
+        """(2, n): the rank of each triple's tail, then of its head, merged over the group.
+
+        It is 0 where the scope does not ask. Another ranker than the model's gets the same queries.
+        """
         ranks = np.zeros((len(SIDES), len(self._triples)), np.int64)
         is_pytorch = self._compute.gpus or not self._compute.fused  # which has threads of its own
-        self._rank_all(ranks, Threads(1 if is_pytorch else self._compute.num_thread))
+        threads = Threads(1 if is_pytorch else self._compute.num_thread)
+        self._rank_all(ranks, threads, new_ranker or self._new_ranker)
         self._group.sum(ranks)
         return ranks
 
@@ -134,12 +136,12 @@ class Evaluator:
     def _index(self, known: Sequence[Triples], side: Side, asked: Ids) -> KnownAnswers:
         return KnownAnswers(answering(known, side, asked), side)
 
-    def _rank_all(self, ranks: Ids, threads: Threads) -> None:
+    def _rank_all(self, ranks: Ids, threads: Threads, new_ranker: Callable[[], Ranker]) -> None:
         """Add this worker's part of the ranks."""
-        if self._group.rank == 0:
+        if self._group.rank == 0 and new_ranker is self._new_ranker:
             require_finite(self._tables)
         shares = [self._blocks[thread :: threads.count] for thread in range(threads.count)]
-        threads.map(partial(self._rank, ranks), shares)
+        threads.map(partial(self._rank, ranks, new_ranker), shares)
 
     def _cut(self, side: Side) -> list[Block]:
         if self._is_sampled:
@@ -147,6 +149,9 @@ class Evaluator:
             size = min(self._settings.batch_size_eval, self._settings.neg_sample_size_eval)
         else:  # triples with one query come together, and it is scored once
             order, size = np.argsort(self._keys[side], kind="stable"), TRIPLES_PER_BLOCK
+        order = order[self._is_asked[SIDES.index(side), order]]
+        if not len(order):
+            return []
         relations = self._triples[order, 1]
         asked = self._domains.asked(side, relations) if self._domains else np.zeros(len(order), int)
         order, asked = order[np.argsort(asked, kind="stable")], np.sort(asked)
@@ -157,8 +162,8 @@ class Evaluator:
         ]
         return [Block(side, n, order[a:b], int(asked[a])) for n, (a, b) in enumerate(bounds)]
 
-    def _rank(self, ranks: Ids, blocks: list[Block]) -> None:
-        ranker = self._new_ranker()
+    def _rank(self, ranks: Ids, new_ranker: Callable[[], Ranker], blocks: list[Block]) -> None:
+        ranker = new_ranker()
         for block in blocks:
             side, sample = block.side, self._sample(block)
             for positions in self._pieces(block):
@@ -182,17 +187,27 @@ class Evaluator:
 
     def _sample(self, block: Block) -> Ids | None:
         """The block's candidates, sorted, or None for all entities."""
-        domains = self._domains
-        if not (self._is_sampled or domains):
+        domains, listed = self._domains, self._listed
+        members: Callable[[Ids], Ids]
+        if len(listed):
+            listed = listed[domains.has(block.domain, listed)] if domains else listed
+            count, members = len(listed), listed.__getitem__
+        elif domains:
+            count, members = (
+                int(domains.sizes[block.domain]),
+                partial(domains.members, block.domain),
+            )
+        elif self._is_sampled:
+            count, members = self._entities, np.asarray
+        else:
             return None
-        count = int(domains.sizes[block.domain]) if domains else self._entities
         if 0 < (wanted := self._settings.neg_sample_size_eval) < count:
             key = SIDES.index(block.side), block.number
             random = generator(self._compute.seed, Stream.EVAL_CANDIDATES, *key)
             sample = random.choice(count, wanted, replace=False)
         else:
             sample = np.arange(count)
-        sample = domains.members(block.domain, sample) if domains else sample
+        sample = members(sample)
         if self._is_sampled and self._settings.neg_deg_sample_eval:
             return np.union1d(sample, self._triples[block.positions, ANSWER_COLUMN[block.side]])
         return np.sort(sample)

@@ -9,10 +9,10 @@ import numpy as np
 from kgtrain.arrays import ANSWER_COLUMN, SIDES, Ids, Side, Triples
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import dealt, shared, told
-from kgtrain.evaluation.evaluator import Block, Evaluator, chosen, require_finite
+from kgtrain.evaluation.evaluator import WHOLE, Block, Evaluator, chosen, require_finite
 from kgtrain.evaluation.known import KnownAnswers, answering, split_keys
+from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.threads import Threads
-from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
 from kgtrain.search.ranks import Ranker
 from kgtrain.settings import ComputeSettings, EvalSettings
@@ -36,15 +36,15 @@ class ShardedEvaluator(Evaluator):
         group: Group,
         most: int = 0,
         is_cancelled: Callable[[], bool] = lambda: False,
-        domains: Domains | None = None,
+        scope: Scope = WHOLE,
     ) -> None:
         self._shard = shards[ENTITIES]
         self._courier = Courier(shards, {}, group, halved=False)
         tables = {name: shard.values for name, shard in shards.items()}
-        triples = shared(group, chosen(triples, settings, compute.seed, most))
+        triples = shared(group, chosen(triples, scope, settings, compute.seed, most))
         settings = replace(settings, eval_percent=1.0)
         super().__init__(
-            spec, tables, triples, known, settings, compute, group, 0, is_cancelled, domains
+            spec, tables, triples, known, settings, compute, group, 0, is_cancelled, scope
         )
 
     def _count_entities(self) -> int:
@@ -65,10 +65,10 @@ class ShardedEvaluator(Evaluator):
             block[:, column] = self._shard.places(block[:, column].astype(np.int64))
             yield block
 
-    def _rank_all(self, ranks: Ids, threads: Threads) -> None:
+    def _rank_all(self, ranks: Ids, threads: Threads, new_ranker: Callable[[], Ranker]) -> None:
         require_finite(self._tables)
-        ranks += self._group.rank == 0
-        rankers = [self._new_ranker() for _ in range(threads.count)]
+        ranks += self._is_asked & (self._group.rank == 0)
+        rankers = [new_ranker() for _ in range(threads.count)]
         for block in self._blocks:
             sample = self._sample(block)
             own = None if sample is None else self._shard.places(self._shard.own_among(sample))

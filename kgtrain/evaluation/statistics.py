@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow.compute as pc
 
 from kgtrain.arrays import Triples
-from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph, Names
 from kgtrain.data.inverses import Inverses, distinct, find_inverses, pair_keys, reversals
 from kgtrain.evaluation.held_out import count_among, is_seen_in_training
@@ -15,10 +14,7 @@ from kgtrain.evaluation.held_out import count_among, is_seen_in_training
 
 def statistics(graph: Graph) -> dict[str, Any]:
     """In types that JSON has."""
-    splits, train = graph.splits, graph.splits["train"]
-    degrees = np.zeros(len(graph.entities), np.int64)
-    for block in blocks_of(train):
-        np.add.at(degrees, block[:, ::2].ravel(), 1)
+    splits, train, degrees = graph.splits, graph.splits["train"], graph.degrees
     inverses = find_inverses(np.concatenate([*splits.values()]))
     trained = distinct(train)
     leaks = {
@@ -46,7 +42,7 @@ def statistics(graph: Graph) -> dict[str, Any]:
         "types": {t["values"]: t["counts"] for t in sorted(types, key=lambda t: -t["counts"])},
         "splits": by_split,
         "degrees": _spread(degrees, graph.entities),
-        "relation_sizes": _spread(np.bincount(train[:, 1]), graph.relations),
+        "relation_sizes": _spread(graph.sizes, graph.relations),
         "inverses": _listed(graph.relations, inverses, leaks.get("test", (0, {}))[1]),
     }
 

@@ -26,7 +26,7 @@ _NAMES_AT_ONCE = 1 << 16
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, ValueError, KeyError, TypeError, KgtrainError) as error:

@@ -4,21 +4,22 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import Triples
+from kgtrain.arrays import Floats, Triples
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
-from kgtrain.model import files
+from kgtrain.model import files, notes
 from kgtrain.model.files import Blocks, reading
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.search.links import Links
 from kgtrain.sections import require
 from kgtrain.settings import ModelSettings, Settings
 
@@ -31,7 +32,10 @@ GRAPH_FILES = (
     "relation_names.json",
     *(f"{split}_triples.npy" for split in SPLITS),
 )
-_FILES = ("config.json", *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES))
+_FILES = (
+    *("config.json", *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES)),
+    *(notes.CALIBRATION, notes.INDEX, *notes.INDEX_FILES.values()),
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,26 @@ class StoredModel:
     trained_with: Mapping[str, Any] = field(default_factory=dict)
     mappings: Path | None = None  # the folder that gave the names, if the model has none itself
     is_finished: bool = True
+    folder: Path | None = None
+    calibration: dict[str, Any] = field(default_factory=dict)  # which may be added to later
+    inode: int = 0  # of the folder, when it was opened
+
+    def found_in(self, folder: Path) -> "StoredModel":
+        return replace(self, folder=folder.resolve(), inode=folder.stat().st_ino)
+
+    @property
+    def is_in_folder(self) -> bool:
+        """Not if that has been removed or replaced since."""
+        return bool(
+            self.folder and self.folder.is_dir() and self.folder.stat().st_ino == self.inode
+        )
+
+    @property
+    def arrays(self) -> dict[str, Floats]:
+        return {name: table.array for name, table in self.tables.items()}
+
+    def links(self) -> Links:
+        return Links(ScoreSpec.of(self.settings), self.arrays)
 
     def questions(self, split: str, data: Graph | None) -> tuple[Triples, list[Triples]]:
         """A split of `data` (or of its own), and every triple known to either, in its ids."""
@@ -132,6 +156,8 @@ def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
         "trained_with": model.trained_with,
     }
     contents = graph_files(model.graph) | {"config.json": files.json_blocks(config)}
+    if model.calibration:
+        contents[notes.CALIBRATION] = files.json_blocks(model.calibration)
     for name, table in model.tables.items():
         contents[table_file(folder, name).name] = files.array_blocks(table.array)
     with files.writing(folder):
@@ -189,7 +215,9 @@ def load_model(path: Path) -> StoredModel:
         trained_with = dict(config.get("trained_with", {}))
     graph = read_graph_files(folder, config)
     tables = open_tables({name: table_file(folder, name) for name in _TABLES}, settings, graph)
-    return StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
+    model = StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
+    model.calibration.update(notes.read_note(folder / notes.CALIBRATION))
+    return model.found_in(folder)
 
 
 def map_array(path: Path) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kgtrain.data.graph import Graph, Names
+from kgtrain.data.graph import Graph, Names, numbered
 from kgtrain.data.mappings import read_mapping
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model.dglke_folder import MAPPINGS, read_flags, table_files
@@ -22,11 +22,16 @@ _DELIMITERS = "\t,|; "
 
 
 def open_model(
-    path: Path, given: Mapping[str, Any], mappings: Path | None = None, data: Path | None = None
+    path: Path,
+    given: Mapping[str, Any],
+    mappings: Path | None = None,
+    data: Path | None = None,
+    is_named: bool = True,
 ) -> StoredModel:
     """`given` are the user's settings, of which bare tables may need `model_name` and `gamma`.
 
     Mapping files are in the folder `mappings`, or else are looked for, also in the folder `data`.
+    Unless it `is_named`, a model that has no names of its own goes by its ids.
     """
     require(path.is_dir(), f"{path} is {'a file, not' if path.exists() else 'not'} a model folder")
     if find_model(path):
@@ -49,17 +54,21 @@ def open_model(
             ]
     else:
         (settings, files), recorded = _bare_tables(path, given), []
+    if not is_named:
+        entities, relations = (numbered(len(map_array(files[t]))) for t in (ENTITIES, RELATIONS))
+        graph = Graph(entities, relations, {})
+        return StoredModel(settings, graph, open_tables(files, settings, graph), flags)
     folders = (
         [mappings] if mappings else [path, *recorded, *filter(None, [data]), path.resolve().parent]
     )
     found = _mapping_files(path, flags, folders)
-    entities, relations = (_read_names(each, flags.get("delimiter")) for each in found)
+    entities, relations = (read_names(each, flags.get("delimiter")) for each in found)
     graph = Graph(entities, relations, {})
     try:
         tables = open_tables(files, settings, graph)
     except KgtrainError as error:
         raise KgtrainError(f"{error}, going by the names in {found[0].parent}") from error
-    return StoredModel(settings, graph, tables, flags, found[0].parent)
+    return StoredModel(settings, graph, tables, flags, found[0].parent).found_in(path)
 
 
 def retyped(model: StoredModel, given: Mapping[str, Any]) -> StoredModel:
@@ -133,7 +142,7 @@ def _mapping_files(run: Path, flags: Mapping[str, Any], folders: Sequence[Path])
     )
 
 
-def _read_names(path: Path, delimiter: Any) -> Names:
+def read_names(path: Path, delimiter: Any) -> Names:
     for mark in [delimiter] if delimiter and isinstance(delimiter, str) else _DELIMITERS:
         if (names := read_mapping(path, mark)[1]) is not None:
             return names

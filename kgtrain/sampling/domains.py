@@ -65,6 +65,9 @@ class Domains:
         """The domain of each relation's answers."""
         return self.numbers[SIDES.index(side)][relations]
 
+    def has(self, domain: int, entities: Ids | slice) -> NDArray[np.bool_]:
+        return self.sets[domain][self.types[entities]]
+
     def members(self, domains: Ids | int, places: Ids) -> Ids:
         """The entity at each place, from 0 to the size of its domain."""
         places = self._starts[domains] + places

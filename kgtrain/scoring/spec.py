@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from kgtrain.arrays import Ids, Side
 from kgtrain.own_score import CUSTOM, OwnScore
+from kgtrain.sections import require
 from kgtrain.settings import ModelSettings
 
 Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear", "own"]
@@ -25,6 +26,14 @@ _PARTS: dict[str, tuple[Operator, Comparator]] = {
     "SimplE": ("simple", "dot"),
     CUSTOM: ("own", "dot"),  # which has no such parts
 }
+
+
+def require_function(model: ModelSettings) -> None:
+    require(
+        model.model_name != CUSTOM or isinstance(model.model_name, OwnScore),
+        "the model scores by a function of its user's, which no folder holds: in Python, give "
+        "it as score= to kgtrain.load or kgtrain.train",
+    )
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
 """The scorer on the plain formulas."""
 
 from collections.abc import Mapping
-from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, runs
+from kgtrain.arrays import Floats, Ids, Side, runs
 from kgtrain.scoring.scores import compare, project, query, scored
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 
 _QUERIES_AT_ONCE = 8  # bounds a distance's (queries, candidates, width) tensor
-_FLOATS_AT_ONCE = 1 << 20
 
 
 class PlainScorer:
@@ -48,21 +46,6 @@ class PlainScorer:
         else:
             parts = [compare(self._spec, q, rows) for q in self._queries.split(_QUERIES_AT_ONCE)]
         return torch.cat(parts).float().numpy()
-
-    def of_triples(self, triples: Triples) -> Floats:
-        """With inverse relations, a triple's score is the mean of those of its two sides."""
-        spec, sides = self._spec, SIDES[: 1 + self._spec.inverse]
-        size = max(1, _FLOATS_AT_ONCE // max(table.shape[1] for table in self._tables.values()))
-        scores = np.zeros(len(triples))
-        for side, start in product(sides, range(0, len(triples), size)):
-            block = triples[start : start + size, :, None].astype(np.int64)
-            turn, ids = spec.directed(side, block[:, 1], len(self._tables[RELATIONS]))
-            ends = [self._rows(ENTITIES, block[:, c[side]]) for c in (ANCHOR_COLUMN, ANSWER_COLUMN)]
-            if spec.projected:
-                ends = [project(rows, self._rows(PROJECTIONS, ids[:, 0])) for rows in ends]
-            part = scored(spec, ends[0], self._rows(RELATIONS, ids), ends[1], turn)
-            scores[start : start + size] += part.flatten().numpy() / len(sides)
-        return scores.astype(np.float32)
 
     def _rows(self, table: str, ids: Ids) -> Tensor:
         dtype = np.float32 if self._spec.own else np.float64  # which is what it was trained on

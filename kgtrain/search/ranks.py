@@ -9,8 +9,7 @@ from kgtrain.arrays import Floats, Ids, Side, find
 from kgtrain.errors import KgtrainError
 from kgtrain.kernels.counting import all_finite, count_at_least
 from kgtrain.search.scorer import Scorer
-
-NOT_FINITE = "some scores are not finite, so the model cannot be ranked"
+from kgtrain.search.top import NOT_FINITE
 
 
 class Ranker(Protocol):

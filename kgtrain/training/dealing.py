@@ -10,6 +10,7 @@ from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import dealt, shared, told
+from kgtrain.evaluation.scope import Scope
 from kgtrain.evaluation.sharded import NO_TRIPLES
 from kgtrain.sampling import partitions
 from kgtrain.sampling.domains import Domains
@@ -30,6 +31,7 @@ class Hand:
     entities: Placement
     relations: Placement  # of a table's rows, the inverses too
     domains: Domains | None
+    scope: Scope
 
     @classmethod
     def deal(cls, graph: Graph | None, settings: Settings, group: Group) -> Self:
@@ -56,12 +58,16 @@ class Hand:
                 return ListedPlacement(np.tile(owners, copies), ranks)
             return Placement(rows * copies, ranks)
 
+        domains = _shared_domains(group, Domains.for_run(graph, settings) if graph else None)
+        scope = Scope.of(graph, settings.eval, None) if graph else Scope()
+        lists = shared(group, scope.relations), shared(group, scope.candidates)
         return cls(
             columns.T,
             own_weights,
             placement(by_entity, entities),
             placement(by_relation, relations, 1 + settings.model.inverse_relations),
-            _shared_domains(group, Domains.for_run(graph, settings) if graph else None),
+            domains,
+            Scope(settings.eval.eval_side, *lists, domains if settings.eval.typed_eval else None),
         )
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
 from kgtrain.arrays import Floats, Sliced
+from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
@@ -19,6 +20,8 @@ from kgtrain.timers import Timers
 from kgtrain.training.growth import Growth
 from kgtrain.training.shared_graph import SharedGraph
 from kgtrain.training.stepping import Stepping
+
+_TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 
 
 def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
@@ -33,7 +36,21 @@ class Ranking:
     known: Sequence[str]
     settings: EvalSettings
     most: int
-    is_cancelled: Callable[[], bool]
+    is_cancelled: Callable[[], bool] = bool
+
+    @classmethod
+    def of(cls, settings: Settings, split: str) -> Self:
+        """As a run ranks the split."""
+        validation, ranking = settings.validation, settings.eval
+        if split == "test":
+            return cls(split, SPLITS, ranking, 0)
+        if count := validation.valid_candidates:
+            ranking = replace(
+                ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
+            )
+        # What is chosen on validation scores must owe nothing to the test split, not even a filter.
+        known = ("train", "valid") if validation.decides else SPLITS
+        return cls(split, known, ranking, validation.valid_size)
 
 
 class Holdings(Protocol):
@@ -106,5 +123,5 @@ class SharedHoldings:
             group,
             ranking.most,
             ranking.is_cancelled,
-            self._graph.domains,
+            self._graph.scope,
         )

@@ -5,21 +5,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from time import perf_counter
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
+from kgtrain.evaluation.baselines import baseline_rankers
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.report import metrics_of
+from kgtrain.evaluation.scope import Scope
 from kgtrain.launcher import is_rank
 from kgtrain.recipes import cost
-from kgtrain.sampling.domains import Domains
-from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.timers import Timers
-from kgtrain.training.events import Exchanged, Finished, Paused, Report, Started, Trained
+from kgtrain.training.events import Evaluated, Exchanged, Finished, Paused, Report, Started, Trained
 from kgtrain.training.holdings import Holdings, Ranking
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.pace import Clock, Pace
@@ -28,7 +29,6 @@ from kgtrain.training.position import Position
 from kgtrain.training.stopping import Stop
 from kgtrain.training.validation import Validation, evaluate
 
-_TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 _TRIPLES_TIMED = 500
 _STEP_SIZES = "lower --batch_size, --neg_sample_size or --hidden_dim"
 
@@ -56,7 +56,7 @@ class TrainJob:
     def run(self, group: Group, report: Report) -> None:
         settings = self._settings
         with _torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _STEP_SIZES):
-            test = self._evaluator("test", settings.eval, group) if settings.train.test else None
+            test = self._evaluator("test", group) if settings.train.test else None
             rounds = self._train(group, report, self._seconds_for(test) if test else 0.0)
             if test:
                 evaluate(test, "test", rounds, group, report)
@@ -65,7 +65,7 @@ class TrainJob:
         """What a deadline must leave for the test, going by a few of its triples."""
         if math.isinf(self.deadline):
             return 0.0
-        few = self._evaluator("test", self._settings.eval, Group(), _TRIPLES_TIMED)
+        few = self._evaluator("test", Group(), most=_TRIPLES_TIMED)
         return evaluate(few, "test", 0, Group(), lambda _: None).seconds * test.share / few.share
 
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
@@ -135,29 +135,20 @@ class TrainJob:
     def _validation(
         self, pace: Pace, group: Group, report: Report, publish: Callable[[], None]
     ) -> Validation | None:
-        settings, ranking = self._settings.validation, self._settings.eval
-        if not settings.valid:
+        if not (settings := self._settings.validation).valid:
             return None
-        if count := settings.valid_candidates:
-            ranking = replace(
-                ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
-            )
-        evaluator = self._evaluator("valid", ranking, group, settings.valid_size)
+        # A stop need not wait for a validation. The parent cuts a test short.
+        evaluator = self._evaluator("valid", group, is_cancelled=self._stop.is_asked)
         return Validation(settings, evaluator, self.start, pace, group, report, publish)
 
-    def _evaluator(
-        self, split: str, ranking: EvalSettings, group: Group, most: int = 0
-    ) -> Evaluator:
-        # What is chosen on validation scores must owe nothing to the test split, not even a filter.
-        is_blind = split == "valid" and self._settings.validation.decides
-        known = [name for name in SPLITS if not (is_blind and name == "test")]
-        # A stop need not wait for a validation. The parent cuts a test short.
-        is_cancelled = self._stop.is_asked if split == "valid" else bool
-        return self.holdings.evaluator(Ranking(split, known, ranking, most, is_cancelled), group)
+    def _evaluator(self, split: str, group: Group, **changes: Any) -> Evaluator:
+        return self.holdings.evaluator(replace(Ranking.of(self._settings, split), **changes), group)
 
 
 @dataclass(frozen=True)
 class RankJob:
+    """It writes `ranks`: (2, n) of the model and, given `train`, of each baseline."""
+
     spec: ScoreSpec
     tables: Mapping[str, SharedArray]
     split: str
@@ -165,7 +156,9 @@ class RankJob:
     known: Sequence[SharedArray]
     settings: EvalSettings
     compute: ComputeSettings
-    domains: Domains | None
+    scope: Scope
+    train: SharedArray | None
+    ranks: SharedArray
 
     def run(self, group: Group, report: Report) -> None:
         tables = {name: table.array for name, table in self.tables.items()}
@@ -181,9 +174,17 @@ class RankJob:
                 self.settings,
                 self.compute,
                 group,
-                domains=self.domains,
+                scope=self.scope,
             )
-            evaluate(evaluator, self.split, 0, group, report)
+            start = perf_counter()
+            ranks = [evaluator.ranks()]
+            result = Evaluated(self.split, 0, perf_counter() - start, metrics_of(ranks[0]))
+        if self.train:
+            rankers = baseline_rankers(self.train.array, len(tables[ENTITIES]))
+            ranks += map(evaluator.ranks, rankers.values())
+        if group.rank == 0:
+            self.ranks.array[...] = ranks
+            report(result)
 
 
 def _on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[None]:

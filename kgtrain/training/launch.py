@@ -4,27 +4,33 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from kgtrain.arrays import Triples
+from kgtrain.arrays import SIDES, Ids, Triples
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import without_validation
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
-from kgtrain.errors import KgtrainError, log
+from kgtrain.errors import log
+from kgtrain.evaluation.baselines import BASELINES
+from kgtrain.evaluation.evaluator import WHOLE, chosen
 from kgtrain.evaluation.held_out import held_out_notes
+from kgtrain.evaluation.scope import Scope
 from kgtrain.machine import available_bytes, require_memory
 from kgtrain.model.folder import StoredModel
-from kgtrain.own_score import CUSTOM, OwnScore
+from kgtrain.own_score import OwnScore
 from kgtrain.recipes import cost
 from kgtrain.sampling.domains import Domains
-from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.scoring.spec import ScoreSpec, require_function
 from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings, Settings
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.events import Evaluated, Event, Report
 from kgtrain.training.jobs import RankJob
+from kgtrain.training.review import calibrate, compare_with_baselines
 from kgtrain.training.run import Run
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.supervisor import run_job
@@ -67,7 +73,10 @@ def train(
                 folder.begin(state, graph, _disk_bytes(graph, settings))
             with assembled(settings, workers, ranks.group if ranks else None) as team:
                 run.search(team, graph)
-                _fit(run, team, graph)
+                earlier = _fit(run, team, graph, folder)
+        if folder and "dglke" not in state.origin:
+            calibrate(folder.path, run.state.plan.settings, earlier)
+            compare_with_baselines(graph, run.state.plan.settings, run.mrrs)
     except BaseException:
         with suppress(OSError):
             run.say_how_to_resume()
@@ -77,22 +86,25 @@ def train(
             folder.close()
 
 
-def _fit(run: Run, team: Team, graph: Graph) -> None:
+def _fit(run: Run, team: Team, graph: Graph, folder: RunFolder | None) -> dict[str, Any]:
+    """Returns the calibration of a refit's first model, since the second has no held-out facts."""
     settings, end = run.state.plan.settings, run.deadline(1)
     if not (settings.validation.valid and settings.validation.refit):
         run.fit(team, graph, settings, settings, end, is_refit=False)
-        return
+        return {}
     if not run.state.is_refitting:
         start = run.begin_training()
         first, recorded = settings.changed(test=False), settings.changed(refit=False)
         run.fit(team, graph, first, recorded, (start + end) / 2, is_refit=False)
         if end - time.monotonic() < (time.monotonic() - start) / 2:
             log.warning("--time_limit leaves no time to refit or test, so the first model stays")
-            return
+            return {}
+    earlier = calibrate(folder.path, settings, {}) if folder else {}
     whole = without_validation(graph)
     steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
     log.info("Training again, on the validation triples too.")
     run.fit(team, whole, settings.changed(valid=False, steps=steps), settings, end, is_refit=True)
+    return earlier
 
 
 def _disk_bytes(graph: Graph, settings: Settings) -> int:
@@ -106,11 +118,12 @@ def _disk_bytes(graph: Graph, settings: Settings) -> int:
 
 
 def _check_splits(graph: Graph, settings: Settings) -> None:
+    scope = Scope.of(graph, settings.eval, None, says=True)
     for split, wanted in {"valid": settings.validation.valid, "test": settings.train.test}.items():
-        for note in (
-            held_out_notes(graph, split, graph.split(split, f"--{split}")) if wanted else ()
-        ):
-            log.warning(note)
+        if wanted:
+            scope.require_some(triples := graph.split(split, f"--{split}"), split)
+            for note in held_out_notes(graph, split, triples):
+                log.warning(note)
     _check_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, graph)
     _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
 
@@ -120,11 +133,7 @@ def check_score(model: ModelSettings) -> None:
         from kgtrain.scoring.own import check_function
 
         check_function(name.function, model.entity_dim, model.relation_dim)
-    elif name == CUSTOM:
-        raise KgtrainError(
-            "the model scores by a function of its user's, which no folder holds: in Python, give "
-            "it as score= to kgtrain.load or kgtrain.train"
-        )
+    require_function(model)
 
 
 def check_gpus(compute: ComputeSettings) -> int:
@@ -167,6 +176,13 @@ def _check_memory(graph: Graph, settings: Settings, workers: int, rank_memory: i
     )
 
 
+class Ranked(NamedTuple):
+    result: Evaluated
+    triples: Triples  # those that were chosen
+    ranks: Ids  # (2, n)
+    baselines: dict[str, Ids]
+
+
 def rank(
     model: StoredModel,
     split: str,
@@ -174,27 +190,35 @@ def rank(
     known: Sequence[Triples],
     settings: EvalSettings,
     compute: ComputeSettings,
-    domains: Domains | None,
-) -> Evaluated:
-    """Rank triples that are in the model's ids."""
+    scope: Scope = WHOLE,
+    train: Triples | None = None,
+) -> Ranked:
+    """Rank triples that are in the model's ids. Given `train`, the baselines do so too."""
     check_score(model.settings)
     _check_sample("neg_sample_size_eval", settings.neg_sample_size_eval, model.graph)
     check_gpus(compute)
+    scope.require_some(triples, split)
     if compute.num_proc > 1:
         require_memory(compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc")
+    triples = chosen(triples, scope, settings, compute.seed, 0)
+    names = [] if train is None else [*BASELINES]
     job = RankJob(
         ScoreSpec.of(model.settings),
         model.tables,
         split,
         SharedArray.copy_of(triples),
         [SharedArray.copy_of(part) for part in known if settings.eval_filter],
-        settings,
+        replace(settings, eval_percent=1.0),
         compute,
-        domains,
+        scope,
+        None if train is None else SharedArray.copy_of(train),
+        SharedArray.zeros((1 + len(names), len(SIDES), len(triples)), np.int64),
     )
     events: list[Event] = []
     run_job(job, compute.num_proc, compute.hang_timeout, events.append)
-    return next(event for event in events if isinstance(event, Evaluated))
+    result = next(event for event in events if isinstance(event, Evaluated))
+    ranks, *others = job.ranks.array
+    return Ranked(result, triples, ranks, dict(zip(names, others, strict=True)))
 
 
 def _check_sample(flag: str, size: int, graph: Graph) -> None:

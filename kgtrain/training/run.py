@@ -41,6 +41,7 @@ class Run:
         self._folder, self._report = folder, report
         self._began = began - state.seconds
         self.steps = 0  # that went into the last model
+        self.mrrs: dict[str, float] = {}  # of the model that was kept or tested, by split
 
     def deadline(self, share: float) -> float:
         """For a job that may have this share of the time that is left."""
@@ -98,9 +99,11 @@ class Run:
                     saved, before = Position(**event.position), saved
                     self._checkpoint(job, saved, before, is_refit)
                 case events.Kept():
-                    kept = event.steps
+                    kept, self.mrrs["valid"] = event.steps, event.metrics["MRR"]
                     if self._folder and not self.stop.is_asked():  # for the test
                         self._folder.checkpoints.read_tables(BEST, job.holdings.values)
+                case events.Evaluated(split="test") if not is_refit:
+                    self.mrrs["test"] = event.metrics["MRR"]
                 case events.Trained():  # workers may go on to test, which only reads
                     self.steps = kept or event.steps
                     is_stopped = self.stop.is_asked() and event.steps < planned

@@ -99,7 +99,7 @@ class ShardedHoldings:
             self._group,
             ranking.most,
             ranking.is_cancelled,
-            self._hand.domains,
+            self._hand.scope,
         )
 
     def obey(self, order: list[Any], rows: Floats | None = None) -> Any:

@@ -10,6 +10,7 @@ from kgtrain.arrays import Floats, Triples
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import log
+from kgtrain.evaluation.scope import Scope
 from kgtrain.sampling import partitions
 from kgtrain.sampling.domains import Domains
 from kgtrain.settings import Settings
@@ -24,6 +25,7 @@ class SharedGraph:
     weights: SharedArray | None
     bounds: tuple[int, ...]  # of each partition among the training triples
     domains: Domains | None
+    scope: Scope
 
     @classmethod
     def of(cls, graph: Graph, settings: Settings, bounds: tuple[int, ...] | None = None) -> Self:
@@ -31,7 +33,11 @@ class SharedGraph:
         weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
         bounds = bounds or (0, len(graph.splits["train"]))
         domains = Domains.for_run(graph, settings)
-        return cls(len(graph.entities), len(graph.relations), columns, weights, bounds, domains)
+        sizes, scope = (
+            (len(graph.entities), len(graph.relations)),
+            Scope.of(graph, settings.eval, domains),
+        )
+        return cls(*sizes, columns, weights, bounds, domains, scope)
 
     @classmethod
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:

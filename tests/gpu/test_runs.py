@@ -25,6 +25,8 @@ from tests.support import (
     at_call,
     events,
     interrupt,
+    metrics_in,
+    printed_metrics,
     saved_settings,
     settings_for,
     tables_of,
@@ -222,9 +224,9 @@ def test_the_best_model_is_saved_and_tested(cli, ranks_as_threads, flags):
     (kept,) = events("run", "kept")
     assert len({e["metrics"]["MRR"] for e in events("run", "evaluated")}) > 3
     assert (
-        json.loads(cli("kgtrain eval run --json").out) == events("run", "evaluated")[-1]["metrics"]
+        metrics_in(cli("kgtrain eval run --json").out) == events("run", "evaluated")[-1]["metrics"]
     )
-    assert tested == cli("kgtrain eval run").out
+    assert printed_metrics(tested) == printed_metrics(cli("kgtrain eval run").out) != []
     valid = cli("kgtrain eval run --json --split valid").out  # whose filter has the test split too
     assert json.loads(valid)["MRR"] == pytest.approx(kept["metrics"]["MRR"], abs=0.002)
 

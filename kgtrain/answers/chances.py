@@ -1,0 +1,98 @@
+"""The probabilities of a model's answers: fitted on its validation split once, and then kept."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from kgtrain.answers.grounds import Grounds
+from kgtrain.arrays import RELATION_COLUMN, Floats, Ids, answered
+from kgtrain.data.tables import TRIPLE
+from kgtrain.errors import KgtrainError, log
+from kgtrain.evaluation import calibration
+from kgtrain.evaluation.calibration import Curve
+from kgtrain.evaluation.known import answers_in
+from kgtrain.model import notes
+from kgtrain.model.files import reading
+from kgtrain.model.folder import StoredModel
+from kgtrain.recipes.facts import LEAST_VALID
+from kgtrain.seeds import Stream, generator
+
+_FEWEST, _MOST = 200, 1000  # queries that a curve is fitted on
+_WORK = 1e11  # multiplications, which bound their number: about three seconds
+
+
+class Chances:
+    def __init__(self, grounds: Grounds) -> None:
+        self._grounds, model = grounds, grounds.model
+        is_own = model.calibration.get("stamp") == notes.stamp(model.arrays)
+        self._curves: dict[int, Curve | None] = {}
+        for column, role in enumerate(TRIPLE):
+            if is_own and role in model.calibration:
+                with reading(f"the model's {notes.CALIBRATION}"):
+                    self._curves[column] = Curve.of_json(model.calibration[role])
+
+    def curve(self, column: int) -> Curve | None:
+        """None if there is too little to fit one on."""
+        if column not in self._curves:
+            self._curves[column] = None
+            if self._can_fit:
+                log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
+                self._fit(column)
+            else:
+                log.warning(
+                    f"there are no probabilities: they take {LEAST_VALID} validation triples that "
+                    "were not trained on"
+                )
+        return self._curves[column]
+
+    def prepare(self) -> None:
+        """Fit those of heads and tails now, if that is quick."""
+        for column in (2, 0):
+            if self._can_fit and column not in self._curves and self._afforded(column) >= _FEWEST:
+                self._fit(column)
+
+    @property
+    def _can_fit(self) -> bool:
+        splits = self._grounds.graph.splits
+        return "train" in splits and len(splits.get("valid", ())) >= LEAST_VALID
+
+    def _afforded(self, column: int) -> int:
+        """Going by how much slower than a matrix product each way of scoring is."""
+        links = self._grounds.links
+        spec = links.spec
+        if column == RELATION_COLUMN or spec.own:
+            slowness = 1000
+        else:
+            slowness = 1 if spec.comparator in ("dot", "l2") else 8
+        work = links.count(column) * spec.query_dim * (slowness + spec.entity_dim * spec.projected)
+        return int(_WORK / work)
+
+    def _fit(self, column: int) -> None:
+        self._curves[column] = calibration.fit(self._queries(column))
+        if (model := self._grounds.model).graph.splits:  # and not DATA, which may change
+            curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
+            keep_calibration(model, curves)
+
+    def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
+        """The test split has no part in this, not even as a filter."""
+        grounds, splits = self._grounds, self._grounds.graph.splits
+        queries = np.unique(answered(splits["valid"], column, 0), axis=0)
+        count = min(max(self._afforded(column), _FEWEST), _MOST)
+        queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
+        for part, scores in grounds.scans(column, queries):
+            scores[answers_in(splits["train"], column, queries[part])] = -np.inf
+            grounds.hold_to_types(column, queries[part], scores)
+            rows, answers = answers_in(splits["valid"], column, queries[part])
+            for row, relation in enumerate(queries[part, 1].tolist()):
+                facts = np.unique(answers[rows == row])
+                yield -1 if column == RELATION_COLUMN else relation, scores[row], facts
+
+
+def keep_calibration(model: StoredModel, curves: Mapping[str, Any]) -> None:
+    """In its folder too, if that is still this model's and can be written."""
+    model.calibration.update(notes.stamped(curves, model.arrays))
+    if model.folder and model.is_in_folder:
+        with suppress(KgtrainError):
+            notes.write_note(model.folder / notes.CALIBRATION, model.calibration)

@@ -1,0 +1,83 @@
+"""A model with the facts that its answers are held against."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered
+from kgtrain.blocks import blocks_of
+from kgtrain.data.graph import Graph
+from kgtrain.evaluation.known import answers_in
+from kgtrain.model.folder import StoredModel
+from kgtrain.sampling.domains import Domains
+
+_SCORES_AT_ONCE, _QUERIES_AT_ONCE = 1 << 25, 1 << 10
+
+
+class Known(NamedTuple):
+    """Answers that are facts, with the positions of their queries."""
+
+    queries: Ids
+    answers: Ids
+    splits: np.ndarray
+
+
+class Grounds:
+    """`data` adds known facts, and is the graph of a model that keeps none."""
+
+    def __init__(self, model: StoredModel, data: Graph | None = None) -> None:
+        self.model, self.links, self.graph = model, model.links(), model.graph
+        self.facts = [*model.graph.splits.items()]
+        if data:
+            splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
+            self.facts += splits.items()
+            self.graph = replace(model.graph, splits=model.graph.splits or splits)
+
+    @cached_property
+    def domains(self) -> Domains | None:
+        """A model that was ranked by type may not have learned to put other types low."""
+        if not self.model.trained_with.get("typed_eval"):
+            return None
+        return Domains.of(self.graph, self.graph.splits["train"], "--typed_eval")
+
+    def known(self, column: int, queries: Triples) -> Known:
+        """Those of training come first."""
+        found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, object))]
+        for split, triples in self.facts:
+            rows, answers = answers_in(triples, column, queries)
+            found.append((rows, answers, np.full(len(rows), split, object)))
+        return Known(*(np.concatenate([each[k] for each in found]) for k in range(3)))
+
+    def queries_at_once(self, column: int) -> int:
+        return min(max(1, _SCORES_AT_ONCE // self.links.count(column)), _QUERIES_AT_ONCE)
+
+    def hold_to_types(self, column: int, queries: Triples, scores: Floats) -> None:
+        """In the scores of all candidates, put the types that a relation does not take last."""
+        if column != RELATION_COLUMN and (domains := self.domains):
+            numbers = domains.asked(SIDE_OF[column], queries[:, 1])
+            for number in np.unique(numbers).tolist():
+                scores[np.ix_(numbers == number, ~domains.has(number, slice(None)))] = -np.inf
+
+    def scans(self, column: int, queries: Triples) -> Iterator[tuple[Ids, Floats]]:
+        """Blocks of positions among the queries, with their scores of all candidates."""
+        for part in blocks_of(np.arange(len(queries)), self.queries_at_once(column)):
+            yield part, self.links.scores(column, queries[part], None)
+
+    def ranks(self, column: int, triples: Triples) -> Ids:
+        """Of each triple's answer, among the candidates for its query that are no known facts."""
+        queries, owners = np.unique(answered(triples, column, 0), axis=0, return_inverse=True)
+        ranks = np.empty(len(triples), np.int64)
+        for part, scores in self.scans(column, queries):
+            mine = np.flatnonzero(np.isin(owners, part))
+            rows = owners[mine] - part[0]
+            own = scores[rows, triples[mine, column]]
+            scores[self.known(column, queries[part])[:2]] = -np.inf
+            self.hold_to_types(column, queries[part], scores)
+            for row, rivals in enumerate(scores):
+                asked = own[rows == row]
+                rivals = np.sort(rivals[rivals > asked.min()])
+                ranks[mine[rows == row]] = 1 + len(rivals) - np.searchsorted(rivals, asked, "right")
+        return ranks

@@ -1,0 +1,151 @@
+"""The best answers to questions, by one model or by several together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kgtrain.answers.grounds import Known
+from kgtrain.answers.source import Source
+from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered, find
+from kgtrain.blocks import blocks_of
+from kgtrain.data.graph import Graph, places_of
+from kgtrain.search.top import SPARE, best
+from kgtrain.sections import require
+
+
+class Member:
+    """A model, spoken to in the ids of `graph`."""
+
+    def __init__(self, source: Source, graph: Graph) -> None:
+        self.source, self._is_same = source, source.graph is graph
+        if self._is_same:
+            return
+        ids = []
+        for kind in ("entities", "relations"):
+            ours, theirs = getattr(graph, kind), getattr(source.graph, kind)
+            places = places_of(ours, theirs)
+            require(
+                len(ours) == len(theirs) and not places.null_count,
+                f"the models are not of one graph: their {kind} differ",
+            )
+            ids.append(places.to_numpy())
+        self._ids = *ids, ids[0]
+
+    def ids(self, column: int, ids: Ids | None) -> Ids | None:
+        if self._is_same:
+            return ids
+        return self._ids[column] if ids is None else self._ids[column][ids]
+
+    def triples(self, triples: Triples) -> Triples:
+        if self._is_same:
+            return triples
+        return np.stack([self._ids[c][triples[:, c]] for c in range(3)], axis=1, dtype=np.int32)
+
+    def known(self, column: int, queries: Triples) -> Known:
+        known = self.source.known(column, self.triples(queries))
+        if self._is_same:
+            return known
+        return known._replace(answers=np.argsort(self._ids[column])[known.answers])
+
+    def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
+        links, queries = self.source.links, self.triples(queries)
+        if candidates is not None:
+            return links.scores(column, queries, self.ids(column, candidates))
+        scores = links.scores(column, queries, None)
+        self.source.hold_to_types(column, queries, scores)
+        return scores if self._is_same else scores[:, self._ids[column]]
+
+
+class Shortlist(NamedTuple):
+    triples: Triples  # each answer in the query of its pool that scores it highest
+    splits: list[str]  # in which it is a known answer to any of them, or ""
+    ranks: Ids | None  # (models, answers), if there are several models
+
+
+class Shortlists:
+    """`candidates` are by column. With `is_exact`, no index is used."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        top: int,
+        candidates: Mapping[int, Ids | None],
+        include_known: bool,
+        is_exact: bool,
+    ) -> None:
+        self._members, self._top, self._candidates = members, top, candidates
+        self._include_known, self._is_exact = include_known, is_exact
+
+    def known(self, column: int, pools: Triples) -> list[dict[int, str]]:
+        """For each pool, the first split that has each known answer, in any model's graph."""
+        found: list[dict[int, str]] = [{} for _ in pools]
+        for member in self._members:
+            known = member.known(column, pools.reshape(-1, 3))
+            for query, answer, split in zip(*(each.tolist() for each in known), strict=True):
+                found[query // pools.shape[1]].setdefault(answer, split)
+        return found
+
+    def of(self, column: int, pools: Triples) -> Iterator[Shortlist]:
+        known, candidates = self.known(column, pools), self._candidates[column]
+        source, is_alone = self._members[0].source, len(self._members) == 1
+        is_open = is_alone and candidates is None and column != RELATION_COLUMN
+        index = is_open and not (self._is_exact or source.domains) and source.indexes["predict"]
+        if not index:
+            yield from self._among(column, pools, known, candidates)
+            return
+        for pool, facts in zip(pools, known, strict=True):
+            vectors = source.links.vectors(SIDE_OF[column], pool)
+            near = index.near(vectors, self._top + len(facts))
+            yield from self._among(column, pool[None], [facts], near)
+
+    def _among(
+        self, column: int, pools: Triples, known: list[dict[int, str]], candidates: Ids | None
+    ) -> Iterator[Shortlist]:
+        scans = [self._pooled(member, column, pools, candidates) for member in self._members]
+        for number, (pool, facts) in enumerate(zip(pools, known, strict=True)):
+            rows = [scores[number] for scores, _ in scans]
+            struck = np.array([] if self._include_known else [*facts], np.int64)
+            if candidates is not None:
+                places, found = find(candidates, struck)
+                struck = places[found]
+            for row in rows:
+                row[struck] = -np.inf
+            ranks = np.stack([*map(_ranks, rows)]) if len(rows) > 1 else None
+            if ranks is None:
+                places = best(rows[0], self._top + SPARE)
+            else:  # by the geometric mean, which one bad rank does not sink
+                is_in = np.min(rows, axis=0) > -np.inf
+                places = best(np.where(is_in, -np.log(ranks).sum(0).round(9), -np.inf), self._top)
+            answers = places if candidates is None else candidates[places]
+            triples = answered(pool[scans[0][1][number, places]], column, answers)
+            if ranks is None:
+                exact = self._members[0].source.links.exact(triples, column)
+                triples = triples[np.lexsort((answers, -exact))[: self._top]]
+            splits = [facts.get(answer, "") for answer in triples[:, column].tolist()]
+            yield Shortlist(triples, splits, None if ranks is None else ranks[:, places])
+
+    @staticmethod
+    def _pooled(
+        member: Member, column: int, pools: Triples, candidates: Ids | None
+    ) -> tuple[Floats, Ids]:
+        """(pools, candidates): the highest score, and the query that gives it."""
+        if pools.shape[1] == 1:
+            scores = member.scores(column, pools[:, 0], candidates)
+            return scores, np.broadcast_to(0, scores.shape)
+        (pool,) = pools
+        highest, which = np.full(1, -np.inf, np.float32), np.zeros(1, np.int64)
+        for part in blocks_of(np.arange(len(pool)), member.source.queries_at_once(column)):
+            scores = member.scores(column, pool[part], candidates)
+            top = scores.max(axis=0)
+            which = np.where(top > highest, part[(scores == top).argmax(axis=0)], which)
+            highest = np.maximum(highest, top)
+        return highest[None], which[None]
+
+
+def _ranks(scores: Floats) -> Ids:
+    """Those that tie share the best of their ranks."""
+    order = np.argsort(-scores)
+    ranks, falling = np.empty(len(scores), np.int64), -scores[order]
+    ranks[order] = 1 + np.searchsorted(falling, falling)
+    return ranks

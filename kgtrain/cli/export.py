@@ -1,0 +1,42 @@
+"""`kgtrain export`."""
+
+import argparse
+from pathlib import Path
+
+from kgtrain.cli.data import add_data_flags
+from kgtrain.cli.models import (
+    OF_ENTITIES,
+    add_foreign_flags,
+    add_model,
+    note_encoding,
+    opened,
+    with_descriptions,
+)
+from kgtrain.data.reading import Reading
+
+SUMMARY = "write a model's vectors, with their names, for other programs"
+USAGE = "%(prog)s MODEL --output DIR [--format FORMAT] [flags]"
+EXAMPLE = "kgtrain export runs/sample --output vectors --format word2vec"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add = parser.add_argument
+    add("--output", metavar="DIR", type=Path, required=True, help="the folder for the files")
+    formats = "parquet", "tsv", "numpy", "word2vec", "projector"
+    add("--format", choices=formats, default="parquet", help="[parquet]")
+    add("--overwrite", action="store_true", help="replace files of those names")
+    add_data_flags(parser, only=OF_ENTITIES)
+    add_foreign_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from kgtrain.answers.export import export
+
+    model, reading = opened(arguments.model, arguments), Reading.pick(vars(arguments))
+    note_encoding(reading, has_file=False)
+    if arguments.format in ("numpy", "word2vec"):
+        reading.note_idle(OF_ENTITIES, "a format that holds only names")
+    graph = with_descriptions(model.graph, reading)
+    paths = export(graph, model.arrays, arguments.output, arguments.format, arguments.overwrite)
+    print(*paths, sep="\n")

@@ -1,0 +1,149 @@
+"""`kgtrain predict`."""
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kgtrain.cli.data import add_data_flags
+from kgtrain.cli.models import (
+    OF_ENTITIES,
+    add_foreign_flags,
+    add_model,
+    note_encoding,
+    opened,
+    triples_of,
+    with_descriptions,
+)
+from kgtrain.data.reading import FOR_TEXT, NAMES, Reading
+from kgtrain.errors import log
+from kgtrain.sections import require
+
+if TYPE_CHECKING:
+    from kgtrain.answers.predict import Predictor
+    from kgtrain.answers.source import Source
+    from kgtrain.model.folder import StoredModel
+
+SUMMARY = "find missing links, with the grounds to trust them"
+USAGE = (
+    "%(prog)s MODEL [MODEL ...] --head H --relation R [flags]\n"
+    "       %(prog)s MODEL [MODEL ...] --queries FILE [flags]"
+)
+EXAMPLE = "kgtrain predict runs/sample --head person_7 --relation lives_with --explain"
+
+TOP, _PATHS = 10, 3
+_PARTS = ("head", "relation", "tail")
+_FOR_LISTS = ("top", "candidates", "type", "include_known")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, several=True)
+    add = parser.add_argument_group(
+        "Question: leave out the part that you ask for, or none to judge triples"
+    ).add_argument
+    for part in _PARTS:
+        add(f"--{part}", metavar="NAME", nargs="+", action="extend", help="several are pooled")
+    add("--queries", metavar="FILE", help="instead: rows of head, relation and tail, with one ?")
+    add = (group := parser.add_argument_group("Answers")).add_argument
+    add_list_flags(group)
+    add("--include_known", action="store_true", help="keep known facts among the answers")
+    add("--explain", action="store_true", help="show the paths that join each to the question")
+    add("--paths", metavar="N", type=int, help=f"so many for each [{_PATHS}]")
+    add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
+    add_data_flags(parser)
+    add_foreign_flags(parser)
+
+
+def add_list_flags(parser: "argparse._ActionsContainer") -> None:
+    add = parser.add_argument
+    add("--top", metavar="N", type=int, help=f"rows to give [{TOP}]")
+    add("--candidates", metavar="FILE", type=Path, help="only the names that this lists")
+    add("--type", metavar="TYPE", nargs="+", action="extend", help="only entities of these types")
+    add("--exact", action="store_true", help="do not use the model's index")
+    add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from kgtrain.cli.rows import print_rows
+    from kgtrain.data.name_lists import ids_of
+
+    reading = Reading.pick(vars(arguments))
+    models = [opened(path, arguments) for path in arguments.model]
+    sources = sources_of(models, arguments.data, reading)
+    predictor, graph = predictor_for(sources, vars(arguments), reading), sources[0].graph
+    answers = predictor.answers()
+    if len(predictor) > 1 and sys.stderr.isatty():
+        from tqdm import tqdm
+
+        answers = iter(tqdm(answers, total=len(predictor), unit="query", leave=False, delay=1))
+
+    def labels(names: list[str]) -> dict[str, str]:
+        if graph.labels is None:
+            return {}
+        found = graph.labels.take(ids_of(names, graph.entities, "")).to_pylist()
+        return dict(zip(names, found, strict=True))
+
+    print_rows(chain.from_iterable(answers), predictor.columns, arguments.json, labels)
+
+
+def sources_of(models: Sequence["StoredModel"], data: Any, reading: Reading) -> list["Source"]:
+    from kgtrain.answers.source import Source
+
+    graph = None if data is None else triples_of(data, reading, "train")
+    if graph and graph.descriptions:
+        models = [replace(model, graph=model.graph.described_by(graph)) for model in models]
+    first = replace(models[0], graph=with_descriptions(models[0].graph, reading))
+    return [Source(model, graph) for model in [first, *models[1:]]]
+
+
+def count_of(flags: Mapping[str, Any], name: str, default: int) -> int:
+    import numbers
+
+    count = default if flags[name] is None else flags[name]
+    is_valid = isinstance(count, numbers.Integral) and 0 < int(count) < 2**31
+    require(is_valid, f"--{name} must be a whole number from 1 on, not {count!r}")
+    return int(count)
+
+
+def list_flags(flags: Mapping[str, Any], reading: Reading) -> tuple[int, Any, Any]:
+    """The top, and the names and types of the candidates."""
+    from kgtrain.data.name_lists import as_names, listed
+
+    names, types = flags["candidates"], flags["type"]
+    return (
+        count_of(flags, "top", TOP),
+        None if names is None else listed(names, reading.encoding, "--candidates"),
+        None if types is None else as_names(types),
+    )
+
+
+def predictor_for(
+    sources: Sequence["Source"], flags: Mapping[str, Any], reading: Reading
+) -> "Predictor":
+    from kgtrain.answers.predict import Predictor, Wishes
+    from kgtrain.answers.questions import WHOLE, pooled, tabled
+    from kgtrain.data.name_lists import as_names
+    from kgtrain.scoring.spec import require_function
+
+    for source in sources:
+        require_function(source.model.settings)
+    parts = [None if flags[part] is None else as_names(flags[part]) for part in _PARTS]
+    if has_table := flags["queries"] is not None:
+        require(parts == [None] * 3, "give --queries, or --head, --relation and --tail, not both")
+        questions = tabled(sources[0].graph, flags["queries"], reading)
+    else:
+        questions = pooled(sources[0].graph, parts)
+    if flags["data"] is None:
+        used = {*OF_ENTITIES, *(*FOR_TEXT, "header") * has_table}
+        reading.note_idle({*NAMES} - used, "a command without --data")
+        note_encoding(reading, has_table or flags["candidates"] is not None)
+    top, names, types = list_flags(flags, reading)
+    for name in _FOR_LISTS if (questions.columns == WHOLE).all() else ():
+        if flags[name] is not None and flags[name] is not False:
+            log.warning(f"--{name} has no effect on whole triples, which each get their row")
+    paths = count_of(flags, "paths", _PATHS) * bool(flags["explain"] or flags["paths"])
+    wishes = Wishes(top, names, types, flags["include_known"], paths, flags["exact"])
+    return Predictor(sources, questions, wishes)
