@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from kgtrain.answers.facts import Facts
 from kgtrain.answers.grounds import Grounds
 from kgtrain.arrays import RELATION_COLUMN, Floats, Ids, answered
 from kgtrain.data.tables import TRIPLE
 from kgtrain.errors import KgtrainError, log
 from kgtrain.evaluation import calibration
 from kgtrain.evaluation.calibration import Curve
-from kgtrain.evaluation.known import answers_in
 from kgtrain.model import notes
 from kgtrain.model.files import reading
 from kgtrain.model.folder import StoredModel
@@ -81,10 +81,11 @@ class Chances:
         queries = np.unique(answered(splits["valid"], column, 0), axis=0)
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
+        train, valid = Facts(splits["train"]), Facts(splits["valid"])
         for part, scores in grounds.scans(column, queries):
-            scores[answers_in(splits["train"], column, queries[part])] = -np.inf
+            scores[train.answers(column, queries[part])] = -np.inf
             grounds.hold_to_types(column, queries[part], scores)
-            rows, answers = answers_in(splits["valid"], column, queries[part])
+            rows, answers = valid.answers(column, queries[part])
             for row, relation in enumerate(queries[part, 1].tolist()):
                 facts = np.unique(answers[rows == row])
                 yield -1 if column == RELATION_COLUMN else relation, scores[row], facts

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgtrain.answers.facts import Facts
 from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
-from kgtrain.evaluation.known import answers_in
 from kgtrain.model.folder import StoredModel
 from kgtrain.sampling.domains import Domains
 
@@ -30,10 +30,10 @@ class Grounds:
 
     def __init__(self, model: StoredModel, data: Graph | None = None) -> None:
         self.model, self.links, self.graph = model, model.links(), model.graph
-        self.facts = [*model.graph.splits.items()]
+        self._facts = [(split, Facts(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
-            self.facts += splits.items()
+            self._facts += [(split, Facts(part)) for split, part in splits.items()]
             self.graph = replace(model.graph, splits=model.graph.splits or splits)
 
     @cached_property
@@ -46,8 +46,8 @@ class Grounds:
     def known(self, column: int, queries: Triples) -> Known:
         """Those of training come first."""
         found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, object))]
-        for split, triples in self.facts:
-            rows, answers = answers_in(triples, column, queries)
+        for split, facts in self._facts:
+            rows, answers = facts.answers(column, queries)
             found.append((rows, answers, np.full(len(rows), split, object)))
         return Known(*(np.concatenate([each[k] for each in found]) for k in range(3)))
 

@@ -1,6 +1,5 @@
 """A model's two indexes, for `predict` and for `similar`, and their files."""
 
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,10 +45,10 @@ class Indexes:
         with files.reading(path := folder / notes.INDEX_FILES[use]):
             is_own = note["stamp"] == notes.stamp(self._model.arrays)
             require(is_own, f"it is another model's; {again}")
-            own, content = note[use], np.fromfile(path, np.uint8)
-            require(zlib.crc32(content.data) == own["crc"], f"it is damaged; {again}")
+            own = note[use]
+            require(files.checksum(path) == own["crc"], f"it is damaged; {again}")
             try:
-                lists = faiss.deserialize_index(content)
+                lists = faiss.read_index(str(path))
             except RuntimeError:
                 raise KgtrainError(f"this faiss cannot read it; {again}") from None
             log.info(f"The search is by an index, with a recall@{_TOP} of {own['recall']:.3f}.")

@@ -43,7 +43,8 @@ class Graph:
         """The ends of training triples at each entity."""
         degrees = np.zeros(len(self.entities), np.int64)
         for block in blocks_of(self.splits.get("train", ())):
-            np.add.at(degrees, block[:, ::2].ravel(), 1)
+            for column in (0, 2):
+                np.add.at(degrees, block[:, column].astype(np.intp), 1)
         return degrees
 
     @cached_property
@@ -130,6 +131,9 @@ class Graph:
 
 def places_of(names: pa.Array, known: Names) -> pa.Array:
     """The id of each name, or null. Only the shorter list is hashed."""
+    if len(names) == 1:
+        place = pc.index(known, names[0].cast(known.type)).as_py()
+        return pa.array([place if place >= 0 else None], pa.int64())
     if len(names) < len(known):
         ids = np.flatnonzero(np.asarray(pc.is_in(known, value_set=names)))
         return pa.array(ids).take(pc.index_in(names, value_set=known.take(ids)))

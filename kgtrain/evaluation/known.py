@@ -6,7 +6,6 @@ import numpy as np
 
 from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find, spans
 from kgtrain.blocks import blocks_of
-from kgtrain.data.inverses import pair_keys
 
 
 def query_keys(triples: Triples, side: Side) -> Ids:
@@ -25,18 +24,6 @@ def answering(known: Sequence[Triples], side: Side, asked: Ids) -> Iterator[Trip
     for triples in known if len(asked) else ():
         for block in blocks_of(triples):
             yield block[find(asked, query_keys(block, side))[1]]
-
-
-def answers_in(triples: Triples, column: int, queries: Triples) -> tuple[Ids, Ids]:
-    """Every (position in `queries`, answer) pair that the triples have, in one pass over them."""
-    anchor, other = (2, 1) if column == 0 else (0, 3 - column)
-    blocks = (block[np.isin(block[:, anchor], queries[:, anchor])] for block in blocks_of(triples))
-    near = np.concatenate([queries[:0], *blocks])
-    keys, asked = (pair_keys(each[:, anchor], each[:, other]) for each in (near, queries))
-    order = np.argsort(keys)
-    starts = np.searchsorted(keys := keys[order], asked)
-    rows, places = spans(starts, np.searchsorted(keys, asked, "right") - starts)
-    return rows, near[order[places], column].astype(np.int64)
 
 
 class KnownAnswers:

@@ -23,6 +23,7 @@ Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 
 _BYTES_AT_ONCE = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
+_TEXT_AT_ONCE = 1 << 16  # bytes, whose strings then reuse the memory of the last
 
 
 @contextmanager
@@ -132,7 +133,7 @@ def read_names(path: Path) -> Names:
     """No JSON string spans lines, so any run of a list's lines holds whole ones."""
     blocks = [pa.array([], pa.large_string())]
     with open(path, "rb") as file:
-        while lines := file.readlines(_BYTES_AT_ONCE):
-            items = b"".join(lines).strip(b"[], \t\r\n")
+        while lines := file.read(_TEXT_AT_ONCE) + file.readline():
+            items = lines.strip(b"[], \t\r\n")
             blocks.append(pa.array(json.loads(b"[" + items + b"]"), pa.large_string()))
     return pa.concat_arrays(blocks)

@@ -250,8 +250,12 @@ def _read_triples(path: Path, size: int, entities: int, relations: int) -> Tripl
     triples: Triples = map_array(path)
     _check_array(path, triples, (size, 3), np.int32)
     # Kernels index tables unchecked.
-    limits = entities, relations, entities
-    if any(block.min() < 0 or (block >= limits).any() for block in blocks_of(triples)):
+    if any(
+        block.min() < 0
+        or block[:, 1].max() >= relations
+        or max(b.max() for b in block.T[::2]) >= entities
+        for block in blocks_of(triples)
+    ):
         raise KgtrainError(f"{path} holds ids that the model does not have")
     return triples
 

@@ -67,7 +67,9 @@ class Scan:
             with ThreadPoolExecutor(cores) as threads:
                 [*threads.map(fill, shares, [self._by_coordinates() for _ in range(cores)])]
             return scores
-        for part in _parts(count, max(1, _FLOATS_AT_ONCE // max(queries.shape))):
+        # Only rows that are gathered are copied.
+        width = len(queries) if candidates is None else max(queries.shape)
+        for part in _parts(count, max(1, _FLOATS_AT_ONCE // width)):
             rows = self.rows[part if candidates is None else candidates[part]]
             products = np.matmul(queries, rows.T, out=scores[:, part])
             if self.measure in _BY_NORMS:
