@@ -1,0 +1,19 @@
+import re
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_tutorial_ends_in_a_right_and_explained_shortlist(cli):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.S)
+    first, *lines = "".join(blocks).splitlines()
+    runpy.run_path(str(ROOT / first.removeprefix("python ")))
+    results = {line.split()[1]: cli(line) for line in lines}
+    assert "neighbour_vote" in results["eval"].out and "loses" not in results["eval"].err
+    header, *rows = (line.split("\t") for line in results["predict"].out.splitlines())
+    best = dict(zip(header, rows[0], strict=True))
+    assert int(best["name"].removeprefix("Drug::")) % 30 == 7  # the disease's pathway
+    assert f"{best['name']},{best['relation']},Disease::7\n" not in Path("drugs.csv").read_text()
+    assert 0 < float(best["probability"]) < 1 and "-[binds]-> Gene::" in best["paths"]
+    assert Path("drugs/vectors/entity_vectors.parquet").exists()
