@@ -69,8 +69,8 @@ def assert_best(letters, counts, mode, grouped, score):
     assert len({*rows}) == len(rows) and {*rows} <= {*every}
 
 
-def predict(cli, name, form, mode, function):
-    settings = settings_for(name)
+def predict(cli, name, form, mode, function, inverse=False):
+    settings = settings_for(name, inverse_relations=inverse)
     tables = random_tables(settings, 9, 3)
     if not Path("model").exists():
         saved_model("model", settings, tables, {})
@@ -78,6 +78,8 @@ def predict(cli, name, form, mode, function):
 
     def score(triple):
         h, r, t = triple
+        if inverse and form in ("*_r_t", "*_*_t"):
+            h, r, t = t, r + 3, h
         matrix = rows["projections"][r] if name == "TransR" else None
         ends = rows["entities"]
         value = float(oracle.score(settings.model, ends[h], rows["relations"][r], ends[t], matrix))
@@ -92,9 +94,10 @@ def predict(cli, name, form, mode, function):
 
 
 @pytest.mark.parametrize("form", ["h_r_t", "h_r_*", "h_*_t", "*_r_t", "h_*_*", "*_r_*", "*_*_t"])
-def test_every_format_in_every_mode(cli, lists, form):
+@pytest.mark.parametrize("inverse", [False, True])
+def test_every_format_in_every_mode(cli, lists, form, inverse):
     for mode in ("all", "batch_head", "batch_rel", "batch_tail"):
-        predict(cli, "ComplEx", form, mode, "none")
+        predict(cli, "ComplEx", form, mode, "none", inverse)
 
 
 @pytest.mark.parametrize("name", MODELS)

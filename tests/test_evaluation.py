@@ -171,6 +171,8 @@ def test_each_relation_is_classified_by_a_threshold_from_validation(cli):
     alone = model.evaluate(false_triples="data/test_negatives.tsv")["classification"]
     assert alone == found | {"accuracy": None, "F1": None}
     assert model.evaluate("data", eval_relations="r1")["classification"]["accuracy"] == 1
+    Path("some.tsv").write_text("e1\tr1\te2\n")
+    assert "67% of the true" in cli("kgtrain eval model data --false_triples some.tsv").err
 
 
 def test_calibration_recovers_the_law_that_drew_the_facts():

@@ -217,7 +217,11 @@ def test_a_file_of_queries_gives_what_each_does_alone(cli, content):
         ("--head e3 --relation r1 --candidates f", "x\ny\n", "none of the names"),
         ("--head e3 --relation r1 --candidates f", "\n", "has no names"),
         ("--head e3 --queries f", "e3\tr1\t?\n", "not both"),
-        ("--queries f", "e3\tr1\n", "need a header"),
+        ("--queries f", "e3\tr1\n", "give --columns"),
+        ("--queries f", "drug,relation,tail\ne3,r1,e4\n", "give --columns"),
+        ("--queries f --columns a b ?", "a,c\ne3,r1\n", "no column is called 'b'"),
+        ("--queries f --columns 1 2 4", "e3,r1,e4\n", "give --columns"),
+        ("--head e3 --relation r1 --data f", "E3,r1,E4\nE4,r1,E3\n", "lacks a name of every"),
         ("--queries f", "e3\tr1\t?\ne3\t?\t?\n", "line 2: only one part"),
         ("--queries f", "e3\tr1\t?\nnone\tr1\t?\n", "line 2: the model has no entity 'none'"),
         ("--queries f", "head,relation\n", "holds no queries"),
@@ -227,6 +231,45 @@ def test_a_question_that_cannot_be_answered_is_refused(cli, flags, content, mess
     Made()
     Path("f").write_text(content)
     assert message in cli.refusal(f"kgtrain predict model {flags}")
+
+
+def test_columns_of_queries_are_named_and_answers_can_be_asked_again(cli):
+    model = Made().model
+    expected = model.predict(None, "r1", "e3")
+    Path("f.csv").write_text("disease;why;effect\ne3;x;r1\n")
+    for flags in ("--columns ? effect disease", "--columns ? 3 1 --header"):
+        result = cli(f"kgtrain predict model --queries f.csv --json {flags}")
+        assert json.loads(result.out) == expected
+        assert "line 2 is read as head '?', relation 'r1', tail 'e3'" in result.err
+    Path("again.tsv").write_text(cli("kgtrain predict model --relation r1 --tail e3").out)
+    assert [*map(ids, model.predict(queries="again.tsv"))] == [*map(ids, expected)]
+    Path("list.csv").write_text("name;why\ne1;a, b\ne2;c\n")
+    assert {row["name"] for row in model.similar("e3", candidates="list.csv")} == {"e1", "e2"}
+
+
+def test_a_reversed_fact_is_marked_and_may_count_as_known(cli):
+    made = Made()
+    rows = made.model.predict("e3", "r1", top=100)
+    marked = {row["name"] for row in rows if row["known_reversed"]}
+    assert marked == {row["name"] for row in rows if ids(row)[::-1] in made.facts} != set()
+    kept = [(r["name"], r["probability"]) for r in rows if r["name"] not in {*marked, "e3"}]
+    both_ways = made.model.predict("e3", "r1", top=100, symmetric=True)
+    assert [(row["name"], row["probability"]) for row in both_ways] == kept
+
+
+def test_a_doubtful_question_or_file_gets_a_note(cli):
+    settings = settings_for("DistMult")
+    splits = {"train": np.int32([[0, 0, 1], [0, 1, 1]]), "valid": np.int32([[2, 0, 1]])}
+    saved_model("model", settings, random_tables(settings, 3, 2), splits, types=[*"aba"])
+    line = "kgtrain predict model --head e0 --relation r0"
+    assert not any(word in cli(line).err for word in ("swapped", "rough", "lacks"))
+    assert "swapped" in cli(line.replace("e0", "e1")).err
+    assert "'r1', so its probabilities are rough" in cli(line + " r1").err
+    Path("more.tsv").write_text("e0\tr0\te2\ne0\tr0\tstranger\n")
+    result = cli(line + " --data more.tsv")
+    assert "1 triples of --data" in result.err and [r["name"] for r in table(result.out)] == ["e0"]
+    Path("model/calibration.json").write_text("{")
+    assert "without its calibration" in cli(line).err
 
 
 def test_a_near_spelling_is_found_among_many_names_and_by_label(cli):
@@ -294,7 +337,9 @@ def test_paths_are_the_lightest_of_all_that_there_are(seed, entities, size, coun
     weights = [0 for f in facts - {tuple(asked)} if {*f[::2]} == {head, tail}]
     others = {*range(entities)} - {head, tail}
     for stops in [*product(others), *((a, b) for a in others for b in others - {a})]:
-        if all(frozenset(step) in joined for step in pairwise([head, *stops, tail])):
+        if head != tail and all(
+            frozenset(step) in joined for step in pairwise([head, *stops, tail])
+        ):
             weights.append(np.prod([np.sum(train[:, ::2] == stop) for stop in stops]))
     found, paths = [], Paths(graph, asked[None]).of(asked, count)
     for path in paths:

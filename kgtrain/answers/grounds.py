@@ -11,8 +11,10 @@ from kgtrain.answers.facts import Facts
 from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
+from kgtrain.errors import log
 from kgtrain.model.folder import StoredModel
-from kgtrain.sampling.domains import Domains
+from kgtrain.sampling.domains import MOST_TYPES, Domains
+from kgtrain.sections import require
 
 _SCORES_AT_ONCE, _QUERIES_AT_ONCE = 1 << 25, 1 << 10
 
@@ -33,15 +35,27 @@ class Grounds:
         self._facts = [(split, Facts(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
+            matched, given = sum(map(len, splits.values())), sum(data.counts.values())
+            example = f"its entities are named like {model.graph.entities[0].as_py()!r}"
+            require(matched > 0, f"the model lacks a name of every triple of --data; {example}")
+            if matched < given:
+                log.warning(
+                    f"{given - matched:,} triples of --data have a name that the model lacks"
+                )
             self._facts += [(split, Facts(part)) for split, part in splits.items()]
             self.graph = replace(model.graph, splits=model.graph.splits or splits)
 
     @cached_property
+    def types_taken(self) -> Domains | None:
+        types, train = self.graph.types, self.graph.splits.get("train")
+        if types is None or train is None or len(types.unique()) > MOST_TYPES:
+            return None
+        return Domains.of(self.graph, train, "predict")
+
+    @property
     def domains(self) -> Domains | None:
         """A model that was ranked by type may not have learned to put other types low."""
-        if not self.model.trained_with.get("typed_eval"):
-            return None
-        return Domains.of(self.graph, self.graph.splits["train"], "--typed_eval")
+        return self.types_taken if self.model.trained_with.get("typed_eval") else None
 
     def known(self, column: int, queries: Triples) -> Known:
         """Those of training come first."""

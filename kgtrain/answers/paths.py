@@ -52,7 +52,7 @@ class Paths:
         firsts, lasts = (
             np.setdiff1d(graph.others[self._places(end)], [head, tail]) for end in (head, tail)
         )
-        if not (len(firsts) and len(lasts)):
+        if head == tail or not (len(firsts) and len(lasts)):
             return
         shared = np.intersect1d(firsts, lasts, assume_unique=True)
         if graph.counts(firsts).sum() <= graph.counts(lasts).sum():

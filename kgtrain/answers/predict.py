@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from kgtrain.answers.choices import as_rows, candidates_of, described, shortest
+from kgtrain.answers.doubts import doubts
 from kgtrain.answers.paths import Paths
 from kgtrain.answers.questions import WHOLE, Questions
-from kgtrain.answers.shortlists import Member, Shortlist, Shortlists
+from kgtrain.answers.shortlists import Member, Shortlists
 from kgtrain.answers.source import Source
 from kgtrain.arrays import RELATION_COLUMN, Ids, Triples
 from kgtrain.blocks import blocks_of
@@ -28,6 +29,7 @@ class Wishes:
     candidates: Sequence[str] | None
     types: Sequence[str] | None
     include_known: bool
+    is_symmetric: bool
     paths: int  # for each answer
     is_exact: bool
 
@@ -47,14 +49,14 @@ class Predictor:
         )
         ids = {kind: candidates_of(graph, wishes.candidates, wishes.types, kind) for kind in kinds}
         self._candidates = {column: ids[column == RELATION_COLUMN] for column in asked}
-        self._shortlists = Shortlists(
-            self._members, wishes.top, self._candidates, wishes.include_known, wishes.is_exact
-        )
+        switches = wishes.include_known, wishes.is_symmetric, wishes.is_exact
+        self._shortlists = Shortlists(self._members, wishes.top, self._candidates, *switches)
         self._has_facts = "train" in graph.splits
         if not self._has_facts:
             require(not wishes.paths, "--explain needs the training triples: give them as --data")
             log.warning("the model keeps no triples, so known facts stay in: give them as --data")
-        self._note_untrained()
+        for doubt in doubts(sources[0], questions) if self._has_facts else ():
+            log.warning(doubt)
 
     def __len__(self) -> int:
         return len(self._questions.columns)
@@ -64,7 +66,13 @@ class Predictor:
         ranges = ["best_rank", "worst_rank"] * (len(self._members) > 1)
         return [
             *("query", "rank", "name", "label", "type", "score", "probability", *ranges, "degree"),
-            *("untrained", "known", *TRIPLE, *["paths"] * bool(self._wishes.paths)),
+            *(
+                "untrained",
+                "known",
+                "known_reversed",
+                *TRIPLE,
+                *["paths"] * bool(self._wishes.paths),
+            ),
         ]
 
     def answers(self) -> Iterator[list[Row]]:
@@ -79,26 +87,10 @@ class Predictor:
                 found |= zip(own.tolist(), self._rows(column, own), strict=True)
             yield from (found[number] for number in numbers.tolist())
 
-    def _note_untrained(self) -> None:
-        pools, columns = self._questions
-        for column, role in enumerate(TRIPLE if self._has_facts else ()):
-            ids = np.unique(pools[columns != column, :, column])
-            found = described(self._graph, ids, column == RELATION_COLUMN)
-            if names := [row["name"] for row in as_rows(found) if not row["degree"]]:
-                others = f" and {len(names) - 1:,} more" * (len(names) > 1)
-                log.warning(
-                    f"no training fact has the {role} {names[0]!r}{others}, so the model can only "
-                    "guess"
-                )
-
     def _rows(self, column: int, numbers: Ids) -> Iterator[list[Row]]:
         pools, wishes, graph = self._questions.pools[numbers], self._wishes, self._graph
         if is_whole := column == WHOLE:  # judged as the tail of its query
-            column, known = 2, self._shortlists.known(2, pools)
-            lists = [
-                Shortlist(pool, [facts.get(pool[0, 2], "")], None)
-                for pool, facts in zip(pools, known, strict=True)
-            ]
+            column, lists = 2, self._shortlists.judged(pools)
         else:
             lists = [*self._shortlists.of(column, pools)]
         triples = np.concatenate([each.triples for each in lists])
@@ -107,7 +99,8 @@ class Predictor:
         splits = [split for each in lists for split in each.splits]
         # A plain list's places are its answers' ranks, which spares a second scan.
         is_plain = not is_whole and pools.shape[1] == len(self._members) == 1
-        is_plain = is_plain and self._candidates[column] is None and not wishes.include_known
+        is_plain = is_plain and self._candidates[column] is None
+        is_plain = is_plain and not (wishes.include_known or wishes.is_symmetric)
         scores, ranks, chances = self._judged(column, triples, places if is_plain else None)
         if is_whole:
             places = np.exp(np.log(ranks).mean(axis=0)).round().astype(int)
@@ -127,6 +120,7 @@ class Predictor:
             "worst_rank": ranks.max(axis=0).tolist(),
             "untrained": self._untrained(triples),
             "known": splits,
+            "known_reversed": [split for each in lists for split in each.reversals],
             **dict(zip(TRIPLE, self._named(triples), strict=True)),
         }
         if wishes.paths:

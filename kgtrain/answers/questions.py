@@ -16,13 +16,18 @@ from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import role_of
 from kgtrain.data.lines import shown
 from kgtrain.data.name_lists import ids_of
-from kgtrain.data.reading import Reading
+from kgtrain.data.reading import Column, Reading
 from kgtrain.data.tables import TRIPLE, Block, Table, Wanted
+from kgtrain.errors import log
 from kgtrain.sections import require
 
 WHOLE = 3  # in the place of a missing column: the triple is to be judged
 MOST_POOLED = 1_000_000
 _MISSING = "?"
+_SAY_HOW = (
+    "give --columns HEAD RELATION TAIL, by name or position and with ? for one that is not there, "
+    "or call the columns so"
+)
 
 
 class Questions(NamedTuple):
@@ -56,49 +61,68 @@ def pooled(graph: Graph, parts: Sequence[Sequence[str] | None]) -> Questions:
 
 def tabled(graph: Graph, source: Any, reading: Reading) -> Questions:
     """A question for each row of a file, or of a table in memory."""
+    require(len(reading.columns or TRIPLE) == 3, f"for queries, {_SAY_HOW}")
     if isinstance(source, str | os.PathLike):
-        table = open_table(Path(source), reading, lambda row: bool(_places(row)))
+        table = open_table(Path(source), reading, lambda row: _is_header(row, reading))
     else:
         table = table_in_memory("the queries", source)
-    blocks = [_encoded(graph, block) for block in table.read(_wanted(graph, table, reading))]
-    require(any(map(len, blocks)), f"{table.name} holds no queries")
+    blocks = []
+    for block in filter(len, table.read(_wanted(graph, table, reading))):
+        blocks.append(_encoded(graph, block))
+        if len(blocks) == 1:
+            first = {role: fields[0].as_py() for role, fields in block.columns.items()}
+            parts = (f"{role} {shown(first.get(role) or _MISSING, 50)}" for role in TRIPLE)
+            log.info(f"{block.place} {block.numbers[0]} is read as {', '.join(parts)}.")
+    require(bool(blocks), f"{table.name} holds no queries")
     triples = np.concatenate(blocks)
     columns = np.where((triples < 0).any(axis=1), triples.argmin(axis=1), WHOLE)
     return Questions(triples.clip(min=0)[:, None], columns)
 
 
-def _places(header: list[str]) -> dict[str, int]:
-    roles = [*map(role_of, header)]
-    named = [role for role in roles if role]
-    is_header = len(named) == len({*named}) >= 2
-    return {role: roles.index(role) for role in named} if is_header else {}
+def _by_words(header: list[str]) -> dict[str, int]:
+    """A column that is called head wins over one that is called source."""
+    places: dict[str, int] = {}
+    for role in TRIPLE:
+        found = [place for place, name in enumerate(header) if name.lower() == role]
+        found = found or [place for place, name in enumerate(header) if role_of(name) == role]
+        places |= {role: found[0]} if len(found) == 1 else {}
+    return places if len(places) > 1 else {}
+
+
+def _is_header(row: list[str], reading: Reading) -> bool:
+    return bool(_by_words(row) or {*row} & {c for c in reading.columns or () if _is_name(c)})
+
+
+def _is_name(column: Column) -> bool:
+    return isinstance(column, str) and not column.isdecimal() and column != _MISSING
 
 
 def _wanted(graph: Graph, table: Table, reading: Reading) -> Wanted:
-    if table.names:
-        header, after = table.names, -1
-    else:
-        require(bool(table.first_rows), f"{table.name} holds no queries")
-        rows = table.first_rows
-        after, header = first = next((row for row in rows if row.width > 1), rows[0])
+    fields, after, width = table.names or [], -1, len(table.names or [])
+    if not (is_header := bool(fields)):
+        require(bool(rows := table.first_rows), f"{table.name} holds no queries")
+        number, fields = first = next((row for row in rows if row.width > 1), rows[0])
         # An entity may be called "source", but then it is the model's.
-        is_query = places_of(pa.array(header, graph.entities.type), graph.entities).is_valid()
-        is_header = bool(_places(header)) and not is_query.true_count
-        if not (is_header if reading.header is None else reading.header):
-            require(
-                len(header) >= 3 >= first.width,
-                f"{table.name}: a query is a head, a relation and a tail, with ? for the one that "
-                "is asked for. Other columns need a header, such as head,relation: "
-                + ", ".join(shown(field, 40) for field in header[:6]),
-            )
-            return Wanted(dict(zip(TRIPLE, range(3), strict=True)), -1, 3, 3)
-    places = _places(header)
-    require(
-        bool(places) or len(header) == 3,
-        f"{table.name}: call two or three of its columns head, relation and tail",
-    )
-    places = places or dict(zip(TRIPLE, range(3), strict=True))
-    return Wanted(places, after, max(places.values()) + 1, len(header))
+        is_query = places_of(pa.array(fields, graph.entities.type), graph.entities).is_valid()
+        is_header = _is_header(fields, reading) and not is_query.true_count
+        is_header = is_header if reading.header is None else reading.header
+        after, width = number if is_header else -1, first.width
+    doubt = f"{table.name} has {', '.join(shown(field, 40) for field in fields[:20])}: {_SAY_HOW}"
+    if reading.columns:
+        places = {}
+        for role, column in zip(TRIPLE, reading.columns, strict=True):
+            if _is_name(column):
+                require(is_header and column in fields, f"no column is called {column!r}; {doubt}")
+                places[role] = fields.index(str(column))
+            elif column != _MISSING:
+                places[role] = int(column) - isinstance(column, str)
+        require(len(places) > 1 and {*places.values()} <= {*range(len(fields))}, doubt)
+    elif is_header and (places := _by_words(fields)):
+        require(len(places) in (3, width), doubt)  # another column may hold the third part
+    else:
+        require(len(fields) >= 3 >= width, doubt)
+        places = dict(zip(TRIPLE, range(3), strict=True))
+    return Wanted(places, after, max(places.values()) + 1, len(fields))
 
 
 def _encoded(graph: Graph, block: Block) -> Triples:

@@ -13,6 +13,8 @@ from kgtrain.data.graph import Graph, places_of
 from kgtrain.search.top import SPARE, best
 from kgtrain.sections import require
 
+_MOST_SEARCHED = 64  # queries of a pool. More share a pass over the table well enough.
+
 
 class Member:
     """A model, spoken to in the ids of `graph`."""
@@ -60,7 +62,19 @@ class Member:
 class Shortlist(NamedTuple):
     triples: Triples  # each answer in the query of its pool that scores it highest
     splits: list[str]  # in which it is a known answer to any of them, or ""
+    reversals: list[str]  # likewise, with head and tail swapped
     ranks: Ids | None  # (models, answers), if there are several models
+
+
+class _Facts(NamedTuple):
+    """Of a pool, by answer."""
+
+    splits: dict[int, str]
+    reversals: dict[int, str]
+
+    def about(self, triples: Triples, column: int, ranks: Ids | None) -> Shortlist:
+        splits, reversals = ([own.get(a, "") for a in triples[:, column].tolist()] for own in self)
+        return Shortlist(triples, splits, reversals, ranks)
 
 
 class Shortlists:
@@ -72,12 +86,25 @@ class Shortlists:
         top: int,
         candidates: Mapping[int, Ids | None],
         include_known: bool,
+        is_symmetric: bool,
         is_exact: bool,
     ) -> None:
         self._members, self._top, self._candidates = members, top, candidates
-        self._include_known, self._is_exact = include_known, is_exact
+        self._include_known, self._is_symmetric = include_known, is_symmetric
+        self._is_exact = is_exact
 
-    def known(self, column: int, pools: Triples) -> list[dict[int, str]]:
+    def judged(self, pools: Triples) -> list[Shortlist]:
+        """Of whole triples."""
+        pairs = zip(pools, self._known(2, pools), strict=True)
+        return [known.about(pool, 2, None) for pool, known in pairs]
+
+    def _known(self, column: int, pools: Triples) -> list[_Facts]:
+        pairs = zip(
+            self._splits(column, pools), self._splits(2 - column, pools[..., ::-1]), strict=True
+        )
+        return [_Facts(back | own if self._is_symmetric else own, back) for own, back in pairs]
+
+    def _splits(self, column: int, pools: Triples) -> list[dict[int, str]]:
         """For each pool, the first split that has each known answer, in any model's graph."""
         found: list[dict[int, str]] = [{} for _ in pools]
         for member in self._members:
@@ -87,25 +114,28 @@ class Shortlists:
         return found
 
     def of(self, column: int, pools: Triples) -> Iterator[Shortlist]:
-        known, candidates = self.known(column, pools), self._candidates[column]
+        known, candidates = self._known(column, pools), self._candidates[column]
         source, is_alone = self._members[0].source, len(self._members) == 1
         is_open = is_alone and candidates is None and column != RELATION_COLUMN
+        is_open = is_open and pools.shape[1] <= _MOST_SEARCHED
         index = is_open and not (self._is_exact or source.domains) and source.indexes["predict"]
         if not index:
             yield from self._among(column, pools, known, candidates)
             return
         for pool, facts in zip(pools, known, strict=True):
             vectors = source.links.vectors(SIDE_OF[column], pool)
-            near = index.near(vectors, self._top + len(facts))
+            near = index.near(vectors, self._top + len(facts.splits) + len(pool))
             yield from self._among(column, pool[None], [facts], near)
 
     def _among(
-        self, column: int, pools: Triples, known: list[dict[int, str]], candidates: Ids | None
+        self, column: int, pools: Triples, known: list[_Facts], candidates: Ids | None
     ) -> Iterator[Shortlist]:
         scans = [self._pooled(member, column, pools, candidates) for member in self._members]
         for number, (pool, facts) in enumerate(zip(pools, known, strict=True)):
             rows = [scores[number] for scores, _ in scans]
-            struck = np.array([] if self._include_known else [*facts], np.int64)
+            struck = np.array([] if self._include_known else [*facts.splits], np.int64)
+            if self._is_symmetric and column != RELATION_COLUMN:
+                struck = np.append(struck, pool[:, 2 - column])
             if candidates is not None:
                 places, found = find(candidates, struck)
                 struck = places[found]
@@ -122,8 +152,7 @@ class Shortlists:
             if ranks is None:
                 exact = self._members[0].source.links.exact(triples, column)
                 triples = triples[np.lexsort((answers, -exact))[: self._top]]
-            splits = [facts.get(answer, "") for answer in triples[:, column].tolist()]
-            yield Shortlist(triples, splits, None if ranks is None else ranks[:, places])
+            yield facts.about(triples, column, None if ranks is None else ranks[:, places])
 
     @staticmethod
     def _pooled(

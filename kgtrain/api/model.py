@@ -1,6 +1,6 @@
 """`kgtrain.Model` and `kgtrain.load`."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Collection, Iterable, Sized
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -13,7 +13,7 @@ from kgtrain.api.arguments import StrPath, parted, path_of, with_score
 from kgtrain.cli.models import OF_ENTITIES, with_descriptions
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.name_lists import as_names, ids_of
-from kgtrain.data.reading import Reading, Weights
+from kgtrain.data.reading import NAMES, Reading, Weights
 from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.model.opening import open_model, retyped
 from kgtrain.own_score import CUSTOM, ScoreFunction
@@ -95,10 +95,11 @@ class Model:
         candidates: StrPath | Iterable[Name] | None = None,
         type: str | Iterable[str] | None = None,
         include_known: bool = False,
+        symmetric: bool = False,
         explain: bool = False,
         paths: int | None = None,
         exact: bool = False,
-        together_with: Iterable["Model"] = (),
+        together_with: "Model | Iterable[Model]" = (),
         data: Any = None,
         **reading: Any,
     ) -> list[dict[str, Any]]:
@@ -109,9 +110,12 @@ class Model:
         flags = dict(locals())
         from kgtrain.cli.predict import predictor_for, sources_of
 
-        models = [self, *together_with]
-        require(all(isinstance(m, Model) for m in models), "together_with takes a list of models")
-        form, sources = parted(reading, [], "predict")[0], [model._source for model in models]
+        models = [
+            self,
+            *(together_with if isinstance(together_with, Iterable) else [together_with]),
+        ]
+        require(all(isinstance(m, Model) for m in models), "together_with takes models")
+        form, sources = _of_data(reading, "predict", NAMES), [model._source for model in models]
         if data is not None or form.given():
             sources = sources_of([model._stored for model in models], data, form)
         return [row for rows in predictor_for(sources, flags, form).answers() for row in rows]
@@ -133,7 +137,7 @@ class Model:
         from kgtrain.cli.predict import sources_of
         from kgtrain.cli.similar import rows_for
 
-        form = _of_entities(reading, "similar")
+        form = _of_data(reading, "similar", OF_ENTITIES)
         source = sources_of([self._stored], None, form)[0] if form.given() else self._source
         return rows_for(source, flags, form)
 
@@ -147,7 +151,7 @@ class Model:
         """As `kgtrain export`. Returns the files that it wrote into the folder `output`."""
         from kgtrain.answers.export import export
 
-        graph = with_descriptions(self._graph, _of_entities(reading, "export"))
+        graph = with_descriptions(self._graph, _of_data(reading, "export", OF_ENTITIES))
         return export(graph, self._stored.arrays, Path(output), format, overwrite)
 
     def evaluate(
@@ -176,9 +180,9 @@ class Model:
         copy_model(self._stored, Path(path), overwrite)
 
 
-def _of_entities(keywords: dict[str, Any], caller: str) -> Reading:
+def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> Reading:
     for name in keywords:
-        require(name in OF_ENTITIES, f"{caller} does not take {name}")
+        require(name in taken, f"{caller} does not take {name}: see help(model.{caller})")
     return parted(keywords, [], caller)[0]
 
 

@@ -33,7 +33,7 @@ def _predict(flags: argparse.Namespace) -> None:
     import numpy as np
 
     from kgtrain.model.opening import open_model
-    from kgtrain.scoring.spec import ScoreSpec, require_function
+    from kgtrain.scoring.spec import ENTITIES, ScoreSpec, require_function
     from kgtrain.search.links import Links
 
     needs_names = flags.raw_data and not (flags.entity_mfile and flags.rel_mfile)
@@ -50,15 +50,21 @@ def _predict(flags: argparse.Namespace) -> None:
     grouped, is_raw = _GROUPS[flags.exec_mode], flags.score_func == "none"
     column = 2 - grouped if grouped in (0, 2) else 0 if len(axes[0]) > len(axes[2]) else 2
     scanned = None if flags.exec_mode == "triplet_wise" else column
-    spec = ScoreSpec.of(model.settings)
-    links = Links(replace(spec, offset=0.0) if is_raw else spec, model.arrays)
+    # With inverse relations, the format alone says which of a relation's two rows is asked.
+    is_turned = model.settings.inverse_relations and flags.format in ("*_r_t", "*_*_t")
+    count = len(model.graph.relations)
+    own, order = slice(count * is_turned, count * (1 + is_turned)), -1 if is_turned else 1
+    tables = {name: rows if name == ENTITIES else rows[own] for name, rows in model.arrays.items()}
+    spec = replace(ScoreSpec.of(model.settings), inverse=False)
+    links = Links(replace(spec, offset=0.0) if is_raw else spec, tables)
+    asked = 2 - column if is_turned else column
     write_best(
         flags,
         axes,
         grouped,
         scanned,
-        lambda ids, candidates: links.scores(column, ids.astype(np.int32), candidates),
-        lambda ids: links.exact(ids.astype(np.int32), 1 if scanned is None else column),
+        lambda ids, candidates: links.scores(asked, ids[:, ::order].astype(np.int32), candidates),
+        lambda ids: links.exact(ids[:, ::order].astype(np.int32)),
         lambda scores: scores if is_raw else -np.logaddexp(np.float32(0), -scores),
     )
 

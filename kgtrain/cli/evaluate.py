@@ -29,6 +29,7 @@ SUMMARY = "rank held-out triples with a trained model"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
 EXAMPLE = "kgtrain eval runs/sample sample --json"
 _SECTIONS = (EvalSettings, ComputeSettings)
+_FEW = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -177,6 +178,13 @@ class Evaluation:
             return None
         if not (valid := judged(self._kept("valid", data), valid_false)):
             log.warning("accuracy and F1 need thresholds: a valid split, and --valid_false_triples")
+        elif self.split == "valid":
+            log.warning("the thresholds are fitted on these very triples, which flatters them")
+        if (share := asked.unopposed) > _FEW:
+            log.warning(
+                f"{share:.0%} of the true triples are of relations that have no false ones, which "
+                "flatters the figures: name the others in --eval_relations"
+            )
         return classify(asked, valid)
 
     def _false_sources(self) -> Iterator[Any]:

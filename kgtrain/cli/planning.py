@@ -71,7 +71,7 @@ def planned(
     facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
     plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
-        _say_too_few(facts.valid, plan.settings.validation.valid)
+        _say_too_few(facts.valid, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})
     # A run's own file lists every setting, and only those that were changed are wishes.
     warn(plan.settings.idle_notes(_changed(typed) | dict(flags)))
@@ -90,8 +90,9 @@ def _with_validation(graph: Graph, scope: Scope) -> Graph:
     return graph
 
 
-def _say_too_few(count: int, is_ranked: bool) -> None:
+def _say_too_few(count: int, is_ranked: bool, scope: Scope) -> None:
     cause = f"there are {count} to rank" if count else "the data cannot spare so many"
+    cause += " within --eval_relations and --eval_candidates" * (not scope.is_whole)
     text = f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}"
     require(count > 0 or not is_ranked, f"{text}; leave --valid out")
     outcome = "no setting is tuned, and the last model is kept"

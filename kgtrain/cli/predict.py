@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = (group := parser.add_argument_group("Answers")).add_argument
     add_list_flags(group)
     add("--include_known", action="store_true", help="keep known facts among the answers")
+    add("--symmetric", action="store_true", help="a fact holds both ways, and none is a loop")
     add("--explain", action="store_true", help="show the paths that join each to the question")
     add("--paths", metavar="N", type=int, help=f"so many for each [{_PATHS}]")
     add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
@@ -113,6 +114,7 @@ def list_flags(flags: Mapping[str, Any], reading: Reading) -> tuple[int, Any, An
     from kgtrain.data.name_lists import as_names, listed
 
     names, types = flags["candidates"], flags["type"]
+    require(types is None or bool(as_names(types)), "--type has no names")
     return (
         count_of(flags, "top", TOP),
         None if names is None else listed(names, reading.encoding, "--candidates"),
@@ -133,11 +135,12 @@ def predictor_for(
     parts = [None if flags[part] is None else as_names(flags[part]) for part in _PARTS]
     if has_table := flags["queries"] is not None:
         require(parts == [None] * 3, "give --queries, or --head, --relation and --tail, not both")
-        questions = tabled(sources[0].graph, flags["queries"], reading)
+        form = reading if flags["data"] is None else replace(reading, columns=None)
+        questions = tabled(sources[0].graph, flags["queries"], form)
     else:
         questions = pooled(sources[0].graph, parts)
     if flags["data"] is None:
-        used = {*OF_ENTITIES, *(*FOR_TEXT, "header") * has_table}
+        used = {*OF_ENTITIES, *(*FOR_TEXT, "header", "columns") * has_table}
         reading.note_idle({*NAMES} - used, "a command without --data")
         note_encoding(reading, has_table or flags["candidates"] is not None)
     top, names, types = list_flags(flags, reading)
@@ -145,5 +148,7 @@ def predictor_for(
         if flags[name] is not None and flags[name] is not False:
             log.warning(f"--{name} has no effect on whole triples, which each get their row")
     paths = count_of(flags, "paths", _PATHS) * bool(flags["explain"] or flags["paths"])
-    wishes = Wishes(top, names, types, flags["include_known"], paths, flags["exact"])
+    wishes = Wishes(
+        top, names, types, flags["include_known"], flags["symmetric"], paths, flags["exact"]
+    )
     return Predictor(sources, questions, wishes)

@@ -84,10 +84,12 @@ def _table(rows: Sequence[Row], labels: Any) -> Iterator[str]:
 
 def _cells(row: Row) -> dict[str, str]:
     notes = [f"known ({row['known']})"] if row.get("known") else []
+    if row.get("known_reversed") and not notes:
+        notes.append(f"known reversed ({row['known_reversed']})")
     notes += ["no training facts"] if row["untrained"] else []
     forms = {"score": ".3f", "probability": ".2g", "degree": ","}
     return {
         name: "" if value is None else format(value, forms.get(name, ""))
         for name, value in row.items()
-        if name not in ("known", "untrained", "paths")
+        if name not in ("known", "known_reversed", "untrained", "paths")
     } | {"note": ", ".join(notes)}

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from kgtrain.arrays import Ids, first_true
 from kgtrain.data.delimited import ENCODING_REMEDY
 from kgtrain.data.graph import Names, places_of
 from kgtrain.data.lines import read_lines, shown
+from kgtrain.data.quoting import ENCLOSED
 from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
 
@@ -35,10 +37,15 @@ def listed(source: Any, encoding: str | None, flag: str) -> list[str]:
         require(bool(names), f"{flag} has no names")
         return names
     blocks = read_lines(path := Path(source), encoding, ENCODING_REMEDY)
-    lines = (line for block in blocks for line in block.text.to_pylist())
+    lines = [line for block in blocks for line in block.text.to_pylist()]
+    mark = next((mark for mark in "\t;" if mark in re.sub(ENCLOSED, "", "".join(lines[:1]))), ",")
     is_csv = ".csv" in path.name.lower()
     try:
-        rows = csv.reader(lines, strict=True) if is_csv else (line.split("\t") for line in lines)
+        rows = (
+            csv.reader(lines, delimiter=mark, strict=True)
+            if is_csv
+            else (x.split("\t") for x in lines)
+        )
         names = [name for row in rows if (name := row[0].strip())]
     except csv.Error as error:
         raise KgtrainError(f"cannot read {path} as CSV: {error}") from error

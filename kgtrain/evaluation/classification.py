@@ -18,6 +18,12 @@ class Judged(NamedTuple):
         triples = np.concatenate([true, false])
         return cls(triples[:, 1], links.exact(triples), np.arange(len(triples)) < len(true))
 
+    @property
+    def unopposed(self) -> float:
+        """The share of the true triples whose relation has no false one."""
+        true, false = self.relations[self.is_true], self.relations[~self.is_true]
+        return float(np.mean(~np.isin(true, false)))
+
 
 def threshold(scores: Floats, is_true: Mask, near: float) -> float:
     """The one above which calling triples true is right most often, and of those the nearest."""

@@ -15,7 +15,7 @@ from kgtrain.arrays import Floats, Triples
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
 from kgtrain.distributed.shared import SharedArray
-from kgtrain.errors import KgtrainError
+from kgtrain.errors import KgtrainError, log
 from kgtrain.model import files, notes
 from kgtrain.model.files import Blocks, reading
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
@@ -216,7 +216,10 @@ def load_model(path: Path) -> StoredModel:
     graph = read_graph_files(folder, config)
     tables = open_tables({name: table_file(folder, name) for name in _TABLES}, settings, graph)
     model = StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
-    model.calibration.update(notes.read_note(folder / notes.CALIBRATION))
+    try:
+        model.calibration.update(notes.read_note(folder / notes.CALIBRATION))
+    except KgtrainError as error:
+        log.warning(f"the model is opened without its calibration: {error}")
     return model.found_in(folder)
 
 

@@ -48,7 +48,7 @@ def note_loss(mrr: float, theirs: Mapping[str, float], split: str) -> None:
     if theirs and theirs[name := max(theirs, key=theirs.__getitem__)] > mrr:
         log.warning(
             f"the model loses to {BASELINES[name]}, which is not trained at all: its {split} MRR "
-            f"is {mrr:.3f}, against {theirs[name]:.3f}. Longer training may cure that"
+            f"is {mrr:.3f}, against {theirs[name]:.3f}"
         )
 
 
