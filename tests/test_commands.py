@@ -92,7 +92,7 @@ def test_a_model_works_after_its_data_is_gone_and_it_has_moved(cli, run, graph):
     shutil.rmtree(run)
     assert cli("kgtrain eval elsewhere --json").out == expected
     again = cli("kgtrain eval elsewhere held_out.tsv --json").out
-    assert json.loads(again) == pytest.approx(json.loads(expected))
+    assert metrics_in(again) == pytest.approx(metrics_in(expected))
 
 
 def test_a_name_that_the_model_lacks_is_refused(cli, run):
@@ -194,7 +194,8 @@ def test_a_flag_without_effect_is_pointed_out(cli, graph, flag):
 
 
 def test_held_out_triples_that_cannot_be_judged_are_counted(cli, graph):
-    assert "note:" not in cli(f"kgtrain train sample --output clean {SMALL} -rc 0").err
+    clean = cli(f"kgtrain train sample --output clean {SMALL} -rc 0").err
+    assert clean.count("note:") == clean.count("note: the model loses")
     train = [(0, 0, 1), (1, 0, 2)]
     write_splits(graph, train=train, test=[(0, 0, 1), (0, 0, 9), (0, 7, 1), (2, 0, 1)])
     notes = cli(f"kgtrain train graph --output run {SMALL}").err

@@ -221,7 +221,7 @@ def test_the_command_prints_and_records_its_report(cli, data, method):
 
 def test_a_folder_can_be_cut_again_in_place_and_keeps_its_weights(cli):
     Path("data").write_text("a\tr\tb\t0.5\nb\tr\tc\t2\n")
-    assert "--has_edge_importance" in cli.refusal(CUT)
+    assert "--weight_column" in cli.refusal(CUT)
     cli(f"{CUT} --has_edge_importance --method metis")
     again = "kgtrain partition parts --num_parts 2 --output parts --overwrite"
     assert "--has_edge_importance" in cli.refusal(again)

@@ -143,9 +143,9 @@ def test_ranks_that_differ_are_refused(rank, what):
 
 
 def test_the_leads_refusal_reaches_every_rank(rank):
-    Path("graph/train.tsv").write_text("one\tfield\n")
+    Path("graph/train.tsv").write_text("a\tr\tb\nb\tr\tc\none\tfield\n")
     for process in [rank(k, 2, ENDLESS) for k in range(2)]:
-        assert "train.tsv, line 1: expected 3 fields" in ending(process)
+        assert "train.tsv, line 3: expected 3 fields" in ending(process)
 
 
 def test_a_busy_port_is_named(rank, port):

@@ -1,6 +1,5 @@
 """Sharded runs against one process. Ranks are threads here, but where a test says otherwise."""
 
-import json
 import tomllib
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -33,6 +32,7 @@ from tests.support import (
     contents,
     events,
     interrupt,
+    metrics_in,
     random_triples,
     saved_settings,
     tables_of,
@@ -80,7 +80,7 @@ def rounds_of(settings, hands, entities):
 def joined_step(trainer, settings, batches):
     """One step on the batches as one, with its loss scaled from their mean to their sum."""
     count, columns = len(batches), zip(*(astuple(batch)[1:] for batch in batches), strict=True)
-    batch = Batch(batches[0].side, *map(np.concatenate, columns))
+    batch = Batch(batches[0].side, *(np.concatenate(c) for c in columns if c[0] is not None))
     wide = settings.changed(
         batch_size=count * settings.batch.triples,
         chunk_size=settings.batch.chunk,
@@ -223,7 +223,7 @@ def test_ranks_are_those_of_the_saved_model(cli, monkeypatch, training, ranking)
     cli(f"kgtrain train graph {flags} {ranking} --sharded --num_proc 3 --output run")
     for event in events("run", "evaluated")[-2:]:
         line = f"kgtrain eval run --split {event['split']} --seed 0 --json {ranking}"
-        assert event["metrics"] == json.loads(cli(line + " --no_fused" * ("fused" in flags)).out)
+        assert event["metrics"] == metrics_in(cli(line + " --no_fused" * ("fused" in flags)).out)
 
 
 def test_a_stopped_run_resumes_to_the_same_bytes_and_at_any_size(cli, monkeypatch):

@@ -1,8 +1,6 @@
 """The probabilities of a model's answers: fitted on its validation split once, and then kept."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from kgtrain.evaluation import calibration
 from kgtrain.evaluation.calibration import Curve
 from kgtrain.model import notes
 from kgtrain.model.files import reading
-from kgtrain.model.folder import StoredModel
 from kgtrain.recipes.facts import LEAST_VALID
 from kgtrain.seeds import Stream, generator
 
@@ -39,7 +36,12 @@ class Chances:
             self._curves[column] = None
             if self._can_fit:
                 log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
-                self._fit(column)
+                try:
+                    self._fit(column)
+                except KgtrainError as error:
+                    if self._curves[column] is None:
+                        raise
+                    log.warning(f"the calibration is not kept for the next time: {error}")
             else:
                 log.warning(
                     f"there are no probabilities: they take {LEAST_VALID} validation triples that "
@@ -71,9 +73,12 @@ class Chances:
 
     def _fit(self, column: int) -> None:
         self._curves[column] = calibration.fit(self._queries(column))
-        if (model := self._grounds.model).graph.splits:  # and not DATA, which may change
-            curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
-            keep_calibration(model, curves)
+        if not (model := self._grounds.model).graph.splits:  # but DATA, which may change
+            return
+        curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
+        model.calibration.update(notes.stamped(curves, model.arrays))
+        if model.folder and model.is_in_folder:
+            notes.write_note(model.folder / notes.CALIBRATION, model.calibration)
 
     def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
         """The test split has no part in this, not even as a filter."""
@@ -89,11 +94,3 @@ class Chances:
             for row, relation in enumerate(queries[part, 1].tolist()):
                 facts = np.unique(answers[rows == row])
                 yield -1 if column == RELATION_COLUMN else relation, scores[row], facts
-
-
-def keep_calibration(model: StoredModel, curves: Mapping[str, Any]) -> None:
-    """In its folder too, if that is still this model's and can be written."""
-    model.calibration.update(notes.stamped(curves, model.arrays))
-    if model.folder and model.is_in_folder:
-        with suppress(KgtrainError):
-            notes.write_note(model.folder / notes.CALIBRATION, model.calibration)

@@ -125,10 +125,18 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
 
 
 def save_model(
-    folder: Path, settings: Settings, graph: Graph, tables: Path, is_finished: bool
+    folder: Path,
+    settings: Settings,
+    graph: Graph,
+    tables: Path,
+    is_finished: bool,
+    calibration: Mapping[str, Any],
 ) -> None:
     """`tables` is a folder with the files of its tables, which it then shares."""
     model = StoredModel(settings.model, graph, {}, settings.flat(), is_finished=is_finished)
+    if calibration:
+        arrays = {path.stem: map_array(path) for path in tables.iterdir()}
+        model.calibration.update(notes.stamped(calibration, arrays))
     _write(folder, model, [*tables.iterdir()])
 
 

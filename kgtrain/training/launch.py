@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -73,9 +73,9 @@ def train(
                 folder.begin(state, graph, _disk_bytes(graph, settings))
             with assembled(settings, workers, ranks.group if ranks else None) as team:
                 run.search(team, graph)
-                earlier = _fit(run, team, graph, folder)
+                _fit(run, team, graph, folder)
         if folder and "dglke" not in state.origin:
-            calibrate(folder.path, run.state.plan.settings, earlier)
+            calibrate(folder.path, run.state.plan.settings)
             compare_with_baselines(graph, run.state.plan.settings, run.mrrs)
     except BaseException:
         with suppress(OSError):
@@ -86,25 +86,24 @@ def train(
             folder.close()
 
 
-def _fit(run: Run, team: Team, graph: Graph, folder: RunFolder | None) -> dict[str, Any]:
-    """Returns the calibration of a refit's first model, since the second has no held-out facts."""
+def _fit(run: Run, team: Team, graph: Graph, folder: RunFolder | None) -> None:
     settings, end = run.state.plan.settings, run.deadline(1)
     if not (settings.validation.valid and settings.validation.refit):
         run.fit(team, graph, settings, settings, end, is_refit=False)
-        return {}
+        return
     if not run.state.is_refitting:
         start = run.begin_training()
         first, recorded = settings.changed(test=False), settings.changed(refit=False)
         run.fit(team, graph, first, recorded, (start + end) / 2, is_refit=False)
         if end - time.monotonic() < (time.monotonic() - start) / 2:
             log.warning("--time_limit leaves no time to refit or test, so the first model stays")
-            return {}
-    earlier = calibrate(folder.path, settings, {}) if folder else {}
+            return
+    if folder:  # the second model has no held-out facts
+        run.calibration = calibrate(folder.path, settings)
     whole = without_validation(graph)
     steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
     log.info("Training again, on the validation triples too.")
     run.fit(team, whole, settings.changed(valid=False, steps=steps), settings, end, is_refit=True)
-    return earlier
 
 
 def _disk_bytes(graph: Graph, settings: Settings) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.answers.chances import keep_calibration
 from kgtrain.answers.source import Source
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.group import Group
@@ -52,8 +51,8 @@ def note_loss(mrr: float, theirs: Mapping[str, float], split: str) -> None:
         )
 
 
-def calibrate(run: Path, settings: Settings, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """Fit the saved model's probabilities, or give it `earlier` ones. Returns what it has.
+def calibrate(run: Path, settings: Settings) -> dict[str, Any]:
+    """Fit the saved model's probabilities, if it has none. Returns them.
 
     Where that would cost the run its bounds on time or memory, the first prediction does it.
     """
@@ -62,7 +61,5 @@ def calibrate(run: Path, settings: Settings, earlier: Mapping[str, Any]) -> dict
     if not (is_due and find_model(run)):
         return {}
     model = replace(load_model(run), settings=settings.model)
-    if earlier:
-        keep_calibration(model, earlier)
     Source(model).chances.prepare()
     return model.calibration

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
@@ -42,6 +43,7 @@ class Run:
         self._began = began - state.seconds
         self.steps = 0  # that went into the last model
         self.mrrs: dict[str, float] = {}  # of the model that was kept or tested, by split
+        self.calibration: Mapping[str, Any] = {}  # that the next model takes over
 
     def deadline(self, share: float) -> float:
         """For a job that may have this share of the time that is left."""
@@ -181,7 +183,7 @@ class Run:
         if not self._folder:
             return
         if is_finished or not self._folder.has_finished_model:
-            self._folder.save(settings, graph, snapshot, is_finished)
+            self._folder.save(settings, graph, snapshot, is_finished, self.calibration)
             self._note(events.Saved(str(self._folder.path)))
         else:
             with suppress(OSError):

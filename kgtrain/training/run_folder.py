@@ -3,8 +3,10 @@
 import fcntl
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
@@ -129,8 +131,15 @@ class RunFolder:
         with files.writing(path := self._files[_METRICS]), open(path, "ab") as file:
             file.write(event.to_json().encode() + b"\n")
 
-    def save(self, settings: Settings, graph: Graph, snapshot: str, is_finished: bool) -> None:
+    def save(
+        self,
+        settings: Settings,
+        graph: Graph,
+        snapshot: str,
+        is_finished: bool,
+        calibration: Mapping[str, Any],
+    ) -> None:
         """Make a model of the tables in this kind of snapshot."""
         tables = self.checkpoints.path(snapshot)
-        save_model(self.path / MODEL_FOLDER, settings, graph, tables, is_finished)
+        save_model(self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration)
         self._files = {name: file.replace(self.path / name) for name, file in self._files.items()}
