@@ -100,7 +100,7 @@ def answers(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         slow, fast = (median(pair[k][0] for pair in runs) for k in (0, 1))
         found = [[{row["name"] for row in rows} for _, rows in pair] for pair in runs]
         recall = np.mean([len(exact & near) / len(exact) for exact, near in found])
-        yield title, f"{slow:.3f}", f"{fast:.4f}", f"{slow / fast:.0f}x", f"{recall:.3f}"
+        yield title, f"{slow:.3f}", f"{fast:.4f}", f"{slow / fast:.1f}x", f"{recall:.3f}"
 
 
 def all_pairs(bench: Bench, models: Sequence[str], rounds: int) -> Table:
