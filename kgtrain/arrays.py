@@ -69,6 +69,12 @@ def spans(starts: Ids, counts: Ids) -> tuple[Ids, Ids]:
     return np.repeat(np.arange(len(starts)), counts), places
 
 
+def matches(ordered: Ids, values: Ids) -> tuple[Ids, Ids]:
+    """Every (k, place) at which a sorted array has `values[k]`."""
+    starts = np.searchsorted(ordered, values)
+    return spans(starts, np.searchsorted(ordered, values, "right") - starts)
+
+
 def scrambled(values: np.ndarray) -> np.ndarray:
     """A hash of each uint64: SplitMix64's. Checkpoints rely on its staying the same."""
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)

@@ -14,6 +14,12 @@ from kgtrain.errors import KgtrainError
 from kgtrain.sections import require
 
 
+def ids_named(graph: Graph, names: Sequence[str], are_relations: bool, place: str = "") -> Ids:
+    if are_relations:
+        return ids_of(names, graph.relations, f"{place}the model has no relation")
+    return ids_of(names, graph.entities, f"{place}the model has no entity", graph.labels)
+
+
 def candidates_of(
     graph: Graph, names: Sequence[str] | None, types: Sequence[str] | None, are_relations: bool
 ) -> Ids | None:

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from kgtrain.arrays import Ids, Triples, spans
+from kgtrain.arrays import Ids, Triples, matches, spans
 from kgtrain.blocks import blocks_of
 from kgtrain.data.inverses import pair_keys
 
@@ -25,8 +25,7 @@ class Facts:
         near = self._with(anchor, np.unique(queries[:, anchor]))
         keys, asked = (pair_keys(each[:, anchor], each[:, other]) for each in (near, queries))
         order = np.argsort(keys)
-        starts = np.searchsorted(keys := keys[order], asked)
-        rows, places = spans(starts, np.searchsorted(keys, asked, "right") - starts)
+        rows, places = matches(keys[order], asked)
         return rows, near[order[places], column].astype(np.int64)
 
     def _with(self, end: int, entities: np.ndarray) -> Triples:

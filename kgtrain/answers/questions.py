@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.answers.choices import ids_named
 from kgtrain.arrays import Ids, Triples, first_true
 from kgtrain.data.formats import open_table
 from kgtrain.data.frames import table_in_memory
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import role_of
 from kgtrain.data.lines import shown
-from kgtrain.data.name_lists import ids_of
 from kgtrain.data.reading import Column, Reading
 from kgtrain.data.tables import TRIPLE, Block, Table, Wanted
 from kgtrain.errors import log
@@ -37,18 +37,12 @@ class Questions(NamedTuple):
     columns: Ids
 
 
-def _ids(graph: Graph, column: int, names: Sequence[str], place: str = "") -> Ids:
-    if column == 1:
-        return ids_of(names, graph.relations, f"{place}the model has no relation")
-    return ids_of(names, graph.entities, f"{place}the model has no entity", graph.labels)
-
-
 def pooled(graph: Graph, parts: Sequence[Sequence[str] | None]) -> Questions:
     """Every combination of these heads, relations and tails, of which one may be None."""
     missing = [column for column, names in enumerate(parts) if names is None]
     require(len(missing) < 2, "give two or three of --head, --relation and --tail, or --queries")
     ids = [
-        [0] if names is None else _ids(graph, column, [*dict.fromkeys(names)])
+        [0] if names is None else ids_named(graph, [*dict.fromkeys(names)], column == 1)
         for column, names in enumerate(parts)
     ]
     count = len(ids[0]) * len(ids[1]) * len(ids[2])
@@ -134,7 +128,8 @@ def _encoded(graph: Graph, block: Block) -> Triples:
         ids = places_of(fields.cast(known.type), known).fill_null(-1).to_numpy()
         is_asked = np.asarray(pc.is_in(fields, pa.array(["", _MISSING])))
         if (index := first_true((ids < 0) & ~is_asked)) is not None:
-            _ids(graph, column, [fields[index].as_py()], f"{block.place} {block.numbers[index]}: ")
+            place = f"{block.place} {block.numbers[index]}: "
+            ids_named(graph, [fields[index].as_py()], column == 1, place)  # which refuses it
         triples[:, column] = ids
     block.refuse((triples < 0).sum(axis=1) > 1, "only one part of a query can be missing")
     return triples

@@ -32,12 +32,8 @@ class Member:
                 f"the models are not of one graph: their {kind} differ",
             )
             ids.append(places.to_numpy())
-        self._ids = *ids, ids[0]
-
-    def ids(self, column: int, ids: Ids | None) -> Ids | None:
-        if self._is_same:
-            return ids
-        return self._ids[column] if ids is None else self._ids[column][ids]
+        back = [*map(np.argsort, ids)]
+        self._ids, self._back = (*ids, ids[0]), (*back, back[0])
 
     def triples(self, triples: Triples) -> Triples:
         if self._is_same:
@@ -48,12 +44,13 @@ class Member:
         known = self.source.known(column, self.triples(queries))
         if self._is_same:
             return known
-        return known._replace(answers=np.argsort(self._ids[column])[known.answers])
+        return known._replace(answers=self._back[column][known.answers])
 
     def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
         links, queries = self.source.links, self.triples(queries)
         if candidates is not None:
-            return links.scores(column, queries, self.ids(column, candidates))
+            own = candidates if self._is_same else self._ids[column][candidates]
+            return links.scores(column, queries, own)
         scores = links.scores(column, queries, None)
         self.source.hold_to_types(column, queries, scores)
         return scores if self._is_same else scores[:, self._ids[column]]

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.answers.choices import as_rows, candidates_of, described, shortest
+from kgtrain.answers.choices import as_rows, candidates_of, described, ids_named, shortest
 from kgtrain.answers.source import Source
-from kgtrain.data.name_lists import ids_of
 from kgtrain.errors import log
 from kgtrain.search.scan import exactly
 from kgtrain.search.top import SPARE, best, finite
@@ -28,10 +27,7 @@ def similar(
 ) -> list[dict[str, Any]]:
     """It is itself left out."""
     graph, scan = source.graph, source.likeness(of_relations, measure)
-    if of_relations:
-        own = ids_of([name], graph.relations, "the model has no relation")
-    else:
-        own = ids_of([name], graph.entities, "the model has no entity", graph.labels)
+    own = ids_named(graph, [name], of_relations)
     if described(graph, own, of_relations)["degree"] == [0]:
         log.warning(f"no training fact has {name!r}, so its vector says nothing")
     vector, candidates = scan.rows[own], candidates_of(graph, names, types, of_relations)

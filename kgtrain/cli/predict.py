@@ -1,6 +1,7 @@
 """`kgtrain predict`."""
 
 import argparse
+import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -101,8 +102,6 @@ def sources_of(models: Sequence["StoredModel"], data: Any, reading: Reading) -> 
 
 
 def count_of(flags: Mapping[str, Any], name: str, default: int) -> int:
-    import numbers
-
     count = default if flags[name] is None else flags[name]
     is_valid = isinstance(count, numbers.Integral) and 0 < int(count) < 2**31
     require(is_valid, f"--{name} must be a whole number from 1 on, not {count!r}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find, spans
+from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, Ids, Side, Triples, find, matches
 from kgtrain.blocks import blocks_of
 
 
@@ -39,6 +39,5 @@ class KnownAnswers:
 
     def of(self, keys: Ids) -> tuple[Ids, Ids]:
         """Every (position in `keys`, known answer) pair."""
-        starts = np.searchsorted(self._keys, keys)
-        rows, places = spans(starts, np.searchsorted(self._keys, keys, side="right") - starts)
+        rows, places = matches(self._keys, keys)
         return rows, self._answers[places].astype(np.int64)

@@ -196,7 +196,6 @@ def rank(
     check_score(model.settings)
     _check_sample("neg_sample_size_eval", settings.neg_sample_size_eval, model.graph)
     check_gpus(compute)
-    scope.require_some(triples, split)
     if compute.num_proc > 1:
         require_memory(compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc")
     triples = chosen(triples, scope, settings, compute.seed, 0)

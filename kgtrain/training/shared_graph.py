@@ -33,10 +33,8 @@ class SharedGraph:
         weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
         bounds = bounds or (0, len(graph.splits["train"]))
         domains = Domains.for_run(graph, settings)
-        sizes, scope = (
-            (len(graph.entities), len(graph.relations)),
-            Scope.of(graph, settings.eval, domains),
-        )
+        scope = Scope.of(graph, settings.eval, domains)
+        sizes = len(graph.entities), len(graph.relations)
         return cls(*sizes, columns, weights, bounds, domains, scope)
 
     @classmethod
