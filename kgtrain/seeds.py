@@ -15,6 +15,8 @@ class Stream(IntEnum):
     HOLDOUT = 6
     CALIBRATION = 7
     INDEX = 8
+    MIXING = 9
+    RETRIEVAL = 10
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

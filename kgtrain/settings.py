@@ -18,12 +18,14 @@ MODEL_NAMES = (
 )  # fmt: skip
 VECTOR_PRODUCTS = ("DistMult", "ComplEx", "SimplE")
 PRODUCTS = (*VECTOR_PRODUCTS, "RESCAL")  # the others score by a distance
+LINK, RETRIEVAL = OBJECTIVES = "link", "retrieval"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Section):
     """Model"""
 
+    objective: Texts = option((LINK,), "the heads: of tables, of text, or both", choices=OBJECTIVES)
     model_name: str = option(
         "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=[CUSTOM]
     )
@@ -48,6 +50,8 @@ class ModelSettings(Section):
         return (self.gamma + 2) / self.hidden_dim
 
     def _check_together(self) -> None:
+        require(bool(self.objective), f"--objective must be one or both of {OBJECTIVES}")
+        object.__setattr__(self, "objective", tuple(sorted({*self.objective})))
         name = self.model_name
         if name == "RotatE":
             require(self.double_ent, "RotatE needs --double_ent: its entities are complex")
@@ -162,10 +166,6 @@ class BatchSettings(Section):
             self.chunk_size <= self.batch_size,
             f"--chunk_size ({self.chunk_size}) cannot exceed --batch_size ({self.batch_size})",
         )
-        require(
-            self.neg_sample_size != 0 or (self.neg_deg_sample and self.chunk > 1),
-            "--neg_sample_size 0 leaves no negatives: add --neg_deg_sample, in chunks of 2 or more",
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +185,7 @@ class TrainSettings(Section):
         "a sum of squares for each row, or each float",
         choices=("RowAdagrad", "Adagrad"),
     )
-    lr: float = option(0.01, "Adagrad's learning rate", least=0)
+    lr: float = option(0.01, "the learning rate", least=0)
     lr_decay: float = option(0.0, "share of --lr that is lost, evenly, by the end", least=0, most=1)
     init_size: float = option(0.0, "rows start within this; 0 to go by --gamma", least=0)
     freeze_known: bool = option(False, "with --init_from, train the rows of new names only")
@@ -199,6 +199,44 @@ class TrainSettings(Section):
     @property
     def row_wise(self) -> bool:
         return self.optimizer == "RowAdagrad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Section):
+    """The retrieval head"""
+
+    encoder: str = option(
+        "sentence-transformers/all-MiniLM-L6-v2", "a Hugging Face encoder, by name or folder"
+    )
+    max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
+    hard_negatives: int = option(32, "mined for a step, beside the others", least=0, most=2**16)
+    fine_tune: bool = option(False, "train the encoder too", both_ways=True)
+    warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
+    encoder_lr: float = option(1e-4, "the encoder's learning rate", least=0)
+    encoder_dropout: bool = option(False, "train the encoder with its dropout")
+    separate_encoders: bool = option(False, "train one copy for queries, and one for entities")
+    encode_chunk_size: int = option(0, "texts whose activations are held; 0 for all", least=0)
+
+    @property
+    def tuned(self) -> int:
+        """The number of encoders that are."""
+        return self.fine_tune * (1 + self.separate_encoders)
+
+    def _idle(self) -> Iterator[tuple[str, bool, str]]:
+        for name in vars(self).keys() - {"encoder", "max_tokens", "hard_negatives", "fine_tune"}:
+            yield name, not self.fine_tune, "without --fine_tune"
+
+
+@dataclass(frozen=True, kw_only=True)
+class JointSettings(Section):
+    """Both heads: the other groups' batches and rates are then the link head's"""
+
+    link_weight: float = option(1.0, "scales that head's loss, and its steps", above=0)
+    retrieval_weight: float = option(1.0, "likewise", above=0)
+    retrieval_interval: int = option(1, "a worker's steps for each of that head's", least=1)
+    retrieval_batch_size: int = option(512, "its --batch_size", least=1, most=2**24)
+    retrieval_negatives: int = option(1024, "its --neg_sample_size", least=-1, most=2**31)
+    retrieval_lr: float = option(0.002, "its --lr", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -333,6 +371,8 @@ class Settings:
     loss: LossSettings
     batch: BatchSettings
     train: TrainSettings
+    text: TextSettings
+    joint: JointSettings
     validation: ValidationSettings
     saving: CheckpointSettings
     eval: EvalSettings
@@ -354,9 +394,16 @@ class Settings:
             not loss.gradient_samples or name in PRODUCTS,
             f"--gradient_samples suits {', '.join(PRODUCTS)}, not {name}",
         )
+        if self.links:
+            self._check_negatives()
         require(
-            self.batch.neg_sample_size >= 0 or loss.softmax,
-            "--neg_sample_size -1 needs --loss_genre Softmax",
+            not (self.links and self.retrieves and self.shards.sharded),
+            "--objective link retrieval is for one host's tables: drop --sharded or torchrun, or "
+            "train the heads apart",
+        )
+        require(
+            self.links or not self.batch.typed_negatives,
+            "--typed_negatives is for the link head: drop it, and rank by type with --typed_eval",
         )
         require(
             not (self.batch.typed_negatives and self.compute.gpus),
@@ -367,6 +414,41 @@ class Settings:
             "a score function of your own runs on one host's CPUs: drop --gpu and --sharded",
         )
 
+    def _check_negatives(self) -> None:
+        batch = self.batch
+        require(
+            batch.neg_sample_size != 0 or (batch.neg_deg_sample and batch.chunk > 1),
+            "--neg_sample_size 0 leaves no negatives: add --neg_deg_sample, in chunks of 2 or more",
+        )
+        require(
+            batch.neg_sample_size >= 0 or self.loss.softmax,
+            "--neg_sample_size -1 needs --loss_genre Softmax",
+        )
+
+    @property
+    def links(self) -> bool:
+        return LINK in self.model.objective
+
+    @property
+    def retrieves(self) -> bool:
+        return RETRIEVAL in self.model.objective
+
+    @property
+    def retrieval(self) -> JointSettings:
+        """That head's part in the run, whether it is alone or not."""
+        if self.links:
+            return self.joint
+        return JointSettings(
+            retrieval_batch_size=self.batch.batch_size,
+            retrieval_negatives=self.batch.neg_sample_size,
+            retrieval_lr=self.train.lr,
+        )
+
+    @property
+    def triples(self) -> int:
+        """In a step."""
+        return self.batch.triples if self.links else self.batch.batch_size
+
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         return cls(*(section.pick(values) for section in SECTIONS))
@@ -376,7 +458,8 @@ class Settings:
 
     def in_steps(self, triples: int) -> Self:
         """With any epochs, of so many training triples, counted out as steps."""
-        steps = math.ceil(2 * triples * self.train.epochs / self.batch.triples)
+        passes = 2 if self.links else 1  # a step of the retrieval head asks for both ends
+        steps = math.ceil(passes * triples * self.train.epochs / self.triples)
         return self.changed(steps=steps, epochs=0.0) if self.train.epochs else self
 
     def negatives(self, entities: int) -> int:
@@ -417,13 +500,14 @@ class Settings:
             idle["epochs"] = "at 0, which leaves the length to --steps"
         if self.train.init_size and self.model.model_name in PRODUCTS:
             idle["gamma"] = f"on {self.model.model_name} with --init_size"
-        if self.model.model_name == "TransE_l1" and not self.shards.sharded:
+        if self.model.model_name == "TransE_l1" and not (self.shards.sharded or self.retrieves):
             idle["precision"] = "on TransE_l1, which has no products"
         if not self.compute.fused:
             idle["precision"] = "with --no_fused, which is always float32"
             idle["gradient_samples"] = "with --no_fused, which is always exact"
         if not (validation.valid or self.train.test):
             idle |= dict.fromkeys(vars(self.eval), "without --valid or --test")
+        idle |= self._idle_by_objective()
         notes = [
             f"--{'no_' * (given[name] is False)}{name} has no effect {why}"
             for name, why in idle.items()
@@ -431,6 +515,25 @@ class Settings:
         ]
         rest = {name: value for name, value in given.items() if name not in idle}
         return notes + [note for part in vars(self).values() for note in part.idle_notes(rest)]
+
+    def _idle_by_objective(self) -> dict[str, str]:
+        idle: dict[str, str] = {}
+        if not (self.links and self.retrieves):
+            idle |= dict.fromkeys(vars(self.joint), "without --objective link retrieval")
+        if not self.retrieves:
+            idle |= dict.fromkeys(vars(self.text), "without --objective retrieval")
+        if not self.links:
+            names = [*vars(self.model), *vars(self.loss), "chunk_size", "neg_deg_sample"]
+            names += [
+                "optimizer",
+                "init_size",
+                "async_update",
+                "force_sync_interval",
+                "mix_cpu_gpu",
+            ]
+            names = [name for name in names if name not in ("objective", "has_edge_importance")]
+            idle |= dict.fromkeys(names, "without --objective link")
+        return idle
 
     def _idle_on_gpus(self) -> dict[str, str]:
         idle = {"gradient_samples": "on a GPU, whose gradients are exact"}

@@ -30,7 +30,18 @@ _SPELLINGS = {
     "embedding_dim": "hidden_dim",
     **{name: name for name in _FIELDS},
 }
-_FLAGS_ONLY = ("data", "output", "overwrite", "recipe", "config", "resume", "init_from", "mappings")
+_FLAGS_ONLY = (
+    "data",
+    "output",
+    "overwrite",
+    "recipe",
+    "config",
+    "resume",
+    "init_from",
+    "mappings",
+    "entity_text",
+    "relation_text",
+)
 _MOST_BYTES = 50_000_000  # a list of candidates may be long
 
 
@@ -89,7 +100,7 @@ def _check(key: str, value: Any) -> None:
     _check_names([key])
     setting = _FIELDS[key]
     kind: Any = setting.type
-    if choices := setting.metadata.get("choices"):
+    if (choices := setting.metadata.get("choices")) and kind not in ITEMS:
         if value not in (*choices, *setting.metadata.get("unlisted", ())):
             nearest = _nearest(str(value), choices)
             raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')

@@ -14,10 +14,12 @@ def doubts(grounds: Grounds, questions: Questions) -> Iterator[str]:
     graph, (pools, columns) = grounds.graph, questions
     for column, side in SIDE_OF.items():
         ids = np.unique(pools[columns != column, :, column])
-        if names := _some(graph.entities, ids[graph.degrees[ids] == 0]):
+        names = _some(graph.entities, ids[graph.degrees[ids] == 0])
+        if names and not grounds.model.has_text:
             yield f"no training fact has the {side} {names}, so the model can only guess"
         if domains := grounds.types_taken:
             given = pools[(columns != column) & (columns != RELATION_COLUMN)].reshape(-1, 3)
+            given = given[given[:, column] < len(graph.entities) - grounds.strangers]
             ids = given[:, column]
             is_taken = domains.sets[domains.asked(side, given[:, 1]), domains.types[ids]]
             if names := _some(graph.entities, ids[~is_taken]):

@@ -30,8 +30,11 @@ class Known(NamedTuple):
 class Grounds:
     """`data` adds known facts, and is the graph of a model that keeps none."""
 
-    def __init__(self, model: StoredModel, data: Graph | None = None) -> None:
+    def __init__(self, model: StoredModel, data: Graph | None = None, strangers: int = 0) -> None:
         self.model, self.links, self.graph = model, model.links(), model.graph
+        self.strangers = (
+            strangers  # the last entities, which are a question's texts, and no answers
+        )
         self._facts = [(split, Facts(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
@@ -70,6 +73,8 @@ class Grounds:
 
     def hold_to_types(self, column: int, queries: Triples, scores: Floats) -> None:
         """In the scores of all candidates, put the types that a relation does not take last."""
+        if column != RELATION_COLUMN and self.strangers:
+            scores[:, -self.strangers :] = -np.inf
         if column != RELATION_COLUMN and (domains := self.domains):
             numbers = domains.asked(SIDE_OF[column], queries[:, 1])
             for number in np.unique(numbers).tolist():

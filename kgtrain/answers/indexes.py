@@ -56,7 +56,7 @@ class Indexes:
 
     def build(self) -> dict[str, float]:
         """Returns the recall of each."""
-        model, faiss, rows = self._model, library(), self._model.arrays[ENTITIES]
+        model, faiss, rows = self._model, library(), self._model.vectors[ENTITIES]
         if not (model.folder and model.is_in_folder):
             raise KgtrainError(
                 "an index is kept in the model's folder: save the model, and load that"
@@ -86,13 +86,13 @@ class Indexes:
         triples = drawn = random.integers(sizes, size=(2 * _QUERIES, 3), dtype=np.int32)
         if (train := graph.splits.get("train")) is not None:
             triples = train[random.integers(len(train), size=2 * _QUERIES)]
-        if links.spec.projected or links.spec.operator == "own":
+        if not links.is_search:
             log.warning("this model's scores are no search among its rows, so predict stays exact")
         else:
             halves = zip(SIDES, np.split(triples, 2), strict=True)
             vectors = np.concatenate([links.vectors(*half) for half in halves])
-            yield "predict", links.spec.comparator, vectors
-        yield "similar", "cosine", links.scan.rows[drawn[:, 0]]
+            yield "predict", links.scan.measure, vectors
+        yield "similar", "cosine", self._model.vectors[ENTITIES][drawn[:, 0]]
 
 
 def _best(scan: Scan, vectors: Floats, finds_itself: bool) -> Ids:

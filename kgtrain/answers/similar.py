@@ -28,7 +28,9 @@ def similar(
     """It is itself left out."""
     graph, scan = source.graph, source.likeness(of_relations, measure)
     own = ids_named(graph, [name], of_relations)
-    if described(graph, own, of_relations)["degree"] == [0]:
+    if described(graph, own, of_relations)["degree"] == [0] and (
+        of_relations or not source.model.has_text
+    ):
         log.warning(f"no training fact has {name!r}, so its vector says nothing")
     vector, candidates = scan.rows[own], candidates_of(graph, names, types, of_relations)
     is_open = candidates is None and measure == "cosine" and not (of_relations or is_exact)

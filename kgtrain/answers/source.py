@@ -24,6 +24,6 @@ class Source(Grounds):
 
     def likeness(self, of_relations: bool, measure: str) -> Scan:
         """Inverse relations are left out."""
-        rows = self.model.arrays[RELATIONS if of_relations else ENTITIES]
+        rows = self.model.vectors[RELATIONS if of_relations else ENTITIES]
         count = len(self.graph.relations if of_relations else self.graph.entities)
         return self._scans.setdefault((of_relations, measure), Scan(rows[:count], measure))

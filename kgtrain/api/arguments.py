@@ -16,6 +16,7 @@ from kgtrain.sections import Section, require
 from kgtrain.settings_file import check_keywords
 
 StrPath = str | os.PathLike[str]
+Texts = StrPath | Mapping[Any, str]
 
 
 def parted(
@@ -26,8 +27,10 @@ def parted(
     settings = {name: value for name, value in values.items() if name not in NAMES}
     if type(settings.get("gpu")) is int:
         settings["gpu"] = [settings["gpu"]]
-    if "eval_relations" in settings:
-        settings["eval_relations"] = as_names(settings["eval_relations"])
+    for name in settings.keys() & {"eval_relations", "objective"}:
+        settings[name] = as_names(settings[name])
+    if isinstance(settings.get("encoder"), os.PathLike):
+        settings["encoder"] = os.fspath(settings["encoder"])
     settings = with_lists(settings, values.get("encoding"))
     check_keywords(settings, NAMES)
     taken = {each.name for section in sections for each in fields(section)}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgtrain.answers.source import Source
-from kgtrain.api.arguments import StrPath, parted, path_of, with_score
+from kgtrain.api.arguments import StrPath, Texts, parted, path_of, with_score
 from kgtrain.cli.models import OF_ENTITIES, with_descriptions
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.name_lists import as_names, ids_of
@@ -19,7 +19,7 @@ from kgtrain.model.opening import open_model, retyped
 from kgtrain.own_score import CUSTOM, ScoreFunction
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, require_function
 from kgtrain.sections import require
-from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.settings import LINK, ComputeSettings, EvalSettings, ModelSettings
 
 Name = str | int
 
@@ -32,9 +32,10 @@ class Model:
 
     def __repr__(self) -> str:
         settings, graph = self._stored.settings, self._graph
+        heads = (settings.model_name if head == LINK else head for head in settings.objective)
         return (
-            f"<kgtrain.Model: {settings.model_name}, {len(graph.entities):,} entities of "
-            f"{settings.entity_dim} floats, {len(graph.relations):,} relations>"
+            f"<kgtrain.Model: {' and '.join(heads)}, {len(graph.entities):,} entities of "
+            f"{self._stored.vectors[ENTITIES].shape[1]} floats, {len(graph.relations):,} relations>"
         )
 
     def __reduce__(self) -> NoReturn:
@@ -59,7 +60,7 @@ class Model:
         return self._vectors(RELATIONS, self._graph.relations, names, "relation")
 
     def _vectors(self, table: str, known: Names, names: Any, kind: str) -> NDArray[np.float32]:
-        rows, lack = self._stored.tables[table].array, f"the model has no {kind}"
+        rows, lack = self._stored.vectors[table], f"the model has no {kind}"
         if names is None:
             return np.lib.stride_tricks.as_strided(rows[: len(known)], writeable=False)
         found = rows[ids_of(as_names(names), known, lack)]
@@ -90,6 +91,8 @@ class Model:
         relation: Name | Iterable[Name] | None = None,
         tail: Name | Iterable[Name] | None = None,
         *,
+        head_text: str | None = None,
+        tail_text: str | None = None,
         queries: Any = None,
         top: int | None = None,
         candidates: StrPath | Iterable[Name] | None = None,
@@ -108,22 +111,24 @@ class Model:
         Leave out the part that you ask for. `together_with` are other models of the same graph.
         """
         flags = dict(locals())
-        from kgtrain.cli.predict import predictor_for, sources_of
+        from kgtrain.cli.predict import predictor_for, sources_of, with_texts_named
 
+        flags, texts = with_texts_named(flags)
         models = [
             self,
             *(together_with if isinstance(together_with, Iterable) else [together_with]),
         ]
         require(all(isinstance(m, Model) for m in models), "together_with takes models")
         form, sources = _of_data(reading, "predict", NAMES), [model._source for model in models]
-        if data is not None or form.given():
-            sources = sources_of([model._stored for model in models], data, form)
+        if data is not None or form.given() or texts:
+            sources = sources_of([model._stored for model in models], data, form, texts)
         return [row for rows in predictor_for(sources, flags, form).answers() for row in rows]
 
     def similar(
         self,
-        name: Name,
+        name: Name | None = None,
         *,
+        text: str | None = None,
         top: int | None = None,
         measure: str = "cosine",
         relations: bool = False,
@@ -135,11 +140,19 @@ class Model:
         """The rows of `kgtrain similar --json`, whose flags are the keywords."""
         flags = dict(locals())
         from kgtrain.cli.predict import sources_of
-        from kgtrain.cli.similar import rows_for
+        from kgtrain.cli.similar import rows_for, texts_of
 
         form = _of_data(reading, "similar", OF_ENTITIES)
-        source = sources_of([self._stored], None, form)[0] if form.given() else self._source
+        source = self._source
+        if (texts := texts_of(flags)) or form.given():
+            (source,) = sources_of([self._stored], None, form, texts)
         return rows_for(source, flags, form)
+
+    def with_entities(self, texts: Texts, *, encoding: str | None = None) -> "Model":
+        """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
+        from kgtrain.cli.add import added
+
+        return Model(added(self._stored, texts, encoding))
 
     def build_index(self) -> dict[str, float]:
         """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
@@ -152,7 +165,7 @@ class Model:
         from kgtrain.answers.export import export
 
         graph = with_descriptions(self._graph, _of_data(reading, "export", OF_ENTITIES))
-        return export(graph, self._stored.arrays, Path(output), format, overwrite)
+        return export(graph, self._stored.vectors, Path(output), format, overwrite)
 
     def evaluate(
         self,
@@ -193,12 +206,14 @@ def load(
     mappings: StrPath | None = None,
     model_name: str | None = None,
     gamma: float | None = None,
+    objective: str | None = None,
 ) -> Model:
     """Open a run or model folder, one of DGL-KE's, or one of bare .npy tables. No code is run.
 
     score: the function that the model was trained with, if that was your own.
     mappings: the folder of entities.tsv and relations.tsv, for tables that have no names.
     model_name, gamma: for bare tables, where their file names do not say, or it is RotatE.
+    objective: "link" or "retrieval", to use only that head of a model that has both.
     """
     _, flags = parted({"model_name": model_name, "gamma": gamma}, [ModelSettings], "load")
     stored = open_model(Path(path), given := with_score(flags, score), path_of(mappings))
@@ -209,4 +224,4 @@ def load(
         from kgtrain.scoring.own import check_function
 
         check_function(score, stored.settings.entity_dim, stored.settings.relation_dim)
-    return Model(stored)
+    return Model(stored.only(objective))

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from kgtrain.api.arguments import StrPath, parted, path_of, with_score
+from kgtrain.api.arguments import StrPath, Texts, parted, path_of, with_score
 from kgtrain.api.model import Model, load
 from kgtrain.cli.entry import messages
 from kgtrain.cli.progress import in_a_line
@@ -30,6 +30,8 @@ def train(
     mappings: StrPath | None = None,
     config: StrPath | None = None,
     recipe: str | None = None,
+    entity_text: Texts | None = None,
+    relation_text: Texts | None = None,
     **settings: Any,
 ) -> Model:
     """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
@@ -39,6 +41,7 @@ def train(
     output: the run folder. Without it there are no checkpoints, and nothing stays on disk.
     score: your own score function, of (heads, relations, tails) tensors that broadcast.
     progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
+    entity_text, relation_text: for the retrieval head, a file or a dict of texts by name.
     """
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")
@@ -63,6 +66,8 @@ def train(
             path_of(mappings),
             path_of(config),
             recipe,
+            entity_text=entity_text,
+            relation_text=relation_text,
         )
 
         def show(event: Event, lines: Report) -> None:

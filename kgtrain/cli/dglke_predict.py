@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kgtrain.cli.dglke_inference import Axis, make_parser, mapped_names, with_lists, write_best
 from kgtrain.cli.entry import command
+from kgtrain.sections import require
 
 _FORMATS = ("h_r_t", "h_r_*", "h_*_t", "*_r_t", "h_*_*", "*_r_*", "*_*_t")
 _GROUPS = {"triplet_wise": None, "all": None, "batch_head": 0, "batch_rel": 1, "batch_tail": 2}
@@ -38,6 +39,7 @@ def _predict(flags: argparse.Namespace) -> None:
 
     needs_names = flags.raw_data and not (flags.entity_mfile and flags.rel_mfile)
     model = open_model(flags.model_path, {}, is_named=needs_names)
+    require(not model.has_text, "the model has a retrieval head: ask it with `kgtrain predict`")
     require_function(model.settings)
 
     def axis(flag: str, own: Sequence[str]) -> tuple[int, Sequence[str] | None]:

@@ -18,7 +18,9 @@ def describe(plan: Plan, graph: Graph) -> str:
     settings, ranks = plan.settings, plan.settings.compute.num_proc
     sizes = len(graph.entities), len(graph.relations)
     edges = len(graph.splits["train"])
-    if settings.shards.sharded and ranks > 1:
+    if not settings.links:
+        notes = []
+    elif settings.shards.sharded and ranks > 1:
         memory = cost.rank_bytes(settings, *sizes, graph.counts)
         read = peak_bytes()  # this process has just done what the lead will
         names = graph.entities.nbytes + graph.relations.nbytes
@@ -37,7 +39,10 @@ def describe(plan: Plan, graph: Graph) -> str:
             f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
             "sent in a step: nothing",
         ]
-    if settings.compute.gpus and not settings.compute.mix_cpu_gpu:
+    if settings.retrieves:
+        step = _size(cost.retrieval_bytes(settings, len(graph.entities)))
+        notes.append(f"memory of a worker's step of the retrieval head, its tables aside: {step}")
+    if settings.links and settings.compute.gpus and not settings.compute.mix_cpu_gpu:
         least = cost.device_bytes(settings, *sizes, edges)
         notes.append(f"memory of each GPU, at the least: {_size(least)}")
     values = to_toml(settings).splitlines(keepends=True)

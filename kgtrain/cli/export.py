@@ -38,5 +38,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.format in ("numpy", "word2vec"):
         reading.note_idle(OF_ENTITIES, "a format that holds only names")
     graph = with_descriptions(model.graph, reading)
-    paths = export(graph, model.arrays, arguments.output, arguments.format, arguments.overwrite)
+    paths = export(graph, model.vectors, arguments.output, arguments.format, arguments.overwrite)
     print(*paths, sep="\n")

@@ -34,7 +34,8 @@ def add_flags(
                 listed = f" ({', '.join(choices)})" if choices else ""
                 kind: Any = setting.type
                 if kind in ITEMS:
-                    kind, default = ITEMS[kind], "none" if ITEMS[kind] is int else "all"
+                    kind, empty = ITEMS[kind], "none" if ITEMS[kind] is int else "all"
+                    default = " ".join(default) or empty  # type: ignore[arg-type]
                     options["nargs"] = None if "is_file" in facts else "+"
                 word = "FILE" if "is_file" in facts else {str: "NAME", int: "N"}.get(kind, "X")
                 group.add_argument(

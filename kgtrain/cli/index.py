@@ -10,7 +10,7 @@ EXAMPLE = "kgtrain index runs/sample"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_model(parser, has_heads=False)
     add_foreign_flags(parser)
 
 

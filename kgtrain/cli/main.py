@@ -5,7 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from kgtrain import __version__
-from kgtrain.cli import evaluate, export, index, partition, predict, similar, split, stats, train
+from kgtrain.cli import (
+    add,
+    evaluate,
+    export,
+    index,
+    partition,
+    predict,
+    similar,
+    split,
+    stats,
+    train,
+)
 from kgtrain.cli.entry import command
 
 _COMMANDS = {
@@ -13,6 +24,7 @@ _COMMANDS = {
     "eval": evaluate,
     "predict": predict,
     "similar": similar,
+    "add": add,
     "index": index,
     "export": export,
     "stats": stats,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.cli.data import add_mappings_flag, folder_of, load_data
 from kgtrain.cli.flags import given
 from kgtrain.data.reading import DESCRIBING, FILES, Reading, Weights
-from kgtrain.settings import MODEL_NAMES, ModelSettings
+from kgtrain.settings import MODEL_NAMES, OBJECTIVES, ModelSettings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 OF_ENTITIES = (*DESCRIBING, "encoding")  # the flags of data that need no DATA
 
 
-def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
+def add_model(
+    parser: argparse.ArgumentParser, several: bool = False, has_heads: bool = True
+) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -26,6 +28,10 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
         nargs="+" if several else None,
         help="a run or model folder, ours or DGL-KE's" + "; or several of one graph" * several,
     )
+    if has_heads:
+        parser.add_argument(
+            "--objective", dest="only", choices=OBJECTIVES, help="use only this head"
+        )
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +50,8 @@ def opened(path: Path, arguments: argparse.Namespace) -> "StoredModel":
     from kgtrain.model.opening import open_model, retyped
 
     hints, data = given(arguments, [ModelSettings]), folder_of(getattr(arguments, "data", None))
-    return retyped(open_model(path, hints, arguments.mappings, data), hints)
+    model = retyped(open_model(path, hints, arguments.mappings, data), hints)
+    return model.only(getattr(arguments, "only", None))
 
 
 def triples_of(source: Any, reading: Reading, split: str) -> "Graph":

@@ -1,6 +1,7 @@
 """A new run of `kgtrain train`: its data, its settings, and what the user is told of them."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from kgtrain.cli.progress import as_flags
 from kgtrain.cli.request import Request
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation
-from kgtrain.data.reading import Weights
+from kgtrain.data.reading import TEXTS, Weights
+from kgtrain.data.sources import text_files
+from kgtrain.data.texts import or_else, texts_of
 from kgtrain.errors import log
 from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.choice import uses_bfloat16
@@ -26,6 +29,7 @@ from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.sections import require
 from kgtrain.settings import Settings
+from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.launch import check_gpus, check_score
 from kgtrain.training.run_folder import RunFolder
@@ -55,6 +59,10 @@ def planned(
     device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
         folder.check_free()
+    if draft.retrieves and not request.dry_run:
+        from kgtrain.text.encoder import library
+
+        library()
     weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
     graph = load_data(request.data, request.reading, weights)
     log.info(
@@ -79,7 +87,30 @@ def planned(
         log.warning("the partition has no effect without --sharded, or torchrun")
     if not len(graph.splits.get("test", ())):
         log.info("There is no test split to rank. `kgtrain split` makes one.")
-    return graph, RunState(plan, origin, base.growth if base else None)
+    corpus = _corpus(graph, plan.settings, request)
+    return graph, RunState(plan, origin, base.growth if base else None, corpus=corpus)
+
+
+def _corpus(graph: Graph, settings: Settings, request: Request) -> Corpus | None:
+    if not settings.retrieves:
+        warn([f"--{name} has no effect without --objective retrieval" for name in request.texts])
+        return None
+    is_folder = isinstance(request.data, str | os.PathLike) and Path(request.data).is_dir()
+    sources = (text_files(Path(request.data)) if is_folder else {}) | request.texts
+    if TEXTS[0] not in sources:
+        own = "names" if graph.labels is None else "labels"
+        log.warning(f"there is no --{TEXTS[0]}, so the entities' {own} are their texts")
+    kinds = {"entities": or_else(graph.labels, graph.entities), "relations": graph.relations}
+    for flag, kind in zip(TEXTS, kinds, strict=True):
+        if flag in sources:
+            found = texts_of(getattr(graph, kind), sources[flag], request.reading.encoding, kind)
+            kinds[kind] = or_else(found, kinds[kind])
+    if request.dry_run:
+        return None
+    text = settings.text
+    return Corpus.of_texts(
+        text.encoder, kinds["entities"], kinds["relations"], text.max_tokens, text.fine_tune
+    )
 
 
 def _with_validation(graph: Graph, scope: Scope) -> Graph:
@@ -127,13 +158,15 @@ def _facts(
 
 def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
     defaults = Settings.pick({}).flat()
-    return {name: value for name, value in values.items() if value not in (defaults[name], [])}
+    plain = {name: tuple(own) if type(own) is list else own for name, own in values.items()}
+    return {name: value for name, value in values.items() if plain[name] != defaults[name]}
 
 
 def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
     searched = ["regularization_coef"] if plan.search else []
     values = plan.settings.flat()
-    shown = {*_changed(values), *_ALWAYS_SHOWN}
+    always = _ALWAYS_SHOWN if plan.settings.links else ("batch_size", "neg_sample_size", "lr")
+    shown = {*_changed(values), *always, *["encoder", "fine_tune"] * plan.settings.retrieves}
     chosen = [(name, value) for name, value in values.items() if name in shown]
     if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
         log.info(f"The recipe chose {as_flags(rest)}")

@@ -37,6 +37,7 @@ EXAMPLE = "kgtrain predict runs/sample --head person_7 --relation lives_with --e
 
 TOP, _PATHS = 10, 3
 _PARTS = ("head", "relation", "tail")
+_ENDS = ("head", "tail")
 _FOR_LISTS = ("top", "candidates", "type", "include_known")
 
 
@@ -47,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     for part in _PARTS:
         add(f"--{part}", metavar="NAME", nargs="+", action="extend", help="several are pooled")
+    for part in _ENDS:
+        add(f"--{part}_text", metavar="TEXT", help=f"describes a {part}, for a retrieval head")
     add("--queries", metavar="FILE", help="instead: rows of head, relation and tail, with one ?")
     add = (group := parser.add_argument_group("Answers")).add_argument
     add_list_flags(group)
@@ -74,8 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     reading = Reading.pick(vars(arguments))
     models = [opened(path, arguments) for path in arguments.model]
-    sources = sources_of(models, arguments.data, reading)
-    predictor, graph = predictor_for(sources, vars(arguments), reading), sources[0].graph
+    flags, texts = with_texts_named(vars(arguments))
+    sources = sources_of(models, arguments.data, reading, texts)
+    predictor, graph = predictor_for(sources, flags, reading), sources[0].graph
     answers = predictor.answers()
     if len(predictor) > 1 and sys.stderr.isatty():
         from tqdm import tqdm
@@ -91,14 +95,34 @@ def run(arguments: argparse.Namespace) -> None:
     print_rows(chain.from_iterable(answers), predictor.columns, arguments.json, labels)
 
 
-def sources_of(models: Sequence["StoredModel"], data: Any, reading: Reading) -> list["Source"]:
+def with_texts_named(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The flags, with a name in the place of each text; and the texts by those names."""
+    named, texts = dict(flags), {}
+    for part in _ENDS:
+        if (text := flags[f"{part}_text"]) is not None:
+            require(flags[part] is None, f"give --{part} or --{part}_text, not both")
+            require(isinstance(text, str) and bool(text.strip()), f"--{part}_text has no text")
+            named[part] = f"<{part}_text>"
+            texts[named[part]] = text
+    return named, texts
+
+
+def sources_of(
+    models: Sequence["StoredModel"],
+    data: Any,
+    reading: Reading,
+    texts: Mapping[str, str] | None = None,
+) -> list["Source"]:
+    """`texts` are of entities that a question brings along."""
     from kgtrain.answers.source import Source
+    from kgtrain.model.newcomers import with_strangers
 
     graph = None if data is None else triples_of(data, reading, "train")
     if graph and graph.descriptions:
         models = [replace(model, graph=model.graph.described_by(graph)) for model in models]
     first = replace(models[0], graph=with_descriptions(models[0].graph, reading))
-    return [Source(model, graph) for model in [first, *models[1:]]]
+    models = [with_strangers(model, texts) if texts else model for model in [first, *models[1:]]]
+    return [Source(model, graph, len(texts or ())) for model in models]
 
 
 def count_of(flags: Mapping[str, Any], name: str, default: int) -> int:

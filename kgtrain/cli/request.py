@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kgtrain.data.reading import Reading
+from kgtrain.data.reading import TEXTS, Reading
 from kgtrain.recipes.resolve import RECIPES, overlay
 from kgtrain.sections import require
 from kgtrain.settings_file import read_settings
@@ -25,6 +25,8 @@ class Request:
     config: Path | None = None
     recipe: str | None = None
     dry_run: bool = False
+    entity_text: Any = None  # a path, or a mapping of names to texts
+    relation_text: Any = None
 
     def __post_init__(self) -> None:
         require(self.recipe in (None, *RECIPES), f"--recipe must be one of {RECIPES}")
@@ -43,6 +45,11 @@ class Request:
     def path(self) -> Path | None:
         """Of the run folder."""
         return self.resume or self.output
+
+    @property
+    def texts(self) -> dict[str, Any]:
+        """Those that were given."""
+        return {name: own for name in TEXTS if (own := getattr(self, name)) is not None}
 
     def typed(self) -> dict[str, Any]:
         """The user's settings, from the file and the flags."""

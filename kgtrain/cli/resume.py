@@ -48,6 +48,8 @@ def resumed(
     graph = folder.checkpoints.read_graph()
     state = _changed(state, {**typed, **launched}, graph)
     warn(state.plan.settings.idle_notes(typed))
+    for name in request.texts:
+        log.info(f"The run keeps its texts, so --{name} is not read.")
     stored = state.origin.get("reading", {})
     again = request.reading.given()
     for name in again.keys() & {*DESCRIBING, "label_columns"}:
@@ -77,6 +79,7 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
     old = state.plan.settings
     require(not (typed.get("epochs") and "steps" in typed), "give --steps or --epochs, not both")
     for name, value in typed.items():
+        value = sorted({*value}) if name == "objective" else value
         require(
             name in CHANGEABLE
             or old.flat()[name] == (tuple(value) if type(value) is list else value),

@@ -17,12 +17,14 @@ SUMMARY = "find the entities that are most like one"
 USAGE = "%(prog)s MODEL NAME [flags]"
 EXAMPLE = "kgtrain similar runs/sample city_7 --top 5"
 MEASURES = ("cosine", "dot", "l1", "l2", "ext_jaccard")
+_STRANGER = "<text>"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add = parser.add_argument
-    add("name", metavar="NAME", help="an entity")
+    add("name", metavar="NAME", nargs="?", help="an entity")
+    add("--text", help="instead: describes one, for a retrieval head")
     add("--relations", action="store_true", help="NAME is a relation: find like relations")
     add("--measure", choices=MEASURES, default="cosine", help="distances are negated [cosine]")
     add_list_flags(parser)
@@ -36,8 +38,18 @@ def run(arguments: argparse.Namespace) -> None:
 
     reading = Reading.pick(vars(arguments))
     note_encoding(reading, arguments.candidates is not None)
-    (source,) = sources_of([opened(arguments.model, arguments)], None, reading)
+    model = opened(arguments.model, arguments)
+    (source,) = sources_of([model], None, reading, texts_of(vars(arguments)))
     print_rows(rows_for(source, vars(arguments), reading), COLUMNS, arguments.json)
+
+
+def texts_of(flags: Mapping[str, Any]) -> dict[str, str]:
+    require((flags["name"] is None) != (flags["text"] is None), "give NAME or --text, and not both")
+    if (text := flags["text"]) is None:
+        return {}
+    require(isinstance(text, str) and bool(text.strip()), "--text has no text")
+    require(not flags["relations"], "--text describes an entity: drop --relations")
+    return {_STRANGER: text}
 
 
 def rows_for(source: "Source", flags: Mapping[str, Any], reading: Reading) -> list[dict[str, Any]]:
@@ -47,7 +59,7 @@ def rows_for(source: "Source", flags: Mapping[str, Any], reading: Reading) -> li
     top, names, types = list_flags(flags, reading)
     return similar(
         source,
-        str(flags["name"]),
+        _STRANGER if flags["name"] is None else str(flags["name"]),
         top=top,
         measure=flags["measure"],
         of_relations=flags["relations"],

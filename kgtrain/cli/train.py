@@ -13,10 +13,10 @@ from kgtrain.cli.as_rank import Job, as_rank
 from kgtrain.cli.data import add_data_flags, add_mappings_flag, data_files
 from kgtrain.cli.flags import add_flags, given
 from kgtrain.cli.request import Request
-from kgtrain.data.reading import FILES, Reading
+from kgtrain.data.reading import FILES, TEXTS, Reading
 from kgtrain.errors import log
 from kgtrain.launcher import is_rank
-from kgtrain.recipes import auto
+from kgtrain.recipes import auto, retrieval
 from kgtrain.recipes.resolve import RECIPES
 from kgtrain.sections import require
 from kgtrain.settings import SECTIONS
@@ -31,7 +31,7 @@ SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
 EXAMPLE = "kgtrain train sample --output runs/sample"
 # Between ranks, whose paths may differ.
-_COMPARED_BY_PRESENCE = ("resume", "overwrite", "init_from", "dry_run", "mappings", *FILES)
+_COMPARED_BY_PRESENCE = ("resume", "overwrite", "init_from", "dry_run", "mappings", *FILES, *TEXTS)
 
 # Tells the user of an event. It is also given what writes the usual line, and moves the bar.
 Show = Callable[["Event", "Report"], None]
@@ -77,8 +77,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print the settings, the memory of a rank and the bytes that it sends, and stop",
     )
+    for name in TEXTS:
+        parser.add_argument(
+            f"--{name}",
+            metavar="FILE",
+            type=Path,
+            help=f"names and their texts, for the retrieval head [DATA's {name} file]",
+        )
     add_data_flags(parser)
-    add_flags(parser, SECTIONS, overridden=auto.CHOSEN)
+    add_flags(parser, SECTIONS, overridden=auto.CHOSEN | retrieval.CHOSEN)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -17,8 +17,12 @@ from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
 
 # The names of the columns, from the likeliest on.
-_ENTITY = ("id", "entity", "node", "name")
-_WORDS = {"type": ("type", "kind", "category", "class"), "label": ("label", "name", "title")}
+_ENTITY = ("id", "entity", "node", "relation", "name")
+_WORDS = {
+    "type": ("type", "kind", "category", "class"),
+    "label": ("label", "name", "title"),
+    "text": ("text", "description", "definition", "label", "name", "title"),
+}
 
 
 def described(graph: Graph, reading: Reading) -> Graph:
@@ -65,7 +69,8 @@ def _wanted(table: Table, kind: str) -> Wanted:
     return Wanted(places or {"entity": 0, kind: 1}, after, len(names), len(names))
 
 
-def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
+def read_described(kind: str, path: str, encoding: str | None) -> tuple[pa.Array, pa.Array]:
+    """The names of a file's rows, and their values of this kind."""
     try:
         table = open_table(Path(path), Reading(encoding=encoding), lambda r: bool(_places(r, kind)))
         blocks = [*table.read(_wanted(table, kind))]
@@ -75,14 +80,20 @@ def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> p
         raise KgtrainError(
             f"{error}. Such flags are for the triples alone, so save this file as plain TSV or CSV"
         ) from None
+    none = pa.array([], pa.large_string())
     listed, values = (
-        pa.concat_arrays([entities[:0], *(b.columns[role].cast(entities.type) for b in blocks)])
+        pa.concat_arrays([none, *(b.columns[role].cast(none.type) for b in blocks)])
         for role in ("entity", kind)
     )
     earlier = values.take(pc.index_in(listed, value_set=listed))
-    if kind == "type" and (row := first_true(pc.not_equal(earlier, values))) is not None:
+    if kind != "label" and (row := first_true(pc.not_equal(earlier, values))) is not None:
         name, *both = (shown(each[row].as_py()) for each in (listed, earlier, values))
-        raise KgtrainError(f"{path} gives {name} two types, {' and '.join(both)}: keep one")
+        raise KgtrainError(f"{path} gives {name} two {kind}s, {' and '.join(both)}: keep one")
+    return listed, values
+
+
+def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
+    listed, values = (own.cast(entities.type) for own in read_described(kind, path, encoding))
     rows = pc.index_in(entities, value_set=listed)
     require(
         rows.null_count < len(entities),

@@ -41,11 +41,7 @@ class Graph:
     @cached_property
     def degrees(self) -> Ids:
         """The ends of training triples at each entity."""
-        degrees = np.zeros(len(self.entities), np.int64)
-        for block in blocks_of(self.splits.get("train", ())):
-            for column in (0, 2):
-                np.add.at(degrees, block[:, column].astype(np.intp), 1)
-        return degrees
+        return degrees_of(self.splits.get("train", np.empty((0, 3), np.int32)), len(self.entities))
 
     @cached_property
     def sizes(self) -> Ids:
@@ -127,6 +123,14 @@ class Graph:
                     hashes = scrambled(hashes + column.view(np.uint32))
                 sums[split] += int(hashes.sum())
         return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
+
+
+def degrees_of(triples: Triples, entities: int) -> Ids:
+    degrees = np.zeros(entities, np.int64)
+    for block in blocks_of(triples):
+        for column in (0, 2):
+            np.add.at(degrees, block[:, column].astype(np.intp), 1)
+    return degrees
 
 
 def places_of(names: pa.Array, known: Names) -> pa.Array:

@@ -14,6 +14,7 @@ Column = str | int
 
 FOR_TEXT = ("encoding", "delimiter", "quoted", "skip_rows")
 FILES = ("entity_types", "entity_labels")
+TEXTS = ("entity_text", "relation_text")
 DESCRIBING = (*FILES, "type_separator")  # which go by names, and so suit any graph
 _COUNTS = {"columns": (2, 3), "type_columns": (2,), "label_columns": (2,)}
 

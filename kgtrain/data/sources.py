@@ -14,7 +14,7 @@ from kgtrain.data.dglke_files import Layout, read_dglke
 from kgtrain.data.formats import SUFFIXES
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.mappings import read_builtin
-from kgtrain.data.reading import FILES, Reading, Weights
+from kgtrain.data.reading import FILES, TEXTS, Reading, Weights
 from kgtrain.data.sample import sample_graph
 from kgtrain.data.split_tables import SplitTables
 from kgtrain.errors import KgtrainError, log
@@ -106,6 +106,10 @@ def split_files(folder: Path) -> dict[str, Path]:
 def negatives_file(folder: Path, split: str) -> Path | None:
     """False triples for a split, as CoDEx has."""
     return _found(folder, (kind := f"{split}_negatives",)).get(kind)
+
+
+def text_files(folder: Path) -> dict[str, Path]:
+    return _found(folder, TEXTS)
 
 
 def folder_files(folder: Path) -> list[Path]:

@@ -21,7 +21,7 @@ class Group:
     def barrier(self) -> None:
         """Wait until every worker is here."""
 
-    def sum(self, values: Ids) -> None:
+    def sum(self, values: np.ndarray) -> None:
         """Replace `values` by their sum over the workers."""
         self.start_sum(values)()
 

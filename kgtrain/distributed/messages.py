@@ -1,6 +1,7 @@
 """Collectives whose sizes only the sender knows. They carry arrays and JSON, and no pickles."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,16 @@ def dealt(group: Group, rows: np.ndarray, receivers: np.ndarray) -> np.ndarray:
     return incoming
 
 
+def gathered(group: Group, rows: np.ndarray) -> tuple[np.ndarray, slice]:
+    """The rows of all workers, who may have any number each, and the place of this one's."""
+    sent = np.full(group.size, len(rows))
+    due = swapped(group, sent)
+    incoming = np.empty((due.sum(), *rows.shape[1:]), rows.dtype)
+    group.exchange(np.concatenate([rows] * group.size), sent, incoming, due)
+    start = int(due[: group.rank].sum())
+    return incoming, slice(start, start + len(rows))
+
+
 def shared(group: Group, rows: np.ndarray) -> np.ndarray:
     """The first worker's rows. The others give any rows of the same kind."""
     count = np.array([len(rows)], np.int64)
@@ -38,6 +49,16 @@ def shared(group: Group, rows: np.ndarray) -> np.ndarray:
 def told(group: Group, value: Any = None) -> Any:
     """The first worker's value."""
     return json.loads(shared(group, np.frombuffer(json.dumps(value).encode(), np.uint8)).tobytes())
+
+
+def shared_arrays(group: Group, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The first worker's."""
+    kinds = told(group, {name: (each.shape, each.dtype.str) for name, each in arrays.items()})
+    found = {}
+    for name, (shape, dtype) in kinds.items():
+        found[name] = np.empty(shape, dtype) if group.rank else np.ascontiguousarray(arrays[name])
+        group.broadcast(found[name])
+    return found
 
 
 def collected(group: Group, lines: list[str]) -> list[bytes]:

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, find, runs
+from kgtrain.data.known import query_keys, split_keys
 from kgtrain.data.neighbours import Neighbours
-from kgtrain.evaluation.known import query_keys, split_keys
 from kgtrain.kernels.counting import count_at_least
 from kgtrain.kernels.votes import vote
 from kgtrain.search.ranks import Ranker

@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, runs
+from kgtrain.data.known import KnownAnswers, answering, query_keys, split_keys
 from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
-from kgtrain.evaluation.known import KnownAnswers, answering, query_keys, split_keys
 from kgtrain.evaluation.report import Metrics, metrics_of
 from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.counting import all_finite
+from kgtrain.kernels.products import Products
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.scoring.text import VECTORS
 from kgtrain.search.ranks import HostRanker, Ranker
-from kgtrain.search.scorer import FusedScorer
+from kgtrain.search.scorer import FusedScorer, Scorer
+from kgtrain.search.text_scorer import MixedScorer, Multiply, TextScorer, in_float64
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import ComputeSettings, EvalSettings
 
@@ -47,15 +51,33 @@ def chosen(triples: Triples, scope: Scope, settings: EvalSettings, seed: int, mo
 def _rankers(
     spec: ScoreSpec, tables: Mapping[str, Floats], compute: ComputeSettings
 ) -> Callable[[], Ranker]:
+    link: Callable[[], Any]
+    multiply: Callable[[], Multiply]
     if compute.gpus:
-        from kgtrain.gpu.ranker import DeviceRanker, ranking_kernel
+        from kgtrain.gpu.ranker import DeviceRanker, multiplier, ranking_kernel
 
-        return partial(DeviceRanker, spec, tables, compute, ranking_kernel(spec, compute))
-    if compute.fused:
-        return lambda: HostRanker(FusedScorer(spec, tables))
-    from kgtrain.search.plain_scorer import PlainScorer
+        link = partial(DeviceRanker, spec, tables, compute, ranking_kernel(spec, compute))
+        multiply = partial(multiplier, compute)
+        if not spec.has_text:
+            return link
+    elif compute.fused:
+        link, multiply = partial(FusedScorer, spec, tables), lambda: Products(False).a_bt
+    else:
+        from kgtrain.search.plain_scorer import PlainScorer
 
-    return lambda: HostRanker(PlainScorer(spec, tables))
+        link, multiply = partial(PlainScorer, spec, tables), lambda: in_float64
+
+    def scorer() -> Scorer:
+        if not spec.has_text:
+            return link()
+        retrieval = TextScorer(tables, multiply())
+        return MixedScorer(tables, link(), retrieval) if spec.has_link else retrieval
+
+    return lambda: HostRanker(scorer())
+
+
+def count_entities(tables: Mapping[str, Floats]) -> int:
+    return len(tables[ENTITIES if ENTITIES in tables else VECTORS])
 
 
 @dataclass(frozen=True)
@@ -128,7 +150,7 @@ class Evaluator:
         return ranks
 
     def _count_entities(self) -> int:
-        return len(self._tables[ENTITIES])
+        return count_entities(self._tables)
 
     def _mine(self, blocks: list[Block]) -> list[Block]:
         return blocks[self._group.rank :: self._group.size]

@@ -9,9 +9,11 @@ from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
 
 
-def held_out_notes(graph: Graph, split: str, triples: Triples) -> Iterator[str]:
+def held_out_notes(
+    graph: Graph, split: str, triples: Triples, has_text: bool = False
+) -> Iterator[str]:
     whole, train = f"of the {len(triples):,} {split} triples", graph.splits["train"]
-    if unseen := np.sum(~is_seen_in_training(graph, triples)):
+    if not has_text and (unseen := np.sum(~is_seen_in_training(graph, triples))):
         yield f"{unseen:,} {whole} have a name that no training triple has"
     if leaked := count_among(graph, triples, train):
         yield f"{leaked:,} {whole} are also training triples"

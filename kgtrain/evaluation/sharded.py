@@ -7,10 +7,10 @@ from itertools import islice
 import numpy as np
 
 from kgtrain.arrays import ANSWER_COLUMN, SIDES, Ids, Side, Triples
+from kgtrain.data.known import KnownAnswers, answering, split_keys
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import dealt, shared, told
 from kgtrain.evaluation.evaluator import WHOLE, Block, Evaluator, chosen, require_finite
-from kgtrain.evaluation.known import KnownAnswers, answering, split_keys
 from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec

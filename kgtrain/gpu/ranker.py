@@ -15,6 +15,7 @@ from kgtrain.scoring import scores
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.search.plain_scorer import PlainScorer
 from kgtrain.search.ranks import NOT_FINITE, with_excluded
+from kgtrain.search.text_scorer import Multiply
 from kgtrain.sections import require
 from kgtrain.settings import ComputeSettings
 
@@ -34,6 +35,15 @@ def ranking_kernel(spec: ScoreSpec, compute: ComputeSettings) -> kernels.Pairwis
         return torch.cat([scores.pairwise(comparator, part, candidates) for part in parts], 1)
 
     return in_parts
+
+
+def multiplier(compute: ComputeSettings) -> Multiply:
+    send = device_of(compute).send
+
+    def multiply(queries: Floats, rows: Floats, out: Floats) -> None:
+        out[...] = (send(queries).double() @ send(rows).double().T).float().cpu().numpy()
+
+    return multiply
 
 
 class DeviceRanker(PlainScorer):
@@ -73,6 +83,9 @@ class DeviceRanker(PlainScorer):
             self._device.wait()  # or the copies of a large table would pile up in pinned memory
         require(bool(is_finite), NOT_FINITE)
         return ranks.cpu().numpy()
+
+    def scores(self, candidates: Ids) -> Floats:
+        return self._scores(self._rows(ENTITIES, candidates)).cpu().numpy()
 
     def _scores(self, entities: Tensor) -> Tensor:
         queries, candidates = self._queries[None], self._projected(entities)[None]

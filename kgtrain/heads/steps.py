@@ -13,6 +13,10 @@ class Steps(ABC):
 
     precision: str  # of products
     is_queued = False  # a device takes them later, so to ask for their losses is to wait
+    refresh_seconds = 0.0  # that `refresh` may take
+
+    def begin(self, rounds: int) -> None:  # noqa: B027
+        """Get ready, together with the other workers, to go on after so many rounds."""
 
     @abstractmethod
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
@@ -27,6 +31,10 @@ class Steps(ABC):
 
     def publish(self) -> None:  # noqa: B027
         """After a flush, bring the host's tables up to date with any on a device."""
+
+    def refresh(self) -> None:
+        """Publish, together with the other workers, and work out what else scoring needs."""
+        self.publish()
 
     @property
     def traffic(self) -> tuple[int, float] | None:

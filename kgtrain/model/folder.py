@@ -18,15 +18,19 @@ from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model import files, notes
 from kgtrain.model.files import Blocks, reading
+from kgtrain.scoring import text
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.search.links import Links
+from kgtrain.search.text_links import links_of
 from kgtrain.sections import require
-from kgtrain.settings import ModelSettings, Settings
+from kgtrain.settings import LINK, RETRIEVAL, ModelSettings, Settings
+from kgtrain.text.corpus import TUNED, Corpus, Files
 
 FORMAT_VERSION = 1
 MODEL_FOLDER = "model"  # in a run folder
 _ASIDE = ".kgtrain-model-"
 _TABLES = (ENTITIES, RELATIONS, PROJECTIONS)
+ENCODERS = ("encoder", "query_encoder")  # folders. Without the second, the first does both jobs.
 GRAPH_FILES = (
     *(f"entity_{name}.json" for name in ("names", *DESCRIPTIONS)),
     "relation_names.json",
@@ -34,6 +38,7 @@ GRAPH_FILES = (
 )
 _FILES = (
     *("config.json", *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES)),
+    *(*(f"{table}.npy" for table in text.TABLES), *ENCODERS),
     *(notes.CALIBRATION, notes.INDEX, *notes.INDEX_FILES.values()),
 )
 
@@ -49,6 +54,7 @@ class StoredModel:
     folder: Path | None = None
     calibration: dict[str, Any] = field(default_factory=dict)  # which may be added to later
     inode: int = 0  # of the folder, when it was opened
+    encoders: Mapping[str, Files] = field(default_factory=dict)  # mapped, like the tables
 
     def found_in(self, folder: Path) -> "StoredModel":
         return replace(self, folder=folder.resolve(), inode=folder.stat().st_ino)
@@ -65,7 +71,35 @@ class StoredModel:
         return {name: table.array for name, table in self.tables.items()}
 
     def links(self) -> Links:
-        return Links(ScoreSpec.of(self.settings), self.arrays)
+        return links_of(ScoreSpec.of(self.settings), self.arrays)
+
+    @property
+    def has_text(self) -> bool:
+        return RETRIEVAL in self.settings.objective
+
+    @property
+    def vectors(self) -> dict[str, Floats]:
+        """Of the entities and the relations. A retrieval head's, since every entity has one."""
+        names = (text.VECTORS, text.STEERS) if self.has_text else (ENTITIES, RELATIONS)
+        return {ENTITIES: self.arrays[names[0]], RELATIONS: self.arrays[names[1]]}
+
+    def only(self, objective: str | None) -> "StoredModel":
+        """One of its heads as a model, or itself for None."""
+        if objective is None or self.settings.objective == (objective,):
+            return self
+        heads = " and ".join(self.settings.objective)
+        require(
+            objective in self.settings.objective, f"the model has no {objective} head, only {heads}"
+        )
+        names = _TABLES if objective == LINK else text.shapes(0, 0, 0, is_mixed=False)
+        return replace(
+            self,
+            settings=replace(self.settings, objective=(objective,)),
+            tables={name: table for name, table in self.tables.items() if name in names},
+            encoders={} if objective == LINK else self.encoders,
+            calibration={},
+            folder=None,  # whose calibration and index are those of the whole
+        )
 
     def questions(self, split: str, data: Graph | None) -> tuple[Triples, list[Triples]]:
         """A split of `data` (or of its own), and every triple known to either, in its ids."""
@@ -131,16 +165,25 @@ def save_model(
     tables: Path,
     is_finished: bool,
     calibration: Mapping[str, Any],
+    corpus: Corpus | None,
 ) -> None:
     """`tables` is a folder with the files of its tables, which it then shares."""
     model = StoredModel(settings.model, graph, {}, settings.flat(), is_finished=is_finished)
+    paths = [path for path in tables.iterdir() if path.stem != TUNED]
     if calibration:
-        arrays = {path.stem: map_array(path) for path in tables.iterdir()}
+        arrays = {path.stem: map_array(path) for path in paths}
         model.calibration.update(notes.stamped(calibration, arrays))
-    _write(folder, model, [*tables.iterdir()])
+    if corpus and settings.text.fine_tune:
+        from kgtrain.text.encoder import tuned_files
+
+        weights, names = map_array(table_file(tables, TUNED)), ENCODERS[: settings.text.tuned]
+        model = replace(model, encoders=tuned_files(corpus.files, weights, [*names]))
+    elif corpus:
+        model = replace(model, encoders={ENCODERS[0]: corpus.files})
+    _write(folder, model, paths)
 
 
-def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
+def require_place(folder: Path, overwrite: bool) -> None:
     """Only an empty folder is replaced or, if told to, a model with nothing else in it."""
     folder = folder.resolve()
     require(folder != Path.cwd(), "a model cannot replace the current folder: name a new one")
@@ -148,7 +191,13 @@ def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
         require(find_model(folder) == folder, f"{folder} exists, and is not a model folder")
         for path in folder.iterdir():
             require(path.name in _FILES, f"{folder} holds {path.name}, which is no part of a model")
-        require(overwrite, f"{folder} holds a model: replace it with overwrite=True")
+        require(
+            overwrite, f"{folder} holds a model: replace it with --overwrite, or overwrite=True"
+        )
+
+
+def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
+    require_place(folder := folder.resolve(), overwrite)
     with files.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
     _write(folder, model, [])
@@ -177,6 +226,11 @@ def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
                 files.link(path, new / path.name)
             for name, blocks in contents.items():
                 files.write(new / name, blocks)
+            for part, own in model.encoders.items():
+                (new / part).mkdir()
+                for name, content in own.items():
+                    files.write(new / part / name, [content])
+                files.flush_folder(new / part)
             files.flush_folder(new)
         except BaseException:
             shutil.rmtree(aside, ignore_errors=True)
@@ -224,11 +278,31 @@ def load_model(path: Path) -> StoredModel:
     graph = read_graph_files(folder, config)
     tables = open_tables({name: table_file(folder, name) for name in _TABLES}, settings, graph)
     model = StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
+    if model.has_text:
+        model = _with_text(model, folder)
     try:
         model.calibration.update(notes.read_note(folder / notes.CALIBRATION))
     except KgtrainError as error:
         log.warning(f"the model is opened without its calibration: {error}")
     return model.found_in(folder)
+
+
+def _with_text(model: StoredModel, folder: Path) -> StoredModel:
+    sizes, tables = (len(model.graph.entities), len(model.graph.relations)), dict(model.tables)
+    width = map_array(table_file(folder, text.VECTORS)).shape[-1]
+    for name, shape in text.shapes(*sizes, width, LINK in model.settings.objective).items():
+        tables[name] = _open_table(table_file(folder, name), shape)
+    encoders = {}
+    for part in ENCODERS[
+        : 1
+        + bool(model.trained_with.get("fine_tune") and model.trained_with.get("separate_encoders"))
+    ]:
+        with reading(folder / part):
+            paths = [
+                path for path in (folder / part).iterdir() if path.is_file() and path.stat().st_size
+            ]
+            encoders[part] = {path.name: np.memmap(path, mode="r") for path in paths}
+    return replace(model, tables=tables, encoders=encoders)
 
 
 def map_array(path: Path) -> Any:
@@ -247,14 +321,15 @@ def _check_array(path: Path, array: np.ndarray, shape: tuple[int, int], dtype: t
 def open_tables(
     paths: Mapping[str, Path], settings: ModelSettings, graph: Graph
 ) -> dict[str, SharedArray]:
-    tables = {}
-    for name, spec in (
-        ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations)).items()
-    ):
-        with reading(paths[name]):
-            tables[name] = SharedArray.of_file(paths[name])
-        _check_array(paths[name], tables[name].array, (spec.rows, spec.width), np.float32)
-    return tables
+    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
+    return {name: _open_table(paths[name], (spec.rows, spec.width)) for name, spec in specs.items()}
+
+
+def _open_table(path: Path, shape: tuple[int, int]) -> SharedArray:
+    with reading(path):
+        table = SharedArray.of_file(path)
+    _check_array(path, table.array, shape, np.float32)
+    return table
 
 
 def _read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:

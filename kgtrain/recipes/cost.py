@@ -9,6 +9,7 @@ from kgtrain.settings import PRODUCTS, Settings
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
 _RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
+_USUAL_TOKENS, _TOKEN_BYTES = 32, 130_000
 START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
@@ -103,6 +104,19 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     return PROCESS_BYTES + 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
 
 
+def retrieval_bytes(settings: Settings, entities: int) -> int:
+    """For a worker's step of the retrieval head. Activations are those of the default encoder."""
+    own, text = settings.retrieval, settings.text
+    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_negatives
+    texts = min(
+        entities, queries + (entities if negatives < 0 else negatives) + text.hard_negatives
+    )
+    logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
+    held = min(text.encode_chunk_size or texts, texts) * text.tuned
+    on_device = logits + held * min(text.max_tokens, _USUAL_TOKENS) * _TOKEN_BYTES
+    return PROCESS_BYTES + on_device * (not settings.compute.gpus)
+
+
 def _relation_width(settings: Settings) -> int:
     """The floats of one relation's row, in all tables."""
     model = settings.model
@@ -113,6 +127,8 @@ def _relation_width(settings: Settings) -> int:
 
 def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
     """Of the model, and of all that training holds: the optimiser's state too."""
+    if not settings.links:
+        return 0, 0
     relations *= 1 + settings.model.inverse_relations
     floats = entities * settings.model.entity_dim + relations * _relation_width(settings)
     state = entities + relations if settings.train.row_wise else floats

@@ -38,7 +38,8 @@ def arranged(given: Mapping[str, Any], shards: bool, launched: int = 0) -> dict[
         on_host = values["num_proc"]
     has_own_gpu = on_host <= len(gpus) == len(set(gpus))
     if on_host > 1 and not compute.mix_cpu_gpu:
-        values.setdefault("sharded", shards and has_own_gpu)
+        is_joint = len({*given.get("objective", ())}) > 1
+        values.setdefault("sharded", shards and has_own_gpu and not is_joint)
         if not values["sharded"]:
             require("mix_cpu_gpu" not in given, "these workers share tables: drop --no_mix_cpu_gpu")
             values["mix_cpu_gpu"] = True

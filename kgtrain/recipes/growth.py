@@ -21,7 +21,7 @@ def inherited(
 ) -> dict[str, Any]:
     """The settings that an earlier model passes on."""
     for name, value in vars(model).items():
-        is_same = given.get(name, value) == value
+        is_same = name == "objective" or given.get(name, value) == value
         require(
             is_same or {value, given[name]} == {"TransE", "TransE_l2"},
             f"the model of --init_from has {name} = {value}, which cannot change: drop --{name}",

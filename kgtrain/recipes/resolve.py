@@ -2,16 +2,16 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kgtrain.own_score import CUSTOM
-from kgtrain.recipes import auto
+from kgtrain.recipes import auto, retrieval
 from kgtrain.recipes.devices import carried
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.search import Search, plan_search
 from kgtrain.sections import require
-from kgtrain.settings import ComputeSettings, Settings, TrainSettings
+from kgtrain.settings import LINK, RETRIEVAL, ComputeSettings, Settings, TrainSettings
 
 RECIPES = ("auto", "dglke")
 
@@ -31,6 +31,12 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -
     given.setdefault("typed_eval", given.get("typed_negatives", False))
     if given.get("model_name") == CUSTOM:
         require(not given.setdefault("fused", False), "your own score has no fused kernels")
+    if RETRIEVAL in given.get("objective", ()):
+        require(recipe == "auto", "--recipe dglke has no retrieval head: drop it")
+        if LINK not in given["objective"]:
+            return Plan(retrieval.alone(given, facts))
+        plan = resolve(recipe, given | {"objective": [LINK]}, facts)
+        return replace(plan, settings=retrieval.beside(plan.settings, given, facts))
     if recipe == "dglke":  # whose default counts the steps of each process
         steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
         return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from kgtrain.arrays import Ids, Side
 from kgtrain.own_score import CUSTOM, OwnScore
 from kgtrain.sections import require
-from kgtrain.settings import ModelSettings
+from kgtrain.settings import LINK, RETRIEVAL, ModelSettings
 
 Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear", "own"]
 Comparator = Literal["dot", "l1", "l2", "modulus"]
@@ -60,6 +60,8 @@ class ScoreSpec:
     offset: float
     limit: float
     own: OwnScore | None = field(default=None, compare=False)  # in the place of all that
+    has_link: bool = True  # which is the head that the rest describes
+    has_text: bool = False
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
@@ -75,6 +77,8 @@ class ScoreSpec:
             offset=0.0 if comparator == "dot" else float(model.gamma),
             limit=20.0 if model.model_name == "SimplE" else math.inf,
             own=model.model_name if isinstance(model.model_name, OwnScore) else None,
+            has_link=LINK in model.objective,
+            has_text=RETRIEVAL in model.objective,
         )
 
     @property
@@ -93,6 +97,9 @@ class ScoreSpec:
         return side, relations
 
     def tables(self, entities: int, relations: int, init_size: float = 0) -> dict[str, TableSpec]:
+        """Of the link head."""
+        if not self.has_link:
+            return {}
         relations *= 1 + self.inverse
         size = init_size or self.init_range
         matrix = self.entity_dim * self.relation_dim

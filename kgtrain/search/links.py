@@ -34,6 +34,8 @@ class Links:
     def __init__(self, spec: ScoreSpec, tables: Mapping[str, Floats]) -> None:
         self.spec, self._tables = spec, tables
         self.scan = Scan(tables[ENTITIES], spec.comparator)
+        # Whether the best answers are the rows of that scan which are nearest to some vector.
+        self.is_search = not spec.projected and spec.operator != "own"
         self._rows_at_once = max(1, _FLOATS_AT_ONCE // max(spec.entity_dim, spec.relation_dim))
 
     def count(self, column: int) -> int:

@@ -17,20 +17,22 @@ import numpy as np
 
 from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
+from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
 from kgtrain.model.folder import graph_counts, graph_files, read_graph_files, table_file
 from kgtrain.recipes.resolve import Plan
 from kgtrain.recipes.search import Search
 from kgtrain.settings import Settings
+from kgtrain.text.corpus import Corpus
 from kgtrain.training.growth import Growth
 from kgtrain.training.position import Position
 
 FORMAT_VERSION = 1
-GRAPH, VALUES, STATE, BEST = "graph", "values", "state", "best"
+GRAPH, TEXT, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
 _INDEX = "checkpoint.json"
 _OPTIONAL = {"weights": "weights.npy", "parts": "entity_parts.npy"}  # of a graph's arrays
-_SNAPSHOT = re.compile(rf"({GRAPH}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
+_SNAPSHOT = re.compile(rf"({GRAPH}|{TEXT}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class RunState:
     seconds_before: float = 0.0  # of those, the ones before the first training
     is_refitting: bool = False
     position: Position | None = None  # None until there are tables
+    corpus: Corpus | None = None  # of a retrieval head. It has a snapshot of its own.
 
 
 @dataclass(frozen=True)
@@ -177,6 +180,13 @@ class Checkpoints:
             )
             self._counts, self._current, self._next = index["graph"], snapshots, dict(snapshots)
         return state
+
+    def read_corpus(self) -> Corpus | None:
+        if TEXT not in self._next:
+            return None
+        self.verify(TEXT)
+        paths = (self.path(TEXT) / Path(name).name for name in self._next[TEXT].checksums)
+        return Corpus({path.stem: SharedArray.of_file(path) for path in paths})
 
     def verify(self, kind: str) -> None:
         for name in self._next[kind].checksums:

@@ -17,7 +17,7 @@ from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.partitions import Owners
 from kgtrain.settings import Settings
 from kgtrain.store.placement import ListedPlacement, Placement
-from kgtrain.training.shared_graph import edge_owners
+from kgtrain.training.shared_graph import edge_owners, sent_scope
 
 _NO_OWNERS = np.empty(0, np.int16)
 
@@ -58,26 +58,15 @@ class Hand:
                 return ListedPlacement(np.tile(owners, copies), ranks)
             return Placement(rows * copies, ranks)
 
-        domains = _shared_domains(group, Domains.for_run(graph, settings) if graph else None)
+        domains = Domains.for_run(graph, settings) if graph else None
         scope = Scope.of(graph, settings.eval, None) if graph else Scope()
-        lists = shared(group, scope.relations), shared(group, scope.candidates)
         return cls(
             columns.T,
             own_weights,
             placement(by_entity, entities),
             placement(by_relation, relations, 1 + settings.model.inverse_relations),
-            domains,
-            Scope(settings.eval.eval_side, *lists, domains if settings.eval.typed_eval else None),
+            *sent_scope(group, settings, domains, scope),
         )
-
-
-def _shared_domains(group: Group, own: Domains | None) -> Domains | None:
-    if not (shape := told(group, own and own.sets.shape)):
-        return None
-    types = shared(group, own.types if own else _NO_OWNERS)
-    sets = shared(group, own.sets.ravel() if own else np.empty(0, bool))
-    numbers = shared(group, own.numbers.ravel() if own else np.empty(0, np.int64))
-    return Domains(types, sets.reshape(shape), numbers.reshape(2, -1))
 
 
 def _owners(

@@ -99,8 +99,8 @@ class SharedHoldings:
         return {name: table.state.array for name, table in self._tables.items()}
 
     def randomise(self) -> None:
-        for number, (name, values) in enumerate(self.values.items()):
-            randomise(values, self._specs[name], self._settings.compute.seed, number)
+        for number, (name, spec) in enumerate(self._specs.items()):
+            randomise(self.values[name], spec, self._settings.compute.seed, number)
 
     @contextmanager
     def edited(self) -> Iterator[Mapping[str, Floats]]:

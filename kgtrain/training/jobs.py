@@ -12,12 +12,12 @@ import numpy as np
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.baselines import baseline_rankers
-from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.evaluator import Evaluator, count_entities
 from kgtrain.evaluation.report import metrics_of
 from kgtrain.evaluation.scope import Scope
 from kgtrain.launcher import is_rank
 from kgtrain.recipes import cost
-from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.timers import Timers
 from kgtrain.training.events import Evaluated, Exchanged, Finished, Paused, Report, Started, Trained
@@ -71,7 +71,8 @@ class TrainJob:
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
         steps, pace = self.holdings.steps(group, timers), Pace(group, train, self.start)
-        validation = self._validation(pace, group, report, steps.publish)
+        steps.begin(pace.step)
+        validation = self._validation(pace, group, report, steps.refresh)
         if validation and math.isfinite(self.deadline):
             validation.time()
 
@@ -85,11 +86,11 @@ class TrainJob:
         group.barrier()
         if group.rank == 0:
             first, end = self.start.steps, self.start.end
-            report(Started(group.size, end, settings.batch.triples, steps.precision, first))
+            report(Started(group.size, end, settings.triples, steps.precision, first))
         start = perf_counter()
         if validation and validation.is_due(pace.step):  # a stop cut it short
             validation.run(pace.step)
-        tasks = self._tasks(pace, group, validation, pause, test_seconds)
+        tasks = self._tasks(pace, group, validation, pause, test_seconds + steps.refresh_seconds)
         meter = Meter(steps, group, pace, train.log_interval, timers, report)
         with _denormals_flushed():
             run_loop(steps, pace, tasks, meter, timers)
@@ -98,8 +99,8 @@ class TrainJob:
             report(Exchanged(group.rank, seconds, *steps.traffic))
         if settings.saving.checkpoints:
             pause()
-        else:
-            steps.publish()
+        if not (validation and validation.has_kept):
+            steps.refresh()
         group.barrier()
         if validation:
             validation.finish()
@@ -180,7 +181,7 @@ class RankJob:
             ranks = [evaluator.ranks()]
             result = Evaluated(self.split, 0, perf_counter() - start, metrics_of(ranks[0]))
         if self.train:
-            rankers = baseline_rankers(self.train.array, len(tables[ENTITIES]))
+            rankers = baseline_rankers(self.train.array, count_entities(tables))
             ranks += map(evaluator.ranks, rankers.values())
         if group.rank == 0:
             self.ranks.array[...] = ranks

@@ -21,12 +21,14 @@ from kgtrain.evaluation.evaluator import WHOLE, chosen
 from kgtrain.evaluation.held_out import held_out_notes
 from kgtrain.evaluation.scope import Scope
 from kgtrain.machine import available_bytes, require_memory
-from kgtrain.model.folder import StoredModel
+from kgtrain.model.folder import StoredModel, load_model
 from kgtrain.own_score import OwnScore
 from kgtrain.recipes import cost
 from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ScoreSpec, require_function
+from kgtrain.scoring.text import MIX
 from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings, Settings
+from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.events import Evaluated, Event, Report
 from kgtrain.training.jobs import RankJob
@@ -64,13 +66,14 @@ def train(
     Domains.for_run(graph, settings)
     _check_splits(graph, settings)
     _check_devices(graph, settings, workers)
-    _check_memory(graph, settings, workers, ranks.memory if ranks else 0)
+    text_bytes = _text_bytes(graph, settings, state.corpus)
+    _check_memory(graph, settings, workers, ranks.memory if ranks else 0, text_bytes)
     folder = make_folder() if make_folder else None
     run = Run(state, folder, report, began)
     try:
         with run.stop.listening():
             if folder:
-                folder.begin(state, graph, _disk_bytes(graph, settings))
+                folder.begin(state, graph, _disk_bytes(graph, settings) + 2 * text_bytes)
             with assembled(settings, workers, ranks.group if ranks else None) as team:
                 run.search(team, graph)
                 _fit(run, team, graph, folder)
@@ -100,6 +103,8 @@ def _fit(run: Run, team: Team, graph: Graph, folder: RunFolder | None) -> None:
             return
     if folder:  # the second model has no held-out facts
         run.calibration = calibrate(folder.path, settings)
+        if settings.links and settings.retrieves:
+            run.mix = load_model(folder.path).arrays[MIX].copy()
     whole = without_validation(graph)
     steps = math.ceil(run.steps * len(whole.splits["train"]) / len(graph.splits["train"]))
     log.info("Training again, on the validation triples too.")
@@ -116,12 +121,22 @@ def _disk_bytes(graph: Graph, settings: Settings) -> int:
     return data + model
 
 
+def _text_bytes(graph: Graph, settings: Settings, corpus: Corpus | None) -> int:
+    """What a run holds for its retrieval head."""
+    if not corpus:
+        return 0
+    from kgtrain.training.text_holdings import text_shapes
+
+    both = text_shapes(settings, len(graph.entities), len(graph.relations), corpus)
+    return corpus.nbytes + 4 * sum(math.prod(shape) for own in both for shape in own.values())
+
+
 def _check_splits(graph: Graph, settings: Settings) -> None:
     scope = Scope.of(graph, settings.eval, None, says=True)
     for split, wanted in {"valid": settings.validation.valid, "test": settings.train.test}.items():
         if wanted:
             scope.require_some(triples := graph.split(split, f"--{split}"), split)
-            for note in held_out_notes(graph, split, triples):
+            for note in held_out_notes(graph, split, triples, settings.retrieves):
                 log.warning(note)
     _check_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, graph)
     _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
@@ -148,15 +163,25 @@ def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
     from kgtrain.gpu.devices import say_where
 
     say_where(compute := settings.compute)
-    if (memory := check_gpus(compute)) and not compute.mix_cpu_gpu:
+    if (memory := check_gpus(compute)) and settings.links and not compute.mix_cpu_gpu:
         sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
         needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
         remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"
         require_memory(needed, "the tables and buffers on a GPU", remedy, memory)
 
 
-def _check_memory(graph: Graph, settings: Settings, workers: int, rank_memory: int) -> None:
+def _check_memory(
+    graph: Graph, settings: Settings, workers: int, rank_memory: int, text_bytes: int
+) -> None:
     sizes = len(graph.entities), len(graph.relations)
+    if settings.retrieves:
+        each = cost.retrieval_bytes(settings.changed(num_proc=workers), len(graph.entities))
+        remedy = "lower its batch size or its negatives"
+        remedy += ", or give --encode_chunk_size 32" * settings.text.fine_tune
+        needed = text_bytes + each * (1 if rank_memory else workers)
+        require_memory(needed, "the retrieval head's tables and steps", remedy, rank_memory)
+        if not settings.links:
+            return
     if settings.shards.sharded and workers > 1:
         if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
             log.warning("every entity is a negative, so every rank pulls them all at every step")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import collected, told
 from kgtrain.recipes.search import Search
 from kgtrain.settings import Settings
+from kgtrain.text.corpus import Corpus
 from kgtrain.training.events import Event, Progress, Report, from_json
 from kgtrain.training.growth import Growth
 from kgtrain.training.holdings import Holdings
@@ -29,9 +31,11 @@ class ShardedTeam:
     def __init__(self, group: Group) -> None:
         self._group, self.size = group, group.size
 
-    def hold(self, graph: Graph, settings: Settings, frozen: Growth | None) -> Holdings:
+    def hold(
+        self, graph: Graph, settings: Settings, frozen: Growth | None, corpus: Corpus | None
+    ) -> Holdings:
         told(self._group, ["hold", settings.flat(), frozen and asdict(frozen)])
-        return ShardedHoldings(settings, graph, frozen, self._group)
+        return _held(settings, graph, frozen, corpus, self._group)
 
     def train(self, job: TrainJob, report: Report) -> None:
         def for_all(event: Event) -> None:  # ranks move in step
@@ -48,7 +52,9 @@ class ShardedTeam:
         def train(settings: Settings, _: Group, report: Report) -> None:
             steps = max(settings.train.steps, _LEAST_TRIAL_ROUNDS * self.size)
             settings = settings.changed(steps=steps, eval_interval=steps)
-            self.train(TrainJob.from_noise(settings, self.hold(graph, settings, None)), report)
+            self.train(
+                TrainJob.from_noise(settings, self.hold(graph, settings, None, None)), report
+            )
 
         TrialJob(search, train, deadline).run(Group(), report)
 
@@ -59,7 +65,7 @@ class ShardedTeam:
 class Follower:
     """Any other rank."""
 
-    _holdings: ShardedHoldings
+    _holdings: Any
 
     def run(self, group: Group, _: Report | None = None) -> None:
         """Obey until the first rank has no more to say."""
@@ -69,7 +75,7 @@ class Follower:
                     vars(self).clear()  # the last tables go before the next ones come
                     self._settings = Settings.pick(values)
                     frozen = frozen and Growth(**frozen)
-                    self._holdings = ShardedHoldings(self._settings, None, frozen, group)
+                    self._holdings = _held(self._settings, None, frozen, None, group)
                 case ["train", start, deadline]:
                     self._train(group, Position(**start), deadline)
                 case _:
@@ -84,6 +90,20 @@ class Follower:
 
         job = TrainJob(self._settings, self._holdings, start, deadline, Stop())
         job.run(_Crew(group, lambda: self.run(group), unsent, report), report)
+
+
+def _held(
+    settings: Settings,
+    graph: Graph | None,
+    frozen: Growth | None,
+    corpus: Corpus | None,
+    group: Group,
+) -> Holdings:
+    if not settings.retrieves:
+        return ShardedHoldings(settings, graph, frozen, group)
+    from kgtrain.training.text_holdings import TextHoldings
+
+    return TextHoldings.copied(settings, graph, corpus, group)
 
 
 class _Crew(Group):

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from kgtrain.arrays import Sliced
+from kgtrain.arrays import Floats, Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError, log
 from kgtrain.launcher import is_rank
 from kgtrain.recipes.resolve import Plan
 from kgtrain.recipes.search import SEARCH_SHARE
+from kgtrain.scoring.text import MIX
 from kgtrain.settings import Settings
 from kgtrain.training import events
 from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
@@ -44,6 +45,7 @@ class Run:
         self.steps = 0  # that went into the last model
         self.mrrs: dict[str, float] = {}  # of the model that was kept or tested, by split
         self.calibration: Mapping[str, Any] = {}  # that the next model takes over
+        self.mix: Floats | None = None  # likewise, of two heads
 
     def deadline(self, share: float) -> float:
         """For a job that may have this share of the time that is left."""
@@ -113,9 +115,14 @@ class Run:
                         log.warning(
                             f"--time_limit left time for {event.steps:,} of {planned:,} steps"
                         )
-                    if not (kept or (self._folder and settings.saving.checkpoints)):
+                    # A checkpoint has the encoder's weights, but not its latest vectors.
+                    if not kept and (
+                        settings.retrieves or not settings.saving.checkpoints or not self._folder
+                    ):
                         self._put(VALUES, job.holdings.values)
                     self._save(recorded, graph, BEST if kept else VALUES, not is_stopped)
+                    if MIX in (values := job.holdings.values):
+                        log.info(f"The link head's share of a score is {values[MIX][:][0, 0]:.2f}.")
                     self.stop.release()
 
         team.train(job, relay)
@@ -130,7 +137,8 @@ class Run:
         self, team: Team, graph: Graph, settings: Settings, saved: Position | None
     ) -> Holdings:
         growth = self.state.growth
-        holdings = team.hold(graph, settings, growth if settings.train.freeze_known else None)
+        frozen = growth if settings.train.freeze_known else None
+        holdings = team.hold(graph, settings, frozen, self.state.corpus)
         if saved and self._folder:
             checkpoints = self._folder.checkpoints
             checkpoints.read_tables(VALUES, holdings.values)
@@ -141,6 +149,8 @@ class Run:
             holdings.randomise()
             if self._folder:
                 self._folder.checkpoints.drop(BEST)
+            if self.mix is not None:
+                holdings.values[MIX][:] = self.mix
             if growth:
                 with holdings.edited() as values:
                     growth.start(values, graph, settings.model)
@@ -183,7 +193,9 @@ class Run:
         if not self._folder:
             return
         if is_finished or not self._folder.has_finished_model:
-            self._folder.save(settings, graph, snapshot, is_finished, self.calibration)
+            self._folder.save(
+                settings, graph, snapshot, is_finished, self.calibration, self.state.corpus
+            )
             self._note(events.Saved(str(self._folder.path)))
         else:
             with suppress(OSError):

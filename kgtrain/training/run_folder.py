@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from kgtrain.model import files
 from kgtrain.model.folder import MODEL_FOLDER, clear_aside, find_model, read_config, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
-from kgtrain.training.checkpoints import Checkpoints, RunState
+from kgtrain.text.corpus import Corpus
+from kgtrain.training.checkpoints import TEXT, Checkpoints, RunState
 from kgtrain.training.events import Event
 
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.toml", "metrics.jsonl", "checkpoints", ".lock"
@@ -89,7 +91,7 @@ class RunFolder:
             _require_writable(folder, "resume a copy of the run")
         self._lock()
         self._is_resumed = True
-        return self.checkpoints.load()
+        return replace(self.checkpoints.load(), corpus=self.checkpoints.read_corpus())
 
     def begin(self, state: RunState, graph: Graph, size: int) -> None:
         """Claim the folder for a run that will take `size` bytes of it at most."""
@@ -110,6 +112,8 @@ class RunFolder:
         if settings.saving.checkpoints:
             if not self._is_resumed:
                 self.checkpoints.put_graph(graph)
+                if state.corpus:
+                    self.checkpoints.put_tables(TEXT, state.corpus.parts)
             self.checkpoints.commit(state)  # flags beside --resume must outlast a kill too
 
         # An earlier model keeps its own settings and metrics for as long as it is there.
@@ -138,8 +142,11 @@ class RunFolder:
         snapshot: str,
         is_finished: bool,
         calibration: Mapping[str, Any],
+        corpus: Corpus | None,
     ) -> None:
         """Make a model of the tables in this kind of snapshot."""
         tables = self.checkpoints.path(snapshot)
-        save_model(self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration)
+        save_model(
+            self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration, corpus
+        )
         self._files = {name: file.replace(self.path / name) for name, file in self._files.items()}

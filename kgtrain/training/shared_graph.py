@@ -8,6 +8,8 @@ import numpy as np
 
 from kgtrain.arrays import Floats, Triples
 from kgtrain.data.graph import Graph
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.messages import shared, shared_arrays, told
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import log
 from kgtrain.evaluation.scope import Scope
@@ -42,15 +44,28 @@ class SharedGraph:
         """So that the triples are held once, `graph` takes the shared ones, in their new order."""
         owners = edge_owners(graph.splits["train"], settings, workers)
         bounds = 0, *np.bincount(owners, minlength=workers).cumsum().tolist()
-        shared = cls.of(graph, settings, bounds)
-        graph.splits.update(shared.splits)
+        own = cls.of(graph, settings, bounds)
+        graph.splits.update(own.splits)
         if workers > 1:
             order = np.argsort(owners, kind="stable")
-            for column in shared.columns["train"].array:
+            for column in own.columns["train"].array:
                 column[:] = column[order]
-            if shared.weights and graph.weights is not None:
-                graph.weights[:] = shared.weights.array[:] = graph.weights[order]
-        return shared
+            if own.weights and graph.weights is not None:
+                graph.weights[:] = own.weights.array[:] = graph.weights[order]
+        return own
+
+    @classmethod
+    def sent(cls, own: Self | None, settings: Settings, group: Group) -> Self:
+        """For every rank, a copy of the first one's."""
+        parts = {**own.columns, **({"weights": own.weights} if own.weights else {})} if own else {}
+        arrays = shared_arrays(group, {name: each.array for name, each in parts.items()})
+        *sizes, bounds = told(group, own and [own.entities, own.relations, own.bounds])
+        scope = sent_scope(group, settings, *((own.domains, own.scope) if own else (None, Scope())))
+        if own:
+            return own
+        columns = {name: SharedArray.copy_of(array) for name, array in arrays.items()}
+        weights = columns.pop("weights", None)
+        return cls(sizes[0], sizes[1], columns, weights, tuple(bounds), *scope)
 
     @property
     def splits(self) -> dict[str, Triples]:
@@ -59,6 +74,21 @@ class SharedGraph:
     def partition(self, number: int) -> tuple[Triples, Floats | None]:
         mine = slice(*self.bounds[number : number + 2])
         return self.splits["train"][mine], self.weights.array[mine] if self.weights else None
+
+
+def sent_scope(
+    group: Group, settings: Settings, domains: Domains | None, scope: Scope
+) -> tuple[Domains | None, Scope]:
+    """The first rank's."""
+    parts = (
+        {"types": domains.types, "sets": domains.sets, "numbers": domains.numbers}
+        if domains
+        else {}
+    )
+    domains = Domains(*found.values()) if (found := shared_arrays(group, parts)) else None
+    lists = shared(group, scope.relations), shared(group, scope.candidates)
+    typed = domains if settings.eval.typed_eval else None
+    return domains, Scope(settings.eval.eval_side, *lists, typed)
 
 
 def edge_owners(triples: Triples, settings: Settings, workers: int) -> partitions.Owners:

@@ -9,6 +9,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.distributed.group import Group
 from kgtrain.recipes.search import WEIGHTS, Search
 from kgtrain.settings import Settings
+from kgtrain.text.corpus import Corpus
 from kgtrain.training.events import Report
 from kgtrain.training.growth import Growth
 from kgtrain.training.holdings import Holdings, SharedHoldings
@@ -22,7 +23,9 @@ from kgtrain.training.trials import TrialJob
 class Team(Protocol):
     size: int
 
-    def hold(self, graph: Graph, settings: Settings, frozen: Growth | None) -> Holdings:
+    def hold(
+        self, graph: Graph, settings: Settings, frozen: Growth | None, corpus: Corpus | None
+    ) -> Holdings:
         """Share the edges out, and make tables of zeros."""
 
     def train(self, job: TrainJob, report: Report) -> None: ...
@@ -36,8 +39,15 @@ class SharedTeam:
     def __init__(self, size: int, hang_timeout: float) -> None:
         self.size, self._hang_timeout = size, hang_timeout
 
-    def hold(self, graph: Graph, settings: Settings, frozen: Growth | None) -> Holdings:
-        return SharedHoldings(settings, SharedGraph.partitioned(graph, settings, self.size), frozen)
+    def hold(
+        self, graph: Graph, settings: Settings, frozen: Growth | None, corpus: Corpus | None
+    ) -> Holdings:
+        shared = SharedGraph.partitioned(graph, settings, self.size)
+        if not corpus:
+            return SharedHoldings(settings, shared, frozen)
+        from kgtrain.training.text_holdings import TextHoldings
+
+        return TextHoldings(settings, shared, corpus)
 
     def train(self, job: TrainJob, report: Report) -> None:
         run_job(job, self.size, self._hang_timeout, report)

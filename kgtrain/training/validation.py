@@ -49,6 +49,10 @@ class Validation:
         now = self._pace.position
         return Position(now.steps, now.end, now.lr, *scores)
 
+    @property
+    def has_kept(self) -> bool:
+        return self._settings.keep_best and bool(self._best)
+
     def time(self) -> None:
         """Learn what a validation takes, before there is anything to validate."""
         self.seconds = evaluate(self._evaluator, "valid", 0, self._group, lambda _: None).seconds
@@ -87,7 +91,7 @@ class Validation:
 
     def finish(self) -> None:
         """Have the best model put back in the tables, once no worker writes them any more."""
-        if self._settings.keep_best and self._best:
+        if self.has_kept:
             self._say(Kept(self._best_step, self._best))
 
     def _say(self, event: Event) -> None:

@@ -1,0 +1,152 @@
+"""The retrieval head's loss and gradients, over the candidates of all workers."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kgtrain.arrays import SIDES, Ids, Triples, find
+from kgtrain.data.known import KnownAnswers, query_keys
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.messages import gathered
+from kgtrain.sampling.contrasts import Contrast, Contrasts
+from kgtrain.scoring import text
+from kgtrain.text.chunks import halved
+from kgtrain.timers import Timers
+
+# Of some entities: their features as candidates, and as anchors if the flag asks for those too.
+Features = Callable[[Ids, bool, np.random.Generator], tuple[Tensor, Tensor]]
+
+_MINED_RANKS = 3, 30  # the very first are often true, and only missing from the graph
+_MINED_AMONG = 1 << 16
+
+
+class RetrievalHead:
+    """`tables` are on the device. It changes no weight, but notes the vectors that it meets."""
+
+    def __init__(
+        self,
+        tables: Mapping[str, Tensor],
+        train: Triples,
+        sampler: Contrasts,
+        group: Group,
+        timers: Timers,
+        bfloat16: bool,
+    ) -> None:
+        self._tables, self._sampler, self._group, self._timers = tables, sampler, group, timers
+        self._known = [KnownAnswers([train], side) for side in SIDES]
+        self._place, self._bfloat16 = tables[text.VECTORS].device, bfloat16
+        self._columns = np.full(len(tables[text.VECTORS]), -1, np.int32)  # of a step's candidates
+
+    def step(self, batch: Contrast, features: Features, hard_negatives: int) -> float:
+        """Every worker calls it. Their gradients sum to those of the loss, the mean over them all.
+
+        The gradients reach the head's weights, and the tensors that `features` gives.
+        """
+        counts = np.array([len(batch.triples), len(batch.negatives)])
+        self._group.sum(counts)
+        ends, places = np.unique(batch.triples[:, ::2].T, return_inverse=True)
+        anchors, answers = ends[places].ravel(), ends[places[::-1]].ravel()  # tails are asked first
+        known = self._known_answers(batch.triples)
+        ids, vectors = ends, self._tables[text.VECTORS][:0]
+        if len(ends):
+            as_entities, as_anchors = features(ends, True, batch.random)
+            queries, loops = self._queries(
+                as_anchors.index_select(0, self._sent(places.ravel())), batch
+            )
+            mined = self._mined(queries, known, hard_negatives, batch.random)
+            if len(others := np.setdiff1d(np.append(batch.negatives, mined), ends)):
+                as_entities = torch.cat([as_entities, features(others, False, batch.random)[0]])
+            with halved(self._place, self._bfloat16):
+                vectors = text.entity_vectors(as_entities, self._tables[text.LAYERS])
+            ids = np.append(ends, others)
+
+        # An entity that several workers bring competes once, by the first one's vector.
+        every, mine = gathered(self._group, vectors.detach().cpu().numpy())
+        ids, firsts = np.unique(gathered(self._group, ids)[0], return_index=True)
+        candidates = self._sent(every[firsts]).requires_grad_()
+        self._tables[text.VECTORS].index_copy_(0, self._sent(ids), candidates.detach())
+        total, gradients = np.zeros(1), np.zeros_like(every)
+        if len(ends):
+            shifts = self._sent(self._sampler.shifts(ids, *counts.tolist())).to(queries.dtype)
+            logits = torch.addmm(shifts, queries, candidates.T)
+            self._columns[ids] = np.arange(len(ids))
+            losses = self._losses(logits, loops, shifts, anchors, answers, known)
+            self._columns[ids] = -1
+            loss = (losses * self._sent(np.tile(batch.weights, 2))).sum() / (2 * counts[0])
+            self._timers.enter("backward")
+            by_candidate, *own = torch.autograd.grad(loss, [candidates, queries, loops])
+            total[0], gradients[firsts] = loss.item(), by_candidate.cpu().numpy()
+        self._group.sum(gradients)  # a candidate's comes from the queries of all workers
+        self._group.sum(total)
+        if len(ends):
+            torch.autograd.backward([vectors, queries, loops], [self._sent(gradients[mine]), *own])
+        return float(total[0])
+
+    def _sent(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._place)
+
+    def _known_answers(self, triples: np.ndarray) -> tuple[Ids, Ids]:
+        """(queries, their answers in training)."""
+        pairs = zip(self._known, SIDES, strict=True)
+        (first, tails), (second, heads) = (own.of(query_keys(triples, side)) for own, side in pairs)
+        return np.append(first, second + len(triples)), np.append(tails, heads)
+
+    def _queries(self, anchors: Tensor, batch: Contrast) -> tuple[Tensor, Tensor]:
+        tables, relations = self._tables, self._sent(batch.triples[:, 1].copy())
+        phrases = tables[text.PHRASES].index_select(0, relations)
+        rows = torch.cat([relations, relations + len(tables[text.PHRASES])])
+        steers = tables[text.STEERS].index_select(0, rows)
+        with halved(self._place, self._bfloat16):
+            return text.query_vectors(
+                anchors,
+                torch.cat([phrases, -phrases]),
+                steers,
+                tables[text.LAYERS],
+                tables[text.SCALE],
+            )
+
+    @torch.no_grad()
+    def _mined(
+        self, queries: Tensor, known: tuple[Ids, Ids], count: int, random: np.random.Generator
+    ) -> Ids:
+        """For so many of the queries, a wrong answer that scored high when it was last met."""
+        pool, (first, last) = self._sampler.trained, _MINED_RANKS
+        if not count or len(pool) <= last:
+            return pool[:0]
+        if len(pool) > _MINED_AMONG:
+            pool = np.unique(random.choice(pool, _MINED_AMONG))
+        asked = np.sort(random.permutation(len(queries))[:count])
+        with halved(self._place, self._bfloat16):
+            rows = self._tables[text.VECTORS].index_select(0, self._sent(pool))
+            scores = queries[self._sent(asked)] @ rows.T
+        (queried, is_asked), (columns, is_pooled) = find(asked, known[0]), find(pool, known[1])
+        is_struck = is_asked & is_pooled
+        scores[self._sent(queried[is_struck]), self._sent(columns[is_struck])] = -torch.inf
+        best = scores.topk(last).indices.cpu().numpy()
+        each = np.resize(np.arange(len(asked)), count)
+        return pool[best[each, random.integers(first, last, count)]]
+
+    def _losses(
+        self,
+        logits: Tensor,
+        loops: Tensor,
+        shifts: Tensor,
+        anchors: Ids,
+        answers: Ids,
+        known: tuple[Ids, Ids],
+    ) -> Tensor:
+        """Of each query, with its other known answers left out."""
+        rows, columns = known[0], self._columns[known[1]].astype(np.int64)
+        is_struck = (columns >= 0) & (known[1] != answers[rows])
+        own, labels = (self._sent(self._columns[e].astype(np.int64)) for e in (anchors, answers))
+        places = (
+            self._sent(np.append(np.arange(len(anchors)), rows[is_struck])),
+            torch.cat([own, self._sent(columns[is_struck])]),
+        )
+        # An anchor is a rival for certain, and so has no shift.
+        changes = torch.cat([loops - shifts[own], loops.new_full([is_struck.sum()], -torch.inf)])
+        logits.index_put_(places, changes, accumulate=True)
+        return functional.cross_entropy(logits, labels, reduction="none")

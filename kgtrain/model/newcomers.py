@@ -1,0 +1,62 @@
+"""Entities that join a model by their texts, with no training."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from kgtrain.blocks import blocks_of
+from kgtrain.data.texts import as_text
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.model import notes
+from kgtrain.model.folder import StoredModel
+from kgtrain.scoring import text
+from kgtrain.scoring.spec import ENTITIES
+from kgtrain.sections import require
+from kgtrain.settings import TextSettings
+
+_TEXTS_AT_ONCE = 1 << 12
+
+
+def require_text(model: StoredModel, wanted_by: str) -> None:
+    require(
+        model.has_text,
+        f"{wanted_by} needs a retrieval head, which this model lacks: train with --objective "
+        "retrieval, or link retrieval",
+    )
+
+
+def with_strangers(model: StoredModel, texts: Mapping[str, str]) -> StoredModel:
+    """For the length of one question."""
+    require_text(model, "a question in free text")
+    return with_newcomers(model, as_text([*texts]), as_text([*texts.values()]))
+
+
+def with_newcomers(model: StoredModel, names: pa.Array, texts: pa.Array) -> StoredModel:
+    """The names must be new. They get no type or label, and a link head's row of zeros."""
+    from kgtrain.text.chunks import encoded
+    from kgtrain.text.encoder import Encoder
+
+    graph, tables = model.graph, dict(model.tables)
+    for name in tables.keys() & {ENTITIES, text.VECTORS, text.ANCHORS, text.HAS_ROW}:
+        old = tables[name].array
+        tables[name] = SharedArray.zeros((len(old) + len(names), old.shape[1]), np.float32)
+        tables[name].array[: len(old)] = old
+    encoders = [*map(Encoder.of, model.encoders.values())]
+    most, start = TextSettings.pick(model.trained_with).max_tokens, len(graph.entities)
+    for block in blocks_of(texts, _TEXTS_AT_ONCE):
+        tokens, rows = encoders[0].tokens(block, most), slice(start, start := start + len(block))
+        features = [encoded(encoder, tokens, bfloat16=False).numpy() for encoder in encoders]
+        tables[text.ANCHORS].array[rows] = features[-1]
+        tables[text.VECTORS].array[rows] = text.entity_vectors(
+            features[0], model.arrays[text.LAYERS]
+        )
+
+    more = {"entities": names} | dict.fromkeys(graph.descriptions, pa.repeat("", len(names)))
+    for name, values in more.items():
+        more[name] = pa.concat_arrays([old := getattr(graph, name), values.cast(old.type)])
+    grown = replace(model, graph=replace(graph, **more), tables=tables, folder=None, calibration={})
+    if model.calibration.get("stamp") == notes.stamp(model.arrays):
+        grown.calibration.update(notes.stamped(model.calibration, grown.arrays))
+    return grown

@@ -1,0 +1,123 @@
+"""The holdings of a run that has a retrieval head."""
+
+from typing import Self
+
+import numpy as np
+import torch
+
+from kgtrain.arrays import Floats
+from kgtrain.data.graph import Graph, degrees_of
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.messages import shared_arrays
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.evaluation.mixing import fit_mix
+from kgtrain.heads.choice import uses_bfloat16
+from kgtrain.heads.joint import JointSteps
+from kgtrain.heads.retrieval_steps import BEGUN, RetrievalSteps, TextWork
+from kgtrain.heads.steps import Steps
+from kgtrain.sampling.contrasts import Contrasts
+from kgtrain.sampling.edges import edge_sampler
+from kgtrain.scoring import text
+from kgtrain.scoring.spec import ScoreSpec
+from kgtrain.seeds import Stream, generator
+from kgtrain.settings import Settings
+from kgtrain.store.dense import moments_for, rows_for
+from kgtrain.text.corpus import TUNED, Corpus
+from kgtrain.timers import Timers
+from kgtrain.training.holdings import SharedHoldings
+from kgtrain.training.shared_graph import SharedGraph
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def text_shapes(
+    settings: Settings, entities: int, relations: int, corpus: Corpus
+) -> tuple[Shapes, Shapes]:
+    """Of the head's values, and of its state."""
+    values: Shapes = {**text.shapes(entities, relations, corpus.width, settings.links)}
+    states = {name: moments_for(values[name]) for name in text.LEARNED} | {BEGUN: (1, 1)}
+    if count := settings.text.tuned:
+        rows, width = one = rows_for(corpus.weights)
+        values[TUNED], states[TUNED] = (count * rows, width), (count * moments_for(one)[0], width)
+    return values, states
+
+
+class TextHoldings(SharedHoldings):
+    """Beside any link head's tables. Unless `is_shared`, every rank has a whole copy."""
+
+    def __init__(
+        self, settings: Settings, graph: SharedGraph, corpus: Corpus, is_shared: bool = True
+    ) -> None:
+        super().__init__(settings, graph, None)
+        self._corpus, self._is_shared = corpus, is_shared
+        self._values, self._states = (
+            {name: SharedArray.zeros(shape, np.float32) for name, shape in shapes.items()}
+            for shapes in text_shapes(settings, graph.entities, graph.relations, corpus)
+        )
+
+    @classmethod
+    def copied(
+        cls, settings: Settings, graph: Graph | None, corpus: Corpus | None, group: Group
+    ) -> Self:
+        """Every rank calls it at the same point, and the first gives the graph and the corpus."""
+        own = SharedGraph.partitioned(graph, settings, group.size) if graph else None
+        arrays = shared_arrays(
+            group, {k: v.copy() for k, v in corpus.parts.items()} if corpus else {}
+        )
+        return cls(
+            settings,
+            SharedGraph.sent(own, settings, group),
+            corpus or Corpus.of_arrays(arrays),
+            False,
+        )
+
+    @property
+    def values(self) -> dict[str, Floats]:
+        return super().values | {name: each.array for name, each in self._values.items()}
+
+    @property
+    def states(self) -> dict[str, Floats]:
+        return super().states | {name: each.array for name, each in self._states.items()}
+
+    def randomise(self) -> None:
+        super().randomise()
+        text.randomise(self.values, generator(self._settings.compute.seed, Stream.RETRIEVAL))
+        if self._settings.links:
+            degrees = degrees_of(self._graph.splits["train"], self.entities)
+            self.values[text.HAS_ROW][:, 0] = degrees > 0
+
+    def steps(self, group: Group, timers: Timers) -> Steps:
+        settings, train = self._settings, self._graph.splits["train"]
+        if not self._is_shared:  # only the first rank has read the checkpoint
+            for table in [*self.values.values(), *self.states.values()]:
+                group.broadcast(table)
+        edges = edge_sampler(*self._graph.partition(group.rank), self.entities)
+        sampler = Contrasts(edges, train, self.entities, settings.compute.seed, group.rank)
+        writes = group.rank == 0 or not self._is_shared
+        work = TextWork(
+            self._corpus, train, sampler, self.values, self.states, writes, *_computing(settings)
+        )
+        retrieval = RetrievalSteps(settings, work, group, timers)
+        if not settings.links:
+            return retrieval
+        link = super().steps(group, timers)
+        return JointSteps(settings.joint, link, retrieval, lambda: self._mix(group))
+
+    def _mix(self, group: Group) -> None:
+        group.barrier()
+        splits, mix = self._graph.splits, self.values[text.MIX]
+        # A refit has no validation triples, and keeps the first model's mix.
+        if group.rank == 0 and ("valid" in splits or not mix.any()):
+            spec = ScoreSpec.of(self._settings.model)
+            mix[0] = fit_mix(spec, self.values, splits, group.pulse.beat)
+
+
+def _computing(settings: Settings) -> tuple[torch.device, bool]:
+    """This worker's device, and whether products are bfloat16 there."""
+    if not settings.compute.gpus:
+        return torch.device("cpu"), uses_bfloat16(settings)
+    from kgtrain.gpu.devices import device_of
+
+    device, wanted = device_of(settings.compute), settings.numerics.precision
+    is_halved = device.has_tensor_cores if wanted == "auto" else wanted == "bfloat16"
+    return device.place, is_halved and settings.compute.fused
