@@ -209,10 +209,11 @@ class TextSettings(Section):
         "sentence-transformers/all-MiniLM-L6-v2", "a Hugging Face encoder, by name or folder"
     )
     max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
-    hard_negatives: int = option(32, "mined for a step, beside the others", least=0, most=2**16)
+    hard_negatives: int = option(0, "mined for a step, beside the others", least=0, most=2**16)
+    head_dropout: float = option(0.15, "in the head's own layers", least=0, most=0.9)
     fine_tune: bool = option(False, "train the encoder too", both_ways=True)
     warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
-    encoder_lr: float = option(1e-4, "the encoder's learning rate", least=0)
+    encoder_lr: float = option(2e-4, "the encoder's learning rate", least=0)
     encoder_dropout: bool = option(False, "train the encoder with its dropout")
     separate_encoders: bool = option(False, "train one copy for queries, and one for entities")
     encode_chunk_size: int = option(0, "texts whose activations are held; 0 for all", least=0)
@@ -223,7 +224,8 @@ class TextSettings(Section):
         return self.fine_tune * (1 + self.separate_encoders)
 
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
-        for name in vars(self).keys() - {"encoder", "max_tokens", "hard_negatives", "fine_tune"}:
+        names = [*vars(self)]
+        for name in names[names.index("fine_tune") + 1 :]:
             yield name, not self.fine_tune, "without --fine_tune"
 
 
@@ -236,7 +238,7 @@ class JointSettings(Section):
     retrieval_interval: int = option(1, "a worker's steps for each of that head's", least=1)
     retrieval_batch_size: int = option(512, "its --batch_size", least=1, most=2**24)
     retrieval_negatives: int = option(1024, "its --neg_sample_size", least=-1, most=2**31)
-    retrieval_lr: float = option(0.002, "its --lr", least=0)
+    retrieval_lr: float = option(0.003, "its --lr", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,9 @@ class RetrievalHead:
         group: Group,
         timers: Timers,
         bfloat16: bool,
+        dropout: float = 0.0,
     ) -> None:
+        self._dropped = round(256 * dropout)  # of the values of a byte
         self._tables, self._sampler, self._group, self._timers = tables, sampler, group, timers
         self._known = [KnownAnswers([train], side) for side in SIDES]
         self._place, self._bfloat16 = tables[text.VECTORS].device, bfloat16
@@ -60,7 +62,9 @@ class RetrievalHead:
             if len(others := np.setdiff1d(np.append(batch.negatives, mined), ends)):
                 as_entities = torch.cat([as_entities, features(others, False, batch.random)[0]])
             with halved(self._place, self._bfloat16):
-                vectors = text.entity_vectors(as_entities, self._tables[text.LAYERS])
+                vectors = text.entity_vectors(
+                    as_entities, self._tables[text.LAYERS], self._dropout(batch)
+                )
             ids = np.append(ends, others)
 
         # An entity that several workers bring competes once, by the first one's vector.
@@ -88,6 +92,14 @@ class RetrievalHead:
     def _sent(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._place)
 
+    def _dropout(self, batch: Contrast) -> text.Dropout:
+        def dropped(values: Tensor) -> Tensor:
+            noise = batch.random.integers(256, size=values.shape, dtype=np.uint8)
+            kept = self._sent((noise >= self._dropped).view(np.uint8)).to(values.dtype)
+            return values * kept.mul_(256 / (256 - self._dropped))
+
+        return dropped if self._dropped else lambda values: values
+
     def _known_answers(self, triples: np.ndarray) -> tuple[Ids, Ids]:
         """(queries, their answers in training)."""
         pairs = zip(self._known, SIDES, strict=True)
@@ -106,6 +118,7 @@ class RetrievalHead:
                 steers,
                 tables[text.LAYERS],
                 tables[text.SCALE],
+                self._dropout(batch),
             )
 
     @torch.no_grad()
@@ -116,12 +129,11 @@ class RetrievalHead:
         pool, (first, last) = self._sampler.trained, _MINED_RANKS
         if not count or len(pool) <= last:
             return pool[:0]
-        if len(pool) > _MINED_AMONG:
-            pool = np.unique(random.choice(pool, _MINED_AMONG))
+        start = random.integers(max(1, len(pool) - _MINED_AMONG + 1))
+        pool = pool[start : start + _MINED_AMONG]  # whose rows lie together, and need no copy
         asked = np.sort(random.permutation(len(queries))[:count])
-        with halved(self._place, self._bfloat16):
-            rows = self._tables[text.VECTORS].index_select(0, self._sent(pool))
-            scores = queries[self._sent(asked)] @ rows.T
+        rows = self._tables[text.VECTORS][pool[0] : pool[-1] + 1]
+        scores = (rows @ queries[self._sent(asked)].T).index_select(0, self._sent(pool - pool[0])).T
         (queried, is_asked), (columns, is_pooled) = find(asked, known[0]), find(pool, known[1])
         is_struck = is_asked & is_pooled
         scores[self._sent(queried[is_struck]), self._sent(columns[is_struck])] = -torch.inf

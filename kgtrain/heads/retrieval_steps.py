@@ -62,7 +62,13 @@ class RetrievalSteps(Steps):
             for name in text.LEARNED
         }
         self._head = RetrievalHead(
-            self._tables, work.train, work.sampler, group, timers, work.bfloat16
+            self._tables,
+            work.train,
+            work.sampler,
+            group,
+            timers,
+            work.bfloat16,
+            settings.text.head_dropout,
         )
         self._tuners: list[Tuner] = []  # for entities, and last for queries
         self._loss, self._is_fresh = 0.0, False
@@ -124,11 +130,14 @@ class RetrievalSteps(Steps):
         self._timers.enter("sample")
         batch = self._work.sampler.batch(step, own.retrieval_batch_size, own.retrieval_negatives)
         rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if self._tuners else 1.0)
-        self._learn(batch, rate, share * self._settings.text.encoder_lr)
+        settings = self._settings.text
+        self._learn(batch, rate, share * settings.encoder_lr, settings.hard_negatives)
 
-    def _learn(self, batch: Contrast, rate: float, encoder_rate: float = 0.0) -> None:
+    def _learn(
+        self, batch: Contrast, rate: float, encoder_rate: float = 0.0, mined: int = 0
+    ) -> None:
         self._timers.enter("forward")
-        self._loss = self._head.step(batch, self._features, self._settings.text.hard_negatives)
+        self._loss = self._head.step(batch, self._features, mined)
         for tuner in self._tuners:
             tuner.backward()
         self._timers.enter("update")

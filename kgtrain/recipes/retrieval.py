@@ -19,9 +19,9 @@ class _Size(NamedTuple):
 
 
 _USUAL = JointSettings()
-_FROZEN = _Size(_USUAL.retrieval_batch_size, _USUAL.retrieval_negatives, 8, 1000, 4)
-# A validation encodes every text again, which takes a CPU as long as thirty steps.
-_TUNED = _Size(128, 0, 3, 600, 1)
+_FROZEN = _Size(_USUAL.retrieval_batch_size, _USUAL.retrieval_negatives, 6, 800, 4)
+# A validation encodes every text again, which takes a CPU as long as dozens of steps.
+_TUNED = _Size(128, 0, 3, 1000, 1)
 _TUNED_ON_GPUS = _Size(1024, 256, 10, 20_000, 4)
 _LEAST_STEPS, _WARMUP_STEPS, _WARMUP_EPOCHS = 100, 600, 3
 _VALID_SIZE, _VALID_CANDIDATES, _LINES = 2000, 2**17, 12
@@ -33,7 +33,8 @@ def _sized(given: Mapping[str, Any], facts: Facts) -> tuple[_Size, dict[str, Any
     if not given.get("fine_tune", bool(gpus)):
         return _FROZEN, {"fine_tune": False}
     warmup = min(_WARMUP_STEPS, math.ceil(_WARMUP_EPOCHS * facts.train / _FROZEN.batch))
-    return _TUNED_ON_GPUS if gpus else _TUNED, {"fine_tune": True, "warmup_steps": warmup}
+    size = _TUNED_ON_GPUS if gpus else _TUNED
+    return size, {"fine_tune": True, "warmup_steps": warmup, "hard_negatives": size.batch // 8}
 
 
 def _rounds(size: _Size, batch: int, given: Mapping[str, Any], facts: Facts) -> int:
@@ -101,5 +102,5 @@ def beside(link: Settings, given: Mapping[str, Any], facts: Facts) -> Settings:
 # The settings whose default depends on this recipe, beside those of the link head's.
 CHOSEN = frozenset(
     {"fine_tune", "warmup_steps", "encode_chunk_size", "retrieval_interval"}
-    | {"retrieval_batch_size", "retrieval_negatives"}
+    | {"retrieval_batch_size", "retrieval_negatives", "hard_negatives"}
 )

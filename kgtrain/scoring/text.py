@@ -4,12 +4,15 @@
 makes an entity's vector of them, and another, which a relation steers, a query's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from importlib import import_module
 
 import numpy as np
 
 from kgtrain.arrays import Floats, Ids, Side
 from kgtrain.scoring.scores import Array
+
+Dropout = Callable[[Array], Array]
 
 HIDDEN = 512
 
@@ -63,20 +66,36 @@ def _steers(rows: Array, width: int) -> list[Array]:
 
 
 def unit(rows: Array) -> Array:
-    return rows / (rows * rows).sum(-1)[:, None].clip(min=1e-24) ** 0.5
+    return rows * (rows * rows).sum(-1)[:, None].clip(min=1e-24) ** -0.5
+
+
+def _whole(values: Array) -> Array:
+    return values
 
 
 def _rectified(values: Array) -> Array:
-    return values.clip(min=0) if isinstance(values, np.ndarray) else values.relu()
+    """GELU, in its form by tanh."""
+    if isinstance(values, np.ndarray):
+        return (
+            values
+            / 2
+            * (1 + np.tanh((2 / np.pi) ** 0.5 * (values + 0.044715 * values * values**2)))
+        )
+    return import_module("torch").nn.functional.gelu(values, approximate="tanh")
 
 
-def entity_vectors(features: Array, layers: Array) -> Array:
+def entity_vectors(features: Array, layers: Array, dropped: Dropout = _whole) -> Array:
     hidden = _rectified(features @ _layer(layers, 0) + _layer(layers, 5))
-    return unit(features + hidden @ _layer(layers, 3).T)
+    return unit(features + dropped(hidden) @ _layer(layers, 3).T)
 
 
 def query_vectors(
-    anchors: Array, phrases: Array, steers: Array, layers: Array, scale: Array
+    anchors: Array,
+    phrases: Array,
+    steers: Array,
+    layers: Array,
+    scale: Array,
+    dropped: Dropout = _whole,
 ) -> tuple[Array, Array]:
     """A score is the first times an entity's vector, plus the second if that is the anchor itself.
 
@@ -85,7 +104,7 @@ def query_vectors(
     """
     gate, shift, hidden_gate, hidden_shift, loop = _steers(steers, anchors.shape[1])
     hidden = (anchors @ _layer(layers, 1)) * (1 + hidden_gate) + phrases @ _layer(layers, 2)
-    output = _rectified(hidden + hidden_shift) @ _layer(layers, 4).T
+    output = dropped(_rectified(hidden + hidden_shift)) @ _layer(layers, 4).T
     factor = np.e**scale
     return unit(anchors * (1 + gate) + shift + output) * factor, (loop * factor)[:, 0]
 
@@ -102,7 +121,8 @@ def stored_queries(
         tables[LAYERS],
         tables[SCALE],
     )
-    return query_vectors(*(each.astype(dtype, copy=False) for each in operands))
+    arrays: list[Array] = [each.astype(dtype, copy=False) for each in operands]
+    return query_vectors(*arrays)
 
 
 def mixed(

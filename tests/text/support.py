@@ -71,10 +71,14 @@ def tables_in(run):
     return {path.stem: np.load(path) for path in (run / "model").glob("*.npy")}
 
 
+def gelu(values):
+    return torch.nn.functional.gelu(values, approximate="tanh")
+
+
 def oracle_vector(tables, features):
     """Of an entity as a candidate. These take one at a time, in float64."""
     layers = tables["text_layers"].double().split(len(features))
-    vector = features + layers[3] @ torch.relu(layers[0].T @ features + layers[5][0])
+    vector = features + layers[3] @ gelu(layers[0].T @ features + layers[5][0])
     return vector / vector.norm()
 
 
@@ -86,6 +90,6 @@ def oracle_query(tables, features, relation, is_turned):
     gate, shift, hidden_gate, hidden_shift, loop = steer.split([width, width, 512, 512, 1])
     hidden = (layers[1].T @ features) * (1 + hidden_gate) + hidden_shift
     hidden = hidden + layers[2].T @ phrases[relation] * (-1) ** is_turned
-    vector = features * (1 + gate) + shift + layers[4] @ torch.relu(hidden)
+    vector = features * (1 + gate) + shift + layers[4] @ gelu(hidden)
     scale = tables["text_scale"].double().exp()[0, 0]
     return scale * vector / vector.norm(), scale * loop[0]

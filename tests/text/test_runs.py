@@ -103,6 +103,7 @@ def test_two_workers_follow_one_process_on_their_joined_batch(cli, train, data):
     Path("few.tsv").write_text("".join(lines))
     line = f"{train.replace(str(data), 'few.tsv')} --entity_text {data}/entity_text.tsv {ALONE}"
     line += " --fine_tune --warmup_steps 0 --no_valid --neg_sample_size 0 --hard_negatives 0 -log 1"
+    line += " --head_dropout 0"
     cli(f"{line} --output one --batch_size 60 --steps 12")
     cli(f"{line} --output two --batch_size 30 --steps 24 --num_proc 2 --encode_chunk_size 7")
     one, two = (
