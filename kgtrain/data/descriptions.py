@@ -47,6 +47,8 @@ def described(graph: Graph, reading: Reading) -> Graph:
 def _places(header: list[str], kind: str) -> dict[str, int]:
     names = [name.lower().removeprefix("entity_").removeprefix("node_") for name in header]
     entity = next((names.index(word) for word in _ENTITY if word in names), None)
+    if entity is None and names[1:] in (["text"], ["description"], ["definition"]):
+        entity = 0  # or a header such as "drug, description" would be added as an entity
     found = (names.index(word) for word in _WORDS[kind] if word in names)
     value = next((place for place in found if place != entity), None)
     return {} if entity is None or value is None else {"entity": entity, kind: value}

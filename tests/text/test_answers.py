@@ -104,7 +104,7 @@ def test_an_added_entity_and_free_text_answer_as_an_unseen_one_does(cli, run):
     unseen = next(name for name in reversed(model.entities) if name.startswith("key"))
     _, colour, shape = unseen.split("_")
     text = f"key colour{colour} shape{shape}"
-    Path("new.tsv").write_text(f"twin\t{text}\n{unseen}\tlock\nlock\t\n")
+    Path("new.tsv").write_text(f"drug\tDescription\ntwin\t{text}\n{unseen}\tlock\nlock\t\n")
     assert "the model has 1 of the names" in cli(f"kgtrain add {run} new.tsv --output grown").err
     assert contents(run / "model") == before
     assert kgtrain.load("grown").entities == [*model.entities, "twin", "lock"]
