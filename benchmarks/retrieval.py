@@ -18,7 +18,7 @@ from kgtrain.machine import peak_bytes
 from kgtrain.model.folder import load_model
 from kgtrain.settings import TextSettings
 
-_TEXTS, _CHUNK, _STEPS = 1024, 32, 3
+_TEXTS, _CHUNK, _STEPS = 1024, 32, 2
 
 
 def quality(data: Path, flags: Sequence[str], run: Path) -> Table:

@@ -383,7 +383,8 @@ class Settings:
     shards: ShardSettings
 
     def __post_init__(self) -> None:
-        name, loss = self.model.model_name, self.loss
+        # Without a link head, its flags get a note, and need not suit each other.
+        name, loss = self.model.model_name, self.loss if self.links else LossSettings()
         require(
             loss.regularizer == "Lp" or name in PRODUCTS,
             f"--regularizer {loss.regularizer} suits {', '.join(PRODUCTS)}, not {name}",

@@ -148,11 +148,11 @@ class Model:
             (source,) = sources_of([self._stored], None, form, texts)
         return rows_for(source, flags, form)
 
-    def with_entities(self, texts: Texts, *, encoding: str | None = None) -> "Model":
+    def with_entities(self, texts: Texts, **reading: Any) -> "Model":
         """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
         from kgtrain.cli.add import added
 
-        return Model(added(self._stored, texts, encoding))
+        return Model(added(self._stored, texts, _of_data(reading, "with_entities", OF_ENTITIES)))
 
     def build_index(self) -> dict[str, float]:
         """As `kgtrain index`, in the model's folder. Returns the recall of each index."""

@@ -9,11 +9,12 @@ from kgtrain.recipes.resolve import Plan
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
+from kgtrain.text.corpus import Corpus
 
 _BATCHES_TRIED = 8
 
 
-def describe(plan: Plan, graph: Graph) -> str:
+def describe(plan: Plan, graph: Graph, corpus: Corpus | None) -> str:
     """TOML, for `--config`. The estimates are its comments."""
     settings, ranks = plan.settings, plan.settings.compute.num_proc
     sizes = len(graph.entities), len(graph.relations)
@@ -39,8 +40,8 @@ def describe(plan: Plan, graph: Graph) -> str:
             f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
             "sent in a step: nothing",
         ]
-    if settings.retrieves:
-        step = _size(cost.retrieval_bytes(settings, len(graph.entities)))
+    if corpus:
+        step = _size(cost.retrieval_bytes(settings, len(graph.entities), corpus.facts))
         notes.append(f"memory of a worker's step of the retrieval head, its tables aside: {step}")
     if settings.links and settings.compute.gpus and not settings.compute.mix_cpu_gpu:
         least = cost.device_bytes(settings, *sizes, edges)

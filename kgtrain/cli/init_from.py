@@ -16,7 +16,7 @@ from kgtrain.recipes.growth import inherited, resolve_growth
 from kgtrain.recipes.resolve import Plan
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
-from kgtrain.settings import RETRIEVAL
+from kgtrain.settings import LINK, RETRIEVAL
 from kgtrain.training.growth import Growth
 
 _ROWS_MEASURED = 1000
@@ -25,10 +25,12 @@ _ROWS_MEASURED = 1000
 class Base:
     def __init__(self, path: Path, given: Mapping[str, Any], mappings: Path | None) -> None:
         self._path, self._model = path, open_model(path, given, mappings)
+        if {*given.get("objective", ())} == {LINK}:
+            self._model = self._model.only(LINK)
         require(
             not (self._model.has_text or RETRIEVAL in given.get("objective", ())),
-            "--init_from grows a link head alone. A retrieval head takes new entities from "
-            "`kgtrain add`, and new facts from a new run",
+            "--init_from grows only the head of --objective link. A retrieval head takes new "
+            "entities from `kgtrain add`, and new facts from a new run",
         )
         known, named_by = self._model.graph, self._model.mappings
         sizes = len(known.entities), len(known.relations)

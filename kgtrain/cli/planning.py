@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def planned(
     device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
         folder.check_free()
-    if draft.retrieves and not request.dry_run:
+    if draft.retrieves:
         from kgtrain.text.encoder import library
 
         library()
@@ -77,6 +78,8 @@ def planned(
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph, scope)
     facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
+    if corpus := _corpus(graph, draft, request):
+        facts = replace(facts, text=corpus.facts)
     plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, plan.settings.validation.valid, scope)
@@ -87,7 +90,6 @@ def planned(
         log.warning("the partition has no effect without --sharded, or torchrun")
     if not len(graph.splits.get("test", ())):
         log.info("There is no test split to rank. `kgtrain split` makes one.")
-    corpus = _corpus(graph, plan.settings, request)
     return graph, RunState(plan, origin, base.growth if base else None, corpus=corpus)
 
 
@@ -105,8 +107,6 @@ def _corpus(graph: Graph, settings: Settings, request: Request) -> Corpus | None
         if flag in sources:
             found = texts_of(getattr(graph, kind), sources[flag], request.reading.encoding, kind)
             kinds[kind] = or_else(found, kinds[kind])
-    if request.dry_run:
-        return None
     text = settings.text
     return Corpus.of_texts(
         text.encoder, kinds["entities"], kinds["relations"], text.max_tokens, text.fine_tune

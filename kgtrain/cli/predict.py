@@ -101,7 +101,7 @@ def with_texts_named(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
     for part in _ENDS:
         if (text := flags[f"{part}_text"]) is not None:
             require(flags[part] is None, f"give --{part} or --{part}_text, not both")
-            require(isinstance(text, str) and bool(text.strip()), f"--{part}_text has no text")
+            require(isinstance(text, str) and bool(text.strip()), f"--{part}_text must be one text")
             named[part] = f"<{part}_text>"
             texts[named[part]] = text
     return named, texts

@@ -47,7 +47,7 @@ def texts_of(flags: Mapping[str, Any]) -> dict[str, str]:
     require((flags["name"] is None) != (flags["text"] is None), "give NAME or --text, and not both")
     if (text := flags["text"]) is None:
         return {}
-    require(isinstance(text, str) and bool(text.strip()), "--text has no text")
+    require(isinstance(text, str) and bool(text.strip()), "--text must be one text")
     require(not flags["relations"], "--text describes an entity: drop --relations")
     return {_STRANGER: text}
 

@@ -143,7 +143,7 @@ def lead(
         if job:
             state = replace(state, origin=state.origin | {"launchers": job.launchers})
         if request.dry_run:
-            print(describe(state.plan, graph), end="")
+            print(describe(state.plan, graph, state.corpus), end="")
         elif folder:
             _train(graph, state, folder, began, show, job)
 

@@ -17,11 +17,11 @@ from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
 
 # The names of the columns, from the likeliest on.
-_ENTITY = ("id", "entity", "node", "relation", "name")
+_ENTITY = ("id", "entity", "node", "name")
 _WORDS = {
     "type": ("type", "kind", "category", "class"),
     "label": ("label", "name", "title"),
-    "text": ("text", "description", "definition", "label", "name", "title"),
+    "text": ("text", "description", "definition", "abstract", "summary"),
 }
 
 
@@ -47,9 +47,11 @@ def described(graph: Graph, reading: Reading) -> Graph:
 def _places(header: list[str], kind: str) -> dict[str, int]:
     names = [name.lower().removeprefix("entity_").removeprefix("node_") for name in header]
     entity = next((names.index(word) for word in _ENTITY if word in names), None)
-    if entity is None and names[1:] in (["text"], ["description"], ["definition"]):
-        entity = 0  # or a header such as "drug, description" would be added as an entity
-    found = (names.index(word) for word in _WORDS[kind] if word in names)
+    words = _WORDS[kind]
+    if kind == "text":  # whose names may be of relations, or new, so that none can show a header
+        entity = names.index("id") if "id" in names else 0 if {*words} & {*names[1:]} else entity
+        words += _WORDS["label"] * (len(names) == 2)
+    found = (names.index(word) for word in words if word in names)
     value = next((place for place in found if place != entity), None)
     return {} if entity is None or value is None else {"entity": entity, kind: value}
 
@@ -80,7 +82,8 @@ def read_described(kind: str, path: str, encoding: str | None) -> tuple[pa.Array
         if not re.search("--(delimiter|skip_rows|(no_)?quoted)", str(error)):
             raise
         raise KgtrainError(
-            f"{error}. Such flags are for the triples alone, so save this file as plain TSV or CSV"
+            f"{error}. Such flags are for the triples alone, so save this file as plain TSV or "
+            f"CSV, with a column of names and one of {kind}s"
         ) from None
     none = pa.array([], pa.large_string())
     listed, values = (

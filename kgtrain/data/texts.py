@@ -18,9 +18,16 @@ def read_texts(source: Any, encoding: str | None) -> tuple[Names, pa.Array]:
     if isinstance(source, str | os.PathLike):
         listed, texts = read_described("text", os.fspath(source), encoding)
         names = listed.unique()
+        if len(names):
+            first = shown(listed[0].as_py(), 50), shown(texts[0].as_py(), 50)
+            log.info(f"{source} begins with the name {first[0]} and the text {first[1]}.")
         return names, texts.take(pc.index_in(names, value_set=listed))
     require(hasattr(source, "items"), "texts are given as a file's path, or as a dict by name")
-    # A data frame has NaN for no text.
+    for name, text in source.items():  # a data frame has NaN for none
+        is_none = text is None or (isinstance(text, float) and text != text)
+        require(
+            isinstance(text, str) or is_none, f"the text of {name!r} is no string: {text!r:.50}"
+        )
     found = {str(k).strip(): v.strip() if isinstance(v, str) else "" for k, v in source.items()}
     return as_text([*found]), as_text([*found.values()])
 

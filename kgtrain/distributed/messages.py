@@ -56,7 +56,7 @@ def shared_arrays(group: Group, arrays: Mapping[str, np.ndarray]) -> dict[str, n
     kinds = told(group, {name: (each.shape, each.dtype.str) for name, each in arrays.items()})
     found = {}
     for name, (shape, dtype) in kinds.items():
-        found[name] = np.empty(shape, dtype) if group.rank else np.ascontiguousarray(arrays[name])
+        found[name] = np.empty(shape, dtype) if group.rank else arrays[name].copy()
         group.broadcast(found[name])
     return found
 

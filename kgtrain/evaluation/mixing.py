@@ -8,6 +8,7 @@ from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Triples, find
 from kgtrain.blocks import blocks_of
 from kgtrain.data.known import KnownAnswers, answering, query_keys
 from kgtrain.errors import log
+from kgtrain.evaluation.scope import Scope
 from kgtrain.recipes.facts import LEAST_VALID
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.scoring.text import HAS_ROW
@@ -24,6 +25,7 @@ def fit_mix(
     spec: ScoreSpec,
     tables: Mapping[str, Floats],
     splits: Mapping[str, Triples],
+    scope: Scope,
     beat: Callable[[], None],
 ) -> tuple[float, float]:
     """The link head's share, and the offset.
@@ -33,8 +35,9 @@ def fit_mix(
     """
     has_row, random = tables[HAS_ROW][:, 0] > 0, generator(0, Stream.MIXING)
     train, valid = splits["train"], splits.get("valid", splits["train"][:0])
-    usable = valid[has_row[valid[:, ::2]].all(axis=1)]
-    source = usable if (is_fitted := len(usable) >= LEAST_VALID) else train
+    usable = scope.within(valid[has_row[valid[:, ::2]].all(axis=1)])
+    is_fitted = len(usable) >= LEAST_VALID
+    source, scope = (usable, scope) if is_fitted else (train, Scope(domains=scope.domains))
     if not is_fitted:
         log.warning(
             f"the heads are mixed evenly: to fit their weights takes {LEAST_VALID} validation "
@@ -46,7 +49,7 @@ def fit_mix(
         candidates = np.union1d(random.choice(candidates, _CANDIDATES), triples[:, ::2])
     inverses, offsets = np.zeros(len(_SHARES)), []
     for link, text, is_out in _contests(
-        MixedLinks(spec, tables), triples, [train, valid], candidates
+        MixedLinks(spec, tables), triples, [train, valid], candidates, scope
     ):
         beat()
         scores = text + _SHARES[:, None, None] * (link - text)
@@ -58,23 +61,29 @@ def fit_mix(
 
 
 def _contests(
-    links: MixedLinks, triples: Triples, known: list[Triples], candidates: Ids
+    links: MixedLinks, triples: Triples, known: list[Triples], candidates: Ids, scope: Scope
 ) -> Iterator[tuple[Floats, Floats, np.ndarray]]:
     """By query, the two heads' scores of its answer and then its rivals; and which are none."""
-    for side in SIDES:
+    for side, is_asked in zip(SIDES, scope.asks(triples), strict=True):
         column = ANSWER_COLUMN[side]
         facts = KnownAnswers(answering(known, side, query_keys(triples, side)), side)
-        for block in blocks_of(triples, _QUERIES_AT_ONCE):
+        for block in blocks_of(triples[is_asked], _QUERIES_AT_ONCE):
             both = [head.scores(column, block, candidates) for head in links.heads]
             rows, answers = facts.of(query_keys(block, side))
             places, found = find(candidates, answers)
-            is_known = np.zeros(both[0].shape, bool)
-            is_known[rows[found], places[found]] = True
+            is_struck = np.zeros(both[0].shape, bool)
+            is_struck[rows[found], places[found]] = True
+            if len(scope.candidates):
+                is_struck |= ~np.isin(candidates, scope.candidates)
+            if domains := scope.domains:
+                is_struck |= ~domains.sets[domains.asked(side, block[:, 1])][
+                    :, domains.types[candidates]
+                ]
             count = min(_RIVALS, len(candidates))
-            tops = [np.argpartition(np.where(is_known, -np.inf, s), -count) for s in both]
+            tops = [np.argpartition(np.where(is_struck, -np.inf, s), -count) for s in both]
             rivals = np.sort(np.hstack([top[:, -count:] for top in tops]))
             own = np.hstack([np.searchsorted(candidates, block[:, column, None]), rivals])
-            is_out = np.take_along_axis(is_known, own, 1)
+            is_out = np.take_along_axis(is_struck, own, 1)
             is_out[:, 0] = False
             is_out[:, 2:] |= rivals[:, 1:] == rivals[:, :-1]
             link, text = (np.take_along_axis(scores, own, 1) for scores in both)

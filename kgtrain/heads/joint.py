@@ -47,9 +47,9 @@ class JointSteps(Steps):
         self._link.publish()
         self._retrieval.publish()
 
-    def refresh(self) -> None:
+    def refresh(self, is_cancelled: Callable[[], bool] = bool) -> bool:
         self._link.publish()
-        self._retrieval.refresh()
-        if not self._is_mixed:
+        if self._retrieval.refresh(is_cancelled) and not self._is_mixed:
             self._mix()
-        self._is_mixed = True
+            self._is_mixed = True
+        return self._is_mixed

@@ -1,6 +1,6 @@
 """The steps of the retrieval head: its sampler, its encoders and its dense weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from time import perf_counter
@@ -28,7 +28,7 @@ BEGUN = "text_begun"  # of the state: whether the texts have been encoded
 
 _RATES = {text.LAYERS: 1.0, text.STEERS: 10.0, text.SCALE: 10.0}  # rows meet few of the queries
 _RATE_BESIDE_ENCODER = 0.2  # of the head's, whose batches are then smaller
-_ENTITIES_AT_ONCE = 1 << 12  # for each worker
+_ENTITIES_AT_ONCE = 1 << 11  # for each worker. A stop waits for them.
 _SECONDS_BETWEEN_LINES = 20
 
 
@@ -168,40 +168,39 @@ class RetrievalSteps(Steps):
                 if self._tables[name].is_cuda:
                     torch.from_numpy(self._work.values[name]).copy_(self._tables[name])
 
-    def refresh(self) -> None:
+    def refresh(self, is_cancelled: Callable[[], bool] = bool) -> bool:
         if not self._is_fresh:
-            self._renew([tuner.encoder for tuner in self._tuners])
+            self._renew([tuner.encoder for tuner in self._tuners], is_cancelled)
         self.publish()
+        return self._is_fresh
 
     @torch.no_grad()
-    def _renew(self, encoders: list[Encoder]) -> None:
+    def _renew(self, encoders: list[Encoder], is_cancelled: Callable[[], bool] = bool) -> None:
         """Every entity's vector, from its text or, with no encoders, from its features."""
         start = said = perf_counter()
-        anchors, vectors = self._tables[text.ANCHORS], self._tables[text.VECTORS]
+        anchors, vectors, layers = (
+            self._tables[k] for k in (text.ANCHORS, text.VECTORS, text.LAYERS)
+        )
         if says := bool(encoders) and self._group.rank == 0:
             log.info(f"Encoding the texts of {len(anchors):,} entities.")
         for whole, mine in self._blocks(len(anchors)):
+            self._group.sum(cancelled := np.array([is_cancelled()], np.int64))
+            if cancelled[0]:
+                return
+            if says and perf_counter() - said > _SECONDS_BETWEEN_LINES:
+                said = perf_counter()
+                log.info(f"  {whole.start:,} in {said - start:.0f} s")
             tokens, beat = self._work.corpus.entities[mine], self._group.pulse.beat
             found = [encoded(e, tokens, self._work.bfloat16, beat) for e in encoders if len(tokens)]
             found = found or [anchors[mine]]
-            own = torch.cat(
-                [text.entity_vectors(found[0], self._tables[text.LAYERS]), found[-1]], 1
-            )
+            own = torch.cat([text.entity_vectors(found[0], layers), found[-1]], 1)
             every = self._sent(gathered(self._group, own.cpu().numpy())[0])
             vectors[whole], anchors[whole] = every.chunk(2, 1)
-            if (
-                says
-                and perf_counter() - said > _SECONDS_BETWEEN_LINES
-                and whole.stop < len(anchors)
-            ):
-                said = perf_counter()
-                log.info(f"  {whole.stop:,} in {said - start:.0f} s")
         self._group.barrier()  # none reads a row that another is yet to write
         self._is_fresh = True
-        if encoders and self._settings.text.fine_tune:
-            self.refresh_seconds = (
-                (perf_counter() - start) * self._settings.text.tuned / len(encoders)
-            )
+        if encoders:
+            each = (perf_counter() - start) / len(encoders)
+            self.refresh_seconds = each * self._settings.text.tuned
 
     def _blocks(self, count: int) -> Iterator[tuple[slice, slice]]:
         """Of the entities, each with this worker's part."""

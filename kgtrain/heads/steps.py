@@ -1,6 +1,7 @@
 """What the loop asks of a worker's steps, and how they are taken on the CPU."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from kgtrain.heads.link import Head
 from kgtrain.sampling.batches import Sampler
@@ -32,9 +33,13 @@ class Steps(ABC):
     def publish(self) -> None:  # noqa: B027
         """After a flush, bring the host's tables up to date with any on a device."""
 
-    def refresh(self) -> None:
-        """Publish, together with the other workers, and work out what else scoring needs."""
+    def refresh(self, is_cancelled: Callable[[], bool] = bool) -> bool:
+        """Publish, and work out what else scoring needs. All workers call it, and get one result.
+
+        That is False if they left off, because one of them was cancelled.
+        """
         self.publish()
+        return True
 
     @property
     def traffic(self) -> tuple[int, float] | None:

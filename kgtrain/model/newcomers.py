@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.blocks import blocks_of
+from kgtrain.data.graph import Graph
 from kgtrain.data.texts import as_text
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.model import notes
@@ -22,23 +23,25 @@ _TEXTS_AT_ONCE = 1 << 12
 def require_text(model: StoredModel, wanted_by: str) -> None:
     require(
         model.has_text,
-        f"{wanted_by} needs a retrieval head, which this model lacks: train with --objective "
-        "retrieval, or link retrieval",
+        f"{wanted_by} needs a retrieval head, and --objective link has none: train with "
+        "--objective retrieval or link retrieval, and ask without --objective link",
     )
 
 
 def with_strangers(model: StoredModel, texts: Mapping[str, str]) -> StoredModel:
     """For the length of one question."""
     require_text(model, "a question in free text")
-    return with_newcomers(model, as_text([*texts]), as_text([*texts.values()]))
+    return with_newcomers(
+        model, Graph(as_text([*texts]), model.graph.relations, {}), as_text([*texts.values()])
+    )
 
 
-def with_newcomers(model: StoredModel, names: pa.Array, texts: pa.Array) -> StoredModel:
-    """The names must be new. They get no type or label, and a link head's row of zeros."""
+def with_newcomers(model: StoredModel, new: Graph, texts: pa.Array) -> StoredModel:
+    """`new` has their names, and any types and labels. A link head gets rows of zeros."""
     from kgtrain.text.chunks import encoded
     from kgtrain.text.encoder import Encoder
 
-    graph, tables = model.graph, dict(model.tables)
+    graph, tables, names = model.graph, dict(model.tables), new.entities
     for name in tables.keys() & {ENTITIES, text.VECTORS, text.ANCHORS, text.HAS_ROW}:
         old = tables[name].array
         tables[name] = SharedArray.zeros((len(old) + len(names), old.shape[1]), np.float32)
@@ -53,10 +56,9 @@ def with_newcomers(model: StoredModel, names: pa.Array, texts: pa.Array) -> Stor
             features[0], model.arrays[text.LAYERS]
         )
 
-    more = {"entities": names} | dict.fromkeys(graph.descriptions, pa.repeat("", len(names)))
-    for name, values in more.items():
-        more[name] = pa.concat_arrays([old := getattr(graph, name), values.cast(old.type)])
-    grown = replace(model, graph=replace(graph, **more), tables=tables, folder=None, calibration={})
+    entities = pa.concat_arrays([graph.entities, names.cast(graph.entities.type)])
+    whole = Graph(entities, graph.relations, graph.splits).described_by(graph).described_by(new)
+    grown = replace(model, graph=whole, tables=tables, folder=None, calibration={})
     if model.calibration.get("stamp") == notes.stamp(model.arrays):
         grown.calibration.update(notes.stamped(model.calibration, grown.arrays))
     return grown

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from kgtrain.own_score import CUSTOM
-from kgtrain.recipes.facts import Facts
+from kgtrain.recipes.facts import Facts, TextFacts
 from kgtrain.settings import PRODUCTS, Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
 _RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
-_USUAL_TOKENS, _TOKEN_BYTES = 32, 130_000
+_UNIT_BYTES, _ATTENTION_BYTES = 64, 0.25  # held for a token, by a float of an encoder layer's width
 START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
@@ -104,8 +104,8 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     return PROCESS_BYTES + 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
 
 
-def retrieval_bytes(settings: Settings, entities: int) -> int:
-    """For a worker's step of the retrieval head. Activations are those of the default encoder."""
+def retrieval_bytes(settings: Settings, entities: int, facts: TextFacts) -> int:
+    """For a worker's step of the retrieval head."""
     own, text = settings.retrieval, settings.text
     queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_negatives
     texts = min(
@@ -113,7 +113,11 @@ def retrieval_bytes(settings: Settings, entities: int) -> int:
     )
     logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
     held = min(text.encode_chunk_size or texts, texts) * text.tuned
-    on_device = logits + held * min(text.max_tokens, _USUAL_TOKENS) * _TOKEN_BYTES
+    # A layer has 12 weights for each float of its width squared. Attention grows with the text.
+    units = facts.weights / (12 * facts.width)
+    token = units * (_UNIT_BYTES + _ATTENTION_BYTES * facts.tokens)
+    copies = 16 * facts.weights * text.tuned  # with their gradients and two moments
+    on_device = int(logits + copies + held * facts.tokens * token)
     return PROCESS_BYTES + on_device * (not settings.compute.gpus)
 
 

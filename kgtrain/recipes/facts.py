@@ -1,9 +1,16 @@
 """All that a recipe may know: no name, and nothing of the test split but that it exists."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
 LEAST_VALID = 100
+
+
+class TextFacts(NamedTuple):
+    tokens: float = 32  # of a mean text
+    width: int = 384
+    weights: int = 0  # of an encoder, that fine-tuning changes
 
 
 @dataclass(frozen=True)
@@ -18,3 +25,4 @@ class Facts:
     cores: int = 1
     memory: int = 2**34  # bytes
     flops: float = 1e11  # of one core, in matrix products
+    text: TextFacts = TextFacts()  # noqa: RUF009

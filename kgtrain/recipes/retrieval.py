@@ -24,6 +24,7 @@ _FROZEN = _Size(_USUAL.retrieval_batch_size, _USUAL.retrieval_negatives, 6, 800,
 _TUNED = _Size(128, 0, 3, 1000, 1)
 _TUNED_ON_GPUS = _Size(1024, 256, 10, 20_000, 4)
 _LEAST_STEPS, _WARMUP_STEPS, _WARMUP_EPOCHS = 100, 600, 3
+_WARMUP_STEPS_A_SECOND = 1  # of a time limit, which leaves them about a tenth of it
 _VALID_SIZE, _VALID_CANDIDATES, _LINES = 2000, 2**17, 12
 _CHUNKS = {False: 64, True: 256}  # by whether it is on a GPU
 
@@ -33,6 +34,8 @@ def _sized(given: Mapping[str, Any], facts: Facts) -> tuple[_Size, dict[str, Any
     if not given.get("fine_tune", bool(gpus)):
         return _FROZEN, {"fine_tune": False}
     warmup = min(_WARMUP_STEPS, math.ceil(_WARMUP_EPOCHS * facts.train / _FROZEN.batch))
+    if limit := given.get("time_limit"):
+        warmup = min(warmup, int(limit * _WARMUP_STEPS_A_SECOND))
     size = _TUNED_ON_GPUS if gpus else _TUNED
     return size, {"fine_tune": True, "warmup_steps": warmup, "hard_negatives": size.batch // 8}
 
@@ -47,7 +50,7 @@ def _rounds(size: _Size, batch: int, given: Mapping[str, Any], facts: Facts) -> 
 
 def _chunked(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Settings:
     """Chunks take a third more time, so a CPU has them only if memory is short."""
-    needed = settings.compute.num_proc * cost.retrieval_bytes(settings, facts.entities)
+    needed = settings.compute.num_proc * cost.retrieval_bytes(settings, facts.entities, facts.text)
     on_gpu = bool(settings.compute.gpus)
     if settings.text.fine_tune and (on_gpu or 3 * needed > facts.memory):
         return settings.changed(encode_chunk_size=given.get("encode_chunk_size", _CHUNKS[on_gpu]))

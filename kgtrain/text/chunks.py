@@ -13,7 +13,7 @@ from kgtrain.text.corpus import NO_TOKEN, Tokens
 from kgtrain.text.encoder import Encoder
 
 # A GPU needs many to be busy. On a CPU, more would leave the cache and add padding.
-_TOKENS_AT_ONCE = {"cpu": 1 << 11, "cuda": 1 << 14}
+_TOKENS_AT_ONCE = {"cpu": 768, "cuda": 1 << 14}
 
 
 def halved(place: torch.device, bfloat16: bool) -> AbstractContextManager[object]:

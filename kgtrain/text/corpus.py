@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
+from kgtrain.recipes.facts import TextFacts
 from kgtrain.sections import require
 
 Tokens = NDArray[np.int32]  # (texts, the most tokens), padded at the end
 Files = Mapping[str, np.ndarray]  # the bytes of an encoder's folder, by name
 
-NO_TOKEN = -1
+NO_TOKEN, _TEXTS_MEASURED = -1, 10_000
 TUNED = "text_tuned"  # the table in which a run holds its encoders' weights
 _SIZES, _ENTITIES, _RELATIONS, _FILE = "sizes", "entity_tokens", "relation_tokens", "encoder."
 
@@ -65,6 +66,11 @@ class Corpus:
     def weights(self) -> int:
         """Of one encoder, that fine-tuning changes."""
         return int(self.arrays[_SIZES].array[1])
+
+    @property
+    def facts(self) -> TextFacts:
+        tokens = self.entities[:: max(1, len(self.entities) // _TEXTS_MEASURED)]
+        return TextFacts(np.sum(tokens != NO_TOKEN) / len(tokens), self.width, self.weights)
 
     @property
     def entities(self) -> Tokens:

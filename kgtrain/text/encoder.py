@@ -58,13 +58,14 @@ class Encoder:
         self.model, self._tokenizer = model.eval().requires_grad_(False), tokenizer
 
     @classmethod
-    def named(cls, name: str) -> Self:
-        """From a folder, the hub's cache, or the hub."""
+    def named(cls, name: str, is_own: bool = False) -> Self:
+        """From a folder, the hub's cache, or the hub. `is_own` if a model or a run holds it."""
         with _quietly() as transformers:
             try:
                 return cls._loaded(transformers, name)
             except Exception as error:  # of the hub, of HTTP, of safetensors or of tokenizers
                 cause = (str(error).strip() or repr(error)).splitlines()[0]
+                require(not is_own, f"the model's encoder is damaged: {cause.replace(name, 'it')}")
                 raise KgtrainError(
                     f"cannot load the encoder {name}: {cause.rstrip('.')}. Give --encoder the name "
                     "of a Hugging Face model that can be reached, or a folder with its "
@@ -73,6 +74,7 @@ class Encoder:
 
     @classmethod
     def _loaded(cls, transformers: Any, name: str) -> Self:
+        require(os.path.isdir(name) or not name.startswith((".", "/")), "there is no such folder")
         values = transformers.PreTrainedConfig.get_config_dict(name)[0]
         require(bool(values), "it has no config.json")
         require(
@@ -105,7 +107,7 @@ class Encoder:
         with tempfile.TemporaryDirectory(prefix="kgtrain-") as folder:
             for name, content in files.items():
                 content.tofile(Path(folder, name))
-            return cls.named(folder)
+            return cls.named(folder, is_own=True)
 
     def files(self) -> dict[str, np.ndarray]:
         with tempfile.TemporaryDirectory(prefix="kgtrain-") as folder, _quietly():

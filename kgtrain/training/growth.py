@@ -12,7 +12,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
 from kgtrain.model.opening import open_model
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
-from kgtrain.settings import ModelSettings
+from kgtrain.settings import LINK, ModelSettings
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Growth:
             Path(self.model), vars(settings), Path(self.mappings) if self.mappings else None
         )
         names = graph.entities[: self.entities], graph.relations[: self.relations]
+        model = model.only(LINK)
         spec, known = ScoreSpec.of(settings), (model.graph.entities, model.graph.relations)
         if names != known or spec != ScoreSpec.of(model.settings):
             raise KgtrainError(f"{self.model} is no longer the model that this run started from")

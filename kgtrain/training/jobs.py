@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
@@ -72,7 +73,9 @@ class TrainJob:
         settings, train, timers = self._settings, self._settings.train, Timers()
         steps, pace = self.holdings.steps(group, timers), Pace(group, train, self.start)
         steps.begin(pace.step)
-        validation = self._validation(pace, group, report, steps.refresh)
+        validation = self._validation(
+            pace, group, report, partial(steps.refresh, self._stop.is_asked)
+        )
         if validation and math.isfinite(self.deadline):
             validation.time()
 
@@ -134,7 +137,7 @@ class TrainJob:
         return [*tasks, validation, pauses] if validation else [*tasks, pauses]
 
     def _validation(
-        self, pace: Pace, group: Group, report: Report, publish: Callable[[], None]
+        self, pace: Pace, group: Group, report: Report, publish: Callable[[], object]
     ) -> Validation | None:
         if not (settings := self._settings.validation).valid:
             return None

@@ -66,14 +66,17 @@ def train(
     Domains.for_run(graph, settings)
     _check_splits(graph, settings)
     _check_devices(graph, settings, workers)
-    text_bytes = _text_bytes(graph, settings, state.corpus)
-    _check_memory(graph, settings, workers, ranks.memory if ranks else 0, text_bytes)
+    _check_memory(graph, settings, workers, ranks.memory if ranks else 0, state.corpus)
     folder = make_folder() if make_folder else None
     run = Run(state, folder, report, began)
     try:
         with run.stop.listening():
             if folder:
-                folder.begin(state, graph, _disk_bytes(graph, settings) + 2 * text_bytes)
+                folder.begin(
+                    state,
+                    graph,
+                    _disk_bytes(graph, settings) + 2 * _text_bytes(graph, settings, state.corpus),
+                )
             with assembled(settings, workers, ranks.group if ranks else None) as team:
                 run.search(team, graph)
                 _fit(run, team, graph, folder)
@@ -92,7 +95,7 @@ def train(
 def _fit(run: Run, team: Team, graph: Graph, folder: RunFolder | None) -> None:
     settings, end = run.state.plan.settings, run.deadline(1)
     if not (settings.validation.valid and settings.validation.refit):
-        run.fit(team, graph, settings, settings, end, is_refit=False)
+        run.fit(team, graph, settings.changed(refit=False), settings, end, is_refit=False)
         return
     if not run.state.is_refitting:
         start = run.begin_training()
@@ -171,14 +174,14 @@ def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
 
 
 def _check_memory(
-    graph: Graph, settings: Settings, workers: int, rank_memory: int, text_bytes: int
+    graph: Graph, settings: Settings, workers: int, rank_memory: int, corpus: Corpus | None
 ) -> None:
     sizes = len(graph.entities), len(graph.relations)
-    if settings.retrieves:
-        each = cost.retrieval_bytes(settings.changed(num_proc=workers), len(graph.entities))
+    if corpus:
+        each = cost.retrieval_bytes(settings.changed(num_proc=workers), sizes[0], corpus.facts)
         remedy = "lower its batch size or its negatives"
         remedy += ", or give --encode_chunk_size 32" * settings.text.fine_tune
-        needed = text_bytes + each * (1 if rank_memory else workers)
+        needed = _text_bytes(graph, settings, corpus) + each * (1 if rank_memory else workers)
         require_memory(needed, "the retrieval head's tables and steps", remedy, rank_memory)
         if not settings.links:
             return

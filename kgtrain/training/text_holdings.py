@@ -61,9 +61,7 @@ class TextHoldings(SharedHoldings):
     ) -> Self:
         """Every rank calls it at the same point, and the first gives the graph and the corpus."""
         own = SharedGraph.partitioned(graph, settings, group.size) if graph else None
-        arrays = shared_arrays(
-            group, {k: v.copy() for k, v in corpus.parts.items()} if corpus else {}
-        )
+        arrays = shared_arrays(group, corpus.parts if corpus else {})
         return cls(
             settings,
             SharedGraph.sent(own, settings, group),
@@ -105,11 +103,11 @@ class TextHoldings(SharedHoldings):
 
     def _mix(self, group: Group) -> None:
         group.barrier()
-        splits, mix = self._graph.splits, self.values[text.MIX]
-        # A refit has no validation triples, and keeps the first model's mix.
-        if group.rank == 0 and ("valid" in splits or not mix.any()):
-            spec = ScoreSpec.of(self._settings.model)
-            mix[0] = fit_mix(spec, self.values, splits, group.pulse.beat)
+        graph, validation = self._graph, self._settings.validation
+        is_refit = validation.refit and not validation.valid  # which keeps the first model's mix
+        if group.rank == 0 and not is_refit:
+            spec, tables = ScoreSpec.of(self._settings.model), self.values
+            tables[text.MIX][0] = fit_mix(spec, tables, graph.splits, graph.scope, group.pulse.beat)
 
 
 def _computing(settings: Settings) -> tuple[torch.device, bool]:

@@ -35,7 +35,7 @@ class Validation:
         pace: Pace,
         group: Group,
         report: Report,
-        publish: Callable[[], None],
+        publish: Callable[[], object],
     ) -> None:
         self._settings, self._evaluator, self._publish = settings, evaluator, publish
         self._pace, self._group, self._report = pace, group, report

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import kgtrain
+from kgtrain.evaluation.evaluator import WHOLE
 from kgtrain.evaluation.mixing import fit_mix
+from kgtrain.evaluation.scope import Scope
 from kgtrain.model.folder import load_model
 from kgtrain.scoring.spec import ScoreSpec
 from tests.support import contents, metrics_in
@@ -165,12 +167,15 @@ def test_each_head_serves_alone(cli, run):
 def test_the_mix_goes_to_the_head_that_knows_the_validation_triples(run):
     model, random = load_model(run), np.random.default_rng(0)
 
-    def share(noisy, splits=model.graph.splits):
+    def share(noisy, splits=model.graph.splits, scope=WHOLE):
         noise = {noisy: random.normal(0, 5, model.arrays[noisy].shape).astype(np.float32)}
-        return fit_mix(ScoreSpec.of(model.settings), model.arrays | noise, splits, lambda: None)[0]
+        return fit_mix(
+            ScoreSpec.of(model.settings), model.arrays | noise, splits, scope, lambda: None
+        )[0]
 
     assert (share("entities"), share("text_entities")) == (0, 1)
     assert share("entities", {"train": model.graph.splits["train"]}) == 0.5
+    assert share("entities", scope=Scope(relations=np.array([0]))) == 0.5  # which has too few
 
 
 @pytest.mark.parametrize("lost", ["text_layers.npy", "encoder"])

@@ -5,12 +5,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import kgtrain
+from kgtrain.data.texts import read_texts
+from kgtrain.heads import retrieval_steps
 from kgtrain.heads.retrieval import RetrievalHead
+from kgtrain.recipes.facts import Facts, TextFacts
+from kgtrain.recipes.resolve import resolve
 from kgtrain.settings import TextSettings
 from kgtrain.text.encoder import Encoder
 from tests.support import at_call, contents, events, interrupt, metrics_in
@@ -124,12 +129,69 @@ def test_a_heads_weight_scales_its_loss_and_its_steps(cli, train):
     assert losses["loss"] == pytest.approx(2 * losses["link"] + 0.5 * losses["retrieval"])
 
 
-def test_a_refit_keeps_the_mix_that_validation_gave(cli, train):
-    line = f"{train} {BOTH} --steps 60 --retrieval_interval 3"
+@pytest.mark.parametrize(("size", "is_linked"), [(0.1, True), (30, False)])
+def test_a_refit_keeps_the_mix_that_validation_gave(cli, train, size, is_linked):
+    line = f"{train} {BOTH} --steps 60 --retrieval_interval 6 --init_size {size}"
     cli(f"{line} --output first")
     cli(f"{line} --output refit --refit")
     mixes = [tables_in(Path(run))["text_mix"].tolist() for run in ("first", "refit")]
     assert mixes[0] == mixes[1]
+    assert (mixes[0][0][0] > 0) == is_linked
+
+
+def test_a_stop_does_not_wait_for_a_validations_encoding(cli, train, monkeypatch):
+    monkeypatch.setattr(retrieval_steps, "_ENTITIES_AT_ONCE", 100)
+    line = f"{train} {ALONE} {TUNED} --steps 6 --eval_interval 3 --no_keep_best"
+    cli(f"{line} --output whole")
+    encoded, calls = retrieval_steps.encoded, []
+
+    def noted(*arguments):
+        calls.append(bool(events("run", "checkpointed")))
+        if len(calls) == 9:  # after the relations, six blocks of entities, and one of validation
+            interrupt()
+        return encoded(*arguments)
+
+    with patch.object(retrieval_steps, "encoded", noted):
+        assert cli.run(f"{line} --output run").status == 143
+    assert calls.index(True) == 9
+    cli("kgtrain train --resume run")
+    assert contents("run/model") == contents("whole/model")
+
+
+def test_a_model_that_ranks_by_type_takes_new_entities_with_theirs(cli, train):
+    cli(f"{train} {BOTH} --output run --steps 3 --type_separator _ --typed_negatives")
+    Path("new.csv").write_text("drug,name,summary\nlock_new,Lock,lock colour1 shape1\n")
+    assert "--type_separator" in cli.refusal("kgtrain add run new.csv --output grown")
+    cli("kgtrain add run new.csv --output grown --type_separator _")
+    rows = kgtrain.load("grown").predict("key_1_1", "opens", top=600)
+    assert [row["type"] for row in rows if row["name"] == "lock_new"] == ["lock"]
+
+
+def test_only_the_link_head_of_a_model_grows(cli, train, data):
+    cli(f"{train} {BOTH} --output run --steps 2 --no_valid")
+    line = f"kgtrain train {data} --init_from run --output grown --steps 0"
+    assert "--objective link" in cli.refusal(line)
+    cli(f"{line} --objective link")
+    np.testing.assert_array_equal(*(tables_in(Path(run))["entities"] for run in ("run", "grown")))
+
+
+def test_long_texts_are_encoded_in_chunks_where_short_ones_are_not():
+    def chunk(tokens):
+        facts = Facts(memory=2**33, text=TextFacts(tokens, 384, 11_000_000))
+        return resolve("auto", {"objective": ["retrieval"], "fine_tune": True}, facts).settings.text
+
+    assert (chunk(20).encode_chunk_size, chunk(200).encode_chunk_size) == (0, 64)
+
+
+@pytest.mark.parametrize(
+    "header", ["", "id,text", "drug,Summary", "relation,description", "id,label", "name,abstract"]
+)
+def test_a_header_of_texts_is_no_row(tmp_path, header):
+    (tmp_path / "texts.csv").write_text(f'{header}\n007,"a, b"\n')
+    assert [each.to_pylist() for each in read_texts(tmp_path / "texts.csv", None)] == [
+        ["007"],
+        ["a, b"],
+    ]
 
 
 @pytest.mark.parametrize("flags", [f"{ALONE} {TUNED}", f"{BOTH} --no_fine_tune"])
