@@ -25,6 +25,11 @@ _UNHEEDED = re.compile("implementation|transformers_weights|auto_map|quantizatio
 _CHARACTERS_A_TOKEN = 32  # far more than any takes, so that a long text is not read to its end
 _TEXTS_AT_ONCE = 1 << 12
 
+# Each length of text has kernels of its own. oneDNN and PyTorch would each keep 1,024, in hundreds
+# of megabytes. They read these at their first use.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "64")
+
 
 def library() -> Any:
     try:

@@ -207,6 +207,7 @@ def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connect
 
     launcher.worker_number = rank
     log.addHandler(_Forwarder(report))
+    log.setLevel(logging.INFO)  # the parent's level decides
     try:
         from kgtrain.distributed.gloo import Alarm, GlooGroup
 
