@@ -26,6 +26,7 @@ _KINDS = {
 _SPELLINGS = {
     **{flag.lstrip("-"): name for name, each in _FIELDS.items() for flag in each.metadata["short"]},
     "learning_rate": "lr",
+    "max_step": "steps",
     "negatives": "neg_sample_size",
     "embedding_dim": "hidden_dim",
     **{name: name for name in _FIELDS},
