@@ -211,7 +211,7 @@ class TextSettings(Section):
     max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
     hard_negatives: int = option(0, "mined for a step, beside the others", least=0, most=2**16)
     head_dropout: float = option(0.15, "in the head's own layers", least=0, most=0.9)
-    fine_tune: bool = option(False, "train the encoder too", both_ways=True)
+    fine_tune: bool = option(False, "train the encoder too")
     warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
     encoder_lr: float = option(2e-4, "the encoder's learning rate", least=0)
     encoder_dropout: bool = option(False, "train the encoder with its dropout")

@@ -40,8 +40,7 @@ _FLAGS_ONLY = (
     "resume",
     "init_from",
     "mappings",
-    "entity_text",
-    "relation_text",
+    *reading.TEXTS,
 )
 _MOST_BYTES = 50_000_000  # a list of candidates may be long
 

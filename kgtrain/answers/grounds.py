@@ -32,9 +32,7 @@ class Grounds:
 
     def __init__(self, model: StoredModel, data: Graph | None = None, strangers: int = 0) -> None:
         self.model, self.links, self.graph = model, model.links(), model.graph
-        self.strangers = (
-            strangers  # the last entities, which are a question's texts, and no answers
-        )
+        self.strangers = strangers  # the last entities: a question's texts, and no answers
         self._facts = [(split, Facts(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}

@@ -23,7 +23,7 @@ from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.search.links import Links
 from kgtrain.search.text_links import links_of
 from kgtrain.sections import require
-from kgtrain.settings import LINK, RETRIEVAL, ModelSettings, Settings
+from kgtrain.settings import LINK, RETRIEVAL, ModelSettings, Settings, TextSettings
 from kgtrain.text.corpus import TUNED, Corpus, Files
 
 FORMAT_VERSION = 1
@@ -293,10 +293,7 @@ def _with_text(model: StoredModel, folder: Path) -> StoredModel:
     for name, shape in text.shapes(*sizes, width, LINK in model.settings.objective).items():
         tables[name] = _open_table(table_file(folder, name), shape)
     encoders = {}
-    for part in ENCODERS[
-        : 1
-        + bool(model.trained_with.get("fine_tune") and model.trained_with.get("separate_encoders"))
-    ]:
+    for part in ENCODERS[: max(1, TextSettings.pick(model.trained_with).tuned)]:
         with reading(folder / part):
             paths = [
                 path for path in (folder / part).iterdir() if path.is_file() and path.stat().st_size

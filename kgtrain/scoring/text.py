@@ -9,7 +9,7 @@ from importlib import import_module
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids, Side
+from kgtrain.arrays import Floats, Ids, Side, matches
 from kgtrain.scoring.scores import Array
 
 Dropout = Callable[[Array], Array]
@@ -73,8 +73,8 @@ def _whole(values: Array) -> Array:
     return values
 
 
-def _rectified(values: Array) -> Array:
-    """GELU, in its form by tanh."""
+def _gelu(values: Array) -> Array:
+    """In its form by tanh."""
     if isinstance(values, np.ndarray):
         return (
             values
@@ -85,7 +85,7 @@ def _rectified(values: Array) -> Array:
 
 
 def entity_vectors(features: Array, layers: Array, dropped: Dropout = _whole) -> Array:
-    hidden = _rectified(features @ _layer(layers, 0) + _layer(layers, 5))
+    hidden = _gelu(features @ _layer(layers, 0) + _layer(layers, 5))
     return unit(features + dropped(hidden) @ _layer(layers, 3).T)
 
 
@@ -104,7 +104,7 @@ def query_vectors(
     """
     gate, shift, hidden_gate, hidden_shift, loop = _steers(steers, anchors.shape[1])
     hidden = (anchors @ _layer(layers, 1)) * (1 + hidden_gate) + phrases @ _layer(layers, 2)
-    output = dropped(_rectified(hidden + hidden_shift)) @ _layer(layers, 4).T
+    output = dropped(_gelu(hidden + hidden_shift)) @ _layer(layers, 4).T
     factor = np.e**scale
     return unit(anchors * (1 + gate) + shift + output) * factor, (loop * factor)[:, 0]
 
@@ -123,6 +123,13 @@ def stored_queries(
     )
     arrays: list[Array] = [each.astype(dtype, copy=False) for each in operands]
     return query_vectors(*arrays)
+
+
+def add_loops(scores: Floats, loops: Floats, anchors: Ids, candidates: Ids) -> None:
+    """To the (queries, candidates) scores, wherever a candidate is the query's anchor."""
+    order = np.argsort(anchors)
+    columns, places = matches(anchors[order], candidates)
+    scores[order[places], columns] += loops[order[places]]
 
 
 def mixed(

@@ -13,7 +13,6 @@ from kgtrain.arrays import (
     Ids,
     Side,
     Triples,
-    matches,
 )
 from kgtrain.blocks import blocks_of
 from kgtrain.scoring import text
@@ -47,9 +46,7 @@ class TextLinks(Links):
         if candidates is None:
             scores[np.arange(len(queries)), anchors] += loops
         else:
-            order = np.argsort(anchors)
-            columns, places = matches(anchors[order].astype(np.int64), candidates)
-            scores[order[places], columns] += loops[order[places]]
+            text.add_loops(scores, loops, anchors.astype(np.int64), candidates)
         return finite(scores)
 
     def vectors(self, side: Side, queries: Triples) -> Floats:

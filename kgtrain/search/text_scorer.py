@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids, Side, matches
+from kgtrain.arrays import Floats, Ids, Side
 from kgtrain.scoring import text
 from kgtrain.search.scorer import Scorer
 
@@ -22,8 +22,7 @@ class TextScorer:
         self._tables, self._multiply = tables, multiply
 
     def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
-        self._order = np.argsort(anchors)
-        self._anchors = anchors[self._order]
+        self._anchors = anchors
         self._queries, self._loops = text.stored_queries(
             self._tables, side, anchors, relations, np.float32
         )
@@ -31,8 +30,7 @@ class TextScorer:
     def scores(self, candidates: Ids) -> Floats:
         scores = np.empty((len(self._queries), len(candidates)), np.float32)
         self._multiply(self._queries, self._tables[text.VECTORS][candidates], scores)
-        columns, places = matches(self._anchors, candidates)
-        scores[self._order[places], columns] += self._loops[self._order[places]]
+        text.add_loops(scores, self._loops, self._anchors, candidates)
         return scores
 
 
