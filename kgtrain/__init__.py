@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.errors import KgtrainError
 
 if TYPE_CHECKING:
-    from kgtrain.api.model import Model, load
+    from kgtrain.api.model import Model, add_to_memory, load
     from kgtrain.api.training import train
 
 __version__ = "0.1.0"
-__all__ = ["KgtrainError", "Model", "__version__", "load", "train"]
+__all__ = ["KgtrainError", "Model", "__version__", "add_to_memory", "load", "train"]
 
-_HOMES = {"Model": "model", "load": "model", "train": "training"}
+_HOMES = {"Model": "model", "load": "model", "add_to_memory": "model", "train": "training"}
 
 if not TYPE_CHECKING:
 

@@ -17,6 +17,7 @@ class Stream(IntEnum):
     INDEX = 8
     MIXING = 9
     RETRIEVAL = 10
+    MEMORY = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

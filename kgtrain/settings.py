@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from kgtrain.launcher import is_rank, ranks_on_host
 from kgtrain.own_score import CUSTOM
 from kgtrain.sections import Numbers, Section, Texts, option, require
 
@@ -18,14 +17,19 @@ MODEL_NAMES = (
 )  # fmt: skip
 VECTOR_PRODUCTS = ("DistMult", "ComplEx", "SimplE")
 PRODUCTS = (*VECTOR_PRODUCTS, "RESCAL")  # the others score by a distance
-LINK, RETRIEVAL = OBJECTIVES = "link", "retrieval"
+DECODERS = ("ComplEx", "DistMult")
+LINK, RETRIEVAL, MEMORY = OBJECTIVES = "link", "retrieval", "memory"
+MOST_TARGETS = 32  # that a memory keeps for a query, beside its known answers
+SUPPORT_WIDTH = MOST_TARGETS + 2  # a decoder scores those, and the triple's answer and anchor
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Section):
     """Model"""
 
-    objective: Texts = option((LINK,), "the heads: of tables, of text, or both", choices=OBJECTIVES)
+    objective: Texts = option(
+        (LINK,), "the heads: of tables, of text, both, or a decoder of --memory", choices=OBJECTIVES
+    )
     model_name: str = option(
         "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=[CUSTOM]
     )
@@ -36,6 +40,11 @@ class ModelSettings(Section):
     double_ent: bool = option(False, "make entity rows twice as wide", "-de")
     double_rel: bool = option(False, "make relation rows twice as wide", "-dr")
     inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
+
+    @property
+    def has_tables(self) -> bool:
+        """A decoder's are like those of a link head, and score alike."""
+        return self.objective != (RETRIEVAL,)
 
     @property
     def entity_dim(self) -> int:
@@ -50,9 +59,12 @@ class ModelSettings(Section):
         return (self.gamma + 2) / self.hidden_dim
 
     def _check_together(self) -> None:
-        require(bool(self.objective), f"--objective must be one or both of {OBJECTIVES}")
+        require(bool(self.objective), f"--objective must name some of {OBJECTIVES}")
         object.__setattr__(self, "objective", tuple(sorted({*self.objective})))
         name = self.model_name
+        if MEMORY in self.objective:
+            require(len(self.objective) == 1, "--objective memory takes no other head beside it")
+            require(name in DECODERS, f"a decoder is {' or '.join(DECODERS)}, not {name}")
         if name == "RotatE":
             require(self.double_ent, "RotatE needs --double_ent: its entities are complex")
             require(not self.double_rel, "RotatE's relations are angles: drop --double_rel")
@@ -242,6 +254,15 @@ class JointSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DecoderSettings(Section):
+    """The memory decoder"""
+
+    distillation: float = option(
+        0.5, "share of the loss that follows the memory, and not the triple", least=0, most=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ValidationSettings(Section):
     """Validation"""
 
@@ -375,6 +396,7 @@ class Settings:
     train: TrainSettings
     text: TextSettings
     joint: JointSettings
+    decoder: DecoderSettings
     validation: ValidationSettings
     saving: CheckpointSettings
     eval: EvalSettings
@@ -399,6 +421,8 @@ class Settings:
         )
         if self.links:
             self._check_negatives()
+        if self.distils:
+            self._check_decoder()
         require(
             not (self.links and self.retrieves and self.shards.sharded),
             "--objective link retrieval is for one host's tables: drop --sharded or torchrun, or "
@@ -428,9 +452,21 @@ class Settings:
             "--neg_sample_size -1 needs --loss_genre Softmax",
         )
 
+    def _check_decoder(self) -> None:
+        require(self.loss.softmax, "a decoder learns distributions: it needs --loss_genre Softmax")
+        require(not self.compute.gpus, "a decoder is trained on the CPU: drop --gpu")
+        require(
+            not self.validation.refit,
+            "the memory has no targets for the validation triples: drop --refit",
+        )
+
     @property
     def links(self) -> bool:
-        return LINK in self.model.objective
+        return self.model.has_tables
+
+    @property
+    def distils(self) -> bool:
+        return MEMORY in self.model.objective
 
     @property
     def retrieves(self) -> bool:
@@ -482,73 +518,6 @@ class Settings:
 
     def flat(self) -> dict[str, Any]:
         return {key: value for part in vars(self).values() for key, value in vars(part).items()}
-
-    def idle_notes(self, given: Mapping[str, Any]) -> list[str]:
-        """A line for each setting in `given` that can have no effect."""
-        idle: dict[str, str] = {}
-        if self.compute.num_proc == 1:
-            idle |= dict.fromkeys(("force_sync_interval", "sharded"), "with one worker")
-            if not (self.compute.gpus and self.compute.mix_cpu_gpu):
-                idle["rel_part"] = "with one worker"
-        elif self.shards.sharded:
-            idle["force_sync_interval"] = "on sharded tables, whose ranks move in step"
-        if self.compute.gpus:
-            idle |= self._idle_on_gpus()
-        if not is_rank():
-            idle["peer_timeout"] = "without a launcher such as torchrun"
-        validation = self.validation
-        if validation.valid and not validation.keep_best and validation.eval_interval > self.rounds:
-            idle["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
-        if given.get("epochs") == 0:
-            idle["epochs"] = "at 0, which leaves the length to --steps"
-        if self.train.init_size and self.model.model_name in PRODUCTS:
-            idle["gamma"] = f"on {self.model.model_name} with --init_size"
-        if self.model.model_name == "TransE_l1" and not (self.shards.sharded or self.retrieves):
-            idle["precision"] = "on TransE_l1, which has no products"
-        if not self.compute.fused:
-            idle["precision"] = "with --no_fused, which is always float32"
-            idle["gradient_samples"] = "with --no_fused, which is always exact"
-        if not (validation.valid or self.train.test):
-            idle |= dict.fromkeys(vars(self.eval), "without --valid or --test")
-        idle |= self._idle_by_objective()
-        notes = [
-            f"--{'no_' * (given[name] is False)}{name} has no effect {why}"
-            for name, why in idle.items()
-            if name in given
-        ]
-        rest = {name: value for name, value in given.items() if name not in idle}
-        return notes + [note for part in vars(self).values() for note in part.idle_notes(rest)]
-
-    def _idle_by_objective(self) -> dict[str, str]:
-        idle: dict[str, str] = {}
-        if not (self.links and self.retrieves):
-            idle |= dict.fromkeys(vars(self.joint), "without --objective link retrieval")
-        if not self.retrieves:
-            idle |= dict.fromkeys(vars(self.text), "without --objective retrieval")
-        if not self.links:
-            names = [*vars(self.model), *vars(self.loss), "chunk_size", "neg_deg_sample"]
-            names += [
-                "optimizer",
-                "init_size",
-                "async_update",
-                "force_sync_interval",
-                "mix_cpu_gpu",
-            ]
-            names = [name for name in names if name not in ("objective", "has_edge_importance")]
-            idle |= dict.fromkeys(names, "without --objective link")
-        return idle
-
-    def _idle_on_gpus(self) -> dict[str, str]:
-        idle = {"gradient_samples": "on a GPU, whose gradients are exact"}
-        if self.compute.num_proc == 1 and not self.compute.mix_cpu_gpu:
-            idle["async_update"] = "on one GPU's own tables"
-        if (name := self.model.model_name) in ("TransE_l1", "RotatE"):
-            idle["precision"] = f"on {name} on a GPU, which has no products"
-        elif name == "TransR" and self.numerics.precision == "bfloat16":
-            idle["precision"] = "beyond auto's on TransR on a GPU"
-        if 0 < (ranks := ranks_on_host()) < len(self.compute.gpus):
-            idle["gpu"] = f"past its first {ranks}: a host has only so many ranks"
-        return idle
 
 
 SECTIONS: tuple[Any, ...] = tuple(section.type for section in fields(Settings))

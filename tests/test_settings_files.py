@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kgtrain.errors import KgtrainError
+from kgtrain.idle import idle_notes
 from kgtrain.recipes.resolve import resolve
 from kgtrain.settings import Settings
 from kgtrain.settings_file import read_settings, to_toml
@@ -64,4 +65,4 @@ def test_settings_come_back_from_their_file(tmp_path_factory, lr, seed, valid):
 def test_a_benchmarks_recipe_leaves_nothing_to_trials(path):
     given = read_settings(path)
     plan = resolve("auto", given)
-    assert plan.search is None and not plan.settings.idle_notes(given)
+    assert plan.search is None and not idle_notes(plan.settings, given)

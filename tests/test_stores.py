@@ -47,7 +47,7 @@ def run(store_class, interval=STEPS + 1):
     task = Every(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
     settings = TrainSettings(steps=STEPS, lr=0.1)
     pace = Pace(Group(), settings, Position.first(settings))
-    steps = HostSteps(head, store, head, timers, "float32")
+    steps = HostSteps(head.batch, store, head, timers, "float32")
     run_loop(steps, pace, [task], Meter(steps, Group(), pace, 1, timers, lambda _: None), timers)
     return table, head.seen, at_tasks
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kgtrain.answers.facts import Facts
 from kgtrain.answers.grounds import Grounds
 from kgtrain.arrays import RELATION_COLUMN, Floats, Ids, answered
+from kgtrain.data.lookups import Facts
 from kgtrain.data.tables import TRIPLE
 from kgtrain.errors import KgtrainError, log
 from kgtrain.evaluation import calibration
@@ -27,7 +27,7 @@ class Chances:
         self._curves: dict[int, Curve | None] = {}
         for column, role in enumerate(TRIPLE):
             if is_own and role in model.calibration:
-                with reading(f"the model's {notes.CALIBRATION}"):
+                with reading(f"the model's {model.calibration_file}"):
                     self._curves[column] = Curve.of_json(model.calibration[role])
 
     def curve(self, column: int) -> Curve | None:
@@ -78,7 +78,7 @@ class Chances:
         curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
         model.calibration.update(notes.stamped(curves, model.arrays))
         if model.folder and model.is_in_folder:
-            notes.write_note(model.folder / notes.CALIBRATION, model.calibration)
+            notes.write_note(model.folder / model.calibration_file, model.calibration)
 
     def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
         """The test split has no part in this, not even as a filter."""

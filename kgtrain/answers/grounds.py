@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.answers.facts import Facts
 from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
+from kgtrain.data.lookups import Facts
 from kgtrain.errors import log
 from kgtrain.model.folder import StoredModel
 from kgtrain.sampling.domains import MOST_TYPES, Domains

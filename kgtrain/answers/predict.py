@@ -10,12 +10,14 @@ from kgtrain.answers.choices import as_rows, candidates_of, described, shortest
 from kgtrain.answers.doubts import doubts
 from kgtrain.answers.paths import Paths
 from kgtrain.answers.questions import WHOLE, Questions
+from kgtrain.answers.remembering import Remembering
 from kgtrain.answers.shortlists import Member, Shortlists
 from kgtrain.answers.source import Source
 from kgtrain.arrays import RELATION_COLUMN, Ids, Triples
 from kgtrain.blocks import blocks_of
 from kgtrain.data.tables import TRIPLE
 from kgtrain.errors import log
+from kgtrain.memory.recall import LiveMemory
 from kgtrain.sections import require
 
 Row = dict[str, Any]
@@ -52,6 +54,9 @@ class Predictor:
         switches = wishes.include_known, wishes.is_symmetric, wishes.is_exact
         self._shortlists = Shortlists(self._members, wishes.top, self._candidates, *switches)
         self._has_facts = "train" in graph.splits
+        first = sources[0]
+        is_live = isinstance(first, Remembering) and isinstance(first.recall, LiveMemory)
+        self._explained = ["paths", "support"][: bool(wishes.paths) * (1 + is_live)]
         if not self._has_facts:
             require(not wishes.paths, "--explain needs the training triples: give them as --data")
             log.warning("the model keeps no triples, so known facts stay in: give them as --data")
@@ -66,13 +71,7 @@ class Predictor:
         ranges = ["best_rank", "worst_rank"] * (len(self._members) > 1)
         return [
             *("query", "rank", "name", "label", "type", "score", "probability", *ranges, "degree"),
-            *(
-                "untrained",
-                "known",
-                "known_reversed",
-                *TRIPLE,
-                *["paths"] * bool(self._wishes.paths),
-            ),
+            *("untrained", "known", "known_reversed", *TRIPLE, *self._explained),
         ]
 
     def answers(self) -> Iterator[list[Row]]:
@@ -125,6 +124,8 @@ class Predictor:
         }
         if wishes.paths:
             found["paths"] = self._paths(triples)
+        if "support" in self._explained:
+            found["support"] = self._support(column, triples)
         rows = as_rows({name: found[name] for name in self.columns})
         for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
             yield rows[start : start + size]
@@ -152,6 +153,13 @@ class Predictor:
     def _named(self, triples: Triples) -> list[list[str]]:
         names = self._graph.entities, self._graph.relations, self._graph.entities
         return [known.take(ids).to_pylist() for known, ids in zip(names, triples.T, strict=True)]
+
+    def _support(self, column: int, triples: Triples) -> list[list[list[str]]]:
+        source: Any = self._members[0].source
+        if column == RELATION_COLUMN:
+            return [[] for _ in triples]
+        found = source.recall.support(column, triples, source.mix.reach, self._wishes.paths)
+        return [[[*fact] for fact in zip(*self._named(own), strict=True)] for own in found]
 
     def _paths(self, triples: Triples) -> list[list[list[list[str]]]]:
         paths = Paths(self._graph, triples)

@@ -9,9 +9,9 @@ from kgtrain.answers.grounds import Known
 from kgtrain.answers.source import Source
 from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered, find
 from kgtrain.blocks import blocks_of
-from kgtrain.data.graph import Graph, places_of
+from kgtrain.data.graph import Graph
+from kgtrain.data.renaming import Renaming
 from kgtrain.search.top import SPARE, best
-from kgtrain.sections import require
 
 _MOST_SEARCHED = 64  # queries of a pool. More share a pass over the table well enough.
 
@@ -20,40 +20,21 @@ class Member:
     """A model, spoken to in the ids of `graph`."""
 
     def __init__(self, source: Source, graph: Graph) -> None:
-        self.source, self._is_same = source, source.graph is graph
-        if self._is_same:
-            return
-        ids = []
-        for kind in ("entities", "relations"):
-            ours, theirs = getattr(graph, kind), getattr(source.graph, kind)
-            places = places_of(ours, theirs)
-            require(
-                len(ours) == len(theirs) and not places.null_count,
-                f"the models are not of one graph: their {kind} differ",
-            )
-            ids.append(places.to_numpy())
-        back = [*map(np.argsort, ids)]
-        self._ids, self._back = (*ids, ids[0]), (*back, back[0])
-
-    def triples(self, triples: Triples) -> Triples:
-        if self._is_same:
-            return triples
-        return np.stack([self._ids[c][triples[:, c]] for c in range(3)], axis=1, dtype=np.int32)
+        refusal = "the models are not of one graph"
+        self.source, self._there = source, Renaming(graph, source.graph, refusal)
+        self._back, self.triples = Renaming(source.graph, graph, refusal), self._there.triples
 
     def known(self, column: int, queries: Triples) -> Known:
         known = self.source.known(column, self.triples(queries))
-        if self._is_same:
-            return known
-        return known._replace(answers=self._back[column][known.answers])
+        return known._replace(answers=self._back.ids(column, known.answers))
 
     def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
         links, queries = self.source.links, self.triples(queries)
         if candidates is not None:
-            own = candidates if self._is_same else self._ids[column][candidates]
-            return links.scores(column, queries, own)
+            return links.scores(column, queries, self._there.ids(column, candidates))
         scores = links.scores(column, queries, None)
         self.source.hold_to_types(column, queries, scores)
-        return scores if self._is_same else scores[:, self._ids[column]]
+        return self._there.in_our_order(column, scores)
 
 
 class Shortlist(NamedTuple):
@@ -114,7 +95,7 @@ class Shortlists:
         known, candidates = self._known(column, pools), self._candidates[column]
         source, is_alone = self._members[0].source, len(self._members) == 1
         is_open = is_alone and candidates is None and column != RELATION_COLUMN
-        is_open = is_open and pools.shape[1] <= _MOST_SEARCHED
+        is_open = is_open and source.links.is_search and pools.shape[1] <= _MOST_SEARCHED
         index = is_open and not (self._is_exact or source.domains) and source.indexes["predict"]
         if not index:
             yield from self._among(column, pools, known, candidates)

@@ -1,7 +1,7 @@
-"""`kgtrain.Model` and `kgtrain.load`."""
+"""`kgtrain.Model`, `kgtrain.load` and `kgtrain.add_to_memory`."""
 
 from collections.abc import Collection, Iterable, Sized
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from kgtrain.answers.source import Source
 from kgtrain.api.arguments import StrPath, Texts, parted, path_of, with_score
+from kgtrain.cli.memory_use import with_memory
 from kgtrain.cli.models import OF_ENTITIES, with_descriptions
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.name_lists import as_names, ids_of
 from kgtrain.data.reading import NAMES, Reading, Weights
+from kgtrain.memory.recall import version_of
 from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.model.opening import open_model, retyped
 from kgtrain.own_score import CUSTOM, ScoreFunction
@@ -29,6 +31,7 @@ class Model:
 
     def __init__(self, _stored: StoredModel) -> None:
         self._stored, self._graph, self._source = _stored, _stored.graph, Source(_stored)
+        self._mixed: tuple[object, Source] | None = None
 
     def __repr__(self) -> str:
         settings, graph = self._stored.settings, self._graph
@@ -104,6 +107,8 @@ class Model:
         exact: bool = False,
         together_with: "Model | Iterable[Model]" = (),
         data: Any = None,
+        memory: StrPath | None = None,
+        memory_weight: float | None = None,
         **reading: Any,
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain predict --json`, whose flags are the keywords.
@@ -122,7 +127,19 @@ class Model:
         form, sources = _of_data(reading, "predict", NAMES), [model._source for model in models]
         if data is not None or form.given() or texts:
             sources = sources_of([model._stored for model in models], data, form, texts)
-        return [row for rows in predictor_for(sources, flags, form).answers() for row in rows]
+        mixed = partial(self._with_memory, memory=memory, weight=memory_weight)
+        return [
+            row for rows in predictor_for(sources, flags, form, mixed).answers() for row in rows
+        ]
+
+    def _with_memory(self, source: Source, memory: StrPath | None, weight: Any) -> Source:
+        """The last one stays open, for as long as its folder stays as it is."""
+        if memory is None or source is not self._source:
+            return with_memory(source, memory, weight)
+        state = weight, version_of(Path(memory))
+        if not self._mixed or self._mixed[0] != state:
+            self._mixed = state, with_memory(source, memory, weight)
+        return self._mixed[1]
 
     def similar(
         self,
@@ -158,6 +175,23 @@ class Model:
         """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
         return self._source.indexes.build()
 
+    def build_memory(
+        self,
+        output: StrPath,
+        data: Any = None,
+        *,
+        overwrite: bool = False,
+        neighbours: int | None = None,
+        temperature: float | None = None,
+        exact: bool = False,
+        **reading: Any,
+    ) -> None:
+        """As `kgtrain memory build`, whose flags are the keywords."""
+        flags = dict(locals())
+        from kgtrain.cli.memory_build import build
+
+        build(self._stored, flags, _of_data(reading, "build_memory", NAMES))
+
     def export(
         self, output: StrPath, format: str = "parquet", *, overwrite: bool = False, **reading: Any
     ) -> list[Path]:
@@ -175,6 +209,8 @@ class Model:
         baselines: bool = True,
         false_triples: Any = None,
         valid_false_triples: Any = None,
+        memory: StrPath | None = None,
+        memory_weight: float | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
         """The figures of `kgtrain eval --json`, whose flags are the keywords.
@@ -185,8 +221,8 @@ class Model:
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
-        false = false_triples, valid_false_triples
-        return Evaluation(self._stored, data, reading, split, baselines, *false).report(flags)
+        more = false_triples, valid_false_triples, memory, memory_weight
+        return Evaluation(self._stored, data, reading, split, baselines, *more).report(flags)
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder, which `load` and the commands take."""
@@ -197,6 +233,13 @@ def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> R
     for name in keywords:
         require(name in taken, f"{caller} does not take {name}: see help(model.{caller})")
     return parted(keywords, [], caller)[0]
+
+
+def add_to_memory(memory: StrPath, triples: Any, **reading: Any) -> int:
+    """As `kgtrain memory add`, from any table that `train` takes. Returns how many were new."""
+    from kgtrain.cli.memory_add import add_facts
+
+    return add_facts(Path(memory), triples, parted(reading, [], "add_to_memory")[0])
 
 
 def load(

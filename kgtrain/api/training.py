@@ -32,6 +32,7 @@ def train(
     recipe: str | None = None,
     entity_text: Texts | None = None,
     relation_text: Texts | None = None,
+    memory: StrPath | None = None,
     **settings: Any,
 ) -> Model:
     """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
@@ -42,6 +43,7 @@ def train(
     score: your own score function, of (heads, relations, tails) tensors that broadcast.
     progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
     entity_text, relation_text: for the retrieval head, a file or a dict of texts by name.
+    memory: for objective="memory", the folder that the decoder learns from.
     """
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")
@@ -68,6 +70,7 @@ def train(
             recipe,
             entity_text=entity_text,
             relation_text=relation_text,
+            memory=path_of(memory),
         )
 
         def show(event: Event, lines: Report) -> None:

@@ -15,6 +15,7 @@ from kgtrain.cli.as_rank import Job, as_rank
 from kgtrain.cli.entry import command, warn
 from kgtrain.cli.flags import given
 from kgtrain.errors import KgtrainError, log
+from kgtrain.idle import idle_notes
 from kgtrain.launcher import is_rank
 from kgtrain.recipes.devices import arranged
 from kgtrain.recipes.resolve import Plan, resolve
@@ -44,7 +45,7 @@ def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Names
         idle = vars(settings.saving).keys() & typed.keys() - {"checkpoints"}
         warn([f"--{name} has no effect with --no_save_emb" for name in sorted(idle)])
     if not is_rank():  # whose number is yet to be set
-        warn(settings.idle_notes(typed))
+        warn(idle_notes(settings, typed))
     return flags, settings
 
 
@@ -75,7 +76,7 @@ def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job
     if job:
         launched = job.settings(vars(flags))
         settings = settings.changed(**launched, steps=flags.max_step * launched["num_proc"])
-        warn(settings.idle_notes(given(flags, SECTIONS)))
+        warn(idle_notes(settings, given(flags, SECTIONS)))
     check_gpus(settings.compute)
     graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
     if settings.shards.sharded:

@@ -7,7 +7,7 @@ from kgtrain.machine import peak_bytes
 from kgtrain.recipes import cost
 from kgtrain.recipes.resolve import Plan
 from kgtrain.seeds import Stream, generator
-from kgtrain.settings import Settings
+from kgtrain.settings import MOST_TARGETS, Settings
 from kgtrain.settings_file import to_toml
 from kgtrain.text.corpus import Corpus
 
@@ -22,7 +22,7 @@ def describe(plan: Plan, graph: Graph, corpus: Corpus | None) -> str:
     if not settings.links:
         notes = []
     elif settings.shards.sharded and ranks > 1:
-        memory = cost.rank_bytes(settings, *sizes, graph.counts)
+        memory = cost.rank_bytes(settings, *sizes, graph.counts, graph.target_bytes)
         read = peak_bytes()  # this process has just done what the lead will
         names = graph.entities.nbytes + graph.relations.nbytes
         each, wire = sum(memory.values()), cost.wire_bytes(settings, *_distinct(settings, graph))
@@ -64,7 +64,9 @@ def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:
     share = 1 - missed ** (batch.triples // batch.chunk)
     if settings.loss.relation_prediction:
         relations = len(graph.relations) * (1 + settings.model.inverse_relations)
-    return float(ends), share * (entities - float(ends)), relations
+    rest = entities - float(ends)
+    supported = batch.triples * MOST_TARGETS * settings.distils  # at the most
+    return float(ends), min(share * rest + supported, rest), relations
 
 
 def _size(count: float) -> str:

@@ -17,6 +17,9 @@ def lines(found: Mapping[str, Any], by_relation: bool) -> Iterator[str]:
     counts = [f"{each['queries']:,}" for each in (found, *sides.values())]
     rows.append(["queries", counts[0], "", *counts[1:], *counts[:1] * len(baselines)])
     yield from aligned([header, *rows], left={0})
+    if memory := found.get("memory"):
+        yield f"\nwith the {memory['kind']}, at a weight of {memory['weight']:g}"
+        yield from aligned([*_gains(memory)], left={0})
     if by_relation:
         yield ""
         yield from aligned([*_by_relation(found)], left={0})
@@ -24,6 +27,16 @@ def lines(found: Mapping[str, Any], by_relation: bool) -> Iterator[str]:
         yield "\n{true_triples:,} true triples against {false_triples:,} false".format(**classes)
         names = [name for name in ("accuracy", "F1", "ROC_AUC") if classes[name] is not None]
         yield from aligned([[name, _number(classes[name])] for name in names], left={0})
+
+
+def _gains(memory: Mapping[str, Any]) -> Iterator[list[str]]:
+    yield ["", "queries", "base MRR", "MRR", "gain", "95% interval"]
+    for name in ("all", "sparse"):
+        if own := memory[name]:
+            yield [
+                *(name, f"{own['queries']:,}", _number(own["base_MRR"]), _number(own["MRR"])),
+                *(f"{own['gain']:+.4f}", "{:+.4f} to {:+.4f}".format(*own["interval"])),
+            ]
 
 
 def _by_relation(found: Mapping[str, Any]) -> Iterator[list[str]]:

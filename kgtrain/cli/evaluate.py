@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.entry import warn
 from kgtrain.cli.flags import add_flags, given
+from kgtrain.cli.memory_use import add_memory_flags, with_memory
 from kgtrain.cli.models import add_foreign_flags, add_model, opened, triples_of, with_descriptions
 from kgtrain.data.reading import DESCRIBING, Reading
 from kgtrain.errors import KgtrainError, log
@@ -20,6 +22,7 @@ from kgtrain.sections import require
 from kgtrain.settings import ComputeSettings, EvalSettings
 
 if TYPE_CHECKING:
+    from kgtrain.answers.remembering import Remembering
     from kgtrain.arrays import Triples
     from kgtrain.data.graph import Graph
     from kgtrain.evaluation.scope import Scope
@@ -55,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="to fit the thresholds on [DATA's valid_negatives file]",
     )
+    add_memory_flags(parser)
     add_flags(parser, _SECTIONS)
     add_data_flags(parser)
     add_foreign_flags(parser)
@@ -71,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
         not arguments.no_baselines,
         arguments.false_triples,
         arguments.valid_false_triples,
+        arguments.memory,
+        arguments.memory_weight,
     )
     found = evaluation.report(given(arguments, _SECTIONS))
     print(json.dumps(found) if arguments.json else "\n".join(lines(found, arguments.by_relation)))
@@ -85,8 +91,11 @@ class Evaluation:
     has_baselines: bool
     false_triples: Any
     valid_false_triples: Any
+    memory: Any = None
+    memory_weight: Any = None
 
     def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        from kgtrain.answers.mixed_ranks import comparison, mixed_ranks
         from kgtrain.evaluation.report import report
         from kgtrain.training.launch import rank
         from kgtrain.training.review import note_loss
@@ -102,13 +111,43 @@ class Evaluation:
         scope = self._scope(settings, data, train)
         scope.require_some(triples, split)
         classes = self._classified(triples, data, scope)
+        mixture = self._mixture(data, triples, bool(classes))
+        known += mixture.recall.facts if mixture else []
         ranked = rank(model, split, triples, known, settings, compute, scope, self._taught(train))
-        log.info(f"Ranked the {split} split in {ranked.result.seconds:.1f} s:")
-        found = report(ranked.ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
+        ranks, start = ranked.ranks, perf_counter()
+        if mixture and mixture.mix.weight:
+            ranks = mixed_ranks(mixture, ranked.triples, known, settings, compute, scope)
+        seconds = ranked.result.seconds + perf_counter() - start
+        log.info(f"Ranked the {split} split in {seconds:.1f} s:")
+        found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
+        if mixture:
+            found["memory"] = comparison(mixture, ranked.triples, ranks, ranked.ranks)
         note_loss(
             found["MRR"], {name: own["MRR"] for name, own in found["baselines"].items()}, split
         )
         return found | ({"classification": classes} if classes else {})
+
+    def _mixture(
+        self, data: "Graph | None", triples: "Triples", classifies: bool
+    ) -> "Remembering | None":
+        from kgtrain.answers.remembering import Remembering
+        from kgtrain.answers.source import Source
+        from kgtrain.evaluation.held_out import among
+
+        base = Source(self.model, None if self.model.graph.splits or not self.memory else data)
+        source = with_memory(base, self.memory, self.memory_weight)
+        if not isinstance(source, Remembering):
+            return None
+        if self.split == "valid" and source.gain is not None:
+            log.warning("the mix is fitted on these very triples, which flatters it")
+        if count := among(source.graph, triples, *source.recall.facts).sum():
+            log.warning(
+                f"the {source.recall.kind} has learned {count:,} of the {len(triples):,} triples "
+                "to rank"
+            )
+        if classifies:
+            log.warning("--memory has no effect on classification")
+        return source
 
     def _settings(self, typed: Mapping[str, Any]) -> tuple[EvalSettings, ComputeSettings]:
         typed, implied = workers_for(typed), {}

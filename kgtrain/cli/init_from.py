@@ -16,7 +16,7 @@ from kgtrain.recipes.growth import inherited, resolve_growth
 from kgtrain.recipes.resolve import Plan
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
-from kgtrain.settings import LINK, RETRIEVAL
+from kgtrain.settings import LINK, MEMORY, RETRIEVAL
 from kgtrain.training.growth import Growth
 
 _ROWS_MEASURED = 1000
@@ -27,6 +27,10 @@ class Base:
         self._path, self._model = path, open_model(path, given, mappings)
         if {*given.get("objective", ())} == {LINK}:
             self._model = self._model.only(LINK)
+        require(
+            MEMORY not in {*self._model.settings.objective, *given.get("objective", ())},
+            "--init_from cannot start or grow a decoder: build a new memory, and train one on that",
+        )
         require(
             not (self._model.has_text or RETRIEVAL in given.get("objective", ())),
             "--init_from grows only the head of --objective link. A retrieval head takes new "

@@ -10,6 +10,8 @@ from kgtrain.cli import (
     evaluate,
     export,
     index,
+    memory_add,
+    memory_build,
     partition,
     predict,
     similar,
@@ -30,7 +32,10 @@ _COMMANDS = {
     "stats": stats,
     "split": split,
     "partition": partition,
+    "memory build": memory_build,
+    "memory add": memory_add,
 }
+_GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -38,9 +43,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         "kgtrain", description="Train knowledge-graph embeddings, and use them.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        subparser = commands.add_parser(
+    groups = {"": parser.add_subparsers(dest="command", required=True)}
+    parsers = {}
+    for words_of_name, module in _COMMANDS.items():
+        group, _, name = words_of_name.rpartition(" ")
+        if group not in groups:
+            own = groups[""].add_parser(group, help=_GROUPS[group], allow_abbrev=False)
+            groups[group] = own.add_subparsers(dest="command", required=True)
+        parsers[tuple(words_of_name.split())] = subparser = groups[group].add_parser(
             name,
             help=module.SUMMARY,
             usage=module.USAGE,
@@ -52,8 +62,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         subparser.set_defaults(run=module.run)
     with command("kgtrain"):
         words = [*(sys.argv[1:] if argv is None else argv)]
-        if words and words[0] in _COMMANDS:  # so that DATA may follow a flag
-            arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+        for start, subparser in parsers.items():
+            if tuple(words[: len(start)]) == start:  # so that DATA may follow a flag
+                arguments = subparser.parse_intermixed_args(words[len(start) :])
+                break
         else:
             arguments = parser.parse_args(words)
         arguments.run(arguments)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.cli.data import add_mappings_flag, folder_of, load_data
 from kgtrain.cli.flags import given
 from kgtrain.data.reading import DESCRIBING, FILES, Reading, Weights
-from kgtrain.settings import MODEL_NAMES, OBJECTIVES, ModelSettings
+from kgtrain.settings import LINK, MODEL_NAMES, RETRIEVAL, ModelSettings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -30,7 +30,7 @@ def add_model(
     )
     if has_heads:
         parser.add_argument(
-            "--objective", dest="only", choices=OBJECTIVES, help="use only this head"
+            "--objective", dest="only", choices=(LINK, RETRIEVAL), help="use only this head"
         )
 
 

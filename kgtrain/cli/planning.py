@@ -21,8 +21,10 @@ from kgtrain.data.texts import or_else, texts_of
 from kgtrain.errors import log
 from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.choice import uses_bfloat16
+from kgtrain.idle import idle_notes
 from kgtrain.kernels.cpu import nominal_flops
 from kgtrain.machine import allowed_cores, available_bytes
+from kgtrain.memory.teaching import in_memorys_ids, with_targets
 from kgtrain.model.partition_folder import partition_method
 from kgtrain.recipes import cost
 from kgtrain.recipes.devices import arranged
@@ -57,6 +59,7 @@ def planned(
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
     check_score(draft.model)
+    require(draft.distils == bool(request.memory), "--objective memory and --memory go together")
     device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
         folder.check_free()
@@ -71,9 +74,12 @@ def planned(
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
     graph = base.extended(graph, draft.train.freeze_known) if base else graph
+    graph = in_memorys_ids(graph, request.memory) if request.memory else graph
     origin["fingerprints"] = graph.fingerprints()
-    # A cut would take triples that the earlier model was trained on, or the new facts themselves.
-    validates = draft.validation.valid and (not base or len(graph.splits.get("valid", ())) > 0)
+    graph = with_targets(graph, request.memory) if request.memory else graph
+    # A cut would take triples that the earlier model or the memory has, or the new facts.
+    may_cut = not (base or request.memory)
+    validates = draft.validation.valid and (may_cut or len(graph.splits.get("valid", ())) > 0)
     scope = Scope.of(graph, draft.eval, None)
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph, scope)
@@ -85,7 +91,7 @@ def planned(
         _say_too_few(facts.valid, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})
     # A run's own file lists every setting, and only those that were changed are wishes.
-    warn(plan.settings.idle_notes(_changed(typed) | dict(flags)))
+    warn(idle_notes(plan.settings, _changed(typed) | dict(flags)))
     if graph.parts is not None and not plan.settings.shards.sharded:
         log.warning("the partition has no effect without --sharded, or torchrun")
     if not len(graph.splits.get("test", ())):

@@ -3,13 +3,15 @@
 import argparse
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kgtrain.cli.data import add_data_flags
+from kgtrain.cli.memory_use import add_memory_flags, with_memory
 from kgtrain.cli.models import (
     OF_ENTITIES,
     add_foreign_flags,
@@ -55,9 +57,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list_flags(group)
     add("--include_known", action="store_true", help="keep known facts among the answers")
     add("--symmetric", action="store_true", help="a fact holds both ways, and none is a loop")
-    add("--explain", action="store_true", help="show the paths that join each to the question")
+    add(
+        "--explain",
+        action="store_true",
+        help="show the paths that join each to the question, and a memory's facts for it",
+    )
     add("--paths", metavar="N", type=int, help=f"so many for each [{_PATHS}]")
     add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
+    add_memory_flags(parser)
     add_data_flags(parser)
     add_foreign_flags(parser)
 
@@ -79,7 +86,8 @@ def run(arguments: argparse.Namespace) -> None:
     models = [opened(path, arguments) for path in arguments.model]
     flags, texts = with_texts_named(vars(arguments))
     sources = sources_of(models, arguments.data, reading, texts)
-    predictor, graph = predictor_for(sources, flags, reading), sources[0].graph
+    mixed = partial(with_memory, memory=arguments.memory, weight=arguments.memory_weight)
+    predictor, graph = predictor_for(sources, flags, reading, mixed), sources[0].graph
     answers = predictor.answers()
     if len(predictor) > 1 and sys.stderr.isatty():
         from tqdm import tqdm
@@ -146,10 +154,15 @@ def list_flags(flags: Mapping[str, Any], reading: Reading) -> tuple[int, Any, An
 
 
 def predictor_for(
-    sources: Sequence["Source"], flags: Mapping[str, Any], reading: Reading
+    sources: Sequence["Source"],
+    flags: Mapping[str, Any],
+    reading: Reading,
+    mixed: Callable[["Source"], "Source"],
 ) -> "Predictor":
+    """`mixed` gives a model its memory, which may be slow, so the question is checked first."""
     from kgtrain.answers.predict import Predictor, Wishes
     from kgtrain.answers.questions import WHOLE, pooled, tabled
+    from kgtrain.arrays import RELATION_COLUMN
     from kgtrain.data.name_lists import as_names
     from kgtrain.scoring.spec import require_function
 
@@ -174,4 +187,6 @@ def predictor_for(
     wishes = Wishes(
         top, names, types, flags["include_known"], flags["symmetric"], paths, flags["exact"]
     )
-    return Predictor(sources, questions, wishes)
+    if flags["memory"] is not None and RELATION_COLUMN in questions.columns:
+        log.warning("--memory has no effect on queries for relations")
+    return Predictor([*map(mixed, sources)], questions, wishes)

@@ -27,6 +27,7 @@ class Request:
     dry_run: bool = False
     entity_text: Any = None  # a path, or a mapping of names to texts
     relation_text: Any = None
+    memory: Path | None = None
 
     def __post_init__(self) -> None:
         require(self.recipe in (None, *RECIPES), f"--recipe must be one of {RECIPES}")

@@ -15,6 +15,7 @@ from kgtrain.cli.request import Request
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.reading import DESCRIBING, Reading, Weights
 from kgtrain.errors import KgtrainError, log
+from kgtrain.idle import idle_notes
 from kgtrain.recipes import auto
 from kgtrain.recipes.devices import arranged, carried
 from kgtrain.sections import require
@@ -47,9 +48,12 @@ def resumed(
         log.warning("--recipe has no effect on a run that has its settings")
     graph = folder.checkpoints.read_graph()
     state = _changed(state, {**typed, **launched}, graph)
-    warn(state.plan.settings.idle_notes(typed))
+    warn(idle_notes(state.plan.settings, typed))
     for name in request.texts:
         log.info(f"The run keeps its texts, so --{name} is not read.")
+    if request.memory:
+        require(state.plan.settings.distils, f"{folder.path} trains no decoder: drop --memory")
+        log.info("The run keeps its targets, so --memory is not read.")
     stored = state.origin.get("reading", {})
     again = request.reading.given()
     for name in again.keys() & {*DESCRIBING, "label_columns"}:

@@ -45,6 +45,8 @@ def _field(row: Row, column: str) -> str:
     value = row[column]
     if column == "paths":
         value = " | ".join(_spelled(row["head"], path, {}) for path in value)
+    elif column == "support":
+        value = " | ".join(_spelled(fact[0], [fact], {}) for fact in value)
     if isinstance(value, str):
         return for_tsv(value)
     return "" if value is None else json.dumps(value)
@@ -72,7 +74,8 @@ def _table(rows: Sequence[Row], labels: Any) -> Iterator[str]:
     names = [name for name in columns if name not in idle]
     left = {place for place, name in enumerate(names) if name in _TEXTS}
     header, *lines = aligned([names, *([each[name] for name in names] for each in cells)], left)
-    ends = {e for row in rows for path in row.get("paths", ()) for fact in path for e in fact[::2]}
+    lists = (own for row in rows for own in [*row.get("paths", ()), row.get("support", ())])
+    ends = {end for facts in lists for fact in facts for end in fact[::2]}
     known = labels([*ends]) if ends and labels else {}
     yield header
     for row, line in zip(rows, lines, strict=True):
@@ -80,6 +83,8 @@ def _table(rows: Sequence[Row], labels: Any) -> Iterator[str]:
         if "paths" in row:
             paths = [_spelled(row["head"], path, known) for path in row["paths"]]
             yield from (f"        {for_terminal(p)}" for p in paths or ["no path of up to 3 facts"])
+        for fact in row.get("support", ()):
+            yield f"        similar: {for_terminal(_spelled(fact[0], [fact], known))}"
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -91,5 +96,5 @@ def _cells(row: Row) -> dict[str, str]:
     return {
         name: "" if value is None else format(value, forms.get(name, ""))
         for name, value in row.items()
-        if name not in ("known", "known_reversed", "untrained", "paths")
+        if name not in ("known", "known_reversed", "untrained", "paths", "support")
     } | {"note": ", ".join(notes)}

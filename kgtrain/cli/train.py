@@ -31,7 +31,9 @@ SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
 EXAMPLE = "kgtrain train sample --output runs/sample"
 # Between ranks, whose paths may differ.
-_COMPARED_BY_PRESENCE = ("resume", "overwrite", "init_from", "dry_run", "mappings", *FILES, *TEXTS)
+_COMPARED_BY_PRESENCE = (
+    "resume", "overwrite", "init_from", "dry_run", "mappings", "memory", *FILES, *TEXTS,
+)  # fmt: skip
 
 # Tells the user of an event. It is also given what writes the usual line, and moves the bar.
 Show = Callable[["Event", "Report"], None]
@@ -84,6 +86,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=Path,
             help=f"names and their texts, for the retrieval head [DATA's {name} file]",
         )
+    parser.add_argument(
+        "--memory", metavar="DIR", type=Path, help="for --objective memory: the one to learn from"
+    )
     add_data_flags(parser)
     add_flags(parser, SECTIONS, overridden=auto.CHOSEN | retrieval.CHOSEN)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kgtrain.arrays import Floats, Ids, Triples, scrambled
 from kgtrain.blocks import blocks_of, joined
+from kgtrain.data.targets import Targets
 from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
@@ -29,6 +30,7 @@ class Graph:
     parts: NDArray[np.int16] | None = None  # of the entities, from 0, if the graph has been cut
     types: pa.Array | None = None  # of the entities: a string each, which is empty if it has none
     labels: pa.Array | None = None  # likewise
+    targets: Targets | None = None  # of the training queries, for a decoder
 
     @property
     def counts(self) -> dict[str, int]:
@@ -37,6 +39,10 @@ class Graph:
     @property
     def descriptions(self) -> list[str]:
         return [name for name in DESCRIPTIONS if getattr(self, name) is not None]
+
+    @property
+    def target_bytes(self) -> int:
+        return sum(part.nbytes for part in self.targets.arrays.values()) if self.targets else 0
 
     @cached_property
     def degrees(self) -> Ids:
@@ -63,7 +69,7 @@ class Graph:
         entities, relations = len(self.entities), len(self.relations)
         return triples.astype(np.int64) @ np.array([relations * entities, entities, 1])
 
-    def renumbered(self, name: str, target: "Graph", strict: bool) -> Triples:
+    def renumbered(self, name: str, target: "Graph", strict: bool, owner: str = "model") -> Triples:
         """A split in the ids of `target`. A name that it lacks is an error, or drops its triple."""
         entities, relations = (
             places_of(ours, theirs).fill_null(-1).to_numpy()
@@ -79,7 +85,7 @@ class Graph:
             row, column = np.argwhere(new < 0)[0]
             kind, names = ("relation", self.relations) if column == 1 else ("entity", self.entities)
             raise KgtrainError(
-                f"the model has no {kind} {names[old[row, column]].as_py()!r}; "
+                f"the {owner} has no {kind} {names[old[row, column]].as_py()!r}; "
                 f"{np.sum(~is_known):,} of the {len(old):,} triples have such names"
             )
         return new[is_known]

@@ -1,7 +1,7 @@
 """Ranks a split in blocks, which are dealt out to the workers and their threads."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -23,7 +23,7 @@ from kgtrain.search.ranks import HostRanker, Ranker
 from kgtrain.search.scorer import FusedScorer, Scorer
 from kgtrain.search.text_scorer import MixedScorer, Multiply, TextScorer, in_float64
 from kgtrain.seeds import Stream, generator
-from kgtrain.settings import ComputeSettings, EvalSettings
+from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
 
 # A block of scores is at most 4 MB, whatever the size of the graph.
 TRIPLES_PER_BLOCK = 1024
@@ -243,3 +243,18 @@ class Evaluator:
             self._group.pulse.beat()
             stop = min(start + size, count)
             yield np.arange(start, stop) if sample is None else sample[start:stop]
+
+
+def for_other_rankers(
+    entities: int,
+    triples: Triples,
+    known: Sequence[Triples],
+    settings: EvalSettings,
+    compute: ComputeSettings,
+    most: int,
+    scope: Scope,
+) -> Evaluator:
+    """One in this process that has no model, and asks what a model's would."""
+    spec, tables = ScoreSpec.of(ModelSettings()), {ENTITIES: np.empty((entities, 0), np.float32)}
+    compute = replace(compute, gpu=(), fused=True)
+    return Evaluator(spec, tables, triples, known, settings, compute, Group(), most, scope=scope)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kgtrain.arrays import Triples, find
+from kgtrain.arrays import Mask, Triples, find
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
 
@@ -31,9 +31,15 @@ def is_seen_in_training(graph: Graph, triples: Triples) -> np.ndarray:
 
 
 def count_among(graph: Graph, triples: Triples, others: Triples) -> int:
-    distinct, counts = np.unique(graph.keys(triples), return_counts=True)
+    return int(among(graph, triples, others).sum())
+
+
+def among(graph: Graph, triples: Triples, *others: Triples) -> Mask:
+    """Whether each of the triples is one of the others."""
+    distinct, owners = np.unique(graph.keys(triples), return_inverse=True)
     is_among = np.zeros(len(distinct), bool)
-    for block in blocks_of(others) if len(triples) else ():
-        places, found = find(distinct, np.sort(graph.keys(block)))
-        is_among[places[found]] = True
-    return int(counts[is_among].sum())
+    for part in others if len(triples) else ():
+        for block in blocks_of(part):
+            places, found = find(distinct, np.sort(graph.keys(block)))
+            is_among[places[found]] = True
+    return is_among[owners]

@@ -23,14 +23,27 @@ def metrics_of(ranks: Ids) -> Metrics:
     return {name: float(np.mean(values)) for name, values in _values(ranks[ranks > 0]).items()}
 
 
-def _intervals(ranks: Ids) -> dict[str, list[float]]:
-    """From (sides, n) ranks. The two of a triple go together, so triples are the units."""
+def _variance(values: np.ndarray, ranks: Ids) -> float:
+    """Of the mean of a value for each of (sides, n) ranks. The two of a triple go together."""
     units = np.nonzero(ranks)[1]
-    found, count = {}, len(np.unique(units))
+    gaps, count = np.bincount(units, values - np.mean(values)), len(np.unique(units))
+    return float(gaps @ gaps) / len(values) ** 2 * count / max(count - 1, 1)
+
+
+def paired(ranks: Ids, base: Ids) -> dict[str, Any] | None:
+    """Two rankings of the same queries, with the interval of their difference in MRR."""
+    if not ranks.any():
+        return None
+    own, theirs = 1 / ranks[ranks > 0], 1 / base[ranks > 0]
+    gain, half = float(np.mean(own - theirs)), _Z * _variance(own - theirs, ranks) ** 0.5
+    both = {"queries": len(own), "base_MRR": float(theirs.mean()), "MRR": float(own.mean())}
+    return both | {"gain": gain, "interval": [gain - half, gain + half]}
+
+
+def _intervals(ranks: Ids) -> dict[str, list[float]]:
+    found, count = {}, np.count_nonzero(ranks.any(axis=0))
     for name, values in _values(ranks[ranks > 0]).items():
-        mean = float(np.mean(values))
-        gaps = np.bincount(units, values - mean)
-        variance = float(gaps @ gaps) / len(values) ** 2 * count / max(count - 1, 1)
+        mean, variance = float(np.mean(values)), _variance(values, ranks)
         if name == "MR":
             found[name] = [max(1.0, mean - _Z * variance**0.5), mean + _Z * variance**0.5]
             continue

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from kgtrain.heads.decoder import FusedDecoderHead
 from kgtrain.heads.fused import FusedLinkHead
 from kgtrain.heads.link import Head
 from kgtrain.heads.projected import ProjectedLinkHead
@@ -22,5 +23,6 @@ def make_head(settings: Settings, tables: Mapping[str, TableSpec], timers: Timer
         from kgtrain.heads.plain import PlainLinkHead
 
         return PlainLinkHead(settings, tables, timers)
-    head = ProjectedLinkHead if PROJECTIONS in tables else FusedLinkHead
+    link = ProjectedLinkHead if PROJECTIONS in tables else FusedLinkHead
+    head = FusedDecoderHead if settings.distils else link
     return head(settings, tables, timers, uses_bfloat16(settings))

@@ -4,14 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from kgtrain.arrays import Floats, Ids, Mask, Rows, Side
-from kgtrain.sampling.batches import Batch
+from kgtrain.sampling.batches import Batch, Support
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, TableSpec
-from kgtrain.settings import LossSettings, Settings
+from kgtrain.settings import SUPPORT_WIDTH, LossSettings, Settings
 from kgtrain.store.gradients import NO_PENALTY, BlockSpec, Gradients, Penalty
 from kgtrain.timers import Timers
 
@@ -36,6 +36,7 @@ def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict
 
     triples = settings.batch.triples
     negatives = triples // settings.batch.chunk * settings.negatives(tables[ENTITIES].rows)
+    negatives += triples * SUPPORT_WIDTH * settings.distils
     relations = tables[RELATIONS].rows if settings.loss.relation_prediction else triples
     blocks = {
         POSITIVES: block(ENTITIES, 2 * triples, once=True),
@@ -104,6 +105,7 @@ class Shared(NamedTuple):
     candidates: Ids  # the negatives' ids, after those of the chunk's answers if these count too
     shifts: Floats  # of the candidates' scores in a softmax
     types: Ids | None = None  # of the candidates, if a triple takes only some
+    support: Support | None = None  # whose entities are rows of the negatives' table
 
 
 class Losses(NamedTuple):
@@ -119,10 +121,12 @@ class LinkHead(ABC):
         self._negatives = settings.negatives(tables[ENTITIES].rows)
         self._relation_rows = tables[RELATIONS].rows
         self._penalties = row_penalties(self._spec, settings)
+        self._distillation = settings.decoder.distillation
         self._span = self._chunk  # triples computed at a time: whole chunks
 
     def needs(self, batch: Batch) -> dict[str, Ids]:
-        entities = np.concatenate([batch.anchors, batch.answers, batch.negatives.ravel()])
+        own = [batch.support.entities] if batch.support else []
+        entities = np.concatenate([batch.anchors, batch.answers, batch.negatives, *own], axis=None)
         _, relations = self._spec.directed(batch.side, batch.relations, self._relation_rows)
         if self._loss.relation_prediction:
             relations = np.concatenate([relations, np.arange(self._relation_rows)])
@@ -156,13 +160,18 @@ class LinkHead(ABC):
         projections = rows.get(PROJECTIONS, relations)
         rest = weights, batch.dither, batch.takes
         whole = Operands(side, anchors, answers, relations, projections, *rest)
-        candidates = negatives = entities.ids[2 * size :].reshape(batch.negatives.shape)
+        drawn, supported = np.split(entities.ids[2 * size :], [batch.negatives.size])
+        candidates = negatives = drawn.reshape(batch.negatives.shape)
         if self._in_chunk:
             candidates = np.concatenate(
                 [answers.ids.reshape(len(negatives), -1), negatives], axis=1
             )
         types = [None] * len(negatives) if batch.types is None else [*batch.types]
-        chunks = zip(negatives, candidates, batch.shifts, types, strict=True)
+        supports: list[Any] = [None] * len(negatives)
+        if batch.support:
+            parts = supported.reshape(size, -1), *batch.support[1:]
+            supports = [*map(Support, *(np.split(part, len(negatives)) for part in parts))]
+        chunks = zip(negatives, candidates, batch.shifts, types, supports, strict=True)
         return whole, [Shared(Rows(entities.table, each[0]), *each[1:]) for each in chunks]
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The link head by autograd on the plain formulas. It serves any model, slowly."""
+"""The link head and the decoder, by autograd on the plain formulas. It serves any model, slowly."""
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from kgtrain.heads.link import (
     Shared,
 )
 from kgtrain.sampling.batches import ANCHOR_TYPE
-from kgtrain.scoring.losses import power_sum, softmax_losses, triple_losses
+from kgtrain.scoring.losses import distilled_losses, power_sum, softmax_losses, triple_losses
 from kgtrain.scoring.scores import compare, project, query, scored
 from kgtrain.store.gradients import NO_PENALTY, Gradients, Penalty
 
@@ -76,7 +76,17 @@ class PlainLinkHead(LinkHead):
         admitted = torch.ones(len(span), 1 + len(candidates), dtype=torch.bool)
         if span.takes is not None and chunk.types is not None:
             admitted = torch.from_numpy(span.takes[:, np.append(ANCHOR_TYPE, chunk.types)])
-        if self._loss.softmax:
+        if support := chunk.support:
+            rows = leaves(NEGATIVES, Rows(chunk.negatives.table, support.entities.ravel()))
+            losses = distilled_losses(
+                score(rows.view(*support.entities.shape, -1), NEGATIVE_PROJECTIONS),
+                torch.from_numpy(support.chances),
+                negative + torch.from_numpy(chunk.shifts),
+                torch.from_numpy(np.hstack([support.counted, support.rivals])),
+                self._distillation,
+            )
+            parts = losses, losses
+        elif self._loss.softmax:
             ids, anchor, answer = map(
                 torch.from_numpy,
                 (chunk.candidates, span.anchors.ids[:, None], span.answers.ids[:, None]),

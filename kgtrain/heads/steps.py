@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from kgtrain.heads.link import Head
-from kgtrain.sampling.batches import Sampler
+from kgtrain.sampling.batches import Batch
 from kgtrain.store.stores import Needs, Store
 from kgtrain.timers import Timers
 
@@ -49,19 +49,24 @@ class Steps(ABC):
 
 class HostSteps(Steps):
     def __init__(
-        self, sampler: Sampler, store: Store, head: Head, timers: Timers, precision: str
+        self,
+        batches: Callable[[int], Batch],
+        store: Store,
+        head: Head,
+        timers: Timers,
+        precision: str,
     ) -> None:
-        self._sampler, self._store, self._head, self._timers = sampler, store, head, timers
+        self._batches, self._store, self._head, self._timers = batches, store, head, timers
         self.precision = precision
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
-        sampler, store, head, timers = self._sampler, self._store, self._head, self._timers
+        batches, store, head, timers = self._batches, self._store, self._head, self._timers
 
         def later() -> Needs:
-            return {} if upcoming is None else head.needs(sampler.batch(upcoming))
+            return {} if upcoming is None else head.needs(batches(upcoming))
 
         timers.enter("sample")
-        batch = None if step is None else sampler.batch(step)
+        batch = None if step is None else batches(step)
         needs = {} if batch is None else head.needs(batch)
         timers.enter("update")
         rows, gradients = store.open(needs, later), store.blank()

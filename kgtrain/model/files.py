@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from kgtrain.errors import KgtrainError
 
 Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 
+ASIDE = ".kgtrain-model-"
 _BYTES_AT_ONCE = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
 _TEXT_AT_ONCE = 1 << 16  # bytes, whose strings then reuse the memory of the last
@@ -73,6 +75,26 @@ def flush(path: Path) -> None:
 def flush_folder(folder: Path) -> None:
     for path in [*folder.iterdir(), folder]:
         flush(path)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """One to fill, which is then renamed into place. A folder already there goes only then."""
+    with writing(folder):
+        aside = Path(tempfile.mkdtemp(prefix=ASIDE, dir=folder.parent))
+        new = aside / "new"
+        try:
+            new.mkdir()
+            yield new
+            flush_folder(new)
+        except BaseException:
+            shutil.rmtree(aside, ignore_errors=True)
+            raise
+        if folder.exists():
+            folder.rename(aside / "old")
+        new.rename(folder)
+        flush(folder.parent)
+        shutil.rmtree(aside)
 
 
 def link(source: Path, target: Path) -> None:

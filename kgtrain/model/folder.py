@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,7 +27,6 @@ from kgtrain.text.corpus import TUNED, Corpus, Files
 
 FORMAT_VERSION = 1
 MODEL_FOLDER = "model"  # in a run folder
-_ASIDE = ".kgtrain-model-"
 _TABLES = (ENTITIES, RELATIONS, PROJECTIONS)
 ENCODERS = ("encoder", "query_encoder")  # folders. Without the second, the first does both jobs.
 GRAPH_FILES = (
@@ -53,6 +51,7 @@ class StoredModel:
     is_finished: bool = True
     folder: Path | None = None
     calibration: dict[str, Any] = field(default_factory=dict)  # which may be added to later
+    calibration_file: str = notes.CALIBRATION
     inode: int = 0  # of the folder, when it was opened
     encoders: Mapping[str, Files] = field(default_factory=dict)  # mapped, like the tables
 
@@ -147,7 +146,7 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
         sizes = {split: counts["triples"][split] for split in SPLITS if split in counts["triples"]}
         kept = [name for name in DESCRIPTIONS if name in counts.get("entities_have", ())]
     splits = {
-        split: _read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
+        split: read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
         for split, size in sizes.items()
     }
     return Graph(
@@ -190,7 +189,10 @@ def require_place(folder: Path, overwrite: bool) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         require(find_model(folder) == folder, f"{folder} exists, and is not a model folder")
         for path in folder.iterdir():
-            require(path.name in _FILES, f"{folder} holds {path.name}, which is no part of a model")
+            require(
+                path.name in _FILES or path.match(notes.MIXTURE.format("*")),
+                f"{folder} holds {path.name}, which is no part of a model",
+            )
         require(
             overwrite, f"{folder} holds a model: replace it with --overwrite, or overwrite=True"
         )
@@ -204,7 +206,6 @@ def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
 
 
 def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
-    """Write the model aside and rename it into place. A model already there goes only then."""
     config = {
         "format_version": FORMAT_VERSION,
         "model": vars(model.settings),
@@ -217,34 +218,21 @@ def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
         contents[notes.CALIBRATION] = files.json_blocks(model.calibration)
     for name, table in model.tables.items():
         contents[table_file(folder, name).name] = files.array_blocks(table.array)
-    with files.writing(folder):
-        aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder.parent))
-        new = aside / "new"
-        try:
-            new.mkdir()
-            for path in shared:
-                files.link(path, new / path.name)
-            for name, blocks in contents.items():
-                files.write(new / name, blocks)
-            for part, own in model.encoders.items():
-                (new / part).mkdir()
-                for name, content in own.items():
-                    files.write(new / part / name, [content])
-                files.flush_folder(new / part)
-            files.flush_folder(new)
-        except BaseException:
-            shutil.rmtree(aside, ignore_errors=True)
-            raise
-        if folder.exists():
-            folder.rename(aside / "old")
-        new.rename(folder)
-        files.flush(folder.parent)
-        shutil.rmtree(aside)
+    with files.new_folder(folder) as new:
+        for path in shared:
+            files.link(path, new / path.name)
+        for name, blocks in contents.items():
+            files.write(new / name, blocks)
+        for part, own in model.encoders.items():
+            (new / part).mkdir()
+            for name, content in own.items():
+                files.write(new / part / name, [content])
+            files.flush_folder(new / part)
 
 
 def clear_aside(run: Path) -> None:
     """Remove what a killed `save_model` left."""
-    for folder in run.glob(_ASIDE + "*"):
+    for folder in run.glob(files.ASIDE + "*"):
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -329,7 +317,7 @@ def _open_table(path: Path, shape: tuple[int, int]) -> SharedArray:
     return table
 
 
-def _read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
+def read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
     triples: Triples = map_array(path)
     _check_array(path, triples, (size, 3), np.int32)
     # Kernels index tables unchecked.

@@ -1,4 +1,4 @@
-"""What is worked out from a model later, and kept in its folder: its calibration and its index."""
+"""What is worked out from a model later, and kept in its folder: calibrations, and its index."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from kgtrain.sections import require
 
 FORMAT_VERSION = 1
 CALIBRATION, INDEX = "calibration.json", "index.json"
+MIXTURE = "mixture-{}.json"  # with one memory: the mix, and the calibration of its scores
 INDEX_FILES = {"predict": "predict.faiss", "similar": "similar.faiss"}
 _ROWS_STAMPED = 64
 

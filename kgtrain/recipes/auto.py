@@ -1,7 +1,7 @@
 """The automatic recipe: the largest model that the graph, time and memory leave room for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kgtrain.own_score import CUSTOM
@@ -58,9 +58,9 @@ _STARTING_POINTS = {
 }
 
 
-def choose(given: Mapping[str, Any], facts: Facts) -> Settings:
+def choose(given: Mapping[str, Any], facts: Facts, sizes: Sequence[Size] = SIZES) -> Settings:
     no_length = {key: value for key, value in given.items() if key not in ("steps", "epochs")}
-    for size in reversed(SIZES):
+    for size in reversed(sizes):
         if given.get("time_limit"):
             settings = at_size(size, given, facts)
             # The limit will cut a greater length short, so that is no reason for narrower rows.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from kgtrain.own_score import CUSTOM
 from kgtrain.recipes.facts import Facts, TextFacts
-from kgtrain.settings import PRODUCTS, Settings
+from kgtrain.settings import MOST_TARGETS, PRODUCTS, Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
@@ -29,7 +29,8 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
     batch, loss, model = settings.batch, settings.loss, settings.model
     width, triples = model.entity_dim, batch.triples
     negatives = settings.negatives(facts.entities)
-    rows = 4 * triples + triples // batch.chunk * negatives
+    # A row that recurs is updated once, and a target's takes no part in the matrix products.
+    rows = 4 * triples + triples // batch.chunk * negatives + _target_rows(settings) // 4
     scores = negatives + batch.neg_deg_sample * batch.chunk
     if loss.relation_prediction:
         rows += 3 * triples + 2 * facts.relations
@@ -49,6 +50,10 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
         most = _step_rows(settings, facts.entities, facts.relations)
         seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
     return seconds
+
+
+def _target_rows(settings: Settings) -> int:
+    return settings.batch.triples * MOST_TARGETS * settings.distils
 
 
 def _gpu_seconds(settings: Settings, floats: int, scores: int) -> float:
@@ -88,7 +93,8 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     batch, model, negatives = settings.batch, settings.model, settings.negatives(entities)
     width, chunks = max(model.entity_dim, model.relation_dim), batch.triples // batch.chunk
     matrices = {"RESCAL": 1, "TransR": 2}.get(model.model_name, 0)
-    gradients = min(4 * batch.triples + chunks * negatives, 2 * entities) * width
+    rows = 4 * batch.triples + chunks * negatives + _target_rows(settings)
+    gradients = min(rows, 2 * entities) * width
     gradients += min(batch.triples, 2 * relations) * (width + matrices * width**2)
     candidates = negatives + batch.neg_deg_sample * batch.chunk
     scores = batch.chunk * (candidates + bool(settings.loss.relation_prediction) * 2 * relations)
@@ -151,12 +157,13 @@ def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, 
     """The most distinct ends, negatives and relations in a step."""
     batch = settings.batch
     ends = min(2 * batch.triples, entities)
-    negatives = min(batch.triples // batch.chunk * settings.negatives(entities), entities - ends)
+    drawn = batch.triples // batch.chunk * settings.negatives(entities)
+    negatives = min(drawn + _target_rows(settings), entities - ends)
     return ends, negatives, min(batch.triples, relations)
 
 
 def rank_bytes(
-    settings: Settings, entities: int, relations: int, splits: Mapping[str, int]
+    settings: Settings, entities: int, relations: int, splits: Mapping[str, int], targets: int
 ) -> dict[str, int]:
     """The memory of one rank of a sharded run, by its use. `splits` counts the triples."""
     ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
@@ -169,6 +176,7 @@ def rank_bytes(
     return {
         "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
         "edges": (12 + 4 * settings.loss.has_edge_importance) * -(-edges // ranks),
+        **({"the memory's targets": targets} if targets else {}),
         "counts of the entities' edges": 8 * entities * has_degrees,
         "triples to rank": _RANKED_BYTES * ranked,
         "libraries and a step's buffers": (

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kgtrain.own_score import CUSTOM
-from kgtrain.recipes import auto, retrieval
+from kgtrain.recipes import auto, decoder, retrieval
 from kgtrain.recipes.devices import carried
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.search import Search, plan_search
 from kgtrain.sections import require
-from kgtrain.settings import LINK, RETRIEVAL, ComputeSettings, Settings, TrainSettings
+from kgtrain.settings import LINK, MEMORY, RETRIEVAL, ComputeSettings, Settings, TrainSettings
 
 RECIPES = ("auto", "dglke")
 
@@ -31,7 +31,9 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -
     given.setdefault("typed_eval", given.get("typed_negatives", False))
     if given.get("model_name") == CUSTOM:
         require(not given.setdefault("fused", False), "your own score has no fused kernels")
-    if RETRIEVAL in given.get("objective", ()):
+    if distils := MEMORY in given.get("objective", ()):
+        require(recipe == "auto", "--recipe dglke has no memory decoder: drop it")
+    elif RETRIEVAL in given.get("objective", ()):
         require(recipe == "auto", "--recipe dglke has no retrieval head: drop it")
         if LINK not in given["objective"]:
             return Plan(retrieval.alone(given, facts))
@@ -40,7 +42,7 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -
     if recipe == "dglke":  # whose default counts the steps of each process
         steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
         return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
-    settings = auto.choose(given, facts)
+    settings = (decoder if distils else auto).choose(given, facts)
     return Plan(settings, plan_search(settings, given, facts))
 
 

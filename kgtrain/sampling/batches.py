@@ -1,6 +1,7 @@
 """Batches of edges with their negatives. One follows from (seed, partition, step) alone."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,15 @@ from kgtrain.settings import Settings
 # A draw has a fixed cost, so it serves as many steps as fit in this many edges.
 _EDGES_PER_DRAW = 32768
 ANCHOR_TYPE = -1  # stands for that of a triple's own anchor, which rivals its answer in a softmax
+
+
+class Support(NamedTuple):
+    """For a decoder. The w columns are a triple's answer, its anchor, and its targets."""
+
+    entities: Ids  # (B, w)
+    chances: Floats  # (B, w): each row sums to 1
+    counted: Mask  # (B, w): not padding, nor another known answer
+    rivals: Mask  # (B, n): the chunk's candidates that are neither here nor known answers
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Batch:
     # With typed negatives, a triple's loss has only the candidates of types that it takes.
     takes: Mask | None = None  # (B, types + 1): the last is ANCHOR_TYPE
     types: Ids | None = None  # of the candidates, which are shaped like the shifts
+    support: Support | None = None
 
 
 class Sampler:

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from kgtrain.arrays import Ids, Side
 from kgtrain.own_score import CUSTOM, OwnScore
 from kgtrain.sections import require
-from kgtrain.settings import LINK, RETRIEVAL, ModelSettings
+from kgtrain.settings import RETRIEVAL, ModelSettings
 
 Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear", "own"]
 Comparator = Literal["dot", "l1", "l2", "modulus"]
@@ -77,7 +77,7 @@ class ScoreSpec:
             offset=0.0 if comparator == "dot" else float(model.gamma),
             limit=20.0 if model.model_name == "SimplE" else math.inf,
             own=model.model_name if isinstance(model.model_name, OwnScore) else None,
-            has_link=LINK in model.objective,
+            has_link=model.has_tables,
             has_text=RETRIEVAL in model.objective,
         )
 

@@ -19,6 +19,7 @@ from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
+from kgtrain.memory.folder import read_targets
 from kgtrain.model import files
 from kgtrain.model.folder import graph_counts, graph_files, read_graph_files, table_file
 from kgtrain.recipes.resolve import Plan
@@ -84,6 +85,8 @@ class Checkpoints:
 
     def put_graph(self, graph: Graph) -> None:
         arrays = {file: getattr(graph, name) for name, file in _OPTIONAL.items()}
+        if graph.targets:
+            arrays |= {table_file(self.folder, n).name: a for n, a in graph.targets.arrays.items()}
         more = {file: files.array_blocks(each) for file, each in arrays.items() if each is not None}
         self._counts = graph_counts(graph)
         self._put(GRAPH, graph_files(graph) | more)
@@ -198,7 +201,8 @@ class Checkpoints:
         folder = self.path(GRAPH)
         kept = self._next[GRAPH].checksums
         more = {name: np.load(folder / file) for name, file in _OPTIONAL.items() if file in kept}
-        return replace(read_graph_files(folder, self._counts), **more)
+        targets = read_targets(folder) if table_file(folder, "queries").name in kept else None
+        return replace(read_graph_files(folder, self._counts), targets=targets, **more)
 
     def read_tables(self, kind: str, out: Mapping[str, Sliced]) -> None:
         for table, array in out.items():

@@ -8,8 +8,10 @@ import numpy as np
 from kgtrain.arrays import Floats, Triples
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
+from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
-from kgtrain.distributed.messages import dealt, shared, told
+from kgtrain.distributed.messages import dealt, shared, shared_arrays, told
+from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.scope import Scope
 from kgtrain.evaluation.sharded import NO_TRIPLES
 from kgtrain.sampling import partitions
@@ -32,6 +34,7 @@ class Hand:
     relations: Placement  # of a table's rows, the inverses too
     domains: Domains | None
     scope: Scope
+    targets: Targets | None  # of all ranks' edges
 
     @classmethod
     def deal(cls, graph: Graph | None, settings: Settings, group: Group) -> Self:
@@ -66,7 +69,13 @@ class Hand:
             placement(by_entity, entities),
             placement(by_relation, relations, 1 + settings.model.inverse_relations),
             *sent_scope(group, settings, domains, scope),
+            _copied(group, graph.targets if graph else None) if settings.distils else None,
         )
+
+
+def _copied(group: Group, own: Targets | None) -> Targets:
+    arrays = shared_arrays(group, own.arrays if own else {})
+    return own or Targets({name: SharedArray.copy_of(array) for name, array in arrays.items()})
 
 
 def _owners(

@@ -107,8 +107,9 @@ class SharedHoldings:
         yield self.values
 
     def steps(self, group: Group, timers: Timers) -> Steps:
-        edges = self._graph.partition(group.rank)
-        stepping = Stepping(self._settings, self._specs, edges, self._graph.domains, group, timers)
+        graph = self._graph
+        parts = graph.partition(group.rank), graph.domains, graph.targets
+        stepping = Stepping(self._settings, self._specs, *parts, group, timers)
         return stepping.on_tables(self._tables)
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:

@@ -120,7 +120,7 @@ def _disk_bytes(graph: Graph, settings: Settings) -> int:
     best = model * (settings.validation.valid and settings.validation.keep_best)
     data = sum(part.nbytes for part in [graph.entities, graph.relations, *graph.splits.values()])
     if settings.saving.checkpoints:
-        return 2 * (data + tables + best)
+        return 2 * (data + tables + best) + graph.target_bytes
     return data + model
 
 
@@ -188,7 +188,7 @@ def _check_memory(
     if settings.shards.sharded and workers > 1:
         if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
             log.warning("every entity is a negative, so every rank pulls them all at every step")
-        parts = cost.rank_bytes(settings, *sizes, graph.counts)
+        parts = cost.rank_bytes(settings, *sizes, graph.counts, graph.target_bytes)
         remedy = "add hosts, or lower --hidden_dim or the ranks on a host"
         available = rank_memory or available_bytes() // workers
         require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)

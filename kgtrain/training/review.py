@@ -5,19 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kgtrain.answers.source import Source
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.group import Group
 from kgtrain.errors import log
 from kgtrain.evaluation.baselines import BASELINES, MOST_TRIPLES, baseline_rankers
-from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.evaluator import for_other_rankers
 from kgtrain.evaluation.report import metrics_of
 from kgtrain.evaluation.scope import Scope
 from kgtrain.model.folder import find_model, load_model
 from kgtrain.sampling.domains import Domains
-from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.settings import Settings
 from kgtrain.training.holdings import Ranking
 
@@ -27,16 +23,14 @@ def compare_with_baselines(graph: Graph, settings: Settings, mrrs: Mapping[str, 
     if not mrrs or len(graph.splits["train"]) > MOST_TRIPLES:
         return
     ranking = Ranking.of(settings, "valid" if "valid" in mrrs else "test")
-    evaluator = Evaluator(
-        ScoreSpec.of(settings.model),
-        {ENTITIES: np.empty((len(graph.entities), 0), np.float32)},  # a baseline has no values
+    evaluator = for_other_rankers(
+        len(graph.entities),
         graph.splits[ranking.split],
         [graph.splits[name] for name in ranking.known if name in graph.splits],
         ranking.settings,
-        replace(settings.compute, gpu=(), fused=True),
-        Group(),
+        settings.compute,
         ranking.most,
-        scope=Scope.of(graph, settings.eval, Domains.for_run(graph, settings)),
+        Scope.of(graph, settings.eval, Domains.for_run(graph, settings)),
     )
     rankers = baseline_rankers(graph.splits["train"], len(graph.entities))
     theirs = {name: metrics_of(evaluator.ranks(new))["MRR"] for name, new in rankers.items()}

@@ -82,8 +82,9 @@ class ShardedHoldings:
 
     def steps(self, group: Group, timers: Timers) -> Steps:
         specs = {name: shard.spec for name, shard in self._shards.items()}
-        edges = self._hand.triples, self._hand.weights
-        stepping = Stepping(self._settings, specs, edges, self._hand.domains, group, timers)
+        hand = self._hand
+        parts = (hand.triples, hand.weights), hand.domains, hand.targets
+        stepping = Stepping(self._settings, specs, *parts, group, timers)
         return stepping.on_shards(self._shards, self._group)
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:

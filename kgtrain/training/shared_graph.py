@@ -8,6 +8,7 @@ import numpy as np
 
 from kgtrain.arrays import Floats, Triples
 from kgtrain.data.graph import Graph
+from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import shared, shared_arrays, told
 from kgtrain.distributed.shared import SharedArray
@@ -28,6 +29,7 @@ class SharedGraph:
     bounds: tuple[int, ...]  # of each partition among the training triples
     domains: Domains | None
     scope: Scope
+    targets: Targets | None = None
 
     @classmethod
     def of(cls, graph: Graph, settings: Settings, bounds: tuple[int, ...] | None = None) -> Self:
@@ -37,7 +39,7 @@ class SharedGraph:
         domains = Domains.for_run(graph, settings)
         scope = Scope.of(graph, settings.eval, domains)
         sizes = len(graph.entities), len(graph.relations)
-        return cls(*sizes, columns, weights, bounds, domains, scope)
+        return cls(*sizes, columns, weights, bounds, domains, scope, graph.targets)
 
     @classmethod
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:

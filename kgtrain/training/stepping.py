@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from kgtrain.arrays import Floats, Triples
+from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
 from kgtrain.heads.choice import make_head, uses_bfloat16
+from kgtrain.heads.collation import collating
 from kgtrain.heads.link import gradient_blocks
 from kgtrain.heads.steps import HostSteps, Steps
 from kgtrain.sampling.batches import Sampler
@@ -28,11 +30,13 @@ class Stepping:
         specs: Mapping[str, TableSpec],
         edges: tuple[Triples, Floats | None],
         domains: Domains | None,
+        targets: Targets | None,
         group: Group,
         timers: Timers,
     ) -> None:
         self._settings, self._specs, self._edges = settings, specs, edges
         self._domains, self._group, self._timers = domains, group, timers
+        self._targets = targets
 
     def on_tables(self, tables: Mapping[str, Table]) -> Steps:
         settings = self._settings
@@ -69,7 +73,9 @@ class Stepping:
     def _on_host(self, store: Store) -> Steps:
         head = make_head(self._settings, self._specs, self._timers)
         precision = "bfloat16" if uses_bfloat16(self._settings) else "float32"
-        return HostSteps(self._sampler(), store, head, self._timers, precision)
+        sampler, entities = self._sampler(), self._specs[ENTITIES].rows
+        batches = collating(sampler, self._targets, entities) if self._targets else sampler.batch
+        return HostSteps(batches, store, head, self._timers, precision)
 
     def _sampler(self) -> Sampler:
         entities = self._specs[ENTITIES].rows

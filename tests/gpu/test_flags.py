@@ -11,6 +11,7 @@ from kgtrain import launcher
 from kgtrain.cli import dglke_job, dglke_train
 from kgtrain.errors import KgtrainError
 from kgtrain.gpu import devices
+from kgtrain.idle import idle_notes
 from kgtrain.recipes.devices import arranged
 from kgtrain.settings import ComputeSettings, Settings
 
@@ -147,7 +148,7 @@ def test_workers_take_the_gpus_in_turn(two_gpus, monkeypatch):
     for name, value in (RANK | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "3"}).items():
         monkeypatch.setenv(name, value)
     assert devices.device_of(compute) == 1
-    idle = Settings.pick({"gpu": [0, 1, 2, 3], "num_proc": 8}).idle_notes({"gpu": [0, 1, 2, 3]})
+    idle = idle_notes(Settings.pick({"gpu": [0, 1, 2, 3], "num_proc": 8}), {"gpu": [0, 1, 2, 3]})
     assert "past its first 3" in idle[0]
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(KgtrainError, match="a GPU of its own"):

@@ -1,0 +1,83 @@
+"""Settings that can have no effect beside those of other groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kgtrain.launcher import is_rank, ranks_on_host
+from kgtrain.settings import PRODUCTS, Settings
+
+
+def idle_notes(settings: Settings, given: Mapping[str, Any]) -> list[str]:
+    """A line for each setting in `given` that can have no effect."""
+    idle: dict[str, str] = {}
+    if settings.compute.num_proc == 1:
+        idle |= dict.fromkeys(("force_sync_interval", "sharded"), "with one worker")
+        if not (settings.compute.gpus and settings.compute.mix_cpu_gpu):
+            idle["rel_part"] = "with one worker"
+    elif settings.shards.sharded:
+        idle["force_sync_interval"] = "on sharded tables, whose ranks move in step"
+    if settings.compute.gpus:
+        idle |= _on_gpus(settings)
+    if not is_rank():
+        idle["peer_timeout"] = "without a launcher such as torchrun"
+    validation = settings.validation
+    if validation.valid and not validation.keep_best and validation.eval_interval > settings.rounds:
+        idle["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
+    if given.get("epochs") == 0:
+        idle["epochs"] = "at 0, which leaves the length to --steps"
+    if settings.train.init_size and settings.model.model_name in PRODUCTS:
+        idle["gamma"] = f"on {settings.model.model_name} with --init_size"
+    if settings.model.model_name == "TransE_l1" and not (
+        settings.shards.sharded or settings.retrieves
+    ):
+        idle["precision"] = "on TransE_l1, which has no products"
+    if not settings.compute.fused:
+        idle["precision"] = "with --no_fused, which is always float32"
+        idle["gradient_samples"] = "with --no_fused, which is always exact"
+    if not (validation.valid or settings.train.test):
+        idle |= dict.fromkeys(vars(settings.eval), "without --valid or --test")
+    idle |= _by_objective(settings)
+    notes = [
+        f"--{'no_' * (given[name] is False)}{name} has no effect {why}"
+        for name, why in idle.items()
+        if name in given
+    ]
+    rest = {name: value for name, value in given.items() if name not in idle}
+    return notes + [note for part in vars(settings).values() for note in part.idle_notes(rest)]
+
+
+def _by_objective(settings: Settings) -> dict[str, str]:
+    idle: dict[str, str] = {}
+    if not (settings.links and settings.retrieves):
+        idle |= dict.fromkeys(vars(settings.joint), "without --objective link retrieval")
+    if not settings.retrieves:
+        idle |= dict.fromkeys(vars(settings.text), "without --objective retrieval")
+    if settings.distils:
+        idle["num_thread"] = "on a decoder's steps: use --num_proc"
+    else:
+        idle |= dict.fromkeys(vars(settings.decoder), "without --objective memory")
+    if not settings.links:
+        names = [*vars(settings.model), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
+        names += [
+            "optimizer",
+            "init_size",
+            "async_update",
+            "force_sync_interval",
+            "mix_cpu_gpu",
+        ]
+        names = [name for name in names if name not in ("objective", "has_edge_importance")]
+        idle |= dict.fromkeys(names, "without --objective link")
+    return idle
+
+
+def _on_gpus(settings: Settings) -> dict[str, str]:
+    idle = {"gradient_samples": "on a GPU, whose gradients are exact"}
+    if settings.compute.num_proc == 1 and not settings.compute.mix_cpu_gpu:
+        idle["async_update"] = "on one GPU's own tables"
+    if (name := settings.model.model_name) in ("TransE_l1", "RotatE"):
+        idle["precision"] = f"on {name} on a GPU, which has no products"
+    elif name == "TransR" and settings.numerics.precision == "bfloat16":
+        idle["precision"] = "beyond auto's on TransR on a GPU"
+    if 0 < (ranks := ranks_on_host()) < len(settings.compute.gpus):
+        idle["gpu"] = f"past its first {ranks}: a host has only so many ranks"
+    return idle

@@ -1,0 +1,1 @@
+"""The answers of similar queries: their search, their votes, and the folder that holds them."""

@@ -1,0 +1,118 @@
+"""A memory's targets, from the neighbours of every training query."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, RELATION_COLUMN, SIDES, Ids, Triples
+from kgtrain.blocks import blocks_of
+from kgtrain.data.targets import DTYPES, query_codes
+from kgtrain.errors import log
+from kgtrain.memory.datastore import QUERIES_AT_ONCE, Datastore, Shelf
+from kgtrain.memory.neighbours import KEYS_AT_ONCE, Approximate, Neighbours, nearest
+from kgtrain.memory.votes import Reach
+from kgtrain.search.top import best
+from kgtrain.seeds import Stream, generator
+from kgtrain.settings import MOST_TARGETS
+
+MOST_EXACT = 50_000  # queries on a shelf, whose exact search takes time as their square
+_TRIPLES_COVERED = 1000
+
+
+def target_arrays(
+    store: Datastore, reach: Reach, is_exact: bool, room: Path, advance: Callable[[int], object]
+) -> dict[str, np.ndarray]:
+    """Mapped from nameless files in `room`. `advance` hears of the answers that are done."""
+    with ExitStack() as stack:
+        spools: dict[str, IO[bytes]] = {
+            name: stack.enter_context(tempfile.TemporaryFile(dir=room)) for name in DTYPES
+        }
+        ends = {"answer_offsets": 0, "target_offsets": 0}
+
+        def append(arrays: Mapping[str, np.ndarray]) -> None:
+            for name, array in arrays.items():
+                if name in ends:  # which come as the rows' sizes
+                    array = ends[name] + array.cumsum()
+                    ends[name] = int(array[-1])
+                spools[name].write(array.astype(DTYPES[name]).data)
+                spools[name].flush()
+
+        append(dict.fromkeys(ends, np.zeros(1)))
+        for shelf in _shelves(store, store.parts[0]):
+            for own, found in _searches(shelf, reach.neighbours, is_exact):
+                append(rows := _rows(shelf, own, found, reach))
+                advance(len(rows["answer_ids"]))
+        return {
+            name: np.memmap(file, DTYPES[name], "r") if file.tell() else np.empty(0, DTYPES[name])
+            for name, file in spools.items()
+        }
+
+
+def _shelves(store: Datastore, triples: Triples) -> Iterator[Shelf]:
+    for relation in np.unique(triples[:, RELATION_COLUMN]).tolist():
+        yield from (store.shelf(side, relation) for side in SIDES)
+
+
+def _searches(shelf: Shelf, count: int, is_exact: bool) -> Iterator[tuple[Ids, Neighbours]]:
+    keys, index = np.concatenate([*shelf.key_blocks()]), None
+    if len(keys) > MOST_EXACT and not is_exact:
+        if find_spec("faiss"):
+            index = Approximate(keys, count)
+            log.info(f"{len(keys):,} queries are searched by faiss, at recall {index.recall:.3f}.")
+        else:
+            log.warning(f"{len(keys):,} queries are searched exactly: faiss-cpu would be faster")
+    for own in blocks_of(np.arange(len(keys)), QUERIES_AT_ONCE):
+        blocks = blocks_of(keys, KEYS_AT_ONCE)
+        yield own, index.nearest(own) if index else nearest(keys[own], own, blocks, count)
+
+
+def _rows(shelf: Shelf, own: Ids, found: Neighbours, reach: Reach) -> dict[str, np.ndarray]:
+    bounds = shelf.offsets[own[0] : own[-1] + 2]
+    answer_chances, ids, chances, dropped = [], [], [], []
+    for k, row in enumerate(zip(*found, strict=True)):
+        ballot, answers = shelf.ballot(*row), shelf.answers[bounds[k] : bounds[k + 1]]
+        others = np.append(ballot.chances(reach), 0.0)  # for the answers that have no vote
+        places = np.searchsorted(ballot.entities, answers)
+        places[np.append(ballot.entities, -1)[places] != answers] = -1
+        answer_chances.append(others[places])
+        others[places] = 0
+        kept = best(np.where(others.astype(np.float32) > 0, others, -np.inf), MOST_TARGETS)
+        ids.append(ballot.entities[kept])
+        chances.append(others[kept])
+        others[kept] = 0
+        dropped.append(others.sum())
+    return {
+        "queries": query_codes(shelf.side, shelf.relation, shelf.anchors[own]),
+        "answer_offsets": np.diff(bounds),
+        "answer_ids": shelf.answers[bounds[0] : bounds[-1]],
+        "answer_chances": np.concatenate(answer_chances),
+        "target_offsets": np.array([*map(len, ids)]),
+        "target_ids": np.concatenate(ids),
+        "target_chances": np.concatenate(chances),
+        "dropped": np.array(dropped),
+    }
+
+
+def coverage(store: Datastore, reach: Reach, triples: Triples) -> tuple[float, float]:
+    """For a sample of their ends: the share that gets a vote, and the mean chance.
+
+    As in a decoder's target, the query's other known answers are left out of that.
+    """
+    random, chances = generator(0, Stream.MEMORY), []
+    triples = triples[random.choice(len(triples), min(len(triples), _TRIPLES_COVERED), False)]
+    for shelf in _shelves(store, triples):
+        own = triples[triples[:, RELATION_COLUMN] == shelf.relation].astype(np.int64)
+        anchors, answers = own[:, ANCHOR_COLUMN[shelf.side]], own[:, ANSWER_COLUMN[shelf.side]]
+        found = shelf.search(anchors, reach.neighbours, shelf.key_blocks())
+        for anchor, answer, *row in zip(anchors, answers, *found, strict=True):
+            ballot = shelf.ballot(*row)
+            start, stop = shelf.offsets[np.searchsorted(shelf.anchors, [anchor, anchor + 1])]
+            votes, is_answer = ballot.chances(reach), ballot.entities == answer
+            total = votes[is_answer | ~np.isin(ballot.entities, shelf.answers[start:stop])].sum()
+            chances.append(votes[is_answer].sum() / (total or 1))
+    return float(np.mean(np.array(chances) > 0)), float(np.mean(chances))

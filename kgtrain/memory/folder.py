@@ -1,0 +1,189 @@
+"""The memory folder. One file names the others, with their checksums, so a rename adds facts."""
+
+import fcntl
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kgtrain.arrays import Triples
+from kgtrain.data.graph import Graph
+from kgtrain.data.targets import DTYPES, Targets
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.evaluation.held_out import among
+from kgtrain.memory.datastore import Datastore, in_order
+from kgtrain.memory.keys import Keys
+from kgtrain.memory.votes import Reach
+from kgtrain.model import files, notes
+from kgtrain.model.folder import (
+    graph_counts,
+    graph_files,
+    map_array,
+    open_tables,
+    read_graph_files,
+    read_triples,
+    table_file,
+)
+from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.sections import require
+from kgtrain.settings import ModelSettings
+
+FORMAT_VERSION = 1
+INDEX = "memory.json"
+_ADDED = re.compile(r"added-\d+\.npy")
+_GRAPH_FILES = "entity_names.json", "relation_names.json", "train_triples.npy"
+
+
+def is_memory(path: Path) -> bool:
+    return (path / INDEX).is_file()
+
+
+def _key_file(table: str) -> str:
+    return f"key_{table}.npy"
+
+
+def _seal(index: Mapping[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(index, sort_keys=True).encode()):08x}"
+
+
+def _sealed(index: Mapping[str, Any]) -> dict[str, Any]:
+    return {**index, "checksum": _seal(index)}
+
+
+class MemoryFolder:
+    """Get one from `locked`. A file is checked when it is first needed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with files.reading(path / INDEX):
+            self._index = index = dict(json.loads((path / INDEX).read_bytes()))
+            require(
+                index["format_version"] == FORMAT_VERSION,
+                f"it has format {index['format_version']}, and this version reads format "
+                f"{FORMAT_VERSION}: upgrade kgtrain",
+            )
+            checksum = index.pop("checksum")
+            require(checksum == _seal(index), "it has been damaged or changed since it was written")
+        self.reach, self.added_count = Reach(**index["reach"]), index["added"]["triples"]
+
+    @property
+    def identity(self) -> str:
+        """Of its names, training triples and keys. Added facts leave it as it is."""
+        sums = self._index["checksums"]
+        return _seal({name: sums[name] for name in sums if name.split(".")[0] not in DTYPES})
+
+    def _checked(self, name: str, checksum: int | None = None) -> Path:
+        with files.reading(path := self.path / name):
+            require(
+                files.checksum(path)
+                == (self._index["checksums"][name] if checksum is None else checksum),
+                "it has been damaged or changed since it was written; build the memory again",
+            )
+        return path
+
+    @cached_property
+    def graph(self) -> Graph:
+        """With the training triples that it was built from."""
+        for name in _GRAPH_FILES:
+            self._checked(name)
+        return read_graph_files(self.path, self._index)
+
+    @cached_property
+    def added(self) -> Triples:
+        if not self.added_count:
+            return np.empty((0, 3), np.int32)
+        path = self._checked(f"added-{self.added_count}.npy", self._index["added"]["checksum"])
+        sizes = len(self.graph.entities), len(self.graph.relations)
+        return read_triples(path, self.added_count, *sizes)
+
+    def datastore(self) -> Datastore:
+        if model := self._index["keys"]:
+            settings = ModelSettings(**model)
+            paths = {t: self._checked(_key_file(t)) for t in ScoreSpec.of(settings).tables(0, 0)}
+            tables = open_tables(paths, settings, self.graph)
+            keys = Keys(settings, {name: table.array for name, table in tables.items()})
+        else:
+            keys = Keys(None, {ENTITIES: map_array(self._checked(_key_file(ENTITIES)))})
+        return Datastore(keys, [self.graph.splits["train"], self.added])
+
+    def targets(self) -> Targets:
+        for name in DTYPES:
+            self._checked(table_file(self.path, name).name)
+        return read_targets(self.path)
+
+    def add(self, triples: Triples) -> int:
+        """Under `locked`. Returns how many were new."""
+        triples = triples[~among(self.graph, triples, self.graph.splits["train"])]
+        added = in_order(np.concatenate([self.added, triples]))
+        if count := len(added) - self.added_count:
+            with notes.aside(path := self.path / f"added-{len(added)}.npy") as new:
+                checksum = files.write(new, files.array_blocks(added))
+            index = self._index | {"added": {"triples": len(added), "checksum": checksum}}
+            with notes.aside(self.path / INDEX) as new:
+                files.write(new, files.json_blocks(_sealed(index)))
+            files.flush(self.path)
+            for old in self.path.iterdir():
+                if _ADDED.fullmatch(old.name) and old != path:
+                    old.unlink()
+        return count
+
+
+@contextmanager
+def locked(path: Path, to_write: bool = False) -> Iterator[MemoryFolder]:
+    """No other process adds to it meanwhile."""
+    require(is_memory(path), f"{path} is not a memory: it has no {INDEX}")
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
+        yield MemoryFolder(path)
+    finally:
+        os.close(descriptor)
+
+
+def read_targets(folder: Path) -> Targets:
+    with files.reading(folder):
+        targets = Targets({name: SharedArray.of_file(table_file(folder, name)) for name in DTYPES})
+        targets.check()
+    return targets
+
+
+def require_place(folder: Path, overwrite: bool) -> None:
+    """Only an empty folder is replaced or, if told to, a memory with nothing else in it."""
+    require(folder != Path.cwd(), "a memory cannot replace the current folder: name a new one")
+    if not (folder.exists() and (folder.is_file() or any(folder.iterdir()))):
+        return
+    require(is_memory(folder), f"{folder} exists, and is not a memory")
+    own = {INDEX, *_GRAPH_FILES, *(f"{name}.npy" for name in DTYPES)}
+    for path in folder.iterdir():
+        is_own = path.name in own or path.match(_key_file("*")) or _ADDED.fullmatch(path.name)
+        require(bool(is_own), f"{folder} holds {path.name}, which is no part of a memory")
+    added = ", and facts that were added to it" * any(folder.glob("added-*"))
+    require(
+        overwrite, f"{folder} holds a memory{added}: replace it with --overwrite, or overwrite=True"
+    )
+
+
+def write_memory(
+    folder: Path, graph: Graph, keys: Keys, reach: Reach, targets: Mapping[str, np.ndarray]
+) -> None:
+    """`graph` has the names, and the training triples `in_order`."""
+    arrays = {_key_file(name): table for name, table in keys.tables.items()}
+    arrays |= {table_file(folder, name).name: array for name, array in targets.items()}
+    contents = graph_files(graph) | {name: files.array_blocks(a) for name, a in arrays.items()}
+    with files.new_folder(folder) as new:
+        index = {
+            "format_version": FORMAT_VERSION,
+            **graph_counts(graph),
+            "keys": keys.settings and vars(keys.settings),
+            "reach": reach._asdict(),
+            "checksums": {name: files.write(new / name, each) for name, each in contents.items()},
+            "added": {"triples": 0, "checksum": 0},
+        }
+        files.write(new / INDEX, files.json_blocks(_sealed(index)))
