@@ -23,8 +23,8 @@ from kgtrain.recipes.facts import LEAST_VALID
 from kgtrain.sections import require
 from kgtrain.seeds import Stream, generator
 
-_PILOT, _FEWEST, _MOST = 100, 500, 5000  # queries of each side
-_SCORES = 1e8  # of each side, which bound their number
+_PILOT, _FEWEST, _MOST = 100, 500, 10_000  # queries of each side
+_SCORES = 1.5e8  # of each side, which bound their number
 
 
 class Remembering(Source):

@@ -39,7 +39,8 @@ class _Leaves:
         for _, _, leaf, (coefficient, norm, once, is_complex) in self._leaves:
             if coefficient and not once:
                 penalties = penalties + coefficient * power_sum(leaf, norm, is_complex)
-        gradients = torch.autograd.grad(loss + penalties, [leaf[2] for leaf in self._leaves])
+        leaves = [leaf[2] for leaf in self._leaves]
+        gradients = torch.autograd.grad(loss + penalties, leaves, materialize_grads=True)
         total = penalties.item()
         for (block, rows, _, penalty), gradient in zip(self._leaves, gradients, strict=True):
             # Only the block can tell a row's first occurrence in the batch.

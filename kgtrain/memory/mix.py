@@ -11,9 +11,10 @@ from kgtrain.memory.recall import Opinion, log_softmax
 from kgtrain.memory.votes import Reach
 from kgtrain.search.top import best
 
-WEIGHTS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.85, 0.95, 0.99)
-_LEAST_SHARE = 1e-300  # of the base, which thus orders what the memory has no vote for
-_FACTORS = (0.5, 0.7, 1.0, 1.4, 2.0)  # of the base's likeliest temperature
+# A flattened base has little chance for any one entity, so even a small weight moves ranks.
+WEIGHTS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9, 0.99)
+_LEAST_SHARE = 1e-30  # of the base, which thus orders what the memory has no vote for
+_FACTORS = (0.5, 0.7, 1.0, 1.4, 2.0, 3.0)  # of the base's likeliest temperature
 _RIVALS = 100  # of each part. One that neither has so high could change a rank's inverse by little.
 _FOLDS, _Z = 5, 1.645  # for a one-sided test at 5%
 
@@ -62,7 +63,7 @@ def likeliest_temperature(contests: Iterable[Contest]) -> float:
     heats, likelihoods = np.empty(0), np.empty(0)
     for scores, known, _, answers, _ in contests:
         if not len(heats):
-            heats = (float(scores.std()) or 1.0) * 2 ** np.arange(-6, 6, 0.5)
+            heats = 2 ** (np.log2(float(scores.std()) or 1.0).round() + np.arange(-6, 6, 0.5))
             likelihoods = np.zeros(len(heats))
         likelihoods += [log_softmax(scores, heat, known)[answers].mean() for heat in heats]
     return float(heats[likelihoods.argmax()])

@@ -62,7 +62,7 @@ class LiveMemory(Recall):
     def __init__(self, folder: MemoryFolder, base: Graph) -> None:
         self._store, self.identity = folder.datastore(), folder.identity
         super().__init__(folder.path, folder.graph, self._store.parts, base)
-        self.reaches = [Reach(k, heat) for k in (64, 16, 128) for heat in (0.1, 0.05, 0.2, 0.4)]
+        self.reaches = [Reach(k, heat) for k in (64, 16) for heat in (0.1, 0.05, 0.15, 0.3)]
         self._kept: tuple[Shelf, list[Floats]] | None = None
 
     def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:

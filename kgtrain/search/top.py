@@ -21,7 +21,8 @@ def finite(scores: Floats) -> Floats:
 
 def best(scores: np.ndarray, count: int) -> Ids:
     """The places of the highest, from the highest down, but for those at minus infinity."""
-    floor = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    rest = scores[scores > -np.inf]  # a partition is very slow where most values are equal
+    floor = np.partition(rest, -count)[-count] if count < len(rest) else -np.inf
     places = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
     return places[np.argsort(-scores[places], kind="stable")[:count]]
 

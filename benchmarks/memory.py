@@ -1,0 +1,165 @@
+"""The memory and its decoder: `quality DATA`, `transfer DATA`, or `steps`."""
+
+import argparse
+import tempfile
+import tracemalloc
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks.long_runs import Table, kgtrain, print_table
+from benchmarks.published import MODELS, flags_of
+from kgtrain.answers.mixed_ranks import mixed_ranks, sparse_only
+from kgtrain.answers.remembering import Remembering
+from kgtrain.answers.source import Source
+from kgtrain.arrays import SIDES, Ids
+from kgtrain.data.graph import Graph, numbered
+from kgtrain.data.targets import DTYPES, Targets, query_codes
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.shared import SharedArray
+from kgtrain.evaluation.evaluator import WHOLE
+from kgtrain.evaluation.report import paired
+from kgtrain.model.folder import load_model
+from kgtrain.recipes.facts import Facts
+from kgtrain.recipes.resolve import resolve
+from kgtrain.settings import MOST_TARGETS, ComputeSettings, EvalSettings
+from kgtrain.timers import Timers
+from kgtrain.training.holdings import SharedHoldings
+from kgtrain.training.launch import rank
+from kgtrain.training.shared_graph import SharedGraph
+
+_HEADER = "", "Weight", "MRR", "Gain", "Sparse queries' MRR", "Gain"
+_ROWS = {"memory": "+ live memory", "decoder": "+ decoder", "control": "+ control decoder"}
+_RELATIONS, _ROUNDS, _STEPS = 50, 7, 40
+
+
+def _made(path: Path, *command: object) -> Path:
+    if not path.exists():
+        done = kgtrain(*command, "--output", path)
+        print(f"{path.name}: {done.seconds:.0f} s, {done.peak_bytes / 1e6:,.0f} MB", flush=True)
+    return path
+
+
+def prepare(data: Path, work: Path) -> None:
+    base = _made(work / "base", "train", data, "--seed", 1)
+    memory = _made(work / "memory", "memory", "build", base, data)
+    decoder = "train", data, "--seed", 1, "--objective", "memory", "--memory", memory
+    _made(work / "decoder", *decoder)
+    _made(work / "control", *decoder, "--distillation", 0)
+
+
+def quality(work: Path) -> Table:
+    yield _HEADER
+    yield from _rows(work / "base", [work / name for name in _ROWS])
+
+
+def transfer(data: Path, work: Path) -> Table:
+    runs = []
+    for name in ("TransE_l2", "DistMult", "ComplEx"):
+        flags = f"--recipe dglke {flags_of(name)} --steps {MODELS[name].steps} --num_proc 2"
+        runs.append(_made(work / name, "train", data, "--seed", 1, *flags.split()))
+    yield _HEADER
+    for run in runs:
+        yield from _rows(run, [work / "decoder", work / "control"])
+
+
+def _rows(run: Path, memories: list[Path]) -> Table:
+    base = Source(load_model(run))
+    triples, known = base.model.questions("test", None)
+    settings = EvalSettings(), ComputeSettings()
+
+    def cells(ranks: Ids, others: Ids) -> Iterator[str]:
+        for part in (ranks, sparse_only(base, triples, ranks)):
+            found = paired(part, others)
+            yield f"{found['MRR']:.4f}" if found else ""
+            yield f"{found['gain']:+.4f} ± {np.ptp(found['interval']) / 2:.4f}" if found else ""
+
+    alone = rank(base.model, "test", triples, known, *settings).ranks
+    counts = [np.count_nonzero(part) for part in (alone, sparse_only(base, triples, alone))]
+    mrr, _, sparse, _ = cells(alone, alone)
+    yield "{}: {:,} queries, {:,} sparse".format(run.name, *counts), "", mrr, "", sparse, ""
+    ranks = {}
+    for path in memories:
+        mixture = Remembering(base, path, None)
+        weight = mixture.mix.weight
+        ranks[path.name] = (
+            mixed_ranks(mixture, triples, known, *settings, WHOLE) if weight else alone
+        )
+        yield _ROWS[path.name], f"{weight:g}", *cells(ranks[path.name], alone)
+    _, gain, _, sparse = cells(ranks["decoder"], ranks["control"])
+    yield "The decoder over its control", "", "", gain, "", sparse
+
+
+def _holdings(entities: int) -> SharedHoldings:
+    """With two edges for each entity. Targets are full and uniform: the worst for the caches."""
+    random, sizes = np.random.default_rng(0), (entities, _RELATIONS, entities)
+    train = random.integers(sizes, size=(2 * entities, 3))
+    sides = [query_codes(side, train[:, 1], train[:, 2 * k]) for k, side in enumerate(SIDES)]
+    codes, answers = np.concatenate(sides), train[:, ::-2].T.ravel()
+    order = np.lexsort((answers, codes))
+    queries, starts = np.unique(codes[order], return_index=True)
+    count = len(queries) * MOST_TARGETS
+    arrays: tuple[np.ndarray, ...] = (
+        *(queries, np.append(starts, len(codes)), answers[order], np.ones(len(codes))),
+        *(np.arange(0, count + 1, MOST_TARGETS), random.integers(entities, size=count, dtype="i4")),
+        *(np.ones(count, np.float32), np.zeros(len(queries))),
+    )
+    pairs = zip(DTYPES.items(), arrays, strict=True)
+    targets = Targets({name: SharedArray.copy_of(a.astype(kind)) for (name, kind), a in pairs})
+    graph = Graph(
+        numbered(entities), numbered(_RELATIONS), {"train": train.astype(np.int32)}, targets=targets
+    )
+    given = {"objective": ["memory"], "hidden_dim": 256, "neg_sample_size": 500, "num_proc": 1}
+    settings = resolve("auto", given, Facts(entities, _RELATIONS, len(train))).settings
+    holdings = SharedHoldings(settings, SharedGraph.of(graph, settings), None)
+    holdings.randomise()
+    for state in holdings.states.values():  # so that no step pays for its first touch
+        state.fill(1)
+    return holdings
+
+
+def steps() -> Table:
+    """The sizes take turns, on one core."""
+    yield "Entities", "Milliseconds a step", "Ratio", "MB that a worker holds", "MB more in a step"
+    held = {entities: _holdings(entities) for entities in (100_000, 1_000_000)}
+    steppers, sizes = {}, {}
+    for entities, holdings in held.items():
+        holdings.steps(Group(), Timers()).take(0, None, 0.1)  # which imports what it needs
+        tracemalloc.start()
+        steppers[entities] = holdings.steps(Group(), Timers())
+        for step in range(_STEPS):
+            steppers[entities].take(step, None, 0.1)
+        now, peak = tracemalloc.get_traced_memory()
+        sizes[entities] = f"{now / 1e6:.0f}", f"{(peak - now) / 1e6:.1f}"
+        tracemalloc.stop()
+    times = np.empty((len(held), _ROUNDS))
+    for turn in range(_ROUNDS):
+        for own, stepper in zip(times, steppers.values(), strict=True):
+            start = perf_counter()
+            for step in range(_STEPS):
+                stepper.take((turn + 1) * _STEPS + step, None, 0.1)
+            own[turn] = 1000 * (perf_counter() - start) / _STEPS
+    for own, entities in zip(times, held, strict=True):
+        ratio = f"{np.median(own / times[0]):.2f}x"
+        yield f"{entities:,}", f"{np.median(own):.1f}", ratio, *sizes[entities]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.memory", description=__doc__)
+    parser.add_argument("part", choices=("quality", "transfer", "steps"))
+    parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("--work", type=Path, help="keep the runs here, and reuse those that are")
+    given = parser.parse_args()
+    if given.part == "steps":
+        if given.data or given.work:
+            parser.error("steps takes no data and no folder")
+        print_table("A decoder's step.", steps())
+    elif not given.data:
+        parser.error("give DATA")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            prepare(given.data, work := given.work or Path(folder))
+            rows = quality(work) if given.part == "quality" else transfer(given.data, work)
+            print_table(str(given.data), rows)
