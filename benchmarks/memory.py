@@ -24,7 +24,7 @@ from kgtrain.evaluation.report import paired
 from kgtrain.model.folder import load_model
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.resolve import resolve
-from kgtrain.settings import MOST_TARGETS, ComputeSettings, EvalSettings
+from kgtrain.settings import LINK, MEMORY, MOST_TARGETS, ComputeSettings, EvalSettings
 from kgtrain.timers import Timers
 from kgtrain.training.holdings import SharedHoldings
 from kgtrain.training.launch import rank
@@ -32,6 +32,11 @@ from kgtrain.training.shared_graph import SharedGraph
 
 _HEADER = "", "Weight", "MRR", "Gain", "Sparse queries' MRR", "Gain"
 _ROWS = {"memory": "+ live memory", "decoder": "+ decoder", "control": "+ control decoder"}
+_KINDS = {
+    "Decoder, targets by Zipf's law": (MEMORY, 1.0),
+    "Decoder, uniform targets": (MEMORY, 0.0),
+    "Link": (LINK, 0.0),
+}
 _RELATIONS, _ROUNDS, _STEPS = 50, 7, 40
 
 
@@ -92,18 +97,19 @@ def _rows(run: Path, memories: list[Path]) -> Table:
     yield "The decoder over its control", "", "", gain, "", sparse
 
 
-def _holdings(entities: int) -> SharedHoldings:
-    """With two edges for each entity. Targets are full and uniform: the worst for the caches."""
+def _holdings(entities: int, objective: str, skew: float) -> SharedHoldings:
+    """With two edges for each entity, and full targets, drawn by rank to the power of -`skew`."""
     random, sizes = np.random.default_rng(0), (entities, _RELATIONS, entities)
     train = random.integers(sizes, size=(2 * entities, 3))
     sides = [query_codes(side, train[:, 1], train[:, 2 * k]) for k, side in enumerate(SIDES)]
     codes, answers = np.concatenate(sides), train[:, ::-2].T.ravel()
     order = np.lexsort((answers, codes))
     queries, starts = np.unique(codes[order], return_index=True)
-    count = len(queries) * MOST_TARGETS
+    count, shares = len(queries) * MOST_TARGETS, np.arange(1, entities + 1) ** -skew
+    ids = random.choice(entities, count, p=random.permutation(shares / shares.sum()))
     arrays: tuple[np.ndarray, ...] = (
         *(queries, np.append(starts, len(codes)), answers[order], np.ones(len(codes))),
-        *(np.arange(0, count + 1, MOST_TARGETS), random.integers(entities, size=count, dtype="i4")),
+        *(np.arange(0, count + 1, MOST_TARGETS), ids),
         *(np.ones(count, np.float32), np.zeros(len(queries))),
     )
     pairs = zip(DTYPES.items(), arrays, strict=True)
@@ -111,7 +117,7 @@ def _holdings(entities: int) -> SharedHoldings:
     graph = Graph(
         numbered(entities), numbered(_RELATIONS), {"train": train.astype(np.int32)}, targets=targets
     )
-    given = {"objective": ["memory"], "hidden_dim": 256, "neg_sample_size": 500, "num_proc": 1}
+    given = {"objective": [objective], "hidden_dim": 256, "neg_sample_size": 500, "num_proc": 1}
     settings = resolve("auto", given, Facts(entities, _RELATIONS, len(train))).settings
     holdings = SharedHoldings(settings, SharedGraph.of(graph, settings), None)
     holdings.randomise()
@@ -122,8 +128,13 @@ def _holdings(entities: int) -> SharedHoldings:
 
 def steps() -> Table:
     """The sizes take turns, on one core."""
-    yield "Entities", "Milliseconds a step", "Ratio", "MB that a worker holds", "MB more in a step"
-    held = {entities: _holdings(entities) for entities in (100_000, 1_000_000)}
+    yield "Head", "Entities", "Milliseconds a step", "Ratio", "A worker's MB", "MB more in a step"
+    for name, kind in _KINDS.items():
+        yield from ((name, *row) for row in _sizes(*kind))
+
+
+def _sizes(objective: str, skew: float) -> Table:
+    held = {entities: _holdings(entities, objective, skew) for entities in (100_000, 1_000_000)}
     steppers, sizes = {}, {}
     for entities, holdings in held.items():
         holdings.steps(Group(), Timers()).take(0, None, 0.1)  # which imports what it needs
