@@ -115,7 +115,10 @@ def _holdings(entities: int, objective: str, skew: float) -> SharedHoldings:
     pairs = zip(DTYPES.items(), arrays, strict=True)
     targets = Targets({name: SharedArray.copy_of(a.astype(kind)) for (name, kind), a in pairs})
     graph = Graph(
-        numbered(entities), numbered(_RELATIONS), {"train": train.astype(np.int32)}, targets=targets
+        numbered(entities),
+        numbered(_RELATIONS),
+        {"train": train.astype(np.int32)},
+        targets=targets if objective == MEMORY else None,
     )
     given = {"objective": [objective], "hidden_dim": 256, "neg_sample_size": 500, "num_proc": 1}
     settings = resolve("auto", given, Facts(entities, _RELATIONS, len(train))).settings
