@@ -30,8 +30,7 @@ from kgtrain.training.holdings import SharedHoldings
 from kgtrain.training.launch import rank
 from kgtrain.training.shared_graph import SharedGraph
 
-_HEADER = "", "Weight", "MRR", "Gain", "Sparse queries' MRR", "Gain"
-_ROWS = {"memory": "+ live memory", "decoder": "+ decoder", "control": "+ control decoder"}
+HEADER = "", "Weight", "MRR", "Gain", "Sparse queries' MRR", "Gain"
 _KINDS = {
     "Decoder, targets by Zipf's law": (MEMORY, 1.0),
     "Decoder, uniform targets": (MEMORY, 0.0),
@@ -40,7 +39,7 @@ _KINDS = {
 _RELATIONS, _ROUNDS, _STEPS = 50, 7, 40
 
 
-def _made(path: Path, *command: object) -> Path:
+def made(path: Path, *command: object) -> Path:
     if not path.exists():
         done = kgtrain(*command, "--output", path)
         print(f"{path.name}: {done.seconds:.0f} s, {done.peak_bytes / 1e6:,.0f} MB", flush=True)
@@ -48,29 +47,31 @@ def _made(path: Path, *command: object) -> Path:
 
 
 def prepare(data: Path, work: Path) -> None:
-    base = _made(work / "base", "train", data, "--seed", 1)
-    memory = _made(work / "memory", "memory", "build", base, data)
+    base = made(work / "base", "train", data, "--seed", 1)
+    memory = made(work / "memory", "memory", "build", base, data)
     decoder = "train", data, "--seed", 1, "--objective", "memory", "--memory", memory
-    _made(work / "decoder", *decoder)
-    _made(work / "control", *decoder, "--distillation", 0)
+    made(work / "decoder", *decoder)
+    made(work / "control", *decoder, "--distillation", 0)
 
 
 def quality(work: Path) -> Table:
-    yield _HEADER
-    yield from _rows(work / "base", [work / name for name in _ROWS])
+    yield HEADER
+    yield from rows_of(work / "base", [work / name for name in ("memory", "decoder", "control")])
+
+
+def dglke_run(name: str, data: Path, work: Path) -> Path:
+    flags = f"--recipe dglke {flags_of(name)} --steps {MODELS[name].steps} --num_proc 2"
+    return made(work / name, "train", data, "--seed", 1, *flags.split())
 
 
 def transfer(data: Path, work: Path) -> Table:
-    runs = []
-    for name in ("TransE_l2", "DistMult", "ComplEx"):
-        flags = f"--recipe dglke {flags_of(name)} --steps {MODELS[name].steps} --num_proc 2"
-        runs.append(_made(work / name, "train", data, "--seed", 1, *flags.split()))
-    yield _HEADER
+    runs = [dglke_run(name, data, work) for name in ("TransE_l2", "DistMult", "ComplEx")]
+    yield HEADER
     for run in runs:
-        yield from _rows(run, [work / "decoder", work / "control"])
+        yield from rows_of(run, [work / "decoder", work / "control"])
 
 
-def _rows(run: Path, memories: list[Path]) -> Table:
+def rows_of(run: Path, memories: list[Path]) -> Table:
     base = Source(load_model(run))
     triples, known = base.model.questions("test", None)
     settings = EvalSettings(), ComputeSettings()
@@ -92,9 +93,10 @@ def _rows(run: Path, memories: list[Path]) -> Table:
         ranks[path.name] = (
             mixed_ranks(mixture, triples, known, *settings, WHOLE) if weight else alone
         )
-        yield _ROWS[path.name], f"{weight:g}", *cells(ranks[path.name], alone)
-    _, gain, _, sparse = cells(ranks["decoder"], ranks["control"])
-    yield "The decoder over its control", "", "", gain, "", sparse
+        yield f"+ {path.name}", f"{weight:g}", *cells(ranks[path.name], alone)
+    for name in (name for name in ranks if name not in ("memory", "control")):
+        _, gain, _, sparse = cells(ranks[name], ranks["control"])
+        yield f"{name} over control", "", "", gain, "", sparse
 
 
 def _holdings(entities: int, objective: str, skew: float) -> SharedHoldings:

@@ -57,8 +57,7 @@ class Chances:
 
     @property
     def _can_fit(self) -> bool:
-        splits = self._grounds.graph.splits
-        return "train" in splits and len(splits.get("valid", ())) >= LEAST_VALID
+        return bool(self._grounds.learned) and len(self._grounds.unseen) >= LEAST_VALID
 
     def _afforded(self, column: int) -> int:
         """Going by how much slower than a matrix product each way of scoring is."""
@@ -82,13 +81,13 @@ class Chances:
 
     def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
         """The test split has no part in this, not even as a filter."""
-        grounds, splits = self._grounds, self._grounds.graph.splits
-        queries = np.unique(answered(splits["valid"], column, 0), axis=0)
+        grounds, valid = self._grounds, Facts(self._grounds.unseen)
+        queries = np.unique(answered(grounds.unseen, column, 0), axis=0)
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
-        train, valid = Facts(splits["train"]), Facts(splits["valid"])
         for part, scores in grounds.scans(column, queries):
-            scores[train.answers(column, queries[part])] = -np.inf
+            for learned in grounds.learned:
+                scores[learned.answers(column, queries[part])] = -np.inf
             grounds.hold_to_types(column, queries[part], scores)
             rows, answers = valid.answers(column, queries[part])
             for row, relation in enumerate(queries[part, 1].tolist()):

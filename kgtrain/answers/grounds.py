@@ -47,6 +47,16 @@ class Grounds:
             self.graph = replace(model.graph, splits=model.graph.splits or splits)
 
     @cached_property
+    def learned(self) -> list[Facts]:
+        """What its scores come from."""
+        return [Facts(self.graph.splits["train"])] if "train" in self.graph.splits else []
+
+    @cached_property
+    def unseen(self) -> Triples:
+        """The validation triples, on which it can be judged."""
+        return self.graph.splits.get("valid", np.empty((0, 3), np.int32))
+
+    @cached_property
     def types_taken(self) -> Domains | None:
         types, train = self.graph.types, self.graph.splits.get("train")
         if types is None or train is None or len(types.unique()) > MOST_TYPES:
@@ -74,9 +84,7 @@ class Grounds:
         if column != RELATION_COLUMN and self.strangers:
             scores[:, -self.strangers :] = -np.inf
         if column != RELATION_COLUMN and (domains := self.domains):
-            numbers = domains.asked(SIDE_OF[column], queries[:, 1])
-            for number in np.unique(numbers).tolist():
-                scores[np.ix_(numbers == number, ~domains.has(number, slice(None)))] = -np.inf
+            domains.strike(SIDE_OF[column], queries[:, 1], scores)
 
     def scans(self, column: int, queries: Triples) -> Iterator[tuple[Ids, Floats]]:
         """Blocks of positions among the queries, with their scores of all candidates."""

@@ -19,8 +19,7 @@ class Voices:
 
     def __init__(self, base: Grounds, recall: Recall) -> None:
         self.base, self._recall = base, recall
-        own = [base.graph.splits["train"]] if "train" in base.graph.splits else []
-        self._taught = [Facts(part) for part in [*own, *recall.facts]]
+        self.learned = [*base.learned, *map(Facts, recall.facts)]
 
     def of(self, column: int, queries: Triples) -> Iterator[tuple[Floats, Ids, Opinion]]:
         """For each query: the base's scores, what is no answer to it, and the memory's opinion.
@@ -30,7 +29,7 @@ class Voices:
         for part, scores in self.base.scans(column, queries):
             barred = np.zeros_like(scores)
             self.base.hold_to_types(column, queries[part], barred)
-            for facts in self._taught:
+            for facts in self.learned:
                 barred[facts.answers(column, queries[part])] = -np.inf
             known = [np.flatnonzero(row < 0) for row in barred]
             opinions = self._recall.opinions(column, queries[part], known)

@@ -71,10 +71,9 @@ def sparse_only(grounds: Grounds, triples: Triples, ranks: Ids) -> Ids:
 
 def comparison(source: Remembering, triples: Triples, ranks: Ids, base: Ids) -> dict[str, Any]:
     """In types that JSON has."""
-    has_degrees = "train" in source.graph.splits
     return {
         "kind": source.recall.kind,
         **source.mix.to_json(),
         "all": paired(ranks, base),
-        "sparse": paired(sparse_only(source, triples, ranks), base) if has_degrees else None,
+        "sparse": paired(sparse_only(source, triples, ranks), base),
     }

@@ -31,10 +31,12 @@ class Remembering(Source):
     def __init__(self, base: Source, path: Path, weight: float | None) -> None:
         """Without a `weight`, that is fitted too."""
         require(not base.strangers, "a memory has no queries like a text: drop --memory")
-        self.model, self.graph, self.strangers = base.model, base.graph, 0
-        self.recall = open_recall(path, base.graph)
+        self.model, self.strangers, self.recall = base.model, 0, open_recall(path, base.graph)
+        self.graph = replace(base.graph, splits={"train": self.recall.facts[0]} | base.graph.splits)
         self._facts = [*base._facts, *(("memory", Facts(part)) for part in self.recall.facts)]
         self._voices = Voices(base, self.recall)
+        self.learned, train = self._voices.learned, self.graph.splits["train"]
+        self.unseen = base.unseen[~among(self.graph, base.unseen, train, *self.recall.facts)]
         self.mix, self.gain, note = self._fitted(weight)
         self._say(weight)
         self.links = MemoryLinks(self._voices, self.mix) if self.mix.weight else base.links
@@ -50,15 +52,20 @@ class Remembering(Source):
 
     def _fitted(self, weight: float | None) -> tuple[Mix, float | None, dict[str, Any]]:
         model, path = self.model, None
+        # What was fitted stays when facts are added, but goes with any that it was fitted with.
+        now = {"additions": self.recall.additions}
         if weight is None and model.folder and model.is_in_folder and model.graph.splits:
             path = model.folder / self._note_name
             try:
-                if (note := notes.read_note(path)).get("stamp") == notes.stamp(model.arrays):
-                    with reading(path):
-                        return Mix.of_json(note["mix"]), float(note["gain"]), note
+                note = notes.read_note(path)
+                with reading(path):
+                    then = note.get("additions", [])
+                    is_own = note.get("stamp") == notes.stamp(model.arrays)
+                    if is_own and then == now["additions"][: len(then)]:
+                        return Mix.of_json(note["mix"]), float(note["gain"]), note | now
             except KgtrainError as error:
                 log.warning(f"the mix is fitted again: {error}")
-        valid = self._unseen()
+        valid = self.unseen
         if weight == 0 or (weight and len(valid) < LEAST_VALID):
             return Mix(weight, 1.0, self.recall.reaches[0]), None, {}
         require(
@@ -72,18 +79,13 @@ class Remembering(Source):
         heat = mixing.likeliest_temperature(self._contests(valid, _PILOT))
         count = int(np.clip(_SCORES / len(self.graph.entities), _FEWEST, _MOST))
         mix, gain = mixing.fit(self._contests(valid, count), heat, self.recall.reaches, weight)
-        note = notes.stamped({"mix": mix.to_json(), "gain": gain}, model.arrays)
+        note = notes.stamped({"mix": mix.to_json(), "gain": gain} | now, model.arrays)
         try:
             if path:
                 notes.write_note(path, note)
         except KgtrainError as error:
             log.warning(f"the mix is not kept for the next time: {error}")
         return mix, gain, note
-
-    def _unseen(self) -> Triples:
-        graph = self.graph
-        valid, train = (graph.splits.get(s, np.empty((0, 3), np.int32)) for s in ("valid", "train"))
-        return valid[~among(graph, valid, train, *self.recall.facts)]
 
     def _contests(self, valid: Triples, count: int) -> Iterator[Contest]:
         """The test split has no part in this, not even as a filter."""

@@ -55,4 +55,9 @@ def with_score(settings: Mapping[str, Any], score: ScoreFunction | None) -> dict
 
 
 def path_of(path: StrPath | None) -> Path | None:
-    return None if path is None else Path(path)
+    return None if path is None else as_path(path)
+
+
+def as_path(path: StrPath) -> Path:
+    require(isinstance(path, str | os.PathLike), f"{path!r:.100} is not the path of a folder")
+    return Path(path)

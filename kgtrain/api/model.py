@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgtrain.answers.source import Source
-from kgtrain.api.arguments import StrPath, Texts, parted, path_of, with_score
+from kgtrain.api.arguments import StrPath, Texts, as_path, parted, path_of, with_score
 from kgtrain.cli.memory_use import with_memory
 from kgtrain.cli.models import OF_ENTITIES, with_descriptions
 from kgtrain.data.graph import SPLITS, Names
@@ -127,16 +127,16 @@ class Model:
         form, sources = _of_data(reading, "predict", NAMES), [model._source for model in models]
         if data is not None or form.given() or texts:
             sources = sources_of([model._stored for model in models], data, form, texts)
-        mixed = partial(self._with_memory, memory=memory, weight=memory_weight)
+        mixed = partial(self._with_memory, memory=path_of(memory), weight=memory_weight)
         return [
             row for rows in predictor_for(sources, flags, form, mixed).answers() for row in rows
         ]
 
-    def _with_memory(self, source: Source, memory: StrPath | None, weight: Any) -> Source:
+    def _with_memory(self, source: Source, memory: Path | None, weight: Any) -> Source:
         """The last one stays open, for as long as its folder stays as it is."""
         if memory is None or source is not self._source:
             return with_memory(source, memory, weight)
-        state = weight, version_of(Path(memory))
+        state = weight, version_of(memory)
         if not self._mixed or self._mixed[0] != state:
             self._mixed = state, with_memory(source, memory, weight)
         return self._mixed[1]
@@ -187,7 +187,7 @@ class Model:
         **reading: Any,
     ) -> None:
         """As `kgtrain memory build`, whose flags are the keywords."""
-        flags = dict(locals())
+        flags = dict(locals(), output=as_path(output))
         from kgtrain.cli.memory_build import build
 
         build(self._stored, flags, _of_data(reading, "build_memory", NAMES))
@@ -199,7 +199,7 @@ class Model:
         from kgtrain.answers.export import export
 
         graph = with_descriptions(self._graph, _of_data(reading, "export", OF_ENTITIES))
-        return export(graph, self._stored.vectors, Path(output), format, overwrite)
+        return export(graph, self._stored.vectors, as_path(output), format, overwrite)
 
     def evaluate(
         self,
@@ -221,12 +221,12 @@ class Model:
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
-        more = false_triples, valid_false_triples, memory, memory_weight
+        more = false_triples, valid_false_triples, path_of(memory), memory_weight
         return Evaluation(self._stored, data, reading, split, baselines, *more).report(flags)
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder, which `load` and the commands take."""
-        copy_model(self._stored, Path(path), overwrite)
+        copy_model(self._stored, as_path(path), overwrite)
 
 
 def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> Reading:
@@ -239,7 +239,7 @@ def add_to_memory(memory: StrPath, triples: Any, **reading: Any) -> int:
     """As `kgtrain memory add`, from any table that `train` takes. Returns how many were new."""
     from kgtrain.cli.memory_add import add_facts
 
-    return add_facts(Path(memory), triples, parted(reading, [], "add_to_memory")[0])
+    return add_facts(as_path(memory), triples, parted(reading, [], "add_to_memory")[0])
 
 
 def load(
@@ -259,7 +259,7 @@ def load(
     objective: "link" or "retrieval", to use only that head of a model that has both.
     """
     _, flags = parted({"model_name": model_name, "gamma": gamma}, [ModelSettings], "load")
-    stored = open_model(Path(path), given := with_score(flags, score), path_of(mappings))
+    stored = open_model(as_path(path), given := with_score(flags, score), path_of(mappings))
     name = stored.settings.model_name
     require(score is None or name == CUSTOM, f"{path} holds a {name} model, which takes no score")
     stored = retyped(stored, given)

@@ -91,7 +91,7 @@ class Evaluation:
     has_baselines: bool
     false_triples: Any
     valid_false_triples: Any
-    memory: Any = None
+    memory: Path | None = None
     memory_weight: Any = None
 
     def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,8 +138,8 @@ class Evaluation:
         source = with_memory(base, self.memory, self.memory_weight)
         if not isinstance(source, Remembering):
             return None
-        if self.split == "valid" and source.gain is not None:
-            log.warning("the mix is fitted on these very triples, which flatters it")
+        if source.gain is not None and among(source.graph, triples, source.unseen).mean() > _FEW:
+            log.warning("the mix is fitted on some of these very triples, which flatters it")
         if count := among(source.graph, triples, *source.recall.facts).sum():
             log.warning(
                 f"the {source.recall.kind} has learned {count:,} of the {len(triples):,} triples "

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import add_foreign_flags, add_model, opened, triples_of
+from kgtrain.cli.memory_add import facts_of
+from kgtrain.cli.models import add_foreign_flags, add_model, opened
 from kgtrain.cli.predict import count_of
-from kgtrain.data.reading import DESCRIBING, Reading
+from kgtrain.data.reading import NAMES, Reading
 from kgtrain.errors import log
 from kgtrain.sections import require
 
@@ -58,7 +59,7 @@ def build(model: "StoredModel", flags: Mapping[str, Any], reading: Reading) -> N
     heat = Reach().temperature if heat is None else heat
     is_valid = isinstance(heat, numbers.Real) and 0 < float(heat) < math.inf
     require(is_valid, f"--temperature must be a number above 0, not {heat!r}")
-    require_place(folder := Path(flags["output"]).resolve(), flags["overwrite"])
+    require_place(folder := flags["output"].resolve(), flags["overwrite"])
     splits = _splits(model, flags["data"], reading)
     train, reach = in_order(splits["train"]), Reach(count, float(heat))
     store = Datastore(Keys.of_model(model), [train])
@@ -87,20 +88,26 @@ def _splits(model: "StoredModel", source: Any, reading: Reading) -> dict[str, An
     from kgtrain.memory.kinship import require_kin
 
     graph = model.graph
-    reading.note_idle(DESCRIBING, "a memory")
     if source is None:
         require("train" in graph.splits, "the model's folder holds no triples: give DATA")
-        reading.note_formless("the triples that are kept with the model")
+        reading.note_idle(NAMES, "the triples that are kept with the model")
         return graph.splits
-    data = triples_of(source, reading, "train")
-    data.split("train", "a memory")
+    data = facts_of(source, reading)
     train = data.renumbered("train", graph, strict=True)
-    require_kin(graph, train, [*graph.splits.values()], "the model and the data")
-    valid = data.renumbered("valid", graph, strict=False) if "valid" in data.splits else train[:0]
-    if graph.splits:  # what it was validated on must stay unknown, to fit a mixture on
-        own, *held = (graph.splits.get(name, train[:0]) for name in SPLITS)
-        if (is_held := among(graph, train, *held) & ~among(graph, train, own)).any():
-            log.info(f"{is_held.sum():,} triples stay out, since the model has them held out.")
-        train = train[~is_held]
-        require(len(train) > 0, "the model has all those triples held out: give its training data")
-    return {"train": train, "valid": graph.splits.get("valid", valid)}
+    require_kin(graph, train, "the model and the data")
+    own, *held = (graph.splits.get(name, train[:0]) for name in SPLITS)
+    # What the model was validated on must stay unknown, to fit a mixture on.
+    if (is_held := among(graph, train, *held) & ~among(graph, train, own)).any():
+        log.info(f"{is_held.sum():,} triples stay out, since the model has them held out.")
+    require(not is_held.all(), "the model has all those triples held out: give its training data")
+    others = {
+        name: data.renumbered(name, graph, False) for name in SPLITS[1:] if name in data.splits
+    }
+    for name, triples in others.items():
+        if count := (among(graph, triples, own) & ~among(graph, triples, train)).sum():
+            log.warning(
+                f"the model was trained on {count:,} of the data's {name} triples, so its keys "
+                "will flatter the memory on those"
+            )
+    valid = graph.splits.get("valid", others.get("valid", train[:0]))
+    return {"train": train[~is_held], "valid": valid[~among(graph, valid, own)]}

@@ -22,7 +22,7 @@ def add_memory_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def with_memory(source: "Source", memory: Any, weight: Any) -> "Source":
+def with_memory(source: "Source", memory: Path | None, weight: Any) -> "Source":
     if memory is None:
         require(weight is None, "--memory_weight needs --memory")
         return source
@@ -32,4 +32,4 @@ def with_memory(source: "Source", memory: Any, weight: Any) -> "Source":
     require_function(source.model.settings)
     is_valid = weight is None or (isinstance(weight, numbers.Real) and 0 <= float(weight) <= 1)
     require(is_valid, f"--memory_weight must be from 0 to 1, not {weight!r}")
-    return Remembering(source, Path(memory), None if weight is None else float(weight))
+    return Remembering(source, memory, None if weight is None else float(weight))

@@ -37,7 +37,7 @@ from kgtrain.settings import ModelSettings
 
 FORMAT_VERSION = 1
 INDEX = "memory.json"
-_ADDED = re.compile(r"added-\d+\.npy")
+_ADDED = re.compile(r"added-\d+\.npy|\.(added-\d+\.npy|memory\.json)\.\d+")  # or half written
 _GRAPH_FILES = "entity_names.json", "relation_names.json", "train_triples.npy"
 
 
@@ -71,7 +71,8 @@ class MemoryFolder:
             )
             checksum = index.pop("checksum")
             require(checksum == _seal(index), "it has been damaged or changed since it was written")
-        self.reach, self.added_count = Reach(**index["reach"]), index["added"]["triples"]
+        self.reach, self.added_count = Reach(**index["reach"]), index["added"]
+        self.additions: list[int] = index["additions"]  # the added triples' checksum, after each
 
     @property
     def identity(self) -> str:
@@ -99,7 +100,7 @@ class MemoryFolder:
     def added(self) -> Triples:
         if not self.added_count:
             return np.empty((0, 3), np.int32)
-        path = self._checked(f"added-{self.added_count}.npy", self._index["added"]["checksum"])
+        path = self._checked(f"added-{self.added_count}.npy", self.additions[-1])
         sizes = len(self.graph.entities), len(self.graph.relations)
         return read_triples(path, self.added_count, *sizes)
 
@@ -125,7 +126,7 @@ class MemoryFolder:
         if count := len(added) - self.added_count:
             with notes.aside(path := self.path / f"added-{len(added)}.npy") as new:
                 checksum = files.write(new, files.array_blocks(added))
-            index = self._index | {"added": {"triples": len(added), "checksum": checksum}}
+            index = self._index | {"added": len(added), "additions": [*self.additions, checksum]}
             with notes.aside(self.path / INDEX) as new:
                 files.write(new, files.json_blocks(_sealed(index)))
             files.flush(self.path)
@@ -184,6 +185,7 @@ def write_memory(
             "keys": keys.settings and vars(keys.settings),
             "reach": reach._asdict(),
             "checksums": {name: files.write(new / name, each) for name, each in contents.items()},
-            "added": {"triples": 0, "checksum": 0},
+            "added": 0,
+            "additions": [],
         }
         files.write(new / INDEX, files.json_blocks(_sealed(index)))

@@ -29,7 +29,8 @@ class Mix:
     def of_json(cls, found: Mapping[str, Any]) -> Self:
         reach = Reach(int(found["neighbours"]), float(found["temperature"]))
         mix = cls(float(found["weight"]), float(found["base_temperature"]), reach)
-        if not (0 <= mix.weight <= 1 and mix.base_temperature > 0 < reach.temperature):
+        heats = mix.base_temperature, reach.temperature
+        if not (0 <= mix.weight <= 1 and reach.neighbours >= 0 and all(h > 0 for h in heats)):
             raise ValueError("its mix is out of range")
         return mix
 
@@ -101,7 +102,7 @@ def _gains(
         return np.zeros(len(heats) * len(reaches) * len(weights), np.float32)
     tops = np.stack([scores, np.max(voiced, axis=0)])
     tops[:, barred] = -np.inf
-    ids = np.append(answers, np.union1d(*(best(row, _RIVALS) for row in tops)))
+    ids = np.append(answers, np.union1d(*(best(row, _RIVALS + len(answers)) for row in tops)))
     own = np.exp([log_softmax(scores, heat, known)[ids] for heat in heats], dtype=float)
     other = np.exp(
         [np.full(len(ids), -np.inf) if r is None else r[ids] for r in others], dtype=float
@@ -109,11 +110,20 @@ def _gains(
     shares = weights[:, None]
     mixed = np.maximum(1 - shares, _LEAST_SHARE) * own[:, None, None] + shares * other[:, None]
 
-    def inverses(values: np.ndarray) -> Any:
-        rivals = values[..., len(answers) :]
-        return sum(
-            1 / (1 + np.count_nonzero(rivals >= values[..., k, None], axis=-1))
-            for k in range(len(answers))
-        )
+    gains = _inverse_ranks(mixed, len(answers)) - _inverse_ranks(scores[ids], len(answers))
+    return gains.astype(np.float32).ravel()
 
-    return (inverses(mixed) - inverses(scores[ids])).astype(np.float32).ravel()
+
+def _inverse_ranks(values: np.ndarray, answers: int) -> np.ndarray:
+    """Their sum, for the first `answers` of each row among the rest.
+
+    Some rivals are facts that nobody has told us of, such as the test split's. To count them would
+    hide any harm to queries with many answers. So each answer that is ahead excuses one rival.
+    """
+    total = np.zeros(values.shape[:-1])
+    for k in range(answers):
+        own = values[..., k, None]
+        rivals = np.count_nonzero(values[..., answers:] >= own, axis=-1)
+        excused = np.count_nonzero(values[..., :answers] > own, axis=-1)
+        total += 1 / (1 + np.maximum(rivals - excused, 0))
+    return total

@@ -17,6 +17,7 @@ from kgtrain.memory.kinship import require_kin
 from kgtrain.memory.votes import Ballot, Reach
 from kgtrain.model import notes
 from kgtrain.model.folder import StoredModel, find_model, load_model
+from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
 from kgtrain.settings import MEMORY
@@ -42,6 +43,7 @@ class Recall(ABC):
 
     kind: str
     identity: str
+    additions: list[int]  # a checksum for each time that facts were added
     reaches: Sequence[Reach]  # that are worth trying. The first serves if none can be tried.
 
     def __init__(self, path: Path, own: Graph, parts: Sequence[Triples], base: Graph) -> None:
@@ -49,7 +51,7 @@ class Recall(ABC):
         self._there = Renaming(base, own, f"{whose} are not of one graph")
         self._back = Renaming(own, base, "")
         self.facts, self._entities = [*map(self._back.triples, parts)], len(base.entities)
-        require_kin(base, self.facts[0], [*base.splits.values()], whose)
+        require_kin(base, self.facts[0], whose)
 
     @abstractmethod
     def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
@@ -60,7 +62,8 @@ class LiveMemory(Recall):
     kind = "memory"
 
     def __init__(self, folder: MemoryFolder, base: Graph) -> None:
-        self._store, self.identity = folder.datastore(), folder.identity
+        self._store = folder.datastore()
+        self.identity, self.additions = folder.identity, folder.additions
         super().__init__(folder.path, folder.graph, self._store.parts, base)
         self.reaches = [Reach(k, heat) for k in (64, 16) for heat in (0.1, 0.05, 0.15, 0.3)]
         self._kept: tuple[Shelf, list[Floats]] | None = None
@@ -73,11 +76,11 @@ class LiveMemory(Recall):
     def _log_chances(
         self, ballot: Ballot, entities: Ids, is_open: np.ndarray, reach: Reach
     ) -> Floats | None:
-        chances = ballot.chances(reach) * is_open
-        if not (is_voted := chances > 0).any():
+        chances = ballot.chances(reach)
+        if not (total := chances[is_open].sum()):
             return None
-        row = np.full(self._entities, -np.inf, np.float32)
-        row[entities[is_voted]] = np.log(chances[is_voted]) - np.log(chances.sum())
+        row, is_voted = np.full(self._entities, -np.inf, np.float32), chances > 0
+        row[entities[is_voted]] = np.log(chances[is_voted]) - np.log(total)
         return row
 
     def support(self, column: int, triples: Triples, reach: Reach, most: int) -> list[Triples]:
@@ -120,17 +123,22 @@ class Decoder(Recall):
 
     def __init__(self, path: Path, model: StoredModel, base: Graph) -> None:
         super().__init__(path, model.graph, [model.graph.split("train", "a decoder")], base)
-        self._links, self.identity = model.links(), notes.stamp(model.arrays)
+        self._links, self.identity, self.additions = model.links(), notes.stamp(model.arrays), []
+        self._domains = None
+        if model.trained_with.get("typed_eval"):  # so it may not have learned to put others low
+            self._domains = Domains.of(model.graph, model.graph.splits["train"], "the decoder")
         self.reaches = [Reach(0, heat) for heat in (1.0, 0.7, 1.4, 2.0)]
 
     def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
-        scores = self._links.scores(column, self._there.triples(queries), None)
+        scores = self._links.scores(column, queries := self._there.triples(queries), None)
+        if self._domains:
+            self._domains.strike(SIDE_OF[column], queries[:, RELATION_COLUMN], scores)
         for row, own in zip(scores, known, strict=True):
             yield partial(self._log_chances, self._there.in_our_order(column, row), own)
 
     @staticmethod
-    def _log_chances(scores: Floats, known: Ids, reach: Reach) -> Floats:
-        return log_softmax(scores, reach.temperature, known)
+    def _log_chances(scores: Floats, known: Ids, reach: Reach) -> Floats | None:
+        return log_softmax(scores, reach.temperature, known) if scores.max() > -np.inf else None
 
 
 def version_of(path: Path) -> object:

@@ -65,6 +65,12 @@ class Domains:
         """The domain of each relation's answers."""
         return self.numbers[SIDES.index(side)][relations]
 
+    def strike(self, side: Side, relations: np.ndarray, scores: np.ndarray) -> None:
+        """In each query's scores of all entities, put last the types that it does not take."""
+        numbers = self.asked(side, relations)
+        for number in np.unique(numbers).tolist():
+            scores[np.ix_(numbers == number, ~self.has(number, slice(None)))] = -np.inf
+
     def has(self, domain: int, entities: Ids | slice) -> NDArray[np.bool_]:
         return self.sets[domain][self.types[entities]]
 

@@ -62,7 +62,7 @@ def test_only_a_memory_is_replaced_and_only_when_told(cli):
     assert contents(".") == before
     Path("memory/mine.txt").write_text("")
     assert "mine.txt" in cli.refusal(f"{BUILD} --overwrite")
-    Path("memory/mine.txt").unlink()
+    Path("memory/mine.txt").rename("memory/.added-3.npy.123")  # as a kill may leave
     cli(f"{BUILD} --overwrite")
     assert not [*Path("memory").glob("added*")]
 
@@ -94,7 +94,7 @@ def test_facts_that_are_added_at_once_are_all_kept(cli):
 
 def test_the_manuals_commands_run(cli):
     page = (Path(__file__).parents[2] / "docs/memory.md").read_text("utf-8")
-    Path("new_facts.tsv").write_text("person_8\tskilled_in\ttrade_3\n")
+    Path("new_facts.tsv").write_text("person_8\tlives_with\tperson_90\n")
     for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines():
         result = cli(line + " --steps 60 --num_proc 1" * line.startswith("kgtrain train"))
         assert result.out or "Saved" in result.err or "Added 1 fact" in result.err

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import kgtrain
-from kgtrain.answers import grounds, remembering
+from kgtrain.answers import chances, grounds, remembering
 from kgtrain.evaluation.report import paired
 from kgtrain.memory import recall
+from kgtrain.memory.mix import _inverse_ranks
 from tests.memory.support import (
     ENTITIES,
     RELATIONS,
@@ -33,8 +34,8 @@ from tests.support import metrics_in, random_tables, random_triples, saved_model
 class Mixture:
     """The base is "model". A decoder's tables are random."""
 
-    def __init__(self, kind, name="DistMult"):
-        self.settings, self.tables, self.splits = kindred_model("model", name)
+    def __init__(self, kind, name="DistMult", splits=None):
+        self.settings, self.tables, self.splits = kindred_model("model", name, splits)
         self.model, self.answers = kgtrain.load("model"), answers_of(self.splits["train"])
         self.key, self.decoder = cache(partial(key_of, self.settings, self.tables)), None
         if kind == "memory":
@@ -57,8 +58,8 @@ class Mixture:
             other = np.exp(scores_of(*self.decoder, query).numpy() / mix["temperature"])
         else:
             votes = chances_of(self.key, self.answers, query, mix["neighbours"], mix["temperature"])
-            other = np.array([votes[e] * (e not in known) for e in range(ENTITIES)])
-        if not other.any():
+            other = np.array([votes[e] for e in range(ENTITIES)])
+        if not np.delete(other, known).any():
             return own
         return max(1 - mix["weight"], 1e-30) * own + mix["weight"] * normalised(other)
 
@@ -109,8 +110,13 @@ def test_ranks_and_scores_are_those_of_the_formulas(cli, monkeypatch, kind, name
         assert np.exp(open_ones).sum() == pytest.approx(1, abs=1e-4)
 
 
-def test_the_fitted_mix_is_the_best_on_validation_and_is_kept(cli):
-    both = Mixture("memory")
+def test_the_fitted_mix_is_the_best_on_validation_and_is_kept(cli, monkeypatch):
+    for module in (remembering, chances):
+        monkeypatch.setattr(module, "LEAST_VALID", 50)
+    splits = kindred_splits()
+    for ends in (slice(2), slice(1, 3)):  # so that no query has two answers, to excuse a rival
+        splits["valid"] = splits["valid"][np.unique(splits["valid"][:, ends], True, axis=0)[1]]
+    both = Mixture("memory", splits=splits)
     first = cli("kgtrain eval model --memory memory --json")
     mix = json.loads(first.out)["memory"]
     assert "Fitting the mix" in first.err and mix["all"]["interval"][0] > 0.1
@@ -227,12 +233,34 @@ def test_triples_that_the_memory_has_learned_fit_no_mix_and_get_a_note(cli):
     assert "has learned 5 of the 40 triples" in cli(f"{line} --memory_weight 0.5").err
 
 
+def test_a_fit_leaves_added_facts_out_and_does_not_outlive_them(cli):
+    both = Mixture("memory")
+    line = "kgtrain predict model --head e1 --relation r1 --memory memory --json"
+    clean = cli(line).out
+    next(Path("model").glob("mixture-*")).unlink()
+    assert "flatters it" in cli("kgtrain eval model --memory memory --split valid").err
+    write_graph(Path("leak"), {"train": both.splits["valid"][:60]})
+    cli("kgtrain memory add memory leak")
+    said = cli(line).err
+    assert "there are no probabilities" in said and "Fitting" not in said
+    for facts in (both.splits["test"], None):
+        both.model.build_memory("memory", overwrite=True)
+        if facts is not None:
+            cli("kgtrain memory add memory", write_graph(Path("leak"), {"train": facts}))
+        result = cli(line)
+    assert "Fitting" in result.err and result.out == clean
+
+
 def test_other_types_have_no_part_in_a_typed_models_chances(cli):
     tails = {*kindred_splits()["train"][:, 2].tolist()}
     Path("types.tsv").write_text("".join(f"e{k}\t{k in tails}\n" for k in range(ENTITIES)))
     flags = {"entity_types": "types.tsv", "typed_negatives": True, "progress": False}
     model = kgtrain.train(write_graph(Path("graph")), steps=1, **flags)
     model.build_memory("memory")
+    kgtrain.train("graph", steps=1, objective="memory", memory="memory", output="run", **flags)
+    kindred_model("untyped")
+    rows = kgtrain.load("untyped").predict("e1", "r1", top=999, memory="run", memory_weight=1)
+    assert all((int(row["name"][1:]) in tails) == (row["score"] > -50) for row in rows)
     rows = model.predict(
         "e1", "r1", top=999, include_known=True, memory="memory", memory_weight=0.5
     )
@@ -263,6 +291,9 @@ def test_a_folder_of_dglkes_gets_a_memory_and_is_left_as_it_was(cli, umls):
     line = f"kgtrain predict {run} --head alga --relation isa --memory memory"
     assert "DATA with a valid split" in cli.refusal(line)
     assert cli(f"{line} --data umls").out
+    bare = cli(f"{line} --memory_weight 0.5 --explain")
+    assert "-[isa]->" in bare.out and "known facts stay in" not in bare.err
+    assert cli(f"kgtrain eval {run} umls/test.tsv --memory memory --memory_weight 0.5").out
 
 
 def test_what_is_no_memory_of_this_graph_is_refused(cli):
@@ -283,6 +314,18 @@ def test_what_is_no_memory_of_this_graph_is_refused(cli):
     ]:
         assert reason in cli.refusal(f"kgtrain eval {line}")
         assert reason in cli.refusal(f"kgtrain predict {line} --head e1 --relation r1")
+
+
+def test_an_unknown_fact_is_excused_for_each_answer_that_is_ahead():
+    answers, rivals = [9, 7, 3], [8, 6, 5, 4, 0]
+    assert _inverse_ranks(np.array([*answers, *rivals]), 3) == pytest.approx(1 + 1 + 1 / 3)
+
+
+def test_what_is_no_path_is_refused(cli):
+    model = Mixture("memory").model
+    for call in (lambda: model.predict("e1", "r1", memory=model), lambda: model.build_memory(None)):
+        with pytest.raises(kgtrain.KgtrainError, match="is not the path"):
+            call()
 
 
 def test_a_paired_interval_takes_triples_for_its_units():
