@@ -36,6 +36,13 @@ def idle_notes(settings: Settings, given: Mapping[str, Any]) -> list[str]:
         idle["gradient_samples"] = "with --no_fused, which is always exact"
     if not (validation.valid or settings.train.test):
         idle |= dict.fromkeys(vars(settings.eval), "without --valid or --test")
+    if not settings.variance.is_on:
+        idle["vr_from_epoch"] = "without --variance_reduction scsg"
+        if not settings.watching.diagnostics:
+            names = "megabatch_size", "recalibration_interval"
+            idle |= dict.fromkeys(names, "without --variance_reduction scsg or --diagnostics")
+    elif settings.variance.megabatch_size == 1:
+        idle["variance_reduction"] = "with --megabatch_size 1"
     idle |= _by_objective(settings)
     notes = [
         f"--{'no_' * (given[name] is False)}{name} has no effect {why}"

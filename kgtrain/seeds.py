@@ -18,6 +18,8 @@ class Stream(IntEnum):
     MIXING = 9
     RETRIEVAL = 10
     MEMORY = 11
+    DIAGNOSTICS = 12
+    REPORT = 13
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -21,6 +21,7 @@ DECODERS = ("ComplEx", "DistMult")
 LINK, RETRIEVAL, MEMORY = OBJECTIVES = "link", "retrieval", "memory"
 MOST_TARGETS = 32  # that a memory keeps for a query, beside its known answers
 SUPPORT_WIDTH = MOST_TARGETS + 2  # a decoder scores those, and the triple's answer and anchor
+_BRIEF_SNAPSHOT = 100  # steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,6 +264,65 @@ class DecoderSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class VarianceSettings(Section):
+    """Variance reduction"""
+
+    variance_reduction: str = option(
+        "none", "correct each gradient by a snapshot's", choices=("none", "scsg")
+    )
+    megabatch_size: int = option(
+        10, "batches in a snapshot's mean; -1 for an epoch, which is SVRG", least=-1, most=2**24
+    )
+    recalibration_interval: int = option(
+        0, "a worker's steps for each snapshot; 0 for one a batch", least=0, most=2**24
+    )
+    vr_from_epoch: int = option(1, "the first epoch that is corrected", least=1, most=10**6)
+
+    @property
+    def is_on(self) -> bool:
+        return self.variance_reduction != "none"
+
+    @property
+    def is_svrg(self) -> bool:
+        return self.megabatch_size < 0
+
+    def sizes(self, epoch: int) -> tuple[int, int]:
+        """The batches and the steps of a snapshot, where an epoch has so many."""
+        batches = epoch if self.is_svrg else self.megabatch_size
+        return batches, self.recalibration_interval or batches
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether a stop can wait for the next snapshot."""
+        return not self.is_svrg and max(self.sizes(0)) <= _BRIEF_SNAPSHOT
+
+    @property
+    def stride(self) -> int:
+        """A run pauses, and looks at the clock, only after multiples of so many rounds."""
+        return self.sizes(0)[1] if self.is_on and self.is_brief else 1
+
+    def _check_together(self) -> None:
+        require(self.megabatch_size != 0, "--megabatch_size must be positive, or -1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnosticSettings(Section):
+    """Diagnostics"""
+
+    diagnostics: bool = option(False, "measure the gradients' variance while training, and advise")
+    diagnostics_interval: int = option(10, "epochs between measurements, after the first", least=1)
+    diagnostics_repeats: int = option(
+        4, "megabatches that a measurement averages", least=2, most=10_000
+    )
+    exact_gradient: bool = option(False, "take the full gradient over all triples, which is slow")
+    tensorboard: bool = option(False, "log the run's measurements in its folder, for TensorBoard")
+
+    def _idle(self) -> Iterator[tuple[str, bool, str]]:
+        for name in ("diagnostics_interval", "diagnostics_repeats", "exact_gradient"):
+            yield name, not self.diagnostics, "without --diagnostics"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ValidationSettings(Section):
     """Validation"""
 
@@ -397,6 +457,8 @@ class Settings:
     text: TextSettings
     joint: JointSettings
     decoder: DecoderSettings
+    variance: VarianceSettings
+    watching: DiagnosticSettings
     validation: ValidationSettings
     saving: CheckpointSettings
     eval: EvalSettings
@@ -423,6 +485,13 @@ class Settings:
             self._check_negatives()
         if self.distils:
             self._check_decoder()
+        if self.variance.is_on:
+            self._check_reduction()
+        require(
+            not (self.watching.diagnostics and self.shards.sharded),
+            "--diagnostics needs whole tables, and these are sharded: drop it, and run "
+            "`kgtrain diagnose` on the model",
+        )
         require(
             not (self.links and self.retrieves and self.shards.sharded),
             "--objective link retrieval is for one host's tables: drop --sharded or torchrun, or "
@@ -458,6 +527,18 @@ class Settings:
         require(
             not self.validation.refit,
             "the memory has no targets for the validation triples: drop --refit",
+        )
+
+    def _check_reduction(self) -> None:
+        require(self.links, "--variance_reduction is for tables: the retrieval head has none")
+        require(
+            not (self.compute.gpus or self.shards.sharded),
+            "--variance_reduction runs on one host's CPUs: drop it, or --gpu and --sharded",
+        )
+        require(
+            self.variance.is_brief or not self.train.time_limit,
+            f"--time_limit cannot pace snapshots of over {_BRIEF_SNAPSHOT} batches or steps: drop "
+            "it, or lower --megabatch_size and --recalibration_interval",
         )
 
     @property
@@ -497,9 +578,16 @@ class Settings:
 
     def in_steps(self, triples: int) -> Self:
         """With any epochs, of so many training triples, counted out as steps."""
-        passes = 2 if self.links else 1  # a step of the retrieval head asks for both ends
-        steps = math.ceil(passes * triples * self.train.epochs / self.triples)
+        steps = math.ceil(self._passes * triples * self.train.epochs / self.triples)
         return self.changed(steps=steps, epochs=0.0) if self.train.epochs else self
+
+    @property
+    def _passes(self) -> int:
+        """In an epoch. A step of the retrieval head asks for both ends."""
+        return 2 if self.links else 1
+
+    def epoch_steps(self, triples: int) -> float:
+        return self._passes * triples / self.triples
 
     def negatives(self, entities: int) -> int:
         """How many a chunk draws. A softmax takes no entity twice."""

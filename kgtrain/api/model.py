@@ -15,13 +15,14 @@ from kgtrain.cli.models import OF_ENTITIES, with_descriptions
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.name_lists import as_names, ids_of
 from kgtrain.data.reading import NAMES, Reading, Weights
+from kgtrain.errors import KgtrainError
 from kgtrain.memory.recall import version_of
 from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.model.opening import open_model, retyped
 from kgtrain.own_score import CUSTOM, ScoreFunction
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, require_function
 from kgtrain.sections import require
-from kgtrain.settings import LINK, ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.settings import LINK, SECTIONS, ComputeSettings, EvalSettings, ModelSettings
 
 Name = str | int
 
@@ -223,6 +224,14 @@ class Model:
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
         more = false_triples, valid_false_triples, path_of(memory), memory_weight
         return Evaluation(self._stored, data, reading, split, baselines, *more).report(flags)
+
+    def diagnose(self, data: Any = None, **settings: Any) -> list[dict[str, Any]]:
+        """The figures of `kgtrain diagnose --json`, whose flags are the keywords."""
+        from kgtrain.cli.diagnose import FLAGS, diagnosed
+
+        for name in settings.keys() - {*FLAGS, *NAMES}:
+            raise KgtrainError(f"diagnose does not take {name}: see `kgtrain diagnose --help`")
+        return diagnosed(self._stored, data, *parted(settings, SECTIONS, "diagnose"))
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder, which `load` and the commands take."""

@@ -16,6 +16,7 @@ from kgtrain.own_score import ScoreFunction
 from kgtrain.sections import require
 from kgtrain.settings import SECTIONS
 from kgtrain.training.events import Evaluated, Event, Report, Saved
+from kgtrain.training.tracking import Callback
 
 
 def train(
@@ -33,6 +34,7 @@ def train(
     entity_text: Texts | None = None,
     relation_text: Texts | None = None,
     memory: StrPath | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Model:
     """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
@@ -44,15 +46,17 @@ def train(
     progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
     entity_text, relation_text: for the retrieval head, a file or a dict of texts by name.
     memory: for objective="memory", the folder that the decoder learns from.
+    callback: is called with a step and a dict of measurements, as they come.
     """
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")
+    require(callback is None or callable(callback), "callback takes a function of (step, values)")
     reading, flags = parted(settings, SECTIONS, "train")
     with ExitStack() as stack:
         if progress:
             stack.enter_context(messages(alone=True))
         if is_passing := output is None and resume is None:
-            for name in ("checkpoints", "checkpoint_seconds", "checkpoint_interval"):
+            for name in ("checkpoints", "checkpoint_seconds", "checkpoint_interval", "tensorboard"):
                 require(not flags.get(name), f"{name} needs an output folder")
             # The model keeps its tables open, so it outlives their folder.
             output = stack.enter_context(tempfile.TemporaryDirectory(prefix="kgtrain-"))
@@ -71,6 +75,7 @@ def train(
             entity_text=entity_text,
             relation_text=relation_text,
             memory=path_of(memory),
+            callback=callback,
         )
 
         def show(event: Event, lines: Report) -> None:

@@ -13,6 +13,7 @@ def add_flags(
     sections: Iterable[type[Section]],
     only: Collection[str] | None = None,
     overridden: Collection[str] | None = None,
+    chooser: str = "by recipe",
 ) -> None:
     """Add a flag for each field. Only those that the user types appear in the parsed result.
 
@@ -29,7 +30,7 @@ def add_flags(
             names = [*facts["short"], f"--{name}"]
             by_recipe = name in (overridden or ())
             if setting.type is not bool:
-                default = "by recipe" if by_recipe else setting.default
+                default = chooser if by_recipe else setting.default
                 choices = facts.get("choices")
                 listed = f" ({', '.join(choices)})" if choices else ""
                 kind: Any = setting.type
@@ -48,7 +49,7 @@ def add_flags(
                 )
                 continue
             for value, spellings in [(True, names), (False, [f"--no_{name}"])]:
-                text = ("" if value else "do not ") + facts["help"] + " [by recipe]" * by_recipe
+                text = ("" if value else "do not ") + facts["help"] + f" [{chooser}]" * by_recipe
                 if value != setting.default or overridden is not None or "both_ways" in facts:
                     shown = text if value != setting.default else argparse.SUPPRESS
                     group.add_argument(

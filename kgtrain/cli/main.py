@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from kgtrain import __version__
 from kgtrain.cli import (
     add,
+    diagnose,
     evaluate,
     export,
     index,
@@ -14,6 +15,7 @@ from kgtrain.cli import (
     memory_build,
     partition,
     predict,
+    report,
     similar,
     split,
     stats,
@@ -27,6 +29,8 @@ _COMMANDS = {
     "predict": predict,
     "similar": similar,
     "add": add,
+    "diagnose": diagnose,
+    "report": report,
     "index": index,
     "export": export,
     "stats": stats,

@@ -7,9 +7,11 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from kgtrain.cli.variance_table import lines
 from kgtrain.training.events import (
     Checkpointed,
     Chosen,
+    Diagnosed,
     Evaluated,
     Event,
     Exchanged,
@@ -65,6 +67,7 @@ class Lines:
 
     def __init__(self, bar: Bar) -> None:
         self._bar = bar
+        self._findings: dict[str, dict[str, Any]] = {}  # the latest of each head
 
     def __call__(self, event: Event) -> None:
         self._bar(event)
@@ -94,6 +97,15 @@ class Lines:
                 )
             case Evaluated(split="valid"):
                 return f"step {self._total(event.step):,}  validation  {in_a_line(event.metrics)}"
+            case Diagnosed(found=found):
+                self._findings[found["head"]] = found
+                ratios = (
+                    f"{name} {own['mean_ratio'][0]:.2f}" for name, own in found["parts"].items()
+                )
+                return (
+                    f"step {event.steps:,}  diagnostics of epoch {event.epoch:,}, in "
+                    f"{event.seconds:.1f} s  corrected over plain error: {', '.join(ratios)}"
+                )
             case Tried():
                 return (
                     f"trial  MRR {event.mrr:.4f} in {event.seconds:.0f} s  {as_flags(event.values)}"
@@ -112,9 +124,11 @@ class Lines:
                 self._exchanges.append(event)
             case Trained():
                 steps = event.steps - self._run.first
-                return (
+                took = (
                     f"Trained for {steps:,} steps in {event.seconds:.1f} s.{self._traffic(steps)}"
                 )
+                advice = ("\n".join(["", *lines(f, False), ""]) for f in self._findings.values())
+                return "\n".join([took, *advice])
             case Saved():
                 return f"Saved the run in {event.folder}"
         return None

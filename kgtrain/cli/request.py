@@ -28,6 +28,7 @@ class Request:
     entity_text: Any = None  # a path, or a mapping of names to texts
     relation_text: Any = None
     memory: Path | None = None
+    callback: Any = None
 
     def __post_init__(self) -> None:
         require(self.recipe in (None, *RECIPES), f"--recipe must be one of {RECIPES}")

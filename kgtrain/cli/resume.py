@@ -19,7 +19,7 @@ from kgtrain.idle import idle_notes
 from kgtrain.recipes import auto
 from kgtrain.recipes.devices import arranged, carried
 from kgtrain.sections import require
-from kgtrain.settings import Settings
+from kgtrain.settings import DiagnosticSettings, Settings
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.run_folder import RunFolder
 
@@ -28,6 +28,7 @@ CHANGEABLE = (
     "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
     "log_interval", "eval_interval", "patience", "test", "hang_timeout",
     "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout", "gpu", "mix_cpu_gpu",
+    *vars(DiagnosticSettings()),
 )  # fmt: skip
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from kgtrain.training.checkpoints import RunState
     from kgtrain.training.events import Event, Report
     from kgtrain.training.run_folder import RunFolder
+    from kgtrain.training.tracking import Callback
 
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
@@ -96,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     began, values = time.monotonic(), vars(arguments)
     values |= {"reading": Reading.pick(values), "flags": given(arguments, SECTIONS)}
-    request = Request(*(values[each.name] for each in fields(Request)))
+    request = Request(*(values[each.name] for each in fields(Request) if each.name in values))
     typed = request.typed()
     if not is_rank():
         lead(request, typed, began, _show, None)
@@ -150,7 +151,7 @@ def lead(
         if request.dry_run:
             print(describe(state.plan, graph, state.corpus), end="")
         elif folder:
-            _train(graph, state, folder, began, show, job)
+            _train(graph, state, folder, began, show, job, request.callback)
 
 
 def _require_startable(folder: "RunFolder", data: Any) -> None:
@@ -175,18 +176,24 @@ def _train(
     began: float,
     show: Show,
     job: Job | None,
+    callback: "Callback | None",
 ) -> None:
     from kgtrain.cli.dglke_train import write_outputs
     from kgtrain.cli.progress import Bar, Lines
     from kgtrain.training.events import Saved
     from kgtrain.training.launch import train
+    from kgtrain.training.tracking import Tracker, to_tensorboard
 
-    with closing(Bar()) as bar:
-        lines = Lines(bar)
+    with closing(Bar()) as bar, ExitStack() as exits:
+        lines, callbacks = Lines(bar), [callback] if callback else []
+        if state.plan.settings.watching.tensorboard:
+            callbacks.append(to_tensorboard(folder.tensorboard, exits))
+        track = Tracker(callbacks, state.is_refitting)
 
         def report(event: "Event") -> None:
             if isinstance(event, Saved) and "dglke" in state.origin:
                 write_outputs(state, graph, folder.path)
             show(event, lines)
+            track(event)
 
         train(graph, state, lambda: folder, report, began, job.ranks if job else None)

@@ -21,12 +21,18 @@ class SharedArray:
     """
 
     def __init__(
-        self, descriptor: int, shape: tuple[int, ...], dtype: DTypeLike, header: int = 0
+        self,
+        descriptor: int,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        header: int = 0,
+        is_private: bool = False,
     ) -> None:
         """A file with a `header`, of so many bytes, is a .npy file, and is only read."""
         self._descriptor, self._header = descriptor, header
         weakref.finalize(self, os.close, descriptor)
-        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ if header else mmap.ACCESS_WRITE)
+        access = mmap.ACCESS_READ if header else mmap.ACCESS_WRITE
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY if is_private else access)
         self.array: NDArray[Any] = np.ndarray(shape, dtype, mapping, header)
 
     @classmethod
@@ -52,6 +58,11 @@ class SharedArray:
         shared = cls.zeros(values.shape, values.dtype)
         shared.array[...] = values
         return shared
+
+    def private(self) -> Self:
+        """A copy that costs only the pages written to it. The original must stand still."""
+        shape, dtype = self.array.shape, self.array.dtype
+        return type(self)(os.dup(self._descriptor), shape, dtype, self._header, is_private=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         handle = reduction.DupFd(self._descriptor)

@@ -26,10 +26,18 @@ from kgtrain.timers import Timers
 
 BEGUN = "text_begun"  # of the state: whether the texts have been encoded
 
-_RATES = {text.LAYERS: 1.0, text.STEERS: 10.0, text.SCALE: 10.0}  # rows meet few of the queries
+RATES = {text.LAYERS: 1.0, text.STEERS: 10.0, text.SCALE: 10.0}  # rows meet few of the queries
 _RATE_BESIDE_ENCODER = 0.2  # of the head's, whose batches are then smaller
 _ENTITIES_AT_ONCE = 1 << 11  # for each worker. A stop waits for them.
 _SECONDS_BETWEEN_LINES = 20
+
+
+def rates(settings: Settings, lr: float) -> tuple[float, float]:
+    """Of the head and of the encoder, which fall as the run's `lr` does."""
+    own, first = settings.retrieval, settings.train.lr
+    share = own.retrieval_weight * (lr / first if first else 1.0)
+    rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if settings.text.fine_tune else 1.0)
+    return rate, share * settings.text.encoder_lr
 
 
 @dataclass(frozen=True)
@@ -124,14 +132,10 @@ class RetrievalSteps(Steps):
             self._tuners.append(Tuner(encoder, settings.encode_chunk_size, work.bfloat16, beat))
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
-        """`lr` is the run's. The head's rates fall as that does."""
-        own, first = self._settings.retrieval, self._settings.train.lr
-        share = own.retrieval_weight * (lr / first if first else 1.0)
+        own, (rate, encoder_rate) = self._settings.retrieval, rates(self._settings, lr)
         self._timers.enter("sample")
         batch = self._work.sampler.batch(step, own.retrieval_batch_size, own.retrieval_negatives)
-        rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if self._tuners else 1.0)
-        settings = self._settings.text
-        self._learn(batch, rate, share * settings.encoder_lr, settings.hard_negatives)
+        self._learn(batch, rate, encoder_rate, self._settings.text.hard_negatives)
 
     def _learn(
         self, batch: Contrast, rate: float, encoder_rate: float = 0.0, mined: int = 0
@@ -142,7 +146,7 @@ class RetrievalSteps(Steps):
             tuner.backward()
         self._timers.enter("update")
         for name, store in self._stores.items():
-            store.apply(self._group, rate * _RATES[name] if name in _RATES else encoder_rate)
+            store.apply(self._group, rate * RATES[name] if name in RATES else encoder_rate)
         self._timers.enter(None)
         self._group.pulse.beat()
         self._is_fresh = False

@@ -16,6 +16,10 @@ _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
 _WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
+SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
+_KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
+_TEXT_STEP_SECONDS = 1e-2  # autograd's share, and Adam's
+_TEXT_LAYER_FLOPS = 3000  # for one float of a text's features, through one layer and back
 _AUTOGRAD_SLOWDOWN = 15  # of a user's score, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 # The same for a recent GPU. These are estimates from its published rates.
@@ -49,7 +53,18 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
     if settings.shards.sharded:
         most = _step_rows(settings, facts.entities, facts.relations)
         seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
-    return seconds
+    return seconds * (SCSG_SLOWDOWN if settings.variance.is_on else 1)
+
+
+def retrieval_seconds(settings: Settings, facts: Facts) -> float:
+    """For a step of that head on a frozen encoder."""
+    queries, negatives = (
+        2 * settings.retrieval.retrieval_batch_size,
+        settings.retrieval.retrieval_negatives,
+    )
+    texts = min(facts.entities, queries + (facts.entities if negatives < 0 else negatives))
+    flops = _TEXT_LAYER_FLOPS * (2 * texts + 3 * queries) + 6 * queries * texts
+    return _TEXT_STEP_SECONDS + flops * facts.text.width / facts.flops
 
 
 def _target_rows(settings: Settings) -> int:
@@ -107,7 +122,21 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
             pairs + (batch.chunk + negatives) * width + batch.chunk * matrices * width**2
         )
     drawn = 200 * batch.triples + 50 * chunks * negatives
-    return PROCESS_BYTES + 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
+    held = 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
+    return PROCESS_BYTES + held + _snapshot_bytes(settings, entities, relations, 4 * gradients)
+
+
+def keeps_gradients(gradient_bytes: float, model_bytes: int) -> bool:
+    """Whether a snapshot holds its batches' gradients, or else a copy of the model."""
+    return gradient_bytes <= max(model_bytes, _KEPT_GRADIENT_BYTES)
+
+
+def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int) -> int:
+    if not settings.variance.is_on:
+        return 0
+    model, _ = table_bytes(settings, entities, relations)
+    gradients = step * settings.variance.sizes(2**32)[0]
+    return min(gradients, model) + (gradients if keeps_gradients(gradients, model) else model)
 
 
 def retrieval_bytes(settings: Settings, entities: int, facts: TextFacts) -> int:

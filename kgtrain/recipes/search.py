@@ -74,4 +74,4 @@ def _trial(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Settin
     fewest, most = (2 * facts.train * epochs / trial.batch.triples for epochs in _EPOCHS)
     steps = math.ceil(max(min(_STEPS, most), fewest))
     once = {"steps": steps, "eval_interval": steps, "valid_size": _VALID_SIZE, "keep_best": True}
-    return trial.changed(**once, test=False, refit=False, time_limit=0.0)
+    return trial.changed(**once, test=False, refit=False, time_limit=0.0, diagnostics=False)

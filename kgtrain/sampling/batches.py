@@ -70,6 +70,11 @@ class Sampler:
         ids = max(self._size, self._size // self._chunk * settings.negatives(entities))
         self._batches_per_draw = max(1, _EDGES_PER_DRAW // ids)
         self._orders = [EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
+        self.epoch = 2 * -(-len(edges) // self._size)  # steps that ask for both ends of every edge
+        variance = settings.variance
+        self._svrg_from = (
+            variance.vr_from_epoch - 1 if variance.is_on and variance.is_svrg else None
+        )
         self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
 
     def batch(self, step: int) -> Batch:
@@ -80,9 +85,19 @@ class Sampler:
         return self._drawn[turn][1][index]
 
     def _draw(self, turn: int, draw: int) -> list[Batch]:
-        side, count = SIDES[turn], self._batches_per_draw * self._size
-        triples, weights = self._edges.draw(self._orders[turn].positions(draw * count, count))
+        count = self._batches_per_draw * self._size
+        places = np.arange(draw * count, (draw + 1) * count, dtype=np.uint64)
+        if self._svrg_from is not None:  # each of its epochs begins with a pass, and so holds it
+            epochs, rest = np.divmod(places, self.epoch // 2 * self._size)
+            places = np.where(epochs >= self._svrg_from, epochs * len(self._edges) + rest, places)
         random = generator(self._seed, Stream.NEGATIVES, self._partition, turn, draw)
+        return self.of_edges(SIDES[turn], *self._edges.draw(self._orders[turn].at(places)), random)
+
+    def of_edges(
+        self, side: Side, triples: Ids, weights: Floats | None, random: np.random.Generator
+    ) -> list[Batch]:
+        """Of triples (3, n) that fill whole batches."""
+        count: int = triples.shape[1]
         columns = (
             triples[ANCHOR_COLUMN[side]],
             triples[1],
@@ -97,11 +112,11 @@ class Sampler:
         relations, answers = (column.reshape(-1, self._chunk) for column in by_batch[1:3])
         negatives = self._negatives.draw(random, side, relations)
         shifts = self._negatives.shifts(side, relations, answers, negatives)
-        by_batch += [np.stack(np.split(x, self._batches_per_draw)) for x in (negatives, shifts)]
+        by_batch += [np.stack(np.split(x, count // self._size)) for x in (negatives, shifts)]
         if domains := self._domains:
             takes = domains.sets[domains.asked(side, by_batch[1])]
             own = np.take_along_axis(takes, domains.types[by_batch[0]][..., None], axis=2)
             types = domains.types[np.hstack([answers] * self._in_chunk + [negatives])]
-            by_chunk = np.split(types.astype(np.int64), self._batches_per_draw)
+            by_chunk = np.split(types.astype(np.int64), count // self._size)
             by_batch += [np.concatenate([takes, own], axis=2), np.stack(by_chunk)]
         return [Batch(side, *batch) for batch in zip(*by_batch, strict=True)]

@@ -38,11 +38,12 @@ class Contrasts:
         order = EdgeOrder(len(self._edges), self._seed, self._partition, 2 + stage)
         triples, weights = self._edges.draw(order.positions(step * size, max(size, 1)))
         random = generator(self._seed, Stream.RETRIEVAL, self._partition, stage, step)
-        drawn = self.trained
-        if 0 <= negatives < len(drawn):
-            drawn = random.choice(drawn, negatives, replace=False)
         weights = np.ones(size, np.float32) if weights is None else weights[:size]
-        return Contrast(triples.T[:size], weights, drawn, random)
+        return Contrast(triples.T[:size], weights, self.negatives(negatives, random), random)
+
+    def negatives(self, count: int, random: np.random.Generator) -> Ids:
+        pool = self.trained
+        return random.choice(pool, count, replace=False) if 0 <= count < len(pool) else pool
 
     def shifts(self, entities: Ids, triples: int, negatives: int) -> np.ndarray:
         """Minus the log of the chance that each is among the rivals, of so many as all ranks drew.

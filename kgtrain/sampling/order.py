@@ -18,7 +18,10 @@ class EdgeOrder:
         self._key = generator(seed, Stream.EDGE_ORDER, *key).integers(2**64, dtype=np.uint64)
 
     def positions(self, start: int, count: int) -> Ids:
-        passes, cells = np.divmod(np.arange(start, start + count, dtype=np.uint64), self._edges)
+        return self.at(np.arange(start, start + count, dtype=np.uint64))
+
+    def at(self, places: np.ndarray) -> Ids:
+        passes, cells = np.divmod(places, self._edges)
         keys = scrambled(passes + self._key)
         cells = self._permuted(cells, keys)
         # The grid has a few cells too many. Permuting these again keeps the whole a permutation.

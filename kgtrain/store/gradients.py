@@ -86,6 +86,13 @@ class Block:
             gradients, rows.table, rows.ids, *penalty, slots, first, self.sums, self.squares
         )
 
+    def absorb(self, other: "Block") -> Ids:
+        """Add each of its sums, as one occurrence. Returns the rows of `sums` that they went to."""
+        (slots, first), sums = self.claim(other.ids), other.sums
+        places = np.arange(len(slots))
+        kernels.merge(sums, sums, places, *NO_PENALTY, slots, first, self.sums, self.squares)
+        return slots
+
 
 # By name, in the order in which they are applied.
 Gradients = dict[str, Block]

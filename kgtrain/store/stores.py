@@ -57,7 +57,7 @@ class LocalStore:
             if table.state.array.ndim == 1 or block is whole:
                 updates[name] = block
             else:
-                whole.add(Rows(table.values.array, block.ids), block.sums)
+                whole.absorb(block)
         return updates
 
     def _update(self, updates: Gradients, lr: float) -> None:

@@ -33,6 +33,9 @@ class Table:
         randomise(table.values.array, spec, seed, number)
         return table
 
+    def private(self) -> Self:
+        return type(self)(self.values.private(), self.state.private(), self.frozen)
+
     def update(self, ids: Ids, sums: Floats, squares: Floats, once: bool, lr: float) -> None:
         """Adagrad on distinct rows, from the merged gradients of a `Block`."""
         values, state, frozen = self.values.array, self.state.array, self.frozen.array

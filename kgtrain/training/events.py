@@ -122,6 +122,16 @@ class Evaluated(Event):
 
 
 @dataclass(frozen=True)
+class Diagnosed(Event):
+    """The noise of one head's gradients, after so many steps of all workers together."""
+
+    steps: int
+    epoch: int
+    seconds: float
+    found: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Tried(Event):
     """A small model was trained, to judge these values of some settings by its validation MRR."""
 

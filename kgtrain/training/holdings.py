@@ -13,6 +13,7 @@ from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.heads.steps import Steps
+from kgtrain.sampling.edges import ArrayEdgeSampler, EdgeSampler
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import EvalSettings, Settings
 from kgtrain.store.tables import Table, randomise
@@ -20,6 +21,7 @@ from kgtrain.timers import Timers
 from kgtrain.training.growth import Growth
 from kgtrain.training.shared_graph import SharedGraph
 from kgtrain.training.stepping import Stepping
+from kgtrain.variance.probes import LinkProbe, Probe
 
 _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 
@@ -111,6 +113,21 @@ class SharedHoldings:
         parts = graph.partition(group.rank), graph.domains, graph.targets
         stepping = Stepping(self._settings, self._specs, *parts, group, timers)
         return stepping.on_tables(self._tables)
+
+    def probes(self) -> Iterator[Probe]:
+        """One for each head, on all the edges."""
+        if self._tables:
+            graph = self._graph
+            yield LinkProbe(self._settings, self._tables, self._edges, graph.domains, graph.targets)
+
+    @property
+    def _edges(self) -> EdgeSampler:
+        weights = self._graph.weights
+        return ArrayEdgeSampler(self._graph.splits["train"], weights.array if weights else None)
+
+    @property
+    def triples(self) -> int:
+        return self._graph.bounds[-1]
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
         splits = self._graph.splits

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, Self
-
-import numpy as np
 
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
@@ -16,19 +14,23 @@ from kgtrain.evaluation.baselines import baseline_rankers
 from kgtrain.evaluation.evaluator import Evaluator, count_entities
 from kgtrain.evaluation.report import metrics_of
 from kgtrain.evaluation.scope import Scope
+from kgtrain.heads.steps import Steps
 from kgtrain.launcher import is_rank
 from kgtrain.recipes import cost
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.timers import Timers
+from kgtrain.training.diagnosis import Diagnosis
 from kgtrain.training.events import Evaluated, Exchanged, Finished, Paused, Report, Started, Trained
-from kgtrain.training.holdings import Holdings, Ranking
+from kgtrain.training.holdings import Holdings, Ranking, SharedHoldings
 from kgtrain.training.loop import Every, Meter, Task, run_loop
+from kgtrain.training.numerics import denormals_flushed, torch_threads
 from kgtrain.training.pace import Clock, Pace
 from kgtrain.training.pauses import Pauses
 from kgtrain.training.position import Position
 from kgtrain.training.stopping import Stop
 from kgtrain.training.validation import Validation, evaluate
+from kgtrain.variance.probes import Probe
 
 _TRIPLES_TIMED = 500
 _STEP_SIZES = "lower --batch_size, --neg_sample_size or --hidden_dim"
@@ -56,7 +58,7 @@ class TrainJob:
 
     def run(self, group: Group, report: Report) -> None:
         settings = self._settings
-        with _torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _STEP_SIZES):
+        with torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _STEP_SIZES):
             test = self._evaluator("test", group) if settings.train.test else None
             rounds = self._train(group, report, self._seconds_for(test) if test else 0.0)
             if test:
@@ -71,7 +73,8 @@ class TrainJob:
 
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
-        steps, pace = self.holdings.steps(group, timers), Pace(group, train, self.start)
+        steps = self.holdings.steps(group, timers)
+        pace = Pace(group, train, self.start, settings.variance.stride)
         steps.begin(pace.step)
         validation = self._validation(
             pace, group, report, partial(steps.refresh, self._stop.is_asked)
@@ -94,8 +97,10 @@ class TrainJob:
         if validation and validation.is_due(pace.step):  # a stop cut it short
             validation.run(pace.step)
         tasks = self._tasks(pace, group, validation, pause, test_seconds + steps.refresh_seconds)
+        if settings.watching.diagnostics:
+            tasks.insert(0, self._diagnosis(steps, pace, group, report))
         meter = Meter(steps, group, pace, train.log_interval, timers, report)
-        with _denormals_flushed():
+        with denormals_flushed():
             run_loop(steps, pace, tasks, meter, timers)
         report(Finished(group.rank, seconds := perf_counter() - start))
         if steps.traffic:
@@ -136,6 +141,19 @@ class TrainJob:
         # A checkpoint comes last, so that it holds what the others did at its step.
         return [*tasks, validation, pauses] if validation else [*tasks, pauses]
 
+    def _diagnosis(self, steps: Steps, pace: Pace, group: Group, report: Report) -> Task:
+        settings, holdings = self._settings, self.holdings
+        assert isinstance(holdings, SharedHoldings), "the settings refuse sharded tables"
+
+        def probes() -> Iterator[Probe]:
+            steps.publish()
+            group.barrier()
+            yield from holdings.probes()
+
+        epoch = settings.epoch_steps(holdings.triples) / group.size
+        interval = settings.watching.diagnostics_interval
+        return Diagnosis(interval, epoch, probes, pace, group, report, self._stop.is_asked)
+
     def _validation(
         self, pace: Pace, group: Group, report: Report, publish: Callable[[], object]
     ) -> Validation | None:
@@ -168,7 +186,7 @@ class RankJob:
         tables = {name: table.array for name, table in self.tables.items()}
         known = [triples.array for triples in self.known]
         # Fused ranking has no use for PyTorch, which is slow to import.
-        threads = nullcontext() if self.compute.fused else _torch_threads(self.compute.num_thread)
+        threads = nullcontext() if self.compute.fused else torch_threads(self.compute.num_thread)
         with threads, _on_gpu(self.compute, "name a freer --gpu, or -1 for the CPU"):
             evaluator = Evaluator(
                 self.spec,
@@ -201,29 +219,3 @@ def _on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[Non
             ", or add hosts" if is_rank() else ", or keep the tables off it with --mix_cpu_gpu"
         )
     return out_of_memory(remedy)
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has
-            yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextmanager
-def _denormals_flushed() -> Iterator[None]:
-    """Softmax weights often fall among the denormals, which some CPUs take 100 cycles over."""
-    import torch
-
-    before = bool(np.finfo(np.float32).smallest_subnormal * np.float32(2) == 0)
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(before)

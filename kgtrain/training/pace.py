@@ -19,7 +19,10 @@ class Pace:
     have none for some.
     """
 
-    def __init__(self, group: Group, settings: TrainSettings, start: Position) -> None:
+    def __init__(
+        self, group: Group, settings: TrainSettings, start: Position, stride: int = 1
+    ) -> None:
+        self._stride = stride
         self._rank, self._size = group.rank, group.size
         self._first, self._end = start.steps, start.end
         self.rounds = self._most_rounds = -(-start.end // group.size)
@@ -53,6 +56,10 @@ class Pace:
     def _total(self, rounds: int) -> int:
         return min(max(rounds * self._size, self._first), self._end)
 
+    def aligned(self, step: int) -> int:
+        """The first round from this one on that ends a stride, such as a snapshot's steps."""
+        return -(-step // self._stride) * self._stride
+
     def advance(self) -> float:
         """Take a round. Its rate falls in a line to wherever the end now stands, with no jump."""
         lr = self._lr
@@ -85,7 +92,7 @@ class Clock:
         self._start, self._first, self._next = time.monotonic(), pace.step, 1
 
     def is_due(self, step: int) -> bool:
-        return step >= self._next
+        return step >= self._next and step == self._pace.aligned(step)
 
     def run(self, step: int) -> None:
         agreed = np.zeros(2, np.int64)

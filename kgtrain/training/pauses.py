@@ -35,7 +35,8 @@ class Pauses:
         self._stop, self._pause = stop, pause
         self.seconds = size / _BYTES_A_SECOND * settings.checkpoints  # that a checkpoint takes
         self._saved = self._looked = perf_counter()
-        self._gap, self._next = 1, pace.step + 1
+        self._next = pace.aligned(pace.step + 1)
+        self._gap = self._next - pace.step
         self._word = np.array([1, False, False])  # (steps to the next look, checkpoint, stop)
         self._arrival: Callable[[], None] = lambda: None
 
@@ -65,6 +66,7 @@ class Pauses:
             self._look(step, gap, rate)
 
     def _look(self, step: int, gap: int, rate: float) -> None:
+        gap = self._pace.aligned(step + gap) - step
         self._gap, self._next, self._looked = gap, step + gap, perf_counter()
         wait = max(_LEAST_SECONDS, _TRAINING_PER_PAUSE * self.seconds)
         is_late = self._looked - self._saved >= (self._settings.checkpoint_seconds or wait)

@@ -35,6 +35,7 @@ class RunFolder:
         self.path, self._overwrite = path, overwrite
         self.checkpoints = Checkpoints(path / _CHECKPOINTS)
         self._files = {name: path / name for name in (_SETTINGS, _METRICS)}
+        self.tensorboard = path / "tensorboard"
         self._exits = ExitStack()
         self._is_locked = self._is_resumed = False
 
@@ -54,6 +55,16 @@ class RunFolder:
     def has_run(self) -> bool:
         names = MODEL_FOLDER, _SETTINGS, _METRICS
         return self.has_checkpoint or any((self.path / name).exists() for name in names)
+
+    @property
+    def is_replacing(self) -> bool:
+        """Whether its model is that of an earlier run."""
+        return (self.path / (_METRICS + _NEW)).exists()
+
+    @property
+    def records(self) -> list[Path]:
+        """The settings and the metrics of the latest run."""
+        return [self.path / (name + _NEW * self.is_replacing) for name in (_SETTINGS, _METRICS)]
 
     def _lock(self) -> None:
         """The system drops the lock when this process ends, however it does."""
@@ -108,6 +119,8 @@ class RunFolder:
             )
         if not self._is_resumed:
             self.checkpoints.clear()
+            for log in self.tensorboard.glob("events.out.tfevents.*"):
+                log.unlink()
         self._exits.callback(self.checkpoints.tidy)
         if settings.saving.checkpoints:
             if not self._is_resumed:

@@ -1,15 +1,15 @@
 """The steps that a worker takes, by where its tables lie and what computes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kgtrain.arrays import Floats, Triples
 from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
 from kgtrain.heads.choice import make_head, uses_bfloat16
 from kgtrain.heads.collation import collating
-from kgtrain.heads.link import gradient_blocks
+from kgtrain.heads.link import Head, gradient_blocks
 from kgtrain.heads.steps import HostSteps, Steps
-from kgtrain.sampling.batches import Sampler
+from kgtrain.sampling.batches import Batch, Sampler
 from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.edges import edge_sampler
 from kgtrain.scoring.spec import ENTITIES, TableSpec
@@ -19,6 +19,7 @@ from kgtrain.store.shards import Shard
 from kgtrain.store.stores import AsyncStore, LocalStore, Store
 from kgtrain.store.tables import Table
 from kgtrain.timers import Timers
+from kgtrain.variance.scsg import Scsg, ScsgSteps
 
 
 class Stepping:
@@ -42,7 +43,12 @@ class Stepping:
         settings = self._settings
         if not settings.compute.gpus:
             store = AsyncStore if settings.train.async_update else LocalStore
-            return self._on_host(store(tables, gradient_blocks(self._specs, settings)))
+            blocks, sampler = gradient_blocks(self._specs, settings), self._sampler()
+            parts = self._on_host(sampler, store(tables, blocks))
+            if not settings.variance.is_on:
+                return HostSteps(*parts)
+            values, beat = {n: t.values.array for n, t in tables.items()}, self._group.pulse.beat
+            return ScsgSteps(*parts, Scsg(settings.variance, values, blocks, sampler.epoch, beat))
         from kgtrain.gpu import devices, mixed, resident
         from kgtrain.gpu.layout import Layout
 
@@ -61,7 +67,8 @@ class Stepping:
         if not settings.compute.gpus:
             store = OverlappedStore if settings.train.async_update else ShardedStore
             blocks = gradient_blocks(self._specs, settings)
-            return self._on_host(store(shards, blocks, ranks, settings.halves_rows))
+            own = store(shards, blocks, ranks, settings.halves_rows)
+            return HostSteps(*self._on_host(self._sampler(), own))
         from kgtrain.gpu import devices, sharded
         from kgtrain.gpu.layout import Layout
 
@@ -70,12 +77,14 @@ class Stepping:
         sampler = self._sampler()
         return sharded.ShardedSteps(settings, layout, shards, ranks, sampler, device, self._timers)
 
-    def _on_host(self, store: Store) -> Steps:
+    def _on_host(
+        self, sampler: Sampler, store: Store
+    ) -> tuple[Callable[[int], Batch], Store, Head, Timers, str]:
         head = make_head(self._settings, self._specs, self._timers)
         precision = "bfloat16" if uses_bfloat16(self._settings) else "float32"
-        sampler, entities = self._sampler(), self._specs[ENTITIES].rows
+        entities = self._specs[ENTITIES].rows
         batches = collating(sampler, self._targets, entities) if self._targets else sampler.batch
-        return HostSteps(batches, store, head, self._timers, precision)
+        return batches, store, head, self._timers, precision
 
     def _sampler(self) -> Sampler:
         entities = self._specs[ENTITIES].rows

@@ -1,5 +1,6 @@
 """The holdings of a run that has a retrieval head."""
 
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -26,6 +27,8 @@ from kgtrain.text.corpus import TUNED, Corpus
 from kgtrain.timers import Timers
 from kgtrain.training.holdings import SharedHoldings
 from kgtrain.training.shared_graph import SharedGraph
+from kgtrain.variance.probes import Probe
+from kgtrain.variance.text_probe import TextProbe
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -100,6 +103,11 @@ class TextHoldings(SharedHoldings):
             return retrieval
         link = super().steps(group, timers)
         return JointSteps(settings.joint, link, retrieval, lambda: self._mix(group))
+
+    def probes(self) -> Iterator[Probe]:
+        yield from super().probes()
+        train = self._graph.splits["train"]
+        yield TextProbe(self._settings, self._values, self._states, self._edges, train)
 
     def _mix(self, group: Group) -> None:
         group.barrier()

@@ -288,3 +288,12 @@ def test_running_out_of_memory_names_the_flags(cli, gpus, monkeypatch):
     monkeypatch.setattr(devices, "memory_of", lambda _: 10**9)
     assert "add --mix_cpu_gpu" in cli.refusal(line)
     cli(f"{line} --mix_cpu_gpu")
+
+
+def test_diagnostics_measure_a_gpus_tables_on_the_host(cli, gpus):
+    line = f"kgtrain train sample --seed 1 --hidden_dim 16 -rc 0.02 --steps 40 --no_valid {gpus(1)}"
+    cli(f"{line} --output off")
+    cli(f"{line} --output on --diagnostics --diagnostics_repeats 2 --megabatch_size 2")
+    assert all(map(np.array_equal, tables_of("on").values(), tables_of("off").values()))
+    assert events("on", "diagnosed")[0]["found"]["parts"]["entities"]["variance"][0] > 1e-3
+    assert "one host's CPUs" in cli.refusal(f"{line} --output r --variance_reduction scsg")

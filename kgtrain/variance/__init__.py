@@ -1,0 +1,1 @@
+"""The noise of gradients: measuring it, reducing it, and what to do about it."""

@@ -1,0 +1,113 @@
+"""What the figures advise.
+
+A step makes progress as 1 / (1 + variance / |G|²) (McCandlish et al., 2018). A change is worth what
+it does to that, over what it does to a step's nominal time.
+"""
+
+from collections.abc import Callable, Mapping
+from statistics import geometric_mean
+from typing import Any
+
+from kgtrain.heads.choice import uses_bfloat16
+from kgtrain.kernels.cpu import nominal_flops
+from kgtrain.recipes import cost
+from kgtrain.recipes.facts import Facts
+from kgtrain.settings import RETRIEVAL, Settings
+from kgtrain.variance.probes import Probe
+
+NEGATIVES, BATCH, REDUCTION, NONE = "more negatives", "a larger batch", "variance reduction", "none"
+_FACTOR = 4
+_WORTHWHILE = 1.5  # a smaller gain is within what the model leaves out
+
+Part = Mapping[str, Any]
+
+
+def advise(probe: Probe, found: Mapping[str, Any]) -> dict[str, Any]:
+    """Its `options` are the changes that are open, each with what it would come to."""
+    parts = found["parts"].values()
+    options: dict[str, Any] = {}
+
+    def weigh(name: str, flags: dict[str, Any], left: Callable[[Part], float], time: float) -> None:
+        """Adagrad and Adam give each part a rate of its own, so each counts alike."""
+        noises = [(_noise(part) / probe.triples, left(part)) for part in parts]
+        progress = geometric_mean((1 + noise) / (1 + noise * share) for noise, share in noises)
+        variance = geometric_mean(max(share, 1e-9) for _, share in noises)
+        options[name] = {
+            "flags": flags,
+            "variance": variance,
+            "time": time,
+            "gain": progress / time,
+        }
+
+    settings = probe.settings.changed(variance_reduction="none")
+    (batch, size), (negatives, count), fixed = _sizes(probe, settings)
+    is_sampled = settings.loss.softmax or probe.head == RETRIEVAL  # and no entity comes twice
+    if count > 0 and not (is_sampled and count >= probe.entities):
+        more, whole = _FACTOR * count, 1 / probe.entities if is_sampled else 0
+        saved = 1 - max(1 / more - whole, 0) / (1 / count - whole)
+        flags = {negatives: more if more * whole < 1 else -1} | fixed
+        time = _slowdown(probe, settings, flags)
+        weigh(NEGATIVES, flags, lambda part: 1 - saved * _share(part, "from_negatives"), time)
+    if _FACTOR * probe.triples <= len(probe.edges):
+        flags = {batch: _FACTOR * size} | fixed
+        weigh(BATCH, flags, lambda _: 1 / _FACTOR, _slowdown(probe, settings, flags))
+    if probe.head != RETRIEVAL and not settings.compute.gpus:
+        seen = min(1, found["megabatch_size"] * probe.triples / (probe.turns * len(probe.edges)))
+
+        def left(part: Part) -> float:
+            """Corrections sum to zero, so the noise of the megabatch's own mean remains."""
+            return max(part["mean_ratio"][0], 1 - seen * _share(part, "from_triples"))
+
+        weigh(REDUCTION, {"variance_reduction": "scsg"}, left, cost.SCSG_SLOWDOWN)
+    best = max(options, key=lambda name: options[name]["gain"], default=NONE)
+    change = best if options and options[best]["gain"] >= _WORTHWHILE else NONE
+    return {"change": change, "text": _text(change, options), "options": options}
+
+
+def _noise(part: Part) -> float:
+    return part["noise_scale"][0] if part["noise_scale"] else part["least_noise_scale"]
+
+
+def _share(part: Part, name: str) -> float:
+    return min(max(part[name][0], 0.0), 1.0)
+
+
+def _sizes(
+    probe: Probe, settings: Settings
+) -> tuple[tuple[str, int], tuple[str, int], dict[str, int]]:
+    """The flag and value of the head's batch and of its negatives, and what must stay as it is."""
+    if probe.head != RETRIEVAL:
+        batch = settings.batch
+        sizes = ("batch_size", batch.triples), ("neg_sample_size", batch.neg_sample_size)
+        return *sizes, {"chunk_size": batch.chunk}
+    flags = (
+        ("retrieval_batch_size", "retrieval_negatives")
+        if settings.links
+        else ("batch_size", "neg_sample_size")
+    )
+    size, count = ((flag, settings.flat()[flag]) for flag in flags)
+    return size, count, {}
+
+
+def _slowdown(probe: Probe, settings: Settings, flags: Mapping[str, Any]) -> float:
+    relations = min(probe.rows.values())
+    facts = Facts(probe.entities, relations, flops=nominal_flops(uses_bfloat16(settings)))
+    seconds = cost.retrieval_seconds if probe.head == RETRIEVAL else cost.step_seconds
+    return seconds(settings.changed(**flags), facts) / seconds(settings, facts)
+
+
+def _text(change: str, options: Mapping[str, Any]) -> str:
+    if change == NONE:
+        best = max([1.0, *(option["gain"] for option in options.values())])
+        return (
+            "Leave the settings as they are: more negatives, a larger batch and variance "
+            f"reduction would each cost about what they gain, or more (at best {best:.1f} times "
+            "the progress a second)."
+        )
+    own = options[change]
+    flags = " ".join(f"--{name} {value}" for name, value in own["flags"].items())
+    return (
+        f"Try {change}: {flags}. That should leave {own['variance']:.0%} of a step's variance, in "
+        f"{own['time']:.1f} times its time, for about {own['gain']:.1f} times the progress a "
+        "second."
+    )
