@@ -1,6 +1,7 @@
 """Steps on the CPU whose gradients are corrected by a snapshot's: SCSG, and SVRG."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from kgtrain.arrays import Floats, Rows
 from kgtrain.heads.link import Head
@@ -12,6 +13,8 @@ from kgtrain.store.gradients import BlockSpec, Gradients
 from kgtrain.store.stores import Store
 from kgtrain.timers import Timers
 from kgtrain.variance.snapshot import Snapshot, gradient_bytes
+
+_BATCHES_KEPT = 32
 
 
 class Scsg:
@@ -26,20 +29,20 @@ class Scsg:
         beat: Callable[[], None],
     ) -> None:
         self._tables, self._beat = tables, beat
-        self._count, self._interval = settings.sizes(epoch)
+        self.count, self._interval = settings.sizes(epoch)
         unit = 1 if settings.is_svrg else self._interval
         self.first = -(-(settings.vr_from_epoch - 1) * epoch // unit) * unit
         model_bytes = sum(table.nbytes for table in tables.values())
-        self._keeps = keeps_gradients(self._count * gradient_bytes(blocks), model_bytes)
+        self._keeps = keeps_gradients(self.count * gradient_bytes(blocks), model_bytes)
         rows = {name: len(table) for name, table in tables.items()}
-        self.snapshot = Snapshot(blocks, rows, self._count, self._keeps)
+        self.snapshot = Snapshot(blocks, rows, self.count, self._keeps)
         self._copies: dict[str, Floats] = {}
 
     def place(self, step: int) -> tuple[int, range, int]:
         """The step's snapshot, the sampler's steps that make its megabatch, and its own place."""
         number, position = divmod(step - self.first, self._interval)
-        start = self.first + number * self._count
-        return number, range(start, start + self._count), position % self._count
+        start = self.first + number * self.count
+        return number, range(start, start + self.count), position % self.count
 
     def take(self, head: Head, batch_of: Callable[[int], Batch]) -> None:
         if not self._keeps:
@@ -67,7 +70,10 @@ class ScsgSteps(HostSteps):
         precision: str,
         scsg: Scsg,
     ) -> None:
-        super().__init__(batches, store, head, timers, precision)
+        # Each is asked for twice, and a megabatch may span two of the sampler's draws.
+        super().__init__(
+            lru_cache(min(scsg.count, _BATCHES_KEPT))(batches), store, head, timers, precision
+        )
         self._scsg, self._taken = scsg, -1
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
