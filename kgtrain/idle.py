@@ -41,8 +41,10 @@ def idle_notes(settings: Settings, given: Mapping[str, Any]) -> list[str]:
         if not settings.watching.diagnostics:
             names = "megabatch_size", "recalibration_interval"
             idle |= dict.fromkeys(names, "without --variance_reduction scsg or --diagnostics")
-    elif settings.variance.megabatch_size == 1:
+    elif settings.variance.sizes(0) == (1, 1):
         idle["variance_reduction"] = "with --megabatch_size 1"
+    if settings.rounds < 2:
+        idle["diagnostics"] = "in a run of under two steps a worker"
     idle |= _by_objective(settings)
     notes = [
         f"--{'no_' * (given[name] is False)}{name} has no effect {why}"

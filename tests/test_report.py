@@ -150,10 +150,14 @@ def test_odd_runs_get_a_page(cli, runs):
     kgtrain.train([("a", "r", "b")], output="tiny", steps=0, progress=False)
     score = lambda h, r, t: (h * r * t).sum(-1)  # noqa: E731
     kgtrain.train("sample", output="own", score=score, steps=5, progress=False)
-    cli("kgtrain report alone tiny own/model --output report.html")
+    kgtrain.load("alone").build_memory("memory")
+    data = {split: named(load_model(runs[1]).graph, split) for split in ("train", "valid")}
+    kgtrain.train(data, output="decoder", objective="memory", memory="memory", steps=5, **SMALL)
+    cli("kgtrain report alone tiny own/model decoder --output report.html")
     page = Path("report.html").read_text("utf-8")
     assert "tiny is not ranked: it has no held-out" in page and "own is not ranked" in page
-    assert page.count('class="map"') == 3 and not re.search(r"\bnan\b", page)
+    assert page.count('class="map"') == 4 and "decoder, on random valid" in page
+    assert not re.search(r"\bnan\b", page)
 
 
 def test_refusals(cli, runs):
@@ -175,13 +179,3 @@ def test_the_map_keeps_clusters_together():
     places = tsne(vectors.astype(np.float32), random)
     gaps = np.linalg.norm(places[:, None] - places, axis=2)
     assert np.all(kinds[gaps.argsort(axis=1)[:, :10]] == kinds[:, None])
-
-
-@pytest.mark.parametrize("page", ["diagnostics.md", "report.md"])
-def test_the_manuals_commands_run(cli, page):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
-    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).splitlines():
-        result = cli(
-            line + " --steps 40 --hidden_dim 16 -rc 0.02" * line.startswith("kgtrain train")
-        )
-        assert "Try a larger batch" in result.out or "Saved the r" in result.err

@@ -20,6 +20,7 @@ from kgtrain.recipes import cost
 from kgtrain.recipes.facts import Facts
 from kgtrain.reporting.runs import Run
 from kgtrain.sampling.domains import Domains
+from kgtrain.scoring.spec import ENTITIES
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.training.launch import rank
@@ -97,7 +98,8 @@ def _scope(model: StoredModel) -> Scope:
 def _afforded(model: StoredModel) -> int:
     spec = model.links().spec
     slowness = 1 if spec.comparator in ("dot", "l2") else 4
-    each = cost.ranking_seconds(Settings.pick(vars(model.settings)), Facts()) * slowness
+    as_wide = Settings.pick({"hidden_dim": model.vectors[ENTITIES].shape[1]})
+    each = cost.ranking_seconds(as_wide, Facts()) * slowness
     return int(np.clip(_SECONDS / each / len(model.graph.entities), _FEWEST, _MOST))
 
 

@@ -55,19 +55,19 @@ def _opened(path: Path, given: Path, name: str) -> Run:
     settings, metrics = folder.records
     values = read_settings(settings)
     last = (trainings := read_history(metrics, bool(values.get("refit"))))[-1]
-    progress = (
-        f"step {last.steps:,} of {last.planned:,}" if last.planned else "before its first step"
-    )
     if last.end is not None and not folder.is_replacing and find_model(path):
         model = load_model(path)
-        state = f"{'ended' if model.is_finished else 'stopped'} at {progress}"
+        end = "ended" if model.is_finished else "stopped"
+        state = f"{end} at step {last.steps:,} of {last.planned:,}"
         return Run(name, values, trainings, model, state)
     try:
         found = _checkpointed(folder.checkpoints) if folder.has_checkpoint else None
     except KgtrainError:  # the run may have replaced that checkpoint meanwhile
         found = _checkpointed(folder.checkpoints)
     shown = f"the model of step {found[1]:,} is shown" if found else "it has no model to show yet"
-    state = f"in progress, or killed{',' if not last.planned else ' at'} {progress}; {shown}"
+    steps = max(last.steps, found[1] if found else 0)
+    progress = f"past step {steps:,} of {last.planned:,}" if last.planned else "not yet training"
+    state = f"in progress, or killed, {progress}; {shown}"
     return Run(name, values, trainings, found[0] if found else None, state)
 
 

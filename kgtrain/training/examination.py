@@ -16,6 +16,7 @@ from kgtrain.recipes import cost
 from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.edges import ArrayEdgeSampler
 from kgtrain.scoring import text
+from kgtrain.sections import require
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import Settings
 from kgtrain.store.dense import moments_for
@@ -64,7 +65,9 @@ def examine(
         )
     with torch_threads(settings.compute.num_thread), denormals_flushed():
         found = (measure(probe, 0, lr, Group()) for probe in _probes(model, graph, settings))
-        return [each for each in found if each]
+        measured = [each for each in found if each]
+    require(bool(measured), "the run froze every row, so there is no gradient to measure")
+    return measured
 
 
 def _probes(model: StoredModel, graph: Graph, settings: Settings) -> Iterator[Probe]:
@@ -78,22 +81,19 @@ def _probes(model: StoredModel, graph: Graph, settings: Settings) -> Iterator[Pr
     states = {name: table.state for name, table in tables.items()}
     for name in text.LEARNED if settings.retrieves else ():
         states[name] = SharedArray.zeros(moments_for(model.arrays[name].shape), np.float32)
-    has_states = _read_states(model, states)
+    if checkpoints := checkpoints_of(model):
+        checkpoints.read_tables(STATE, {name: each.array for name, each in states.items()})
+        if settings.train.freeze_known and (growth := checkpoints.load().growth):
+            tables = {n: growth.frozen(n, t, len(graph.relations)) for n, t in tables.items()}
+    else:
+        log.info("There is no checkpoint, so the optimiser's state is estimated.")
     if settings.links:
         probe = LinkProbe(settings, tables, edges, Domains.for_run(graph, settings), graph.targets)
-        if not has_states:
+        if not checkpoints:
             _guess_states(probe, tables)
         yield probe
     if settings.retrieves:
         yield TextProbe(settings, model.tables, states, edges, train)
-
-
-def _read_states(model: StoredModel, states: Mapping[str, SharedArray]) -> bool:
-    if checkpoints := checkpoints_of(model):
-        checkpoints.read_tables(STATE, {name: each.array for name, each in states.items()})
-    else:
-        log.info("There is no checkpoint, so the optimiser's state is estimated.")
-    return bool(checkpoints)
 
 
 def _guess_states(probe: LinkProbe, tables: Mapping[str, Table]) -> None:

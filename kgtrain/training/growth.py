@@ -1,18 +1,23 @@
 """Tables that start from an earlier model's. The graph has its names first, and new ones behind."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kgtrain.arrays import Floats, Ids
 from kgtrain.data.graph import Graph
+from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
 from kgtrain.model.opening import open_model
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.settings import LINK, ModelSettings
+
+if TYPE_CHECKING:
+    from kgtrain.store.tables import Table
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Growth:
             is_known = self.knows(name, np.arange(len(table)), len(graph.relations))
             table[is_known] = model.tables[name].array
         start_new_rows(spec, tables, graph, self.entities, self.relations)
+
+    def frozen(self, name: str, table: "Table", relations: int) -> "Table":
+        mask = self.knows(name, np.arange(len(table.values.array)), relations)
+        return replace(table, frozen=SharedArray.copy_of(mask))
 
     def knows(self, table: str, rows: Ids, relations: int) -> NDArray[np.bool_]:
         """Which of these rows the earlier model has, in a graph of so many relations."""

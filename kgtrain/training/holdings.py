@@ -5,12 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
-import numpy as np
-
 from kgtrain.arrays import Floats, Sliced
 from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
-from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.heads.steps import Steps
 from kgtrain.sampling.edges import ArrayEdgeSampler, EdgeSampler
@@ -88,8 +85,7 @@ class SharedHoldings:
         for name, spec in self._specs.items():
             table = Table.zeros(spec, settings.train.row_wise)
             if frozen:
-                mask = frozen.knows(name, np.arange(spec.rows), graph.relations)
-                table = replace(table, frozen=SharedArray.copy_of(mask))
+                table = frozen.frozen(name, table, graph.relations)
             self._tables[name] = table
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from kgtrain.arrays import Floats, Triples
 from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
+from kgtrain.errors import log
 from kgtrain.heads.choice import make_head, uses_bfloat16
 from kgtrain.heads.collation import collating
 from kgtrain.heads.link import Head, gradient_blocks
@@ -48,7 +49,10 @@ class Stepping:
             if not settings.variance.is_on:
                 return HostSteps(*parts)
             values, beat = {n: t.values.array for n, t in tables.items()}, self._group.pulse.beat
-            return ScsgSteps(*parts, Scsg(settings.variance, values, blocks, sampler.epoch, beat))
+            scsg = Scsg(settings.variance, values, blocks, sampler.epoch, beat)
+            if scsg.first >= max(settings.rounds, 1):
+                log.warning("--variance_reduction has no effect: --vr_from_epoch is past the end")
+            return ScsgSteps(*parts, scsg)
         from kgtrain.gpu import devices, mixed, resident
         from kgtrain.gpu.layout import Layout
 

@@ -12,8 +12,6 @@ from kgtrain.training.events import Diagnosed, Evaluated, Event, Interval, Start
 # Is given the steps of all workers together, and some measurements by name.
 Callback = Callable[[int, dict[str, float]], object]
 
-_FIGURES = "mean_ratio", "variance", "from_triples", "from_negatives", "recurring", "noise_scale"
-
 
 class Tracker:
     """Its steps never go back, which some trackers would refuse."""
@@ -57,10 +55,13 @@ def _measurements(event: Event, run: Started) -> tuple[int, dict[str, float]] | 
 def _figures(found: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for part, own in found["parts"].items():
         lead = f"variance/{found['head']}/{part}"
-        yield from ((f"{lead}/{name}", own[name][0]) for name in _FIGURES if own[name])
-        for name in ("plain_error", "corrected_error", "ratio", "distance"):
-            for position, (value, _) in zip(found["positions"], own[name], strict=True):
-                yield f"{lead}/{name}/{position}", value
+        for name, figure in own.items():
+            match figure:
+                case [[_, _], *_]:
+                    for position, (value, _) in zip(found["positions"], figure, strict=True):
+                        yield f"{lead}/{name}/{position}", value
+                case [value, _] | (float() as value):
+                    yield f"{lead}/{name}", value
 
 
 def to_tensorboard(folder: Path, exits: ExitStack) -> Callback:

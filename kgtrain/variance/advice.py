@@ -98,11 +98,12 @@ def _slowdown(probe: Probe, settings: Settings, flags: Mapping[str, Any]) -> flo
 
 def _text(change: str, options: Mapping[str, Any]) -> str:
     if change == NONE:
-        best = max([1.0, *(option["gain"] for option in options.values())])
+        if not options:
+            return "Leave the settings as they are: there are no more negatives or triples to take."
+        best = max(options, key=lambda name: options[name]["gain"])
         return (
-            "Leave the settings as they are: more negatives, a larger batch and variance "
-            f"reduction would each cost about what they gain, or more (at best {best:.1f} times "
-            "the progress a second)."
+            f"Leave the settings as they are. The best change, {best}, would give about "
+            f"{options[best]['gain']:.1f} times the progress a second, and that is too little."
         )
     own = options[change]
     flags = " ".join(f"--{name} {value}" for name, value in own["flags"].items())

@@ -21,7 +21,12 @@ class _Cancelled(Exception):
 def measure(
     probe: Probe, step: int, lr: float, group: Group, is_cancelled: Callable[[], bool] = bool
 ) -> dict[str, Any] | None:
-    """Every worker calls it, while the tables stand still. None if one of them was cancelled."""
+    """Every worker calls it, while the tables stand still.
+
+    None if one of them was cancelled, or no row is trained.
+    """
+    if not probe.parts:
+        return None
 
     def beat() -> None:
         group.pulse.beat()
@@ -40,7 +45,7 @@ def measure(
     if cancelled[0]:
         return None
     require(np.isfinite(figures).all().item(), "the gradients are not finite: lower --lr")
-    names = np.array([*probe.parts.values()])
+    names = np.array([probe.parts.get(table, "") for table in probe.rows])
     parts = {
         part: _summary(figures[..., names == part].sum(axis=2).T, probe.triples)
         for part in dict.fromkeys(probe.parts.values())

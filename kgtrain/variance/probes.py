@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kgtrain.arrays import SIDES, Floats, Ids
+from kgtrain.arrays import SIDES, Floats, Ids, Mask
 from kgtrain.data.targets import Targets
 from kgtrain.heads.choice import make_head
 from kgtrain.heads.collation import collated
@@ -47,7 +47,7 @@ class Probe(ABC):
     turns: int  # the kinds of batch, which take turns
     blocks: dict[str, BlockSpec]
     rows: dict[str, int]  # of each table
-    parts: dict[str, str]  # under which each table's figures are summed
+    parts: dict[str, str]  # under which a table's figures are summed, unless it is all frozen
 
     @abstractmethod
     def batch(
@@ -76,7 +76,9 @@ class LinkProbe(Probe):
         self.entities, self.triples = specs[ENTITIES].rows, settings.batch.triples
         self.blocks = gradient_blocks(specs, settings)
         self.rows = {name: spec.rows for name, spec in specs.items()}
-        self.parts = {name: name if name == ENTITIES else RELATIONS for name in specs}
+        self._frozen = {n: t.frozen.array for n, t in tables.items() if len(t.frozen.array)}
+        trained = (n for n in specs if not (n in self._frozen and self._frozen[n].all()))
+        self.parts = {name: name if name == ENTITIES else RELATIONS for name in trained}
         self._tables, self._targets = tables, targets
         self._sampler = Sampler(edges, self.entities, settings, 0, domains)
         self._head = make_head(settings, specs, Timers())
@@ -92,7 +94,7 @@ class LinkProbe(Probe):
         tables = {name: table.private() for name, table in self._tables.items()}
         values = {name: table.values.array for name, table in tables.items()}
         weight = self.settings.joint.link_weight if self.settings.retrieves else 1.0
-        return _LinkPoint(values, LocalStore(tables, {}), self._head, weight)
+        return _LinkPoint(values, LocalStore(tables, {}), self._head, weight, self._frozen)
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,13 @@ class _LinkPoint:
     store: LocalStore
     head: Head
     weight: float
+    frozen: Mapping[str, Mask]
 
     def slope(self, batch: Batch, out: Gradients) -> None:
         self.head.step(batch, self.store.open(self.head.needs(batch)), out)
+        for block in out.values():
+            if block.spec.table in self.frozen:
+                block.sums[np.flatnonzero(self.frozen[block.spec.table][block.ids])] = 0
 
     def move(self, gradients: Gradients, lr: float) -> None:
         self.store.apply(gradients, lr * self.weight)

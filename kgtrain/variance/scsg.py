@@ -39,10 +39,13 @@ class Scsg:
         self._copies: dict[str, Floats] = {}
 
     def place(self, step: int) -> tuple[int, range, int]:
-        """The step's snapshot, the sampler's steps that make its megabatch, and its own place."""
-        number, position = divmod(step - self.first, self._interval)
+        """The step's snapshot, the sampler's steps that make its megabatch, and its own place.
+
+        Places go on across snapshots, or a short interval would only ever take the same side.
+        """
+        number = (taken := step - self.first) // self._interval
         start = self.first + number * self.count
-        return number, range(start, start + self.count), position % self.count
+        return number, range(start, start + self.count), taken % self.count
 
     def take(self, head: Head, batch_of: Callable[[int], Batch]) -> None:
         if not self._keeps:

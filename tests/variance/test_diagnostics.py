@@ -233,6 +233,27 @@ def test_a_decoder_is_measured_with_its_targets(cli):
     assert "targets" in cli.refusal("kgtrain diagnose run")
 
 
+def test_frozen_rows_neither_move_nor_count(cli):
+    old = write_splits(Path("old"), train=TRIPLES[TRIPLES.max(axis=1) < 50])
+    new = write_splits(Path("new"), train=TRIPLES)
+    flags = f"--seed 1 --hidden_dim 8 --batch_size 16 --steps 40 -rc 0.02 --no_valid {QUICK}"
+    cli(f"kgtrain train {old} {flags} --output base")
+    for data in (old, new):
+        cli(f"kgtrain train {data} {flags} --output {data}/run --init_from base --freeze_known")
+    assert not events("old/run", "diagnosed")
+    assert "froze every row" in cli.refusal("kgtrain diagnose old/run")
+    (frozen,) = kgtrain.load("new/run").diagnose(diagnostics_repeats=20)
+    assert [*frozen["parts"]] == [*events("new/run", "diagnosed")[0]["found"]["parts"]]
+    assert [*frozen["parts"]] == ["entities"]
+    shutil.rmtree("new/run/checkpoints")
+    (whole,) = kgtrain.load("new/run").diagnose(diagnostics_repeats=20)
+    assert (
+        0
+        < frozen["parts"]["entities"]["variance"][0]
+        < whole["parts"]["entities"]["variance"][0] / 2
+    )
+
+
 def test_sharded_tables_are_refused(cli):
     assert "kgtrain diagnose" in cli.refusal(
         f"{RUN} --diagnostics --sharded --num_proc 2 --output r"

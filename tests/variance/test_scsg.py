@@ -148,6 +148,16 @@ def test_each_megabatch_of_svrg_has_every_triple_on_both_sides(first):
         assert len(asked) == 2 * len(triples)
 
 
+@pytest.mark.parametrize("size, interval", [(10, 1), (10, 3), (5, 1), (4, 7), (3, 3)])
+def test_any_interval_takes_both_sides_alike(size, interval):
+    sizes = {"megabatch_size": size, "recalibration_interval": interval}
+    settings = settings_for("DistMult", variance_reduction="scsg", **sizes)
+    tables = random_tables(settings)
+    blocks = gradient_blocks({n: TableSpec(*t.shape, 1) for n, t in tables.items()}, settings)
+    places = map(Scsg(settings.variance, tables, blocks, 50, bool).place, range(840))
+    assert sum(megabatch[place] % 2 for _, megabatch, place in places) == 420
+
+
 def same(one, other):
     return all(
         np.array_equal(table, tables_of(other)[name]) for name, table in tables_of(one).items()
@@ -159,7 +169,7 @@ def test_one_batch_or_an_early_epoch_is_the_plain_optimiser(cli, optimizer):
     flags = f"--steps 60 --optimizer {optimizer} --output"
     cli(f"{RUN} {flags} plain")
     assert "no effect" in cli(f"{SCSG} --megabatch_size 1 {flags} one").err
-    cli(f"{SCSG} --vr_from_epoch 2 {flags} late")
+    assert "no effect" in cli(f"{SCSG} --vr_from_epoch 2 {flags} late").err
     cli(f"{SCSG} {flags} corrected")
     assert same("plain", "one") and same("plain", "late") and not same("plain", "corrected")
 
@@ -190,7 +200,7 @@ def test_a_stop_waits_for_a_snapshot_and_so_changes_nothing(cli, update, monkeyp
 def test_it_learns_across_a_checkpoint_within_a_megabatch(cli, flags):
     cli(f"{SCSG} --hidden_dim 32 --steps 305 {flags} --output run")
     out = cli("kgtrain train --resume run --steps 900 --num_proc 1 --test").out
-    assert float(out.split()[1]) > 0.6
+    assert float(out.split()[1]) > 0.4  # racing workers give about 0.6, and noise 0.005
 
 
 @pytest.mark.parametrize(
@@ -210,3 +220,6 @@ def test_idle_flags_get_a_note(cli):
     flags = "--vr_from_epoch 2", "--megabatch_size 3", "--diagnostics_repeats 2", "--exact_gradient"
     notes = cli(f"{RUN} --dry_run {' '.join(flags)}").err
     assert all(f"{flag.split()[0]} has no effect without" in notes for flag in flags)
+    repeated = f"{SCSG} --dry_run --megabatch_size 1 --recalibration_interval 20"
+    assert "no effect" not in cli(repeated).err
+    assert "--diagnostics has no effect" in cli(f"{RUN} --dry_run --diagnostics --steps 1").err
