@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "add entities to a model by their texts, with no training"
 USAGE = "%(prog)s MODEL FILE --output DIR [flags]"
-EXAMPLE = "kgtrain add runs/drugs new_drugs.tsv --output models/drugs"
+EXAMPLES = "kgtrain add runs/drugs new_drugs.tsv --output models/drugs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

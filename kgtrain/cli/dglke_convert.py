@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kgtrain.cli import dglke_flags
 from kgtrain.cli.entry import command
+from kgtrain.cli.flags import introduction
 from kgtrain.errors import log
 from kgtrain.sections import require
 
@@ -16,8 +17,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_convert"):
         parser = argparse.ArgumentParser(
             "dglke_convert",
-            description="Turn triples of names into triples of ids, with DGL-KE's flags. The "
-            "mappings go to --data_path, as entities.tsv and relations.tsv.",
+            **introduction(
+                "Turn triples of names into triples of ids, with DGL-KE's flags. The "
+                "mappings go to --data_path, as entities.tsv and relations.tsv.",
+                "dglke_convert --data_path folder --data_files train.tsv valid.tsv test.tsv",
+            ),
         )
         parser.add_argument("--data_path", default="data", help="the data folder [data]")
         parser.add_argument("--data_files", nargs="+", required=True, help="train [valid test]")

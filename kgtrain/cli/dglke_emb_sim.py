@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser = make_parser(
             "dglke_emb_sim",
             "The most alike pairs of a table's rows, with DGL-KE's flags.",
+            "--emb_file entity.npy --format 'l_*' --data_files ids.list",
             ("l_r", "l_*", "*_r", "*"),
             ("pairwise", "all", "batch_left"),
         )

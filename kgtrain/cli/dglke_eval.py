@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "dglke_eval",
             "Rank the test split, with DGL-KE's flags. The model's own settings come from its "
             f"folder; without a config.json there, --hidden_dim defaults to {_DEFAULT_HIDDEN_DIM}.",
+            "--dataset FB15k --model_path ckpts/ComplEx_FB15k_0",
             _SECTIONS,
         )
         parser.add_argument("--model_path", default="ckpts", help="the run folder [ckpts]")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli.flags import add_flags
+from kgtrain.cli.flags import add_flags, introduction
 from kgtrain.errors import KgtrainError
 from kgtrain.sections import Section
 
@@ -32,8 +32,9 @@ OFFERED = frozenset([*_OFFERED.split(), *ADDED])
 class DataParser(argparse.ArgumentParser):
     added: tuple[str, ...] = ADDED
 
-    def __init__(self, name: str, description: str) -> None:
-        super().__init__(name, usage="%(prog)s [flags]", description=description)
+    def __init__(self, name: str, description: str, example: str) -> None:
+        about = introduction(description, f"{name} {example}")
+        super().__init__(name, usage="%(prog)s [flags]", **about)
         data = self.add_argument_group("Data")
         data.add_argument("--data_path", default="data", help="the data folder [data]")
         data.add_argument("--dataset", default="FB15k", help="a built-in set, or a label [FB15k]")
@@ -51,8 +52,10 @@ class DataParser(argparse.ArgumentParser):
 
 
 class Parser(DataParser):
-    def __init__(self, name: str, description: str, sections: Iterable[type[Section]]) -> None:
-        super().__init__(name, description)
+    def __init__(
+        self, name: str, description: str, example: str, sections: Iterable[type[Section]]
+    ) -> None:
+        super().__init__(name, description, example)
         add_flags(self, sections, only=OFFERED)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kgtrain.cli.flags import introduction
 from kgtrain.errors import KgtrainError, log
 from kgtrain.sections import require
 
@@ -17,9 +18,10 @@ if TYPE_CHECKING:
 
 
 def make_parser(
-    name: str, description: str, formats: Sequence[str], modes: Sequence[str]
+    name: str, description: str, example: str, formats: Sequence[str], modes: Sequence[str]
 ) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(name, usage="%(prog)s [flags]", description=description)
+    about = introduction(description, f"{name} {example}")
+    parser = argparse.ArgumentParser(name, usage="%(prog)s [flags]", **about)
     add = parser.add_argument
     add("--format", choices=formats, required=True, help="which parts have a list; * is all")
     add("--data_files", nargs="+", default=[], type=Path, help="the lists, with an item a line")

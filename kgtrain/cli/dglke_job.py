@@ -26,7 +26,8 @@ class Parser(dglke_flags.Parser):
     """Takes the flags of dglke_train, and keeps their text for the ranks."""
 
     def __init__(self, name: str, description: str, count_flag: str) -> None:
-        super().__init__(name, description, SECTIONS)
+        example = f"--ip_config ip_config.txt {count_flag} 16 --dataset FB15k --max_step 500"
+        super().__init__(name, description, example, SECTIONS)
         steps = TrainSettings().steps
         self.add_argument("--max_step", type=int, help=f"for each rank [{steps}]")
         self.add_argument("--save_path", help="parent of the run folder [ckpts]")

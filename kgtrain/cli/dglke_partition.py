@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser = dglke_flags.DataParser(
             "dglke_partition",
             "Split the training graph, with DGL-KE's flags, into DATA_PATH/DATASET/partition_<i>/.",
+            "--dataset FB15k -k 4",
         )
         parser.added = ("method", "seed")
         parser.add_argument(

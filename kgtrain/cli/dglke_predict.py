@@ -16,7 +16,8 @@ _GROUPS = {"triplet_wise": None, "all": None, "batch_head": 0, "batch_rel": 1, "
 def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_predict"):
         text = "The highest-scoring triples, known ones too, with DGL-KE's flags."
-        parser = make_parser("dglke_predict", text, _FORMATS, [*_GROUPS])
+        example = "--model_path ckpts/ComplEx_FB15k_0 --format '*_r_*' --data_files rel.list"
+        parser = make_parser("dglke_predict", text, example, _FORMATS, [*_GROUPS])
         add = parser.add_argument
         add("--model_path", type=Path, default=Path("ckpts"), help="the run folder [ckpts]")
         add("--entity_mfile", type=Path, help="ids and names, for --raw_data [the model's own]")

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Namespace, Settings]:
     """`launched` is for a job that is yet to be started, with so many ranks on each host."""
-    parser = dglke_flags.Parser("dglke_train", "Train a model, with DGL-KE's flags.", SECTIONS)
+    example = "--model_name ComplEx --dataset FB15k --max_step 1000 -adv --test"
+    parser = dglke_flags.Parser(
+        "dglke_train", "Train a model, with DGL-KE's flags.", example, SECTIONS
+    )
     steps = TrainSettings().steps
     parser.add_argument("--max_step", type=int, default=steps, help=f"for each process [{steps}]")
     parser.add_argument("--save_path", default="ckpts", help="parent of the run folder [ckpts]")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.cli.data import add_data_flags, load_data
 from kgtrain.cli.entry import warn
 from kgtrain.cli.flags import add_flags, given
-from kgtrain.cli.models import add_foreign_flags, add_model, opened
+from kgtrain.cli.models import add_model, add_model_flags, opened
 from kgtrain.data.reading import DESCRIBING, NAMES, Reading, Weights
 from kgtrain.errors import KgtrainError, log
 from kgtrain.idle import idle_notes
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "measure the noise of a model's gradients, and advise on batches and negatives"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
-EXAMPLE = "kgtrain diagnose runs/sample"
+EXAMPLES = "kgtrain diagnose runs/sample"
 
 FLAGS = (
     *vars(LossSettings()), *vars(BatchSettings()), "lr", "megabatch_size", "recalibration_interval",
@@ -40,9 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", nargs="?", help="as for train [the triples kept with the model]")
     add("--json", action="store_true", help="print it all as JSON")
-    add_flags(parser, SECTIONS, only=FLAGS, overridden=FLAGS[:-4], chooser="the run's")
+    add(
+        "--lr", metavar="X", type=float, default=argparse.SUPPRESS, help="the rate [the run's mean]"
+    )
+    add_flags(parser, SECTIONS, only={*FLAGS} - {"lr"}, overridden=FLAGS[:-4], chooser="the run's")
     add_data_flags(parser)
-    add_foreign_flags(parser)
+    add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.entry import warn
 from kgtrain.cli.flags import add_flags, given
 from kgtrain.cli.memory_use import add_memory_flags, with_memory
-from kgtrain.cli.models import add_foreign_flags, add_model, opened, triples_of, with_descriptions
+from kgtrain.cli.models import add_model, add_model_flags, opened, triples_of, with_descriptions
 from kgtrain.data.reading import DESCRIBING, Reading
 from kgtrain.errors import KgtrainError, log
 from kgtrain.own_score import CUSTOM
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 SUMMARY = "rank held-out triples with a trained model"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
-EXAMPLE = "kgtrain eval runs/sample sample --json"
+EXAMPLES = """kgtrain eval runs/sample --by_relation
+kgtrain eval runs/sample new_triples.tsv --json"""
 _SECTIONS = (EvalSettings, ComputeSettings)
 _FEW = 0.05
 
@@ -61,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_memory_flags(parser)
     add_flags(parser, _SECTIONS)
     add_data_flags(parser)
-    add_foreign_flags(parser)
+    add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

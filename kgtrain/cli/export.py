@@ -6,8 +6,8 @@ from pathlib import Path
 from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.models import (
     OF_ENTITIES,
-    add_foreign_flags,
     add_model,
+    add_model_flags,
     note_encoding,
     opened,
     with_descriptions,
@@ -16,7 +16,7 @@ from kgtrain.data.reading import Reading
 
 SUMMARY = "write a model's vectors, with their names, for other programs"
 USAGE = "%(prog)s MODEL --output DIR [--format FORMAT] [flags]"
-EXAMPLE = "kgtrain export runs/sample --output vectors --format word2vec"
+EXAMPLES = "kgtrain export runs/sample --output vectors --format word2vec"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=formats, default="parquet", help="[parquet]")
     add("--overwrite", action="store_true", help="replace files of those names")
     add_data_flags(parser, only=OF_ENTITIES)
-    add_foreign_flags(parser)
+    add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

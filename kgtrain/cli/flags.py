@@ -1,11 +1,21 @@
 """Flags made from the fields of settings."""
 
 import argparse
+import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import fields
 from typing import Any
 
 from kgtrain.sections import ITEMS, Section
+
+
+def introduction(text: str, examples: str) -> dict[str, Any]:
+    """Keywords for a parser whose help begins with that."""
+    lines = textwrap.fill(f"{text} For example:", 79), textwrap.indent(examples, "  ")
+    return {
+        "description": "\n\n".join(lines),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }
 
 
 def add_flags(
@@ -14,18 +24,21 @@ def add_flags(
     only: Collection[str] | None = None,
     overridden: Collection[str] | None = None,
     chooser: str = "by recipe",
+    leading: Collection[str] = (),
 ) -> None:
     """Add a flag for each field. Only those that the user types appear in the parsed result.
 
     A switch that is on by default is turned off by `--no_NAME`. Where settings come from
     elsewhere too, `overridden` lists those that a recipe chooses, and every switch goes both ways.
+    The help shows those of `leading` ahead of all groups.
     """
     for section in sections:
-        group = parser.add_argument_group(section.__doc__)
+        own = parser.add_argument_group(section.__doc__)
         for setting in fields(section):
             name, facts = setting.name, setting.metadata
             if only is not None and name not in only:
                 continue
+            group = parser if name in leading else own
             options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
             names = [*facts["short"], f"--{name}"]
             by_recipe = name in (overridden or ())

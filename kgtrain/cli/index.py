@@ -2,16 +2,16 @@
 
 import argparse
 
-from kgtrain.cli.models import add_foreign_flags, add_model, opened
+from kgtrain.cli.models import add_model, add_model_flags, opened
 
 SUMMARY = "make predict and similar faster on a large model, by approximate search"
 USAGE = "%(prog)s MODEL [flags]"
-EXAMPLE = "kgtrain index runs/sample"
+EXAMPLES = "kgtrain index runs/sample"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, has_heads=False)
-    add_foreign_flags(parser)
+    add_model(parser)
+    add_model_flags(parser, has_heads=False)
 
 
 def run(arguments: argparse.Namespace) -> None:

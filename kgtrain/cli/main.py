@@ -22,6 +22,7 @@ from kgtrain.cli import (
     train,
 )
 from kgtrain.cli.entry import command
+from kgtrain.cli.flags import introduction
 
 _COMMANDS = {
     "train": train,
@@ -40,14 +41,15 @@ _COMMANDS = {
     "memory add": memory_add,
 }
 _GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
+_EXAMPLES = """kgtrain train sample --output runs/sample
+kgtrain predict runs/sample --head person_7 --relation lives_with"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "kgtrain", description="Train knowledge-graph embeddings, and use them.", allow_abbrev=False
-    )
+    about = introduction("Train knowledge-graph embeddings, and use them.", _EXAMPLES)
+    parser = argparse.ArgumentParser("kgtrain", allow_abbrev=False, **about)
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
-    groups = {"": parser.add_subparsers(dest="command", required=True)}
+    groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
     parsers = {}
     for words_of_name, module in _COMMANDS.items():
         group, _, name = words_of_name.rpartition(" ")
@@ -58,9 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             name,
             help=module.SUMMARY,
             usage=module.USAGE,
-            description=f"{module.SUMMARY.capitalize()}. For example:\n\n  {module.EXAMPLE}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
+            **introduction(f"{module.SUMMARY.capitalize()}.", module.EXAMPLES),
         )
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)

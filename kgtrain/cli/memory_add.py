@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "add facts among known entities to a memory, with no training"
 USAGE = "%(prog)s MEMORY DATA [flags]"
-EXAMPLE = "kgtrain memory add memories/sample new_facts.tsv"
+EXAMPLES = "kgtrain memory add memories/sample new_facts.tsv"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.memory_add import facts_of
-from kgtrain.cli.models import add_foreign_flags, add_model, opened
+from kgtrain.cli.models import add_model, add_model_flags, opened
 from kgtrain.cli.predict import count_of
 from kgtrain.data.reading import NAMES, Reading
 from kgtrain.errors import log
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "store the answers of a model's training queries, for similar queries to borrow"
 USAGE = "%(prog)s MODEL [DATA] --output DIR [flags]"
-EXAMPLE = "kgtrain memory build runs/sample sample --output memories/sample"
+EXAMPLES = "kgtrain memory build runs/sample sample --output memories/sample"
 
 _MOST_NEIGHBOURS = 1024
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", metavar="X", type=float, help="as a share of their median distance [0.1]")
     add("--exact", action="store_true", help="do not use faiss, however many queries there are")
     add_data_flags(parser)
-    add_foreign_flags(parser)
+    add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 OF_ENTITIES = (*DESCRIBING, "encoding")  # the flags of data that need no DATA
 
 
-def add_model(
-    parser: argparse.ArgumentParser, several: bool = False, has_heads: bool = True
-) -> None:
+def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -28,13 +26,13 @@ def add_model(
         nargs="+" if several else None,
         help="a run or model folder, ours or DGL-KE's" + "; or several of one graph" * several,
     )
+
+
+def add_model_flags(parser: argparse.ArgumentParser, has_heads: bool = True) -> None:
     if has_heads:
-        parser.add_argument(
+        parser.add_argument_group("A model of two heads").add_argument(
             "--objective", dest="only", choices=(LINK, RETRIEVAL), help="use only this head"
         )
-
-
-def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     tables = parser.add_argument_group("A folder of DGL-KE's, or of bare .npy tables")
     add_mappings_flag(tables)
     unset: dict[str, Any] = {"default": argparse.SUPPRESS}

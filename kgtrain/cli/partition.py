@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "split a graph for sharded training, and report balance and cut"
 USAGE = "%(prog)s DATA --num_parts K --output DIR [flags]"
-EXAMPLE = "kgtrain partition sample --num_parts 4 --output parts/sample"
+EXAMPLES = "kgtrain partition sample --num_parts 4 --output parts/sample"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.memory_use import add_memory_flags, with_memory
 from kgtrain.cli.models import (
     OF_ENTITIES,
-    add_foreign_flags,
     add_model,
+    add_model_flags,
     note_encoding,
     opened,
     triples_of,
@@ -35,7 +35,8 @@ USAGE = (
     "%(prog)s MODEL [MODEL ...] --head H --relation R [flags]\n"
     "       %(prog)s MODEL [MODEL ...] --queries FILE [flags]"
 )
-EXAMPLE = "kgtrain predict runs/sample --head person_7 --relation lives_with --explain"
+EXAMPLES = """kgtrain predict runs/sample --head person_7 --relation lives_with --explain
+kgtrain predict runs/sample --queries questions.tsv --top 3"""
 
 TOP, _PATHS = 10, 3
 _PARTS = ("head", "relation", "tail")
@@ -66,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
     add_memory_flags(parser)
     add_data_flags(parser)
-    add_foreign_flags(parser)
+    add_model_flags(parser)
 
 
 def add_list_flags(parser: "argparse._ActionsContainer") -> None:

@@ -8,7 +8,7 @@ from kgtrain.sections import require
 
 SUMMARY = "draw one or several runs in a page that opens offline"
 USAGE = "%(prog)s RUN [RUN ...] --output FILE [flags]"
-EXAMPLE = "kgtrain report runs/sample --output report.html"
+EXAMPLES = "kgtrain report runs/sample --output report.html"
 
 _MOST_RUNS = 10  # as many as have a colour of their own
 

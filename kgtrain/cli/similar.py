@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import OF_ENTITIES, add_foreign_flags, add_model, note_encoding, opened
+from kgtrain.cli.models import OF_ENTITIES, add_model, add_model_flags, note_encoding, opened
 from kgtrain.cli.predict import add_list_flags, list_flags, sources_of
 from kgtrain.data.reading import Reading
 from kgtrain.sections import require
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "find the entities that are most like one"
 USAGE = "%(prog)s MODEL NAME [flags]"
-EXAMPLE = "kgtrain similar runs/sample city_7 --top 5"
+EXAMPLES = "kgtrain similar runs/sample city_7 --top 5"
 MEASURES = ("cosine", "dot", "l1", "l2", "ext_jaccard")
 _STRANGER = "<text>"
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--measure", choices=MEASURES, default="cosine", help="distances are negated [cosine]")
     add_list_flags(parser)
     add_data_flags(parser, only=OF_ENTITIES)
-    add_foreign_flags(parser)
+    add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "cut a file of triples into training, validation and test splits"
 USAGE = "%(prog)s FILE --output DIR [flags]"
-EXAMPLE = "kgtrain split edges.csv --output data/mine --relations treats"
+EXAMPLES = "kgtrain split edges.csv --output data/mine --relations treats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from kgtrain.cli.data import add_data_flags, load_whole
 
 SUMMARY = "describe a graph, and find what leaks between its splits"
 USAGE = "%(prog)s DATA [flags]"
-EXAMPLE = "kgtrain stats sample"
+EXAMPLES = "kgtrain stats sample"
 
 _MOST_LISTED = 10
 _ROWS = {

@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
-EXAMPLE = "kgtrain train sample --output runs/sample"
+EXAMPLES = """kgtrain train sample --output runs/sample
+kgtrain train edges.csv --output runs/mine --time_limit 600
+kgtrain train --resume runs/mine"""
+_MOST_USED = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "gpu"
 # Between ranks, whose paths may differ.
 _COMPARED_BY_PRESENCE = (
     "resume", "overwrite", "init_from", "dry_run", "mappings", "memory", *FILES, *TEXTS,
@@ -57,41 +60,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="go on with this run from its checkpoint; with DATA, start it if it is not there",
     )
     parser.add_argument(
+        "--dry_run",
+        action="store_true",
+        help="print the settings, the memory of a rank and the bytes that it sends, and stop",
+    )
+    more = parser.add_argument_group("What else a run may start from")
+    more.add_argument(
         "--init_from",
         metavar="MODEL",
         type=Path,
         help="start from this model, ours or DGL-KE's, and add rows for new names",
     )
-    add_mappings_flag(parser)
-    parser.add_argument(
+    add_mappings_flag(more)
+    more.add_argument(
         "--config",
         metavar="FILE",
         type=Path,
         help="settings in TOML, such as a run's settings.toml; flags win over it, and any "
         "switch --NAME is turned off by --no_NAME",
     )
-    parser.add_argument(
+    more.add_argument(
         "--recipe",
         choices=RECIPES,
         help="where the settings that you leave alone come from [auto]",
     )
-    parser.add_argument(
-        "--dry_run",
-        action="store_true",
-        help="print the settings, the memory of a rank and the bytes that it sends, and stop",
-    )
     for name in TEXTS:
-        parser.add_argument(
+        more.add_argument(
             f"--{name}",
             metavar="FILE",
             type=Path,
             help=f"names and their texts, for the retrieval head [DATA's {name} file]",
         )
-    parser.add_argument(
+    more.add_argument(
         "--memory", metavar="DIR", type=Path, help="for --objective memory: the one to learn from"
     )
     add_data_flags(parser)
-    add_flags(parser, SECTIONS, overridden=auto.CHOSEN | retrieval.CHOSEN)
+    add_flags(parser, SECTIONS, overridden=auto.CHOSEN | retrieval.CHOSEN, leading=_MOST_USED)
 
 
 def run(arguments: argparse.Namespace) -> None:
