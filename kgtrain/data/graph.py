@@ -1,5 +1,6 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -83,9 +84,10 @@ class Graph:
         is_known = (new >= 0).all(axis=1)
         if strict and not is_known.all():
             row, column = np.argwhere(new < 0)[0]
-            kind, names = ("relation", self.relations) if column == 1 else ("entity", self.entities)
+            kind, part = ("relation", "relations") if column == 1 else ("entity", "entities")
+            odd = getattr(self, part)[old[row, column]].as_py()
             raise KgtrainError(
-                f"the {owner} has no {kind} {names[old[row, column]].as_py()!r}; "
+                f"the {owner} has no {kind} {odd!r}{twin_of(odd, getattr(target, part))}; "
                 f"{np.sum(~is_known):,} of the {len(old):,} triples have such names"
             )
         return new[is_known]
@@ -137,6 +139,14 @@ def degrees_of(triples: Triples, entities: int) -> Ids:
         for column in (0, 2):
             np.add.at(degrees, block[:, column].astype(np.intp), 1)
     return degrees
+
+
+def twin_of(name: str, known: Names) -> str:
+    """For a message: the cause, if a name that is missing looks the same as one that is known."""
+    for form in ("NFC", "NFD"):
+        if known.index(unicodedata.normalize(form, name)).as_py() >= 0:
+            return f" (its own has the accents in Unicode's {form} form: convert yours to that)"
+    return ""
 
 
 def places_of(names: pa.Array, known: Names) -> pa.Array:

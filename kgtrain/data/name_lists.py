@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from kgtrain.arrays import Ids, first_true
 from kgtrain.data.delimited import ENCODING_REMEDY
-from kgtrain.data.graph import Names, places_of
+from kgtrain.data.graph import Names, places_of, twin_of
 from kgtrain.data.lines import read_lines, shown
 from kgtrain.data.quoting import ENCLOSED
 from kgtrain.errors import KgtrainError, log
@@ -80,14 +80,16 @@ def _ids(names: Sequence[str], known: Names) -> Ids:
 
 
 def _with_nearest(name: str, known: Names, labels: pa.Array | None) -> str:
-    text = name[:_LONG_NAME].encode(errors="replace").decode().lower()
+    whole = name.encode(errors="replace").decode()
+    text = whole[:_LONG_NAME].lower()
     found = [each for names in (known, labels) if names is not None for each in _like(text, names)]
     near = [
         shown(known[id].as_py()) + f" ({shown(label)})" * bool(label)
         for id in [*dict.fromkeys(id for _, id in sorted(found))][:3]
         for label in [labels[id].as_py() if labels is not None else ""]
     ]
-    return shown(name, _LONG_NAME) + f"; it has {', '.join(near)}" * bool(near)
+    others = twin_of(whole, known) or f"; it has {', '.join(near)}" * bool(near)
+    return shown(name, _LONG_NAME) + others
 
 
 def _like(text: str, names: pa.Array) -> list[tuple[float, int]]:
