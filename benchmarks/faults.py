@@ -144,7 +144,9 @@ def _trial(victim: str, workers: int, unbroken: Unbroken, chance: random.Random)
             while left := _survivors(run.pid):
                 _expect(time.monotonic() < deadline, f"processes {left} are left")
                 time.sleep(0.05)
-        _expect(_named_memory() <= memory, "shared memory is left")
+        while not _named_memory() <= memory:  # which other programs may take for a while
+            _expect(time.monotonic() < deadline, "shared memory is left")
+            time.sleep(0.05)
 
         index = folder / "run/checkpoints/checkpoint.json"
         position = json.loads(index.read_bytes())["position"] if index.exists() else None

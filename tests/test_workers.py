@@ -101,10 +101,8 @@ def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag)
     monkeypatch.setattr(teams, "run_job", started := Mock())
     cli(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
     job = started.call_args.args[0]
-    samplers = [job.holdings.steps(Mock(rank=rank), Timers())._sampler for rank in range(2)]
-    first, second = (
-        {*np.concatenate([each.batch(k).relations for k in range(8)])} for each in samplers
-    )
+    samplers = [job.holdings.steps(Mock(rank=rank), Timers())._batches for rank in range(2)]
+    first, second = ({*np.concatenate([each(k).relations for k in range(8)])} for each in samplers)
     assert len(first | second) == 40 and len(first & second) == (0 if flag else 40)
 
 
