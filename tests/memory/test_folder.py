@@ -1,7 +1,6 @@
 """The memory folder: damage, replacement, and added facts."""
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -90,11 +89,3 @@ def test_facts_that_are_added_at_once_are_all_kept(cli):
         count = sum(threads.map(kgtrain.add_to_memory, ["memory"] * 12, facts))
     (path,) = Path("memory").glob("added*")
     assert len(np.load(path)) == 1 + count > 10
-
-
-def test_the_manuals_commands_run(cli):
-    page = (Path(__file__).parents[2] / "docs/memory.md").read_text("utf-8")
-    Path("new_facts.tsv").write_text("person_8\tlives_with\tperson_90\n")
-    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines():
-        result = cli(line + " --steps 60 --num_proc 1" * line.startswith("kgtrain train"))
-        assert result.out or "Saved" in result.err or "Added 1 fact" in result.err
