@@ -14,7 +14,7 @@ from kgtrain.data.reading import DESCRIBING, NAMES, Reading, Weights
 from kgtrain.errors import KgtrainError, log
 from kgtrain.idle import idle_notes
 from kgtrain.sections import require
-from kgtrain.settings import SECTIONS, BatchSettings, LossSettings, Settings
+from kgtrain.settings import RETRIEVAL, SECTIONS, BatchSettings, LossSettings, Settings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -24,10 +24,9 @@ SUMMARY = "measure the noise of a model's gradients, and advise on batches and n
 USAGE = "%(prog)s MODEL [DATA] [flags]"
 EXAMPLES = "kgtrain diagnose runs/sample"
 
-FLAGS = (
-    *vars(LossSettings()), *vars(BatchSettings()), "lr", "megabatch_size", "recalibration_interval",
-    "diagnostics_repeats", "exact_gradient", "seed", "num_thread",
-)  # fmt: skip
+_OF_A_STEP = *vars(LossSettings()), *vars(BatchSettings()), "lr"
+_FROM_THE_RUN = *_OF_A_STEP, "megabatch_size", "recalibration_interval"
+FLAGS = *_FROM_THE_RUN, "diagnostics_repeats", "exact_gradient", "seed", "num_thread"
 # The rest is as the model was trained.
 _OWN = {
     "diagnostics": True, "exact_gradient": False, "variance_reduction": "none", "time_limit": 0.0,
@@ -43,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--lr", metavar="X", type=float, default=argparse.SUPPRESS, help="the rate [the run's mean]"
     )
-    add_flags(parser, SECTIONS, only={*FLAGS} - {"lr"}, overridden=FLAGS[:-4], chooser="the run's")
+    add_flags(
+        parser, SECTIONS, only={*FLAGS} - {"lr"}, overridden=_FROM_THE_RUN, chooser="the run's"
+    )
     add_data_flags(parser)
     add_model_flags(parser)
 
@@ -81,10 +82,10 @@ def _settings(model: "StoredModel", typed: Mapping[str, Any]) -> Settings:
         log.warning("the folder does not say how it was trained: flags left out are DGL-KE's")
     then = dict(model.trained_with)
     if "max_step" in then:  # DGL-KE's flags, which count each worker's
-        names = *vars(LossSettings()), *vars(BatchSettings()), "lr"
-        then = {"steps": then["max_step"]} | {n: then[n] for n in names if then.get(n) is not None}
+        known = {name: then[name] for name in _OF_A_STEP if then.get(name) is not None}
+        then = {"steps": then["max_step"]} | known
     then.pop("diagnostics_repeats", None)
-    if not model.has_text and "retrieval" in then.get("objective", ()):
+    if not model.has_text and RETRIEVAL in then.get("objective", ()):
         then["lr"] *= then["link_weight"]
     if not model.settings.has_tables and len(then.get("objective", ())) > 1:
         own = Settings.pick(then).retrieval
@@ -95,7 +96,7 @@ def _settings(model: "StoredModel", typed: Mapping[str, Any]) -> Settings:
     then["chunk_size"] = min(then["chunk_size"], typed.get("batch_size", then["chunk_size"]))
     # The rate of a joint run's retrieval head follows the link head's, as a share of its first.
     settings = Settings.pick(then | {name: typed[name] for name in typed.keys() - {"lr"}})
-    settings.changed(**typed)
+    settings.changed(**typed)  # refuses a bad --lr
     warn(idle_notes(settings, typed))
     return settings
 

@@ -86,7 +86,7 @@ class Lines:
                 )
             case Interval(worker=0):
                 run = self._run
-                rate = run.workers * event.steps * run.triples_per_step / event.seconds
+                rate = run.rate(event)
                 taken = event.step - run.first // run.workers
                 left = (perf_counter() - self._start) * (event.of - event.step) / taken
                 phases = ", ".join(f"{name} {time:.2f}" for name, time in event.phases.items())

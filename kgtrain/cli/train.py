@@ -101,7 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     began, values = time.monotonic(), vars(arguments)
     values |= {"reading": Reading.pick(values), "flags": given(arguments, SECTIONS)}
-    request = Request(*(values[each.name] for each in fields(Request) if each.name in values))
+    request = Request(**{f.name: values[f.name] for f in fields(Request) if f.name in values})
     typed = request.typed()
     if not is_rank():
         lead(request, typed, began, _show, None)

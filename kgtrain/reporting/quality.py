@@ -21,6 +21,7 @@ from kgtrain.recipes.facts import Facts
 from kgtrain.reporting.runs import Run
 from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES
+from kgtrain.search.top import best
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import ComputeSettings, EvalSettings, Settings
 from kgtrain.training.launch import rank
@@ -152,7 +153,6 @@ def predictions(model: StoredModel, contest: Contest, ranks: Ids) -> Iterator[di
             grounds.hold_to_types(column, triples, scores)
             pool = scope.candidates if len(scope.candidates) else np.arange(scores.shape[1])
             for row, (triple, own) in enumerate(zip(triples, scores[:, pool], strict=True)):
-                best = np.argsort(-own, kind="stable")[:_TOP]
                 facts = known.answers[known.queries == row]
                 words = [
                     shown(graph, triple[0]),
@@ -164,5 +164,5 @@ def predictions(model: StoredModel, contest: Contest, ranks: Ids) -> Iterator[di
                     "query": words,
                     "answer": answer,
                     "rank": int(ranks[turn, places[part][row]]),
-                    "top": [(shown(graph, e), e in facts) for e in pool[best[own[best] > -np.inf]]],
+                    "top": [(shown(graph, e), e in facts) for e in pool[best(own, _TOP)]],
                 }

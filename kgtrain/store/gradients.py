@@ -100,3 +100,9 @@ Gradients = dict[str, Block]
 
 def allocate(blocks: dict[str, BlockSpec]) -> Gradients:
     return {name: Block(spec) for name, spec in blocks.items()}
+
+
+def cleared(gradients: Gradients) -> Gradients:
+    for block in gradients.values():
+        block.clear()
+    return gradients

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from kgtrain.arrays import Ids, Rows
-from kgtrain.store.gradients import BlockSpec, Gradients, allocate
+from kgtrain.store.gradients import BlockSpec, Gradients, allocate, cleared
 from kgtrain.store.tables import Table
 
 Needs = Mapping[str, Ids]  # by table
@@ -38,9 +38,7 @@ class LocalStore:
         return {name: Rows(self._tables[name].values.array, ids) for name, ids in needs.items()}
 
     def blank(self) -> Gradients:
-        for block in self._gradients.values():
-            block.clear()
-        return self._gradients
+        return cleared(self._gradients)
 
     def apply(self, gradients: Gradients, lr: float) -> None:
         self._update(self._folded(gradients), lr)

@@ -34,6 +34,10 @@ class Started(Event):
     precision: str
     first: int  # the steps that were taken before a checkpoint
 
+    def rate(self, interval: "Interval") -> float:
+        """Triples a second, if every worker keeps that one's pace."""
+        return self.workers * interval.steps * self.triples_per_step / interval.seconds
+
 
 @dataclass(frozen=True)
 class Progress(Event):

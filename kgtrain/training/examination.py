@@ -20,7 +20,7 @@ from kgtrain.sections import require
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import Settings
 from kgtrain.store.dense import moments_for
-from kgtrain.store.gradients import allocate
+from kgtrain.store.gradients import allocate, cleared
 from kgtrain.store.tables import Table
 from kgtrain.training.checkpoints import STATE, Checkpoints
 from kgtrain.training.holdings import table_specs
@@ -28,7 +28,7 @@ from kgtrain.training.numerics import denormals_flushed, torch_threads
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.variance.findings import measure
 from kgtrain.variance.probes import LinkProbe, Probe
-from kgtrain.variance.snapshot import cleared, folded
+from kgtrain.variance.snapshot import folded
 from kgtrain.variance.text_probe import TextProbe
 
 _BATCHES_FOR_STATE = 20
@@ -53,12 +53,8 @@ def examine(
 ) -> list[dict[str, Any]]:
     """For each head. `graph` is in the model's ids."""
     sizes = len(graph.entities), len(graph.relations)
-    held = (
-        settings.changed(variance_reduction="scsg", gpu=(), mix_cpu_gpu=False)
-        if settings.links
-        else None
-    )
-    if held:
+    if settings.links:
+        held = settings.changed(variance_reduction="scsg", gpu=(), mix_cpu_gpu=False)
         needed = cost.table_bytes(held, *sizes)[1] + cost.worker_bytes(held, *sizes)
         require_memory(
             needed, "the tables and a snapshot", "lower --batch_size or --megabatch_size"

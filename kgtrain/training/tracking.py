@@ -37,8 +37,7 @@ def _measurements(event: Event, run: Started) -> tuple[int, dict[str, float]] | 
         case Interval():
             own = {f"worker_{event.worker}/{name}": each for name, each in event.phases.items()}
             if event.worker == 0:
-                rate = run.workers * event.steps * run.triples_per_step / event.seconds
-                whole = event.losses | {"triples_a_second": rate}
+                whole = event.losses | {"triples_a_second": run.rate(event)}
                 own |= {f"train/{name}": value for name, value in whole.items()}
             return event.step * run.workers, own
         case Evaluated():  # some trackers take no @ in a name

@@ -61,7 +61,7 @@ def advise(probe: Probe, found: Mapping[str, Any]) -> dict[str, Any]:
         weigh(REDUCTION, {"variance_reduction": "scsg"}, left, cost.SCSG_SLOWDOWN)
     best = max(options, key=lambda name: options[name]["gain"], default=NONE)
     change = best if options and options[best]["gain"] >= _WORTHWHILE else NONE
-    return {"change": change, "text": _text(change, options), "options": options}
+    return {"change": change, "text": _text(change, best, options), "options": options}
 
 
 def _noise(part: Part) -> float:
@@ -96,11 +96,10 @@ def _slowdown(probe: Probe, settings: Settings, flags: Mapping[str, Any]) -> flo
     return seconds(settings.changed(**flags), facts) / seconds(settings, facts)
 
 
-def _text(change: str, options: Mapping[str, Any]) -> str:
+def _text(change: str, best: str, options: Mapping[str, Any]) -> str:
     if change == NONE:
         if not options:
             return "Leave the settings as they are: there are no more negatives or triples to take."
-        best = max(options, key=lambda name: options[name]["gain"])
         return (
             f"Leave the settings as they are. The best change, {best}, would give about "
             f"{options[best]['gain']:.1f} times the progress a second, and that is too little."

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgtrain.arrays import Ids
 from kgtrain.kernels.variance import correct
-from kgtrain.store.gradients import Block, BlockSpec, Gradients, allocate
+from kgtrain.store.gradients import Block, BlockSpec, Gradients, allocate, cleared
 
 ByTable = dict[str, Block]
 # Adds the gradients of the megabatch's batch of that number.
@@ -22,12 +22,6 @@ def folded(gradients: Gradients) -> ByTable:
             last[block.spec.table].absorb(block)
             block.clear()
     return last
-
-
-def cleared(gradients: Gradients) -> Gradients:
-    for block in gradients.values():
-        block.clear()
-    return gradients
 
 
 def _last(blocks: Mapping[str, BlockSpec]) -> dict[str, BlockSpec]:

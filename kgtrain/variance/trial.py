@@ -15,9 +15,9 @@ from kgtrain.kernels.variance import inner, squared_gap
 from kgtrain.recipes.cost import keeps_gradients
 from kgtrain.sampling.order import EdgeOrder
 from kgtrain.seeds import Stream, generator
-from kgtrain.store.gradients import Gradients, allocate
+from kgtrain.store.gradients import Gradients, allocate, cleared
 from kgtrain.variance.probes import Point, Probe
-from kgtrain.variance.snapshot import ByTable, Snapshot, Total, cleared, folded, gradient_bytes
+from kgtrain.variance.snapshot import ByTable, Snapshot, Total, folded, gradient_bytes
 
 # A trial's figures are a row for each of these, and then the last three for each position.
 AT_SNAPSHOT = "signal", "variance", "redrawn", "rest", "touched", "recurring"

@@ -7,9 +7,9 @@ from kgtrain.recipes import cost
 from kgtrain.sampling.batches import Sampler
 from kgtrain.sampling.edges import ArrayEdgeSampler
 from kgtrain.scoring.spec import TableSpec
-from kgtrain.store.gradients import BlockSpec, allocate
+from kgtrain.store.gradients import BlockSpec, allocate, cleared
 from kgtrain.variance.scsg import Scsg
-from kgtrain.variance.snapshot import Snapshot, cleared
+from kgtrain.variance.snapshot import Snapshot
 from tests.support import (
     MODELS,
     Trainer,
@@ -127,6 +127,12 @@ def test_a_row_wise_step_stays_bounded_where_only_the_correction_is_large():
     assert out["x"].sums.tolist() == [[5, 5, 5]] and out["x"].squares[0] == 25
 
 
+def scsg_of(settings, epoch):
+    tables = random_tables(settings)
+    blocks = gradient_blocks({n: TableSpec(*t.shape, 1) for n, t in tables.items()}, settings)
+    return Scsg(settings.variance, tables, blocks, epoch, bool)
+
+
 @pytest.mark.parametrize("first", [1, 3])
 def test_each_megabatch_of_svrg_has_every_triple_on_both_sides(first):
     settings = settings_for(
@@ -134,9 +140,7 @@ def test_each_megabatch_of_svrg_has_every_triple_on_both_sides(first):
     )
     triples = np.unique(random_triples(200, 30, 4), axis=0)
     sampler = Sampler(ArrayEdgeSampler(triples, None), 30, settings, 0)
-    tables = random_tables(settings)
-    blocks = gradient_blocks({n: TableSpec(*t.shape, 1) for n, t in tables.items()}, settings)
-    scsg = Scsg(settings.variance, tables, blocks, sampler.epoch, bool)
+    scsg = scsg_of(settings, sampler.epoch)
     for epoch in range(5):
         _, megabatch, _ = scsg.place(scsg.first + epoch * sampler.epoch)
         batches = [*map(sampler.batch, megabatch)]
@@ -152,9 +156,7 @@ def test_each_megabatch_of_svrg_has_every_triple_on_both_sides(first):
 def test_any_interval_takes_both_sides_alike(size, interval):
     sizes = {"megabatch_size": size, "recalibration_interval": interval}
     settings = settings_for("DistMult", variance_reduction="scsg", **sizes)
-    tables = random_tables(settings)
-    blocks = gradient_blocks({n: TableSpec(*t.shape, 1) for n, t in tables.items()}, settings)
-    places = map(Scsg(settings.variance, tables, blocks, 50, bool).place, range(840))
+    places = map(scsg_of(settings, 50).place, range(840))
     assert sum(megabatch[place] % 2 for _, megabatch, place in places) == 420
 
 
