@@ -7,7 +7,7 @@ pair gets the same bits wherever it stands, which is what lets ranking see true 
 from kgtrain.kernels.cpu import LANES, REGISTERS
 from kgtrain.kernels.jit import Matrix, OutMatrix, inline, kernel
 from kgtrain.kernels.tile_math import fma, fma_pairs, rsqrt_estimate, sqrt
-from kgtrain.kernels.tiles import Tile, across, down, load_tile, store_tile, zeros_of
+from kgtrain.kernels.tiles import Tile, across, down, keep_rolled, load_tile, store_tile, zeros_of
 
 # PAIRS is DOT on bfloat16 pairs. ROUGH_MODULUS takes the CPU's estimate of each root.
 DOT, PAIRS, L1, L2, MODULUS, ROUGH_MODULUS = range(6)
@@ -26,6 +26,7 @@ def _product(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> Ti
             total = fma_pairs(down(total, a, i, k), across(total, b, k, j), total)
     else:
         for k in range(len(b)):
+            keep_rolled(total)
             total = fma(down(total, a, i, k), across(total, b, k, j), total)
     return total
 

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from kgtrain.kernels.cpu import LANES
+from kgtrain.kernels.cpu import LANES, REGISTERS
 
 # Inside a kernel a tile is no Python object, so there is nothing for a type checker to know.
 Tile = Any
@@ -239,6 +239,21 @@ def prefetch(_: Any, row: Any, k: Any) -> Any:
         call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
 
     return _emitter(types.none, [row, types.intp], emit)
+
+
+@intrinsic
+def keep_rolled(_: Any, like: Any) -> Any:
+    """In a loop over a tile that takes most of the registers, forbid unrolling.
+
+    LLVM would start the next turn's loads early, and move a sum to memory to make room for them.
+    """
+
+    def emit(builder: Any, registers: Any) -> None:
+        if 2 * len(registers) > REGISTERS:
+            nothing = builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+            nothing.attributes.add("convergent")
+
+    return _emitter(types.none, [like], emit)
 
 
 @intrinsic
