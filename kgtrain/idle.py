@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kgtrain.launcher import is_rank, ranks_on_host
-from kgtrain.settings import PRODUCTS, Settings
+from kgtrain.settings import Settings
 
 
 def idle_notes(settings: Settings, given: Mapping[str, Any]) -> list[str]:
@@ -25,15 +25,17 @@ def idle_notes(settings: Settings, given: Mapping[str, Any]) -> list[str]:
         idle["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
     if given.get("epochs") == 0:
         idle["epochs"] = "at 0, which leaves the length to --steps"
-    if settings.train.init_size and settings.model.model_name in PRODUCTS:
-        idle["gamma"] = f"on {settings.model.model_name} with --init_size"
-    if settings.model.model_name == "TransE_l1" and not (
-        settings.shards.sharded or settings.retrieves
+    score = settings.model.score
+    if settings.train.init_size and score.is_product:
+        idle["gamma"] = f"on {score.name} with --init_size"
+    if score.comparator == "l1" and not (
+        score.is_projected or settings.shards.sharded or settings.retrieves
     ):
-        idle["precision"] = "on TransE_l1, which has no products"
-    if not settings.compute.fused:
-        idle["precision"] = "with --no_fused, which is always float32"
-        idle["gradient_samples"] = "with --no_fused, which is always exact"
+        idle["precision"] = f"on {score.name}, which has no products"
+    if not (settings.compute.fused if settings.compute.gpus else settings.is_fused):
+        plain = f"on {score.name}" if settings.compute.fused else "with --no_fused"
+        idle["precision"] = f"{plain}, which is always float32"
+        idle["gradient_samples"] = f"{plain}, which is always exact"
     if not (validation.valid or settings.train.test):
         idle |= dict.fromkeys(vars(settings.eval), "without --valid or --test")
     if not settings.variance.is_on:
@@ -83,10 +85,11 @@ def _on_gpus(settings: Settings) -> dict[str, str]:
     idle = {"gradient_samples": "on a GPU, whose gradients are exact"}
     if settings.compute.num_proc == 1 and not settings.compute.mix_cpu_gpu:
         idle["async_update"] = "on one GPU's own tables"
-    if (name := settings.model.model_name) in ("TransE_l1", "RotatE"):
-        idle["precision"] = f"on {name} on a GPU, which has no products"
-    elif name == "TransR" and settings.numerics.precision == "bfloat16":
-        idle["precision"] = "beyond auto's on TransR on a GPU"
+    if (score := settings.model.score).is_projected:
+        if settings.numerics.precision == "bfloat16":
+            idle["precision"] = f"beyond auto's on {score.name} on a GPU"
+    elif score.comparator in ("l1", "modulus"):
+        idle["precision"] = f"on {score.name} on a GPU, which has no products"
     if 0 < (ranks := ranks_on_host()) < len(settings.compute.gpus):
         idle["gpu"] = f"past its first {ranks}: a host has only so many ranks"
     return idle

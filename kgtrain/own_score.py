@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from pickle import PicklingError
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from kgtrain.errors import KgtrainError
+from kgtrain.score_models.parts import ScoreModel, StartingPoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,6 +13,14 @@ if TYPE_CHECKING:
 CUSTOM = "Custom"  # the name of such a model
 
 ScoreFunction = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+
+
+def _no_query(*_: Any) -> NoReturn:
+    raise AssertionError("a user's function makes no query")
+
+
+# It has none of a model's parts, and none of its traits.
+OWN_MODEL = ScoreModel(CUSTOM, _no_query, "l2", StartingPoint(64, 12.0, 0.1, 2e-6))
 
 
 class OwnScore(str):

@@ -8,15 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from kgtrain.own_score import CUSTOM
+from kgtrain.own_score import CUSTOM, OWN_MODEL
+from kgtrain.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, VECTOR_PRODUCTS
+from kgtrain.score_models.parts import ScoreModel
 from kgtrain.sections import Numbers, Section, Texts, option, require
 
-MODEL_NAMES = (
-    "TransE", "TransE_l1", "TransE_l2", "TransR",
-    "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE",
-)  # fmt: skip
-VECTOR_PRODUCTS = ("DistMult", "ComplEx", "SimplE")
-PRODUCTS = (*VECTOR_PRODUCTS, "RESCAL")  # the others score by a distance
 DECODERS = ("ComplEx", "DistMult")
 LINK, RETRIEVAL, MEMORY = OBJECTIVES = "link", "retrieval", "memory"
 MOST_TARGETS = 32  # that a memory keeps for a query, beside its known answers
@@ -43,6 +39,10 @@ class ModelSettings(Section):
     inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
 
     @property
+    def score(self) -> ScoreModel:
+        return BY_NAME.get(self.model_name, OWN_MODEL)
+
+    @property
     def has_tables(self) -> bool:
         """A decoder's are like those of a link head, and score alike."""
         return self.objective != (RETRIEVAL,)
@@ -66,16 +66,16 @@ class ModelSettings(Section):
         if MEMORY in self.objective:
             require(len(self.objective) == 1, "--objective memory takes no other head beside it")
             require(name in DECODERS, f"a decoder is {' or '.join(DECODERS)}, not {name}")
-        if name == "RotatE":
-            require(self.double_ent, "RotatE needs --double_ent: its entities are complex")
-            require(not self.double_rel, "RotatE's relations are angles: drop --double_rel")
-        elif name not in ("TransR", CUSTOM):
+        if self.score.has_angles:
+            require(self.double_ent, f"{name} needs --double_ent: its entities are complex")
+            require(not self.double_rel, f"{name}'s relations are angles: drop --double_rel")
+        elif not (self.score.is_projected or name == CUSTOM):
             require(
                 self.double_ent == self.double_rel,
                 f"{name} needs rows of one width: give both --double_ent and --double_rel, "
                 "or neither",
             )
-        if name in ("ComplEx", "SimplE"):
+        if self.score.has_halves:
             require(self.entity_dim % 2 == 0, f"{name} halves its rows: make --hidden_dim even")
 
 
@@ -544,6 +544,11 @@ class Settings:
     @property
     def links(self) -> bool:
         return self.model.has_tables
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the link head's steps on the CPU are."""
+        return self.compute.fused and bool(self.model.score.fused)
 
     @property
     def distils(self) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kgtrain.arrays import SIDES
-from kgtrain.settings import PRODUCTS
+from kgtrain.score_models import PRODUCTS
 from tests import oracle
 from tests.support import (
     MODELS,

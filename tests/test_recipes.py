@@ -14,7 +14,8 @@ from kgtrain.recipes import cost
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.resolve import resolve
 from kgtrain.recipes.search import SEARCH_SHARE, WEIGHTS, Search
-from kgtrain.settings import MODEL_NAMES, Settings
+from kgtrain.score_models import MODEL_NAMES
+from kgtrain.settings import Settings
 from tests.support import contents, events, random_triples, saved_settings, write_splits
 
 MIDDLING = Facts(20_000, 300, 400_000, 20_000, cores=2, memory=2**33)

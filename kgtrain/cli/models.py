@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.cli.data import add_mappings_flag, folder_of, load_data
 from kgtrain.cli.flags import given
 from kgtrain.data.reading import DESCRIBING, FILES, Reading, Weights
-from kgtrain.settings import LINK, MODEL_NAMES, RETRIEVAL, ModelSettings
+from kgtrain.score_models import MODEL_NAMES
+from kgtrain.settings import LINK, RETRIEVAL, ModelSettings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph

@@ -60,7 +60,7 @@ def _rankers(
         multiply = partial(multiplier, compute)
         if not spec.has_text:
             return link
-    elif compute.fused:
+    elif compute.fused and spec.model.fused:
         link, multiply = partial(FusedScorer, spec, tables), lambda: Products(False).a_bt
     else:
         from kgtrain.search.plain_scorer import PlainScorer

@@ -15,11 +15,11 @@ from kgtrain.timers import Timers
 def uses_bfloat16(settings: Settings) -> bool:
     precision = settings.numerics.precision
     wanted = BFLOAT16_IS_FASTER if precision == "auto" else precision == "bfloat16"
-    return wanted and settings.compute.fused
+    return wanted and settings.is_fused
 
 
 def make_head(settings: Settings, tables: Mapping[str, TableSpec], timers: Timers) -> Head:
-    if not settings.compute.fused:
+    if not settings.is_fused:
         from kgtrain.heads.plain import PlainLinkHead
 
         return PlainLinkHead(settings, tables, timers)

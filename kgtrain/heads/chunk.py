@@ -67,10 +67,10 @@ class ChunkLoss:
         self.comparator.forward(queries, candidates, scores.candidates)
 
         clamped = []
-        if math.isfinite(spec.limit):
-            clamped = [(part, np.abs(part) > spec.limit) for part in scores]
+        if math.isfinite(spec.model.limit):
+            clamped = [(part, np.abs(part) > spec.model.limit) for part in scores]
         for part, _ in clamped:
-            comparators.clamp(part, spec.limit)
+            comparators.clamp(part, spec.model.limit)
         if triples.takes is not None and shared.types is not None:
             strike_types(scores.candidates, triples.takes, shared.types)
             scores.anchors[~triples.takes[:, ANCHOR_TYPE]] = ABSENT

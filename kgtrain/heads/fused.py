@@ -38,7 +38,7 @@ class FusedLinkHead(LinkHead):
         self._threads = Threads(settings.compute.num_thread)
         # A chunk for each thread stays in cache. RESCAL's matrices never do, so there it is better
         # to read each of them once for the whole batch.
-        whole_batch = spec.operator == "bilinear"
+        whole_batch = spec.model.has_matrices
         self._span = triples if whole_batch else min(triples, self._threads.count * size)
         self._lanes = min(self._threads.count, self._span // size)
         self._losses = [ChunkLoss(spec, self._loss, bfloat16) for _ in range(self._lanes)]
@@ -120,7 +120,7 @@ class FusedLinkHead(LinkHead):
     ) -> tuple[Floats, float]:
         """Merge the relations' gradients. Returns the anchors', and the relations' penalty."""
         block = out[RELATION_ROWS]
-        if self._spec.operator != "bilinear":
+        if not self._spec.model.has_matrices:
             d_relations = spare[:, : self._spec.relation_dim]
             vector_queries_backward(self._spec, side, anchors, relations, d_queries, d_relations)
             return d_queries, block.add(relations, d_relations, penalty)

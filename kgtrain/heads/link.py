@@ -55,7 +55,7 @@ def row_penalties(spec: ScoreSpec, settings: Settings) -> dict[str, Penalty]:
     entities = negatives = relations = NO_PENALTY
     per_triple = loss.regularization_coef / settings.batch.triples
     if loss.regularizer == "N3":
-        entities = relations = Penalty(per_triple, 3, is_complex=spec.operator == "complex")
+        entities = relations = Penalty(per_triple, 3, is_complex=spec.model.fused == "complex")
     elif loss.regularizer == "DURA":
         entities = Penalty(per_triple * spec.dura_weights[0], 2)
     elif loss.penalised:

@@ -14,11 +14,12 @@ def by_relation(relations: Ids) -> tuple[Ids, Ids]:
 
 
 def _vector_operator(spec: ScoreSpec, side: Side) -> tuple[int, float, float]:
-    return operators.OPERATORS[spec.operator], 1.0 if side == "tail" else -1.0, spec.init_range
+    assert spec.model.fused, "the others take the plain head and scorer"
+    return operators.OPERATORS[spec.model.fused], 1.0 if side == "tail" else -1.0, spec.init_range
 
 
 def make_queries(spec: ScoreSpec, side: Side, anchors: Rows, relations: Rows, out: Floats) -> None:
-    if spec.operator == "bilinear":
+    if spec.model.has_matrices:
         bilinear.apply(side == "tail", *anchors, *relations, *by_relation(relations.ids), out)
     else:
         operators.apply(*_vector_operator(spec, side), *anchors, *relations, out)

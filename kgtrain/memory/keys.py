@@ -8,6 +8,7 @@ import numpy as np
 
 from kgtrain.arrays import ANCHOR_COLUMN, RELATION_COLUMN, Floats, Ids, Side
 from kgtrain.model.folder import StoredModel
+from kgtrain.own_score import CUSTOM
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.search.links import Links
 from kgtrain.search.top import finite
@@ -24,7 +25,7 @@ class Keys:
     @classmethod
     def of_model(cls, model: StoredModel) -> Self:
         spec = ScoreSpec.of(model.settings)
-        if not spec.has_link or spec.operator == "own":
+        if not spec.has_link or spec.model.name == CUSTOM:
             return cls(None, {ENTITIES: model.vectors[ENTITIES]})
         tables = {name: model.arrays[name] for name in spec.tables(0, 0)}
         return cls(replace(model.settings, objective=(LINK,)), tables)

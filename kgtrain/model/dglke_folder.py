@@ -13,6 +13,7 @@ from kgtrain.model.folder import (
     read_config,
     table_file,
 )
+from kgtrain.score_models import BY_NAME
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
 
 # The keys under which config.json names its mapping files, and their usual names.
@@ -45,8 +46,8 @@ def table_files(run: Path, model_name: str, dataset: str) -> dict[str, Path]:
         ENTITIES: run / f"{dataset}_{model_name}_entity.npy",
         RELATIONS: run / f"{dataset}_{model_name}_relation.npy",
     }
-    if model_name == "TransR":
-        files[PROJECTIONS] = run / f"{dataset}_TransRprojection.npy"
+    if model_name in BY_NAME and BY_NAME[model_name].is_projected:
+        files[PROJECTIONS] = run / f"{dataset}_{model_name}projection.npy"
     return files
 
 

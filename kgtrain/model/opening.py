@@ -12,10 +12,11 @@ from kgtrain.errors import KgtrainError, log
 from kgtrain.model.dglke_folder import MAPPINGS, read_flags, table_files
 from kgtrain.model.files import reading
 from kgtrain.model.folder import StoredModel, find_model, load_model, map_array, open_tables
-from kgtrain.own_score import CUSTOM
+from kgtrain.own_score import CUSTOM, OWN_MODEL
+from kgtrain.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, are_one
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.sections import require
-from kgtrain.settings import MODEL_NAMES, PRODUCTS, ModelSettings
+from kgtrain.settings import ModelSettings
 
 _TABLE_WORDS = {ENTITIES: "entit", RELATIONS: "relation", PROJECTIONS: "projection"}
 _DELIMITERS = "\t,|; "
@@ -77,7 +78,7 @@ def retyped(model: StoredModel, given: Mapping[str, Any]) -> StoredModel:
         value = given.get(name, actual)
         if name == "model_name":
             require(
-                value == actual or {value, actual} == {"TransE", "TransE_l2"},
+                are_one(value, actual),
                 f"--model_name is {value}, but the folder holds a {actual} model",
             )
         elif value != actual:
@@ -110,17 +111,18 @@ def _bare_tables(folder: Path, given: Mapping[str, Any]) -> tuple[ModelSettings,
     named = re.search(f"(?:^|_)({'|'.join(MODEL_NAMES)})_entit", files[ENTITIES].name)
     name = named[1] if named else given.get("model_name")
     require(bool(name), f"{files[ENTITIES]} does not say what model it is: give --model_name")
-    files |= {PROJECTIONS: only(PROJECTIONS)} if name == "TransR" else {}
+    score = BY_NAME.get(str(name), OWN_MODEL)
+    files |= {PROJECTIONS: only(PROJECTIONS)} if score.is_projected else {}
     shapes = [map_array(files[table]).shape for table in (ENTITIES, RELATIONS)]
     require(all(len(shape) == 2 for shape in shapes), f"{folder}: its tables must have two axes")
     (_, entity), (_, relation) = shapes
-    width = entity if name == "RESCAL" else min(entity, relation)
+    width = entity if score.has_matrices else min(entity, relation)
     require(
-        name != "RotatE" or "gamma" in given,
-        f"{folder} has no config.json, and RotatE's angles hang on --gamma: give that of training",
+        not score.has_angles or "gamma" in given,
+        f"{folder} has no config.json, and {name}'s angles hang on --gamma: give that of training",
     )
     values = {"model_name": name, "hidden_dim": width, "double_ent": entity > width}
-    values |= {"double_rel": relation > width and name != "RESCAL"}
+    values |= {"double_rel": relation > width and not score.has_matrices}
     with reading(folder):
         settings = ModelSettings.pick({"gamma": given.get("gamma", ModelSettings.gamma), **values})
     if "gamma" not in given and name not in (*PRODUCTS, CUSTOM):

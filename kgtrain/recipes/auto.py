@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kgtrain.own_score import CUSTOM
+from kgtrain.own_score import CUSTOM, OWN_MODEL
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import LEAST_VALID, Facts
-from kgtrain.settings import PRODUCTS, BatchSettings, ComputeSettings, Settings, ValidationSettings
+from kgtrain.score_models import BY_NAME, PRODUCTS
+from kgtrain.settings import BatchSettings, ComputeSettings, Settings, ValidationSettings
 
 Values = dict[str, Any]
 
@@ -42,20 +43,6 @@ SIZES = [
     Size(1000, 1000, 40),
 ]
 _LEAST = Size(256, 250, 6)  # a time limit may lead below this one, and the memory to less width
-
-# For losses other than a softmax: (hidden_dim, gamma, lr, regularization_coef). A learning rate
-# means something only beside the scale of the rows and the scores, so each model has its own.
-_STARTING_POINTS = {
-    "TransE": (400, 19.9, 0.25, 1e-9),
-    "TransE_l2": (400, 19.9, 0.25, 1e-9),
-    "TransE_l1": (400, 16.0, 0.01, 1e-7),
-    "DistMult": (400, 143.0, 0.08, 2e-6),
-    "ComplEx": (400, 143.0, 0.1, 2e-6),
-    "SimplE": (400, 143.0, 0.1, 2e-6),
-    "RotatE": (200, 12.0, 0.02, 1e-7),
-    "RESCAL": (100, 24.0, 0.1, 2e-6),
-    "TransR": (64, 8.0, 0.05, 5e-8),
-}
 
 
 def choose(given: Mapping[str, Any], facts: Facts, sizes: Sequence[Size] = SIZES) -> Settings:
@@ -109,9 +96,9 @@ def at_size(size: Size, given: Mapping[str, Any], facts: Facts) -> Settings:
 
 
 def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> Values:
-    width, negatives, epochs = size
+    (width, negatives, epochs), has_matrices = size, BY_NAME[name].has_matrices
     # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
-    width = min(width, 2 * _power_of_two(facts.entities), 128 if name == "RESCAL" else width)
+    width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
     batch = given.get("batch_size", max(given.get("chunk_size", 0), _batch(facts)))
     is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
     # A chunk's own answers are candidates too, so a chunk follows the number that is sampled.
@@ -126,7 +113,7 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
         "inverse_relations": True,
         "loss_genre": "Softmax",
         "gradient_samples": 8 * (candidates >= 250 and not ComputeSettings.pick(given).gpus),
-        "regularizer": "Lp" if is_lp else "DURA" if name == "RESCAL" else "N3",
+        "regularizer": "Lp" if is_lp else "DURA" if has_matrices else "N3",
         "regularization_coef": 2e-6 if is_lp else _penalty(facts),
         "batch_size": batch,
         "neg_sample_size": negatives,
@@ -141,7 +128,7 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
 
 
 def _margins(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> Values:
-    usual, gamma, lr, coefficient = _STARTING_POINTS[name]
+    usual, gamma, lr, coefficient = BY_NAME[name].starting_point
     width = min(usual, size.width)
     # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
     # product has no other use for gamma. A distance has, so there the rate gives way instead.
@@ -155,7 +142,7 @@ def _margins(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> V
     return {
         "hidden_dim": width,
         "gamma": gamma,
-        "double_ent": name == "RotatE",
+        "double_ent": BY_NAME[name].has_angles,
         "neg_adversarial_sampling": not (given.get("pairwise") or is_softmax),
         "regularization_coef": coefficient if given.get("regularizer", "Lp") == "Lp" else 0.01,
         "batch_size": batch,
@@ -169,13 +156,13 @@ def _own(name: str, size: Size, given: Mapping[str, Any], facts: Facts) -> Value
     """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     return {
-        "hidden_dim": min(size.width, 64),
+        "hidden_dim": min(size.width, OWN_MODEL.starting_point.hidden_dim),
         "loss_genre": "Logistic" if asks_for_margins else "Softmax",
         "batch_size": max(_batch(facts), given.get("chunk_size", 0)),
         "neg_sample_size": 50,
         "epochs": size.epochs,
         "optimizer": "Adagrad",
-        "lr": 0.1,
+        "lr": OWN_MODEL.starting_point.lr,
         "init_size": 0.0 if "gamma" in given else 0.1,
     }
 

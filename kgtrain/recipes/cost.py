@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from kgtrain.own_score import CUSTOM
 from kgtrain.recipes.facts import Facts, TextFacts
-from kgtrain.settings import MOST_TARGETS, PRODUCTS, Settings
+from kgtrain.settings import MOST_TARGETS, Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
@@ -20,7 +19,7 @@ SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
 _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
 _TEXT_STEP_SECONDS = 1e-2  # autograd's share, and Adam's
 _TEXT_LAYER_FLOPS = 3000  # for one float of a text's features, through one layer and back
-_AUTOGRAD_SLOWDOWN = 15  # of a user's score, beside a fused distance
+_AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 # The same for a recent GPU. These are estimates from its published rates.
 _GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
@@ -40,10 +39,10 @@ def step_seconds(settings: Settings, facts: Facts) -> float:
         rows += 3 * triples + 2 * facts.relations
         scores += 2 * facts.relations
     # A distance has no bfloat16 form, and takes two or three operations where a product takes one.
-    flops = (2 if loss.gradient_samples else 6 if model.model_name in PRODUCTS else 20) * width
-    if model.model_name == CUSTOM:
+    flops = (2 if loss.gradient_samples else 6 if model.score.is_product else 20) * width
+    if not model.score.fused:
         flops *= _AUTOGRAD_SLOWDOWN
-    if model.model_name in ("RESCAL", "TransR"):
+    if model.score.has_matrices or model.score.is_projected:
         rows += (triples // 4 + min(triples, facts.relations)) * width
     if settings.compute.gpus:
         return _gpu_seconds(settings, rows * width, triples * scores)
@@ -73,7 +72,7 @@ def _target_rows(settings: Settings) -> int:
 
 def _gpu_seconds(settings: Settings, floats: int, scores: int) -> float:
     model, compute = settings.model, settings.compute
-    has_products = model.model_name in (*PRODUCTS, "TransE", "TransE_l2")
+    has_products = model.score.comparator in ("dot", "l2")
     by_float = 6 / _GPU_FLOPS if has_products else 20 / _GPU_DISTANCE_FLOPS
     seconds = _GPU_STEP_SECONDS + floats * _GPU_ROW_SECONDS
     seconds += scores * (_GPU_SCORE_SECONDS + model.entity_dim * by_float)
@@ -107,17 +106,17 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     """An estimate that follows the batch, not the tables."""
     batch, model, negatives = settings.batch, settings.model, settings.negatives(entities)
     width, chunks = max(model.entity_dim, model.relation_dim), batch.triples // batch.chunk
-    matrices = {"RESCAL": 1, "TransR": 2}.get(model.model_name, 0)
+    matrices = model.score.has_matrices + 2 * model.score.is_projected
     rows = 4 * batch.triples + chunks * negatives + _target_rows(settings)
     gradients = min(rows, 2 * entities) * width
     gradients += min(batch.triples, 2 * relations) * (width + matrices * width**2)
     candidates = negatives + batch.neg_deg_sample * batch.chunk
     scores = batch.chunk * (candidates + bool(settings.loss.relation_prediction) * 2 * relations)
-    if settings.compute.fused:
+    if settings.is_fused:
         threads = min(settings.compute.num_thread, chunks)
         working = threads * (3 * scores + (6 * batch.chunk + 4 * negatives) * width)
     else:
-        pairs = scores * (1 if model.model_name in PRODUCTS else width)
+        pairs = scores * (1 if model.score.is_product else width)
         working = 6 * (
             pairs + (batch.chunk + negatives) * width + batch.chunk * matrices * width**2
         )
@@ -160,8 +159,8 @@ def _relation_width(settings: Settings) -> int:
     """The floats of one relation's row, in all tables."""
     model = settings.model
     matrix = model.entity_dim * model.relation_dim
-    widths = {"RESCAL": matrix, "TransR": matrix + model.relation_dim}
-    return widths.get(model.model_name, model.relation_dim)
+    own = matrix if model.score.has_matrices else model.relation_dim
+    return own + matrix * model.score.is_projected
 
 
 def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.resolve import Plan, resolve
+from kgtrain.score_models import are_one
 from kgtrain.sections import require
 from kgtrain.settings import BatchSettings, LossSettings, ModelSettings, Settings
 
@@ -23,7 +24,7 @@ def inherited(
     for name, value in vars(model).items():
         is_same = name == "objective" or given.get(name, value) == value
         require(
-            is_same or {value, given[name]} == {"TransE", "TransE_l2"},
+            is_same or are_one(value, given[name]),
             f"the model of --init_from has {name} = {value}, which cannot change: drop --{name}",
         )
     require(not given.get("refit"), "--refit starts again from noise: drop it, or --init_from")

@@ -66,7 +66,7 @@ class Sampler:
         self._negatives = Negatives(edges, entities, settings, self._domains)
         # Sorted, a relation's matrix meets few chunks' negatives. But in-chunk negatives would
         # turn into the answers of the same relation.
-        self._by_relation = settings.model.model_name == "TransR" and not batch.neg_deg_sample
+        self._by_relation = settings.model.score.is_projected and not batch.neg_deg_sample
         ids = max(self._size, self._size // self._chunk * settings.negatives(entities))
         self._batches_per_draw = max(1, _EDGES_PER_DRAW // ids)
         self._orders = [EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]

@@ -1,31 +1,15 @@
 """What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Self
 
 from kgtrain.arrays import Ids, Side
 from kgtrain.own_score import CUSTOM, OwnScore
+from kgtrain.score_models.parts import Comparator, ScoreModel
 from kgtrain.sections import require
 from kgtrain.settings import RETRIEVAL, ModelSettings
 
-Operator = Literal["translate", "scale", "complex", "simple", "rotate", "bilinear", "own"]
-Comparator = Literal["dot", "l1", "l2", "modulus"]
-
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
-
-_PARTS: dict[str, tuple[Operator, Comparator]] = {
-    "TransE": ("translate", "l2"),
-    "TransE_l1": ("translate", "l1"),
-    "TransE_l2": ("translate", "l2"),
-    "TransR": ("translate", "l1"),
-    "RESCAL": ("bilinear", "dot"),
-    "DistMult": ("scale", "dot"),
-    "ComplEx": ("complex", "dot"),
-    "RotatE": ("rotate", "modulus"),
-    "SimplE": ("simple", "dot"),
-    CUSTOM: ("own", "dot"),  # which has no such parts
-}
 
 
 def require_function(model: ModelSettings) -> None:
@@ -45,41 +29,42 @@ class TableSpec:
 
 @dataclass(frozen=True)
 class ScoreSpec:
-    """score = clamp(offset + comparator(operator(anchor, relation), candidate), ±limit).
+    """score = clamp(offset + comparator(query(anchor, relation), candidate), ±limit).
 
     A comparator that is a distance is negated, so higher is always better.
     """
 
-    operator: Operator
-    comparator: Comparator
-    projected: bool  # entities first pass through their relation's projection matrix
+    model: ScoreModel
     inverse: bool  # the second half of each table of relations asks for heads
     entity_dim: int
     relation_dim: int
     init_range: float  # also the stored value that stands for half a turn in a rotation
     offset: float
-    limit: float
     own: OwnScore | None = field(default=None, compare=False)  # in the place of all that
     has_link: bool = True  # which is the head that the rest describes
     has_text: bool = False
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
-        operator, comparator = _PARTS[model.model_name]
         return cls(
-            operator,
-            comparator,
-            projected=model.model_name == "TransR",
+            model.score,
             inverse=model.inverse_relations,
             entity_dim=model.entity_dim,
             relation_dim=model.relation_dim,
             init_range=model.init_range,
-            offset=0.0 if comparator == "dot" else float(model.gamma),
-            limit=20.0 if model.model_name == "SimplE" else math.inf,
+            offset=0.0 if model.score.is_product else float(model.gamma),
             own=model.model_name if isinstance(model.model_name, OwnScore) else None,
             has_link=model.has_tables,
             has_text=RETRIEVAL in model.objective,
         )
+
+    @property
+    def comparator(self) -> Comparator:
+        return self.model.comparator
+
+    @property
+    def projected(self) -> bool:
+        return self.model.is_projected
 
     @property
     def query_dim(self) -> int:
@@ -88,7 +73,7 @@ class ScoreSpec:
     @property
     def dura_weights(self) -> tuple[float, float]:
         """Of the squared norms of a triple's entities, and of its queries, as DURA published."""
-        return (1.0, 1.0) if self.operator == "bilinear" else (0.5, 1.5)
+        return (1.0, 1.0) if self.model.has_matrices else (0.5, 1.5)
 
     def directed(self, side: Side, relations: Ids, rows: int) -> tuple[Side, Ids]:
         """The operator's side and the relations' rows, out of `rows`, that ask for `side`."""
@@ -103,11 +88,11 @@ class ScoreSpec:
         relations *= 1 + self.inverse
         size = init_size or self.init_range
         matrix = self.entity_dim * self.relation_dim
-        relation_width = matrix if self.operator == "bilinear" else self.relation_dim
+        relation_width = matrix if self.model.has_matrices else self.relation_dim
         tables = {
             ENTITIES: TableSpec(entities, self.entity_dim, size),
             RELATIONS: TableSpec(
-                relations, relation_width, self.init_range if self.operator == "rotate" else size
+                relations, relation_width, self.init_range if self.model.has_angles else size
             ),
         }
         if self.projected:

@@ -10,7 +10,7 @@ from importlib import import_module
 import numpy as np
 
 from kgtrain.arrays import Floats, Ids, Side, matches
-from kgtrain.scoring.scores import Array
+from kgtrain.score_models.parts import Array
 
 Dropout = Callable[[Array], Array]
 

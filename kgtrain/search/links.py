@@ -22,6 +22,7 @@ from kgtrain.arrays import (
     runs,
 )
 from kgtrain.blocks import blocks_of
+from kgtrain.own_score import CUSTOM
 from kgtrain.scoring.scores import bounded, project, query, scored
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.search.scan import Scan, exactly
@@ -35,7 +36,7 @@ class Links:
         self.spec, self._tables = spec, tables
         self.scan = Scan(tables[ENTITIES], spec.comparator)
         # Whether the best answers are the rows of that scan which are nearest to some vector.
-        self.is_search = not spec.projected and spec.operator != "own"
+        self.is_search = not spec.projected and spec.model.name != CUSTOM
         self._rows_at_once = max(1, _FLOATS_AT_ONCE // max(spec.entity_dim, spec.relation_dim))
 
     def count(self, column: int) -> int:
@@ -104,7 +105,7 @@ class Links:
         """(positions, the operator's side, rows of relations). Those of a matrix share one row."""
         relations = triples[:, 1].astype(np.int64)
         turn, rows = self.spec.directed(side, relations, len(self._tables[RELATIONS]))
-        has_matrix = self.spec.projected or self.spec.operator == "bilinear"
+        has_matrix = self.spec.projected or self.spec.model.has_matrices
         order = np.argsort(rows, kind="stable") if has_matrix else np.arange(len(rows))
         for start, stop in pairwise(runs(rows[order]) if has_matrix else [0, len(rows)]):
             for part in blocks_of(order[start:stop], self._rows_at_once):

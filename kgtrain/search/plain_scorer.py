@@ -25,7 +25,7 @@ class PlainScorer:
         if self._spec.own:
             self._operands = self._entities(anchors), self._rows(RELATIONS, relations)
             return
-        if self._spec.operator != "bilinear":
+        if not self._spec.model.has_matrices:
             rows = self._entities(anchors), self._rows(RELATIONS, relations)
             self._queries = query(self._spec, *rows, side)
             return

@@ -44,8 +44,8 @@ class FusedScorer:
     def scores(self, candidates: Ids) -> Floats:
         scores = self._scores(len(self._queries), len(candidates))
         self._comparator.forward(self._queries, self._entities(candidates), scores)
-        if math.isfinite(self._spec.limit):
-            comparators.clamp(scores, self._spec.limit)
+        if math.isfinite(self._spec.model.limit):
+            comparators.clamp(scores, self._spec.model.limit)
         return scores
 
     def _entities(self, ids: Ids) -> Floats:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, runs
 from kgtrain.data.graph import Graph
+from kgtrain.score_models.parts import translated
 from kgtrain.scoring.scores import project, query
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 
@@ -74,7 +75,7 @@ def _start_entities(
     for start in range(0, len(new), _TRIPLES_AT_ONCE):
         ids, sizes = (each[start : start + _TRIPLES_AT_ONCE] for each in (new, counts))
         means = entities[ids] / torch.from_numpy(sizes)[:, None]
-        entities[ids] = _sized(means, norm) if spec.comparator == "dot" and not spec.own else means
+        entities[ids] = _sized(means, norm) if spec.model.is_product else means
     has[new] = True
 
 
@@ -87,16 +88,18 @@ def _start_relation(
     spec: ScoreSpec, rows: Mapping[str, Tensor], relation: int, triples: Ids, norm: float
 ) -> None:
     """A relation starts as what best takes its anchors to their answers."""
-    for side in () if spec.own else SIDES[: 1 + spec.inverse]:
+    for side in SIDES[: 1 + spec.inverse]:
         _, (row,) = spec.directed(side, np.array([relation]), len(rows[RELATIONS]))
         anchors = rows[ENTITIES][triples[:, ANCHOR_COLUMN[side]]]
         answers = rows[ENTITIES][triples[:, ANSWER_COLUMN[side]]]
-        if spec.operator == "translate":
+        if spec.model.query is translated:
             gaps = answers - anchors
             best = (project(gaps, rows[PROJECTIONS][row]) if spec.projected else gaps).mean(0)
-        elif spec.operator == "rotate":
+        elif spec.model.has_angles:
             starts, ends = (torch.complex(*each.chunk(2, -1)) for each in (anchors, answers))
             best = (ends * starts.conj()).sum(0).angle() * (spec.init_range / math.pi)
+        elif not spec.model.is_product:
+            return
         else:  # the score is linear in the relation, so its gradient is the same everywhere
             point = rows[RELATIONS][row].clone().requires_grad_()
             score = (query(spec, anchors, point, "tail") * answers).sum()

@@ -16,8 +16,8 @@ from kgtrain.gpu.layout import Layout, Runs
 from kgtrain.gpu.resident import ResidentSteps
 from kgtrain.sampling.edges import ArrayEdgeSampler
 from kgtrain.sampling.negatives import Negatives
+from kgtrain.score_models import PRODUCTS
 from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.settings import PRODUCTS
 from kgtrain.timers import Timers
 from tests import oracle
 from tests.gpu.support import DeviceTrainer
