@@ -115,6 +115,6 @@ def all_pairs(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         result = kgtrain(
             *("--model_path", work / "square", "--format", "*_r_*", "--exec_mode", mode),
             *("--data_files", work / "relation.list", "--output", work / "result.tsv"),
-            module="kgtrain.cli.dglke_predict",
+            module="kgtrain.cli.dglke.predict",
         )
         yield f"{_SQUARE:,}", mode, f"{result.seconds:.1f}", f"{result.peak_bytes / 1e6:,.0f}"

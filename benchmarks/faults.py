@@ -176,7 +176,7 @@ def _leftovers(folder: Path) -> bool:
     named = {index.name, *(snapshot["folder"] for snapshot in snapshots.values())}
     # A best model may be newer than the checkpoint, with no save under way.
     others = [p for p in index.parent.glob("*") if p.name not in named and "best" not in p.name]
-    return bool(others or [*folder.glob("run/.kgtrain-model-*")])
+    return bool(others or [*folder.glob("run/.kgtrain-aside-*")])
 
 
 def run_faults(kills: int, seed: int) -> dict[tuple[str, int], Counter[str]]:

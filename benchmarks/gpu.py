@@ -15,7 +15,8 @@ from benchmarks.published import flags_of
 from kgtrain.cli.entry import command
 from kgtrain.data.sources import load_graph
 from kgtrain.gpu.devices import device_of, memory_of
-from kgtrain.settings import ComputeSettings, Settings
+from kgtrain.options import ComputeSettings
+from kgtrain.settings import Settings
 from kgtrain.settings_file import read_settings
 
 _ENTITIES, _RELATIONS = 14_951, 1_345  # as in FB15k

@@ -22,9 +22,9 @@ from kgtrain.distributed.shared import SharedArray
 from kgtrain.evaluation.evaluator import WHOLE
 from kgtrain.evaluation.report import paired
 from kgtrain.model.folder import load_model
+from kgtrain.options import LINK, MEMORY, MOST_TARGETS, ComputeSettings, EvalSettings
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.resolve import resolve
-from kgtrain.settings import LINK, MEMORY, MOST_TARGETS, ComputeSettings, EvalSettings
 from kgtrain.timers import Timers
 from kgtrain.training.holdings import SharedHoldings
 from kgtrain.training.launch import rank

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from kgtrain.cli.dglke_train import main
+from kgtrain.cli.dglke.train import main
 from kgtrain.kernels import distances, products, sweep
 
 _SWEEPS = [

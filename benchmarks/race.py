@@ -17,8 +17,8 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.sources import load_graph
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
-from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
 
 Curve = list[tuple[float, float]]  # (seconds, MRR)
 

@@ -16,7 +16,7 @@ from kgtrain.data.sources import text_files
 from kgtrain.data.texts import read_texts
 from kgtrain.machine import peak_bytes
 from kgtrain.model.folder import load_model
-from kgtrain.settings import TextSettings
+from kgtrain.options import TextSettings
 
 _TEXTS, _CHUNK, _STEPS = 1024, 32, 2
 

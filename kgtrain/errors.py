@@ -15,3 +15,8 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def warn(notes: list[str]) -> None:
+    for note in notes:
+        log.warning(note)

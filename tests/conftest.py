@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kgtrain.training.launch  # noqa: F401  (compiles the kernels before a test moves the cache)
+from tests import warm
 
 if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ["TRITON_INTERPRET"] = "1"
@@ -21,6 +22,12 @@ hypothesis.settings.load_profile("seeded")
 def offline(monkeypatch):
     """A download that a test did not set a server up for fails before it opens a socket."""
     monkeypatch.setenv("KGTRAIN_MIRROR", "offline:")
+
+
+@pytest.fixture(autouse=True)
+def workers_start_warm(monkeypatch):
+    """`test_workers.py` does without this, as do all commands in processes of their own."""
+    monkeypatch.setattr(torch.multiprocessing, "get_context", warm.context)
 
 
 @pytest.fixture(scope="session")

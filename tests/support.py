@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shlex
+import shutil
 import signal
 import tomllib
 from dataclasses import dataclass
@@ -129,6 +130,14 @@ def saved_model(folder, settings, tables, splits, entities=None, **descriptions)
     return kgtrain.load(folder)
 
 
+def package_copy(folder):
+    """The package, to change. It borrows the original's kernels, which have been compiled."""
+    home = Path(kgtrain.__file__).parent
+    copy = shutil.copytree(home, Path(folder, "kgtrain"))
+    (copy / "kernels/__init__.py").write_text(f"__path__ = [{str(home / 'kernels')!r}]\n")
+    return copy
+
+
 def metrics_in(report):
     """The five of a whole evaluation, which may still be JSON."""
     report = json.loads(report) if isinstance(report, str) else report
@@ -204,7 +213,9 @@ class Commands:
 
     def run(self, line, *more):
         name, *arguments = shlex.split(line)
-        module = import_module(f"kgtrain.cli.{'main' if name == 'kgtrain' else name}")
+        module = import_module(
+            f"kgtrain.cli.{'main' if name == 'kgtrain' else name.replace('_', '.', 1)}"
+        )
         status = 0
         try:
             module.main([*arguments, *map(str, more)])

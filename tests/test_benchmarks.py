@@ -8,7 +8,7 @@ import pytest
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import best_by, rank_copies
 from benchmarks.runs import Run
-from kgtrain.cli.dglke_train import parse
+from kgtrain.cli.dglke.train import parse
 from kgtrain.data.sources import load_graph
 
 

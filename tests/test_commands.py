@@ -217,7 +217,7 @@ def test_a_later_format_asks_for_an_upgrade(cli, run):
     assert "upgrade kgtrain" in cli.refusal("kgtrain eval run")
 
 
-@pytest.mark.parametrize("module", ["main", "dglke_train", "dglke_eval"])
+@pytest.mark.parametrize("module", ["main", "dglke.train", "dglke.eval"])
 def test_help_imports_nothing_heavy(module):
     code = f"from kgtrain.cli.{module} import main; main(['--help'])"
     done = subprocess.run([sys.executable, "-X", "importtime", "-c", code], capture_output=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kgtrain.cli.dglke_train import parse
+from kgtrain.cli.dglke.train import parse
 from tests.support import metrics_in, random_triples, write_splits
 
 DATA = "--dataset g --format raw_udd_hrt --data_files train.tsv valid.tsv test.tsv"

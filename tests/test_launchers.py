@@ -17,7 +17,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kgtrain.cli import dglke_client, dglke_dist_train, dglke_server, dglke_train
+from kgtrain.cli.dglke import client as dglke_client
+from kgtrain.cli.dglke import dist_train as dglke_dist_train
+from kgtrain.cli.dglke import server as dglke_server
+from kgtrain.cli.dglke import train as dglke_train
 from kgtrain.cli.hosts import ip_config, torchrun
 from kgtrain.cli.hosts.ip_config import Machine, read_machines
 from kgtrain.cli.hosts.ssh import Remote
@@ -117,7 +120,9 @@ def start():
     jobs = []
 
     def start(parts, *arguments, module="dglke_dist_train", **environment):
-        jobs.append(Job(f"kgtrain.cli.{module}", parts, *arguments, **environment))
+        jobs.append(
+            Job(f"kgtrain.cli.{module.replace('_', '.', 1)}", parts, *arguments, **environment)
+        )
         return jobs[-1]
 
     yield start
@@ -457,7 +462,7 @@ def test_multi_gpu_sh_names_every_gpu(folder, command, flags, environment, gpus)
     path = programs(folder, **{"nvidia-smi": listing, "fake": r"""printf '%s\0' "$@" """})
     environment = environment | {"PATH": path, "KGTRAIN_PYTHON": "fake"}
     _, out, _ = script("multi_gpu.sh", *command, AWKWARD, *flags, **environment)
-    module = ["kgtrain.cli.dglke_train"] if command else ["kgtrain", "train"]
+    module = ["kgtrain.cli.dglke.train"] if command else ["kgtrain", "train"]
     assert out.split("\0")[2:-1] == [*module, AWKWARD, "--gpu", *gpus.split()]
     _, line, _ = script("multi_gpu.sh", *command, AWKWARD, "--dry_run", *flags, **environment)
     assert subprocess.check_output(["bash", "-c", line], env={"PATH": path}, text=True) == out

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kgtrain.cli import dglke_partition
+from kgtrain.cli.dglke import partition as dglke_partition
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.sources import load_graph
 from kgtrain.errors import KgtrainError
@@ -389,6 +389,6 @@ def test_dglke_partition_refuses(dglke, flags, words):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, kgtrain.cli.main, kgtrain.cli.dglke_partition; print(*sys.modules)"
+    script = "import sys, kgtrain.cli.main, kgtrain.cli.dglke.partition; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "numba", "pyarrow", "pymetis"} & set(loaded)

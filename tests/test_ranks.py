@@ -13,8 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-import kgtrain
-from tests.support import events, random_triples, write_splits
+from tests.support import events, package_copy, random_triples, write_splits
 from tests.test_workers import PATIENCE, endless_run
 
 FLAGS = "--hidden_dim 8 --batch_size 50 --neg_sample_size 10 -rc 0.01 --no_valid"
@@ -131,9 +130,7 @@ def test_ranks_that_differ_are_refused(rank, what):
     if what == "data":
         write_splits(Path("other/graph"), test=random_triples(9, 40, 3, 2))
     if what == "version of kgtrain":
-        copy = shutil.copytree(Path(kgtrain.__file__).parent, "other/kgtrain")
-        with open(f"{copy}/errors.py", "a") as file:
-            file.write("# changed\n")
+        package_copy("other")
     other = ENDLESS + {"value of lr": " --lr 0.2", "value of overwrite": " --overwrite"}.get(
         what, ""
     )

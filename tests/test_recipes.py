@@ -73,7 +73,7 @@ def test_ten_million_entities_fit_in_memory_and_are_validated_on_a_sample():
     assert held < HUGE.memory and settings.model.hidden_dim >= 128
     assert settings.compute.num_proc == 16 and 0 < settings.batch.neg_sample_size <= 1000
     validation = settings.validation
-    assert 1000 <= validation.valid_size <= 5000 and 0 < validation.valid_candidates <= 10**6
+    assert 1000 <= validation.valid_size <= 5000 and 0 < validation.neg_sample_size_valid <= 10**6
     assert settings.train.steps * settings.batch.triples >= 2 * HUGE.train
 
 
@@ -171,7 +171,7 @@ def test_workers_share_the_trials_out_and_get_the_same_scores(cli, graph):
     scores = []
     for workers in (1, 2):
         cli(f"kgtrain train graph --output {workers} --hidden_dim 8 --seed 0 --num_proc {workers}")
-        scores.append(sorted(event["mrr"] for event in events(str(workers), "tried")))
+        scores.append(sorted(event["metrics"]["MRR"] for event in events(str(workers), "tried")))
     assert scores[0] == scores[1] and len(scores[0]) == len(WEIGHTS)
     assert events("1", "chosen") == events("2", "chosen")
 

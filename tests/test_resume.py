@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.model import files
-from kgtrain.settings import TrainSettings
+from kgtrain.options import TrainSettings
 from kgtrain.store.stores import LocalStore
 from kgtrain.training import pauses, trials
 from kgtrain.training.pace import Pace

@@ -125,14 +125,16 @@ def test_split(cli):
 
 def test_split_holds_out_chosen_relations_with_their_inverses(cli):
     write_splits(Path("g"), train=(triples := mirrored(2000, 300)))
-    cli("kgtrain split g --output a --relations r2")
+    cli("kgtrain split g --output a --eval_relations r2")
     test = lines_of("a")["test"]
     assert {line.split()[1] for line in test} == {"r2"}
     assert abs(len(test) - np.sum(triples[:, 1] == 2) / 10) < 5
-    assert "of inverse relations go with" in cli("kgtrain split g --output b --relations r1").err
+    assert (
+        "of inverse relations go with" in cli("kgtrain split g --output b --eval_relations r1").err
+    )
     assert {line.split()[1] for line in lines_of("b")["test"]} == {"r1", "r3"}
     assert "no relation 'r22'; it has 'r2'" in cli.refusal(
-        "kgtrain split g --output c --relations r22"
+        "kgtrain split g --output c --eval_relations r22"
     )
 
 

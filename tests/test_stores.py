@@ -8,8 +8,8 @@ from kgtrain.arrays import Rows
 from kgtrain.distributed.group import Group
 from kgtrain.heads.steps import HostSteps
 from kgtrain.machine import allowed_cores, available_bytes
+from kgtrain.options import TrainSettings
 from kgtrain.scoring.spec import TableSpec
-from kgtrain.settings import TrainSettings
 from kgtrain.store import stores, tables
 from kgtrain.store.gradients import BlockSpec
 from kgtrain.store.tables import Table

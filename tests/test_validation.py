@@ -11,7 +11,7 @@ from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.holdout import cut_validation, without_validation
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
-from kgtrain.settings import TrainSettings
+from kgtrain.options import TrainSettings
 from kgtrain.store.stores import LocalStore
 from kgtrain.training.events import Evaluated
 from kgtrain.training.pace import Pace
@@ -178,7 +178,7 @@ def test_a_small_validation_split_is_still_refitted_on(cli):
 
 
 def test_validation_can_rank_a_sample_while_the_test_ranks_all(cli):
-    flags = f"{SMALL} --steps 1 --valid_size 1 --valid_candidates 3"
+    flags = f"{SMALL} --steps 1 --valid_size 1 --neg_sample_size_valid 3"
     cli(f"kgtrain train sample --output run {flags}")
     valid, test = (event["metrics"] for event in events("run", "evaluated"))
     assert valid["MR"] <= 4 and valid["MR"] % 0.5 == 0 and test["MR"] > 100

@@ -12,7 +12,7 @@ from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, RELATION_COLUMN, SIDES,
 from kgtrain.evaluation.evaluator import for_other_rankers
 from kgtrain.evaluation.report import paired
 from kgtrain.evaluation.scope import Scope
-from kgtrain.settings import ComputeSettings, EvalSettings
+from kgtrain.options import ComputeSettings, EvalSettings
 
 SPARSE = 10  # training triples, or fewer, of a query's own entity
 

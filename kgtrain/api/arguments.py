@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.cli.flags import with_lists
+from kgtrain.actions.data import with_lists
 from kgtrain.data.name_lists import as_names
 from kgtrain.data.reading import NAMES, Reading
 from kgtrain.own_score import OwnScore, ScoreFunction

@@ -8,21 +8,23 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from kgtrain.actions.data import OF_ENTITIES, load_data, with_descriptions
+from kgtrain.actions.diagnose import FLAGS, diagnosed
+from kgtrain.actions.predict import predictor_for, sources_of, with_memory, with_texts_named
+from kgtrain.actions.similar import rows_for, texts_of
 from kgtrain.answers.source import Source
 from kgtrain.api.arguments import StrPath, Texts, as_path, parted, path_of, with_score
-from kgtrain.cli.memory_use import with_memory
-from kgtrain.cli.models import OF_ENTITIES, with_descriptions
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.name_lists import as_names, ids_of
 from kgtrain.data.reading import NAMES, Reading, Weights
-from kgtrain.errors import KgtrainError
 from kgtrain.memory.recall import version_of
 from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.model.opening import open_model, retyped
+from kgtrain.options import LINK, ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.own_score import CUSTOM, ScoreFunction
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, require_function
 from kgtrain.sections import require
-from kgtrain.settings import LINK, SECTIONS, ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.settings import SECTIONS
 
 Name = str | int
 
@@ -72,8 +74,6 @@ class Model:
 
     def score(self, triples: Any, **reading: Any) -> NDArray[np.float32]:
         """A score for each of some triples, in any form that `train` takes. Higher is likelier."""
-        from kgtrain.cli.data import load_data
-
         require_function(self._stored.settings)
         is_flat = isinstance(triples, tuple | list) or getattr(triples, "ndim", None) == 1
         if is_flat and isinstance(next(iter(triples), None), Name | np.integer):
@@ -117,8 +117,6 @@ class Model:
         Leave out the part that you ask for. `together_with` are other models of the same graph.
         """
         flags = dict(locals())
-        from kgtrain.cli.predict import predictor_for, sources_of, with_texts_named
-
         flags, texts = with_texts_named(flags)
         models = [
             self,
@@ -157,9 +155,6 @@ class Model:
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain similar --json`, whose flags are the keywords."""
         flags = dict(locals())
-        from kgtrain.cli.predict import sources_of
-        from kgtrain.cli.similar import rows_for, texts_of
-
         form = _of_data(reading, "similar", OF_ENTITIES)
         source = self._source
         if (texts := texts_of(flags)) or form.given():
@@ -168,7 +163,7 @@ class Model:
 
     def with_entities(self, texts: Texts, **reading: Any) -> "Model":
         """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
-        from kgtrain.cli.add import added
+        from kgtrain.actions.add import added
 
         return Model(added(self._stored, texts, _of_data(reading, "with_entities", OF_ENTITIES)))
 
@@ -189,7 +184,7 @@ class Model:
     ) -> None:
         """As `kgtrain memory build`, whose flags are the keywords."""
         flags = dict(locals(), output=as_path(output))
-        from kgtrain.cli.memory_build import build
+        from kgtrain.actions.memory_build import build
 
         build(self._stored, flags, _of_data(reading, "build_memory", NAMES))
 
@@ -218,7 +213,7 @@ class Model:
 
         Without `data`, it ranks a split that is kept with the model. A lone table is ranked whole.
         """
-        from kgtrain.cli.evaluate import Evaluation
+        from kgtrain.actions.evaluate import Evaluation
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
@@ -227,26 +222,27 @@ class Model:
 
     def diagnose(self, data: Any = None, **settings: Any) -> list[dict[str, Any]]:
         """The figures of `kgtrain diagnose --json`, whose flags are the keywords."""
-        from kgtrain.cli.diagnose import FLAGS, diagnosed
-
-        for name in settings.keys() - {*FLAGS, *NAMES}:
-            raise KgtrainError(f"diagnose does not take {name}: see `kgtrain diagnose --help`")
+        _require_taken(settings, "diagnose", {*FLAGS, *NAMES})
         return diagnosed(self._stored, data, *parted(settings, SECTIONS, "diagnose"))
 
-    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
+    def save(self, output: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder, which `load` and the commands take."""
-        copy_model(self._stored, as_path(path), overwrite)
+        copy_model(self._stored, as_path(output), overwrite)
+
+
+def _require_taken(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> None:
+    for name in keywords:
+        require(name in taken, f"{caller} does not take {name}: see help(model.{caller})")
 
 
 def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> Reading:
-    for name in keywords:
-        require(name in taken, f"{caller} does not take {name}: see help(model.{caller})")
+    _require_taken(keywords, caller, taken)
     return parted(keywords, [], caller)[0]
 
 
 def add_to_memory(memory: StrPath, triples: Any, **reading: Any) -> int:
     """As `kgtrain memory add`, from any table that `train` takes. Returns how many were new."""
-    from kgtrain.cli.memory_add import add_facts
+    from kgtrain.actions.memory_add import add_facts
 
     return add_facts(as_path(memory), triples, parted(reading, [], "add_to_memory")[0])
 

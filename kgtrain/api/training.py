@@ -5,16 +5,15 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from kgtrain.actions.request import Request
 from kgtrain.api.arguments import StrPath, Texts, parted, path_of, with_score
 from kgtrain.api.model import Model, load
-from kgtrain.cli.entry import messages
-from kgtrain.cli.progress import in_a_line
-from kgtrain.cli.request import Request
-from kgtrain.cli.train import lead
 from kgtrain.errors import log
 from kgtrain.own_score import ScoreFunction
 from kgtrain.sections import require
 from kgtrain.settings import SECTIONS
+from kgtrain.terminal.messages import messages
+from kgtrain.terminal.progress import in_a_line
 from kgtrain.training.events import Evaluated, Event, Report, Saved
 from kgtrain.training.tracking import Callback
 
@@ -83,6 +82,8 @@ def train(
                 lines(event)
             if isinstance(event, Evaluated) and event.split == "test":
                 log.info(f"test  {in_a_line(event.metrics)}")
+
+        from kgtrain.actions.train import lead  # which may compile kernels, and say so
 
         lead(request, request.typed(), began, show, None)
         return load(resume or output or "", score=score)

@@ -5,35 +5,16 @@ import signal
 import traceback
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from kgtrain.actions.request import Job
 from kgtrain.cli.entry import exit_on_error
-from kgtrain.errors import Interrupted, KgtrainError
-from kgtrain.settings import ComputeSettings, ShardSettings
+from kgtrain.errors import Interrupted
+from kgtrain.options import ComputeSettings, ShardSettings
 
 if TYPE_CHECKING:
-    from kgtrain.training.launch import Ranks
-
-
-@dataclass(frozen=True)
-class Job:
-    """As its lead sees it."""
-
-    ranks: "Ranks"
-    launchers: list[str]  # that will start these ranks again after a fault
-    resumes: bool  # it sees a checkpoint that the job is to go on with
-    has_data: bool
-
-    def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the launcher has decided."""
-        size = self.ranks.group.size
-        if flags.get("num_proc", size) != size:
-            raise KgtrainError(f"the launcher has started {size} ranks: drop --num_proc")
-        if not flags.get("sharded", True):
-            raise KgtrainError("a launcher's ranks always shard the tables: drop --no_sharded")
-        return {"num_proc": size, "sharded": True}
+    pass
 
 
 def as_rank(

@@ -3,12 +3,12 @@
 import argparse
 import os
 from collections.abc import Collection
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kgtrain.actions.data import load_data
 from kgtrain.data.reading import NAMES, SWITCHES, Reading, Weights
-from kgtrain.sections import require
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -53,22 +53,6 @@ def load_whole(arguments: argparse.Namespace) -> "Graph":
     reading = Reading.pick(vars(arguments))
     is_weighted = arguments.has_edge_importance or reading.weight_column is not None
     return load_data(arguments.data, reading, Weights.READ if is_weighted else Weights.REFUSED)
-
-
-def load_data(source: Any, reading: Reading, weights: Weights, split: str = "train") -> "Graph":
-    from kgtrain.data.descriptions import described
-    from kgtrain.data.sources import load_graph
-    from kgtrain.model.partition_folder import partition_method, read_partition
-
-    if not (isinstance(source, str | os.PathLike) and partition_method(Path(source))):
-        return load_graph(source, reading, weights, split)
-    reading.note_formless("a partition folder")
-    graph = described(read_partition(Path(source)), reading)
-    if graph.weights is None:
-        require(weights is not Weights.READ, f"{source} has no weights: drop --has_edge_importance")
-    else:
-        require(weights is not Weights.REFUSED, f"{source} has weights: add --has_edge_importance")
-    return graph if weights is Weights.READ else replace(graph, weights=None)
 
 
 def folder_of(source: Any) -> Path | None:

@@ -1,35 +1,14 @@
 """What every command does around its work: messages, errors and exit status."""
 
 import io
-import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kgtrain.errors import Interrupted, KgtrainError, log
-
-
-class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "note: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def messages(alone: bool = False) -> Iterator[None]:
-    """In here the log goes to standard error and, if `alone`, to no handler of the caller's."""
-    handler, level, propagates = _Messages(), log.level, log.propagate
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = propagates and not alone
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-        log.propagate = propagates
+from kgtrain.errors import Interrupted, KgtrainError
+from kgtrain.terminal.messages import messages
 
 
 @contextmanager
@@ -55,8 +34,3 @@ def exit_on_error(name: str) -> Iterator[None]:
         with suppress(OSError):  # the signal may have ended the reader too
             sys.stderr.write(f"{name}: interrupted\n")
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
-
-
-def warn(notes: list[str]) -> None:
-    for note in notes:
-        log.warning(note)

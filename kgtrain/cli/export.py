@@ -3,15 +3,9 @@
 import argparse
 from pathlib import Path
 
+from kgtrain.actions.data import OF_ENTITIES, note_encoding, with_descriptions
 from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import (
-    OF_ENTITIES,
-    add_model,
-    add_model_flags,
-    note_encoding,
-    opened,
-    with_descriptions,
-)
+from kgtrain.cli.models import add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
 
 SUMMARY = "write a model's vectors, with their names, for other programs"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import fields
 from typing import Any
 
+from kgtrain.actions.data import with_lists
 from kgtrain.sections import ITEMS, Section
 
 
@@ -75,14 +76,3 @@ def given(arguments: argparse.Namespace, sections: Iterable[type[Section]]) -> d
     names = {setting.name for section in sections for setting in fields(section)}
     typed = {name: value for name, value in vars(arguments).items() if name in names}
     return with_lists(typed, getattr(arguments, "encoding", None))
-
-
-def with_lists(typed: dict[str, Any], encoding: str | None) -> dict[str, Any]:
-    """Settings hold the names, not their file, so that a run does not hang on that."""
-    if "eval_candidates" not in typed:
-        return typed
-    from kgtrain.data.name_lists import listed
-
-    return typed | {
-        "eval_candidates": listed(typed["eval_candidates"], encoding, "--eval_candidates")
-    }

@@ -1,22 +1,18 @@
 """MODEL on a command line, and the flags that say more of it."""
 
 import argparse
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.cli.data import add_mappings_flag, folder_of, load_data
+from kgtrain.cli.data import add_mappings_flag, folder_of
 from kgtrain.cli.flags import given
-from kgtrain.data.reading import DESCRIBING, FILES, Reading, Weights
+from kgtrain.options import LINK, RETRIEVAL, ModelSettings
 from kgtrain.score_models import MODEL_NAMES
-from kgtrain.settings import LINK, RETRIEVAL, ModelSettings
 
 if TYPE_CHECKING:
-    from kgtrain.data.graph import Graph
     from kgtrain.model.folder import StoredModel
 
-OF_ENTITIES = (*DESCRIBING, "encoding")  # the flags of data that need no DATA
+    pass
 
 
 def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
@@ -53,18 +49,12 @@ def opened(path: Path, arguments: argparse.Namespace) -> "StoredModel":
     return model.only(getattr(arguments, "only", None))
 
 
-def triples_of(source: Any, reading: Reading, split: str) -> "Graph":
-    """Types and labels are left for the model's entities, of which the data may have only a few."""
-    return load_data(source, replace(reading, **dict.fromkeys(DESCRIBING)), Weights.IGNORED, split)
-
-
-def with_descriptions(graph: "Graph", reading: Reading) -> "Graph":
-    from kgtrain.data.descriptions import described
-
-    own: Mapping[str, Any] = {name: getattr(reading, name) for name in OF_ENTITIES}
-    return described(graph, Reading(**own)) if any(own[name] for name in DESCRIBING) else graph
-
-
-def note_encoding(reading: Reading, has_file: bool) -> None:
-    if not (has_file or reading.given().keys() & FILES):
-        reading.note_idle(["encoding"], "a command that reads no text file")
+def add_memory_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("A memory").add_argument
+    add("--memory", metavar="DIR", type=Path, help="mix the scores with a memory's or a decoder's")
+    add(
+        "--memory_weight",
+        metavar="X",
+        type=float,
+        help="its share, from 0 to 1 [as fitted on the validation split]",
+    )

@@ -1,23 +1,22 @@
 """`kgtrain similar`."""
 
 import argparse
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from kgtrain.actions.data import OF_ENTITIES, note_encoding
+from kgtrain.actions.predict import sources_of
+from kgtrain.actions.similar import MEASURES, rows_for, texts_of
 from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import OF_ENTITIES, add_model, add_model_flags, note_encoding, opened
-from kgtrain.cli.predict import add_list_flags, list_flags, sources_of
+from kgtrain.cli.models import add_model, add_model_flags, opened
+from kgtrain.cli.predict import add_list_flags
 from kgtrain.data.reading import Reading
-from kgtrain.sections import require
 
 if TYPE_CHECKING:
-    from kgtrain.answers.source import Source
+    pass
 
 SUMMARY = "find the entities that are most like one"
 USAGE = "%(prog)s MODEL NAME [flags]"
 EXAMPLES = "kgtrain similar runs/sample city_7 --top 5"
-MEASURES = ("cosine", "dot", "l1", "l2", "ext_jaccard")
-_STRANGER = "<text>"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,36 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from kgtrain.answers.similar import COLUMNS
-    from kgtrain.cli.rows import print_rows
+    from kgtrain.terminal.rows import print_rows
 
     reading = Reading.pick(vars(arguments))
     note_encoding(reading, arguments.candidates is not None)
     model = opened(arguments.model, arguments)
     (source,) = sources_of([model], None, reading, texts_of(vars(arguments)))
     print_rows(rows_for(source, vars(arguments), reading), COLUMNS, arguments.json)
-
-
-def texts_of(flags: Mapping[str, Any]) -> dict[str, str]:
-    require((flags["name"] is None) != (flags["text"] is None), "give NAME or --text, and not both")
-    if (text := flags["text"]) is None:
-        return {}
-    require(isinstance(text, str) and bool(text.strip()), "--text must be one text")
-    require(not flags["relations"], "--text describes an entity: drop --relations")
-    return {_STRANGER: text}
-
-
-def rows_for(source: "Source", flags: Mapping[str, Any], reading: Reading) -> list[dict[str, Any]]:
-    from kgtrain.answers.similar import similar
-
-    require(flags["measure"] in MEASURES, f"--measure must be one of {MEASURES}")
-    top, names, types = list_flags(flags, reading)
-    return similar(
-        source,
-        _STRANGER if flags["name"] is None else str(flags["name"]),
-        top=top,
-        measure=flags["measure"],
-        of_relations=flags["relations"],
-        names=names,
-        types=types,
-        is_exact=flags["exact"],
-    )

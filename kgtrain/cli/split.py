@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "cut a file of triples into training, validation and test splits"
 USAGE = "%(prog)s FILE --output DIR [flags]"
-EXAMPLES = "kgtrain split edges.csv --output data/mine --relations treats"
+EXAMPLES = "kgtrain split edges.csv --output data/mine --eval_relations treats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"the {split} split's share of the triples, or from 1 on its size [0.1]",
         )
     parser.add_argument(
-        "--relations",
+        "--eval_relations",
         metavar="NAME",
         nargs="+",
         help="hold out only these, and count shares of them",
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     _earlier_files(arguments)
     graph = _pooled(load_whole(arguments))
     train = graph.splits["train"]
-    among = _positions(graph, arguments.relations) if arguments.relations else None
+    among = _positions(graph, arguments.eval_relations) if arguments.eval_relations else None
     count = len(train) if among is None else len(among)
     sizes = {s: max(1, round(x * count if x < 1 else x)) for s, x in shares.items() if x}
     wanted = sum(sizes.values())

@@ -2,31 +2,24 @@
 
 import argparse
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from kgtrain.cli.as_rank import Job, as_rank
+from kgtrain.actions.request import Request
+from kgtrain.cli.as_rank import as_rank
 from kgtrain.cli.data import add_data_flags, add_mappings_flag, data_files
 from kgtrain.cli.flags import add_flags, given
-from kgtrain.cli.request import Request
 from kgtrain.data.reading import FILES, TEXTS, Reading
 from kgtrain.errors import log
 from kgtrain.launcher import is_rank
 from kgtrain.recipes import auto, retrieval
 from kgtrain.recipes.resolve import RECIPES
-from kgtrain.sections import require
 from kgtrain.settings import SECTIONS
 
 if TYPE_CHECKING:
-    from kgtrain.data.graph import Graph
-    from kgtrain.training.checkpoints import RunState
     from kgtrain.training.events import Event, Report
-    from kgtrain.training.run_folder import RunFolder
-    from kgtrain.training.tracking import Callback
 
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
@@ -38,9 +31,6 @@ _MOST_USED = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "gpu"
 _COMPARED_BY_PRESENCE = (
     "resume", "overwrite", "init_from", "dry_run", "mappings", "memory", *FILES, *TEXTS,
 )  # fmt: skip
-
-# Tells the user of an event. It is also given what writes the usual line, and moves the bar.
-Show = Callable[["Event", "Report"], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,6 +93,8 @@ def run(arguments: argparse.Namespace) -> None:
     values |= {"reading": Reading.pick(values), "flags": given(arguments, SECTIONS)}
     request = Request(**{f.name: values[f.name] for f in fields(Request) if f.name in values})
     typed = request.typed()
+    from kgtrain.actions.train import lead
+
     if not is_rank():
         lead(request, typed, began, _show, None)
         return
@@ -119,85 +111,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _show(event: "Event", lines: "Report") -> None:
-    from kgtrain.cli.progress import print_metrics
+    from kgtrain.terminal.progress import print_metrics
     from kgtrain.training.events import Evaluated
 
     lines(event)
     if isinstance(event, Evaluated) and event.split == "test":
         log.info(f"Ranked the test split in {event.seconds:.1f} s:")
         print_metrics(event.metrics)
-
-
-def lead(
-    request: Request, typed: Mapping[str, Any], began: float, show: Show, job: Job | None
-) -> None:
-    """Start or resume a run, alone or as the lead of a launcher's `job`."""
-    from kgtrain.cli.dry_run import describe
-    from kgtrain.cli.planning import planned
-    from kgtrain.cli.resume import resumed
-    from kgtrain.training.run_folder import RunFolder
-
-    with ExitStack() as stack:
-        folder = RunFolder(request.path, request.overwrite) if request.path else None
-        if folder:
-            stack.callback(folder.close)
-        if folder and (job.resumes if job else request.resume and folder.has_checkpoint):
-            if job and not job.has_data:  # it was another host's, and the checkpoint has a copy
-                request = replace(request, data=None)
-            launched = job.settings(request.flags) if job else {}
-            graph, state = resumed(folder, request, typed, launched)
-        else:
-            if folder and request.resume:
-                _require_startable(folder, request.data)
-            graph, state = planned(folder, request, typed, job)
-        if job:
-            state = replace(state, origin=state.origin | {"launchers": job.launchers})
-        if request.dry_run:
-            print(describe(state.plan, graph, state.corpus), end="")
-        elif folder:
-            _train(graph, state, folder, began, show, job, request.callback)
-
-
-def _require_startable(folder: "RunFolder", data: Any) -> None:
-    """--resume has found no checkpoint."""
-    path = folder.path
-    require(
-        not (path.name in ("model", "checkpoints") and (path.parent / "settings.toml").exists()),
-        f"--resume takes the run folder, which is {path.parent}",
-    )
-    require(
-        not folder.has_run,
-        f"{path} holds a run, but no checkpoint: replace it with --output {path} --overwrite"
-        + f", or build on its model with --init_from {path}" * (path / "model").exists(),
-    )
-    require(data is not None, f"{path} holds no checkpoint: give DATA too, to start a run there")
-
-
-def _train(
-    graph: "Graph",
-    state: "RunState",
-    folder: "RunFolder",
-    began: float,
-    show: Show,
-    job: Job | None,
-    callback: "Callback | None",
-) -> None:
-    from kgtrain.cli.dglke_train import write_outputs
-    from kgtrain.cli.progress import Bar, Lines
-    from kgtrain.training.events import Saved
-    from kgtrain.training.launch import train
-    from kgtrain.training.tracking import Tracker, to_tensorboard
-
-    with closing(Bar()) as bar, ExitStack() as exits:
-        lines, callbacks = Lines(bar), [callback] if callback else []
-        if state.plan.settings.watching.tensorboard:
-            callbacks.append(to_tensorboard(folder.tensorboard, exits))
-        track = Tracker(callbacks, state.is_refitting)
-
-        def report(event: "Event") -> None:
-            if isinstance(event, Saved) and "dglke" in state.origin:
-                write_outputs(state, graph, folder.path)
-            show(event, lines)
-            track(event)
-
-        train(graph, state, lambda: folder, report, began, job.ranks if job else None)

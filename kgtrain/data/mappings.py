@@ -16,6 +16,8 @@ from kgtrain.errors import KgtrainError, log
 
 _MOST_IDS = 2**31 - 1
 
+FILES = "entities.tsv", "relations.tsv"  # that DGL-KE writes for names
+
 
 def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
     """The number of lines, and the names by id if each line pairs one, in either order.

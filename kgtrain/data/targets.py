@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from kgtrain.arrays import SIDES, Ids, Side
+from kgtrain.options import MOST_TARGETS
 from kgtrain.sections import require
-from kgtrain.settings import MOST_TARGETS
 
 # Two sparse matrices with a row for each query: its known answers, and the best other entities.
 DTYPES = {

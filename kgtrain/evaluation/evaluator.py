@@ -17,13 +17,13 @@ from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.counting import all_finite
 from kgtrain.kernels.products import Products
 from kgtrain.kernels.threads import Threads
+from kgtrain.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.scoring.text import VECTORS
 from kgtrain.search.ranks import HostRanker, Ranker
 from kgtrain.search.scorer import FusedScorer, Scorer
 from kgtrain.search.text_scorer import MixedScorer, Multiply, TextScorer, in_float64
 from kgtrain.seeds import Stream, generator
-from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
 
 # A block of scores is at most 4 MB, whatever the size of the graph.
 TRIPLES_PER_BLOCK = 1024

@@ -9,9 +9,9 @@ from kgtrain.arrays import ANSWER_COLUMN, SIDES, Ids, Mask, Triples
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
 from kgtrain.data.name_lists import ids_among, ids_of
+from kgtrain.options import EvalSettings
 from kgtrain.sampling.domains import Domains
 from kgtrain.sections import require
-from kgtrain.settings import EvalSettings
 
 
 def _every() -> Ids:

@@ -13,9 +13,9 @@ from kgtrain.distributed.messages import dealt, shared, told
 from kgtrain.evaluation.evaluator import WHOLE, Block, Evaluator, chosen, require_finite
 from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.threads import Threads
+from kgtrain.options import ComputeSettings, EvalSettings
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
 from kgtrain.search.ranks import Ranker
-from kgtrain.settings import ComputeSettings, EvalSettings
 from kgtrain.store.courier import Courier
 from kgtrain.store.shards import RANKING_ROOM, Shard
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from kgtrain.errors import KgtrainError, log
 from kgtrain.launcher import is_rank, place_on_host
 from kgtrain.machine import available_bytes
-from kgtrain.settings import ComputeSettings
+from kgtrain.options import ComputeSettings
 
 Work = Callable[[], None]
 

@@ -11,13 +11,13 @@ from kgtrain.arrays import Floats, Ids, find
 from kgtrain.gpu import kernels, products
 from kgtrain.gpu.devices import device_of
 from kgtrain.gpu.tables import upload
+from kgtrain.options import ComputeSettings
 from kgtrain.scoring import scores
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.search.plain_scorer import PlainScorer
 from kgtrain.search.ranks import NOT_FINITE, with_excluded
 from kgtrain.search.text_scorer import Multiply
 from kgtrain.sections import require
-from kgtrain.settings import ComputeSettings
 
 _GAPS_AT_ONCE = 1 << 24  # floats of a plain distance's (queries, candidates, width) tensor
 

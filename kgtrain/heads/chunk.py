@@ -17,9 +17,9 @@ from kgtrain.kernels.losses import (
     strike,
     strike_types,
 )
+from kgtrain.options import LossSettings
 from kgtrain.sampling.batches import ANCHOR_TYPE
 from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.settings import LossSettings
 
 NO_COLUMNS = np.empty(0, np.int64)
 

@@ -11,8 +11,8 @@ from kgtrain.arrays import find
 from kgtrain.data.targets import Targets, query_codes
 from kgtrain.errors import KgtrainError
 from kgtrain.kernels import support as kernels
+from kgtrain.options import SUPPORT_WIDTH
 from kgtrain.sampling.batches import ANCHOR_TYPE, Batch, Sampler, Support
-from kgtrain.settings import SUPPORT_WIDTH
 
 _SIEVE = 1 << 16
 

@@ -12,9 +12,10 @@ from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.losses import ABSENT, softmax_and_gradient
 from kgtrain.kernels.queries import make_queries
 from kgtrain.kernels.rows import gather
+from kgtrain.options import SUPPORT_WIDTH
 from kgtrain.sampling.batches import Support
 from kgtrain.scoring.spec import TableSpec
-from kgtrain.settings import SUPPORT_WIDTH, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.gradients import Gradients
 from kgtrain.timers import Timers
 

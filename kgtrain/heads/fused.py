@@ -23,8 +23,9 @@ from kgtrain.kernels.distances import matched_backward
 from kgtrain.kernels.queries import by_relation, make_queries, vector_queries_backward
 from kgtrain.kernels.rows import gather, scale
 from kgtrain.kernels.threads import Threads
+from kgtrain.options import LossSettings
 from kgtrain.scoring.spec import TableSpec
-from kgtrain.settings import LossSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.gradients import NO_PENALTY, Gradients, Penalty
 from kgtrain.timers import Timers
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kgtrain.heads.steps import Steps
-from kgtrain.settings import JointSettings
+from kgtrain.options import JointSettings
 
 
 class JointSteps(Steps):

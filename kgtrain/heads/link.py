@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from kgtrain.arrays import Floats, Ids, Mask, Rows, Side
+from kgtrain.options import SUPPORT_WIDTH, LossSettings
 from kgtrain.sampling.batches import Batch, Support
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, TableSpec
-from kgtrain.settings import SUPPORT_WIDTH, LossSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.gradients import NO_PENALTY, BlockSpec, Gradients, Penalty
 from kgtrain.timers import Timers
 

@@ -28,8 +28,9 @@ from kgtrain.kernels.products import Products
 from kgtrain.kernels.queries import make_queries, vector_queries_backward
 from kgtrain.kernels.rows import accumulate, gather
 from kgtrain.kernels.threads import Threads
+from kgtrain.options import LossSettings
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
-from kgtrain.settings import LossSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.gradients import Gradients
 from kgtrain.timers import Timers
 

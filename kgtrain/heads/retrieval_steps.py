@@ -15,9 +15,10 @@ from kgtrain.distributed.messages import gathered, shared
 from kgtrain.errors import log
 from kgtrain.heads.retrieval import RetrievalHead
 from kgtrain.heads.steps import Steps
+from kgtrain.options import JointSettings
 from kgtrain.sampling.contrasts import Contrast, Contrasts
 from kgtrain.scoring import text
-from kgtrain.settings import JointSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.dense import DenseStore
 from kgtrain.text.chunks import Tuner, encoded
 from kgtrain.text.corpus import TUNED, Corpus
@@ -112,7 +113,7 @@ class RetrievalSteps(Steps):
             log.info(f"The head first takes {steps:,} steps on the frozen encoder.")
         rounds = -(-steps // self._group.size)
         for step in range(rounds):
-            sizes = usual.retrieval_batch_size, usual.retrieval_negatives
+            sizes = usual.retrieval_batch_size, usual.retrieval_neg_sample_size
             rate = self._settings.retrieval.retrieval_lr * (1 - step / rounds)
             self._learn(self._work.sampler.batch(step, *sizes, stage=1), rate)
         if rounds:
@@ -134,7 +135,9 @@ class RetrievalSteps(Steps):
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
         own, (rate, encoder_rate) = self._settings.retrieval, rates(self._settings, lr)
         self._timers.enter("sample")
-        batch = self._work.sampler.batch(step, own.retrieval_batch_size, own.retrieval_negatives)
+        batch = self._work.sampler.batch(
+            step, own.retrieval_batch_size, own.retrieval_neg_sample_size
+        )
         self._learn(batch, rate, encoder_rate, self._settings.text.hard_negatives)
 
     def _learn(

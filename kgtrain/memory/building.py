@@ -16,9 +16,9 @@ from kgtrain.errors import log
 from kgtrain.memory.datastore import QUERIES_AT_ONCE, Datastore, Shelf
 from kgtrain.memory.neighbours import KEYS_AT_ONCE, Approximate, Neighbours, nearest
 from kgtrain.memory.votes import Reach
+from kgtrain.options import MOST_TARGETS
 from kgtrain.search.top import best
 from kgtrain.seeds import Stream, generator
-from kgtrain.settings import MOST_TARGETS
 
 MOST_EXACT = 50_000  # queries on a shelf, whose exact search takes time as their square
 _TRIPLES_COVERED = 1000

@@ -22,6 +22,10 @@ from kgtrain.memory.datastore import Datastore, in_order
 from kgtrain.memory.keys import Keys
 from kgtrain.memory.votes import Reach
 from kgtrain.model import files, notes
+from kgtrain.model.file_names import (
+    ENTITY_NAMES,
+    RELATION_NAMES,
+)
 from kgtrain.model.folder import (
     graph_counts,
     graph_files,
@@ -31,14 +35,14 @@ from kgtrain.model.folder import (
     read_triples,
     table_file,
 )
+from kgtrain.options import ModelSettings
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.sections import require
-from kgtrain.settings import ModelSettings
 
 FORMAT_VERSION = 1
 INDEX = "memory.json"
 _ADDED = re.compile(r"added-\d+\.npy|\.(added-\d+\.npy|memory\.json)\.\d+")  # or half written
-_GRAPH_FILES = "entity_names.json", "relation_names.json", "train_triples.npy"
+_GRAPH_FILES = ENTITY_NAMES, RELATION_NAMES, "train_triples.npy"
 
 
 def is_memory(path: Path) -> bool:
@@ -62,13 +66,8 @@ class MemoryFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._index = index = files.read_versioned(path / INDEX, FORMAT_VERSION)
         with files.reading(path / INDEX):
-            self._index = index = dict(json.loads((path / INDEX).read_bytes()))
-            require(
-                index["format_version"] == FORMAT_VERSION,
-                f"it has format {index['format_version']}, and this version reads format "
-                f"{FORMAT_VERSION}: upgrade kgtrain",
-            )
             checksum = index.pop("checksum")
             require(checksum == _seal(index), "it has been damaged or changed since it was written")
         self.reach, self.added_count = Reach(**index["reach"]), index["added"]

@@ -8,11 +8,11 @@ import numpy as np
 
 from kgtrain.arrays import ANCHOR_COLUMN, RELATION_COLUMN, Floats, Ids, Side
 from kgtrain.model.folder import StoredModel
+from kgtrain.options import LINK, ModelSettings
 from kgtrain.own_score import CUSTOM
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.search.links import Links
 from kgtrain.search.top import finite
-from kgtrain.settings import LINK, ModelSettings
 
 
 @dataclass(frozen=True)

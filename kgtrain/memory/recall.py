@@ -16,11 +16,14 @@ from kgtrain.memory.folder import INDEX, MemoryFolder, is_memory, locked
 from kgtrain.memory.kinship import require_kin
 from kgtrain.memory.votes import Ballot, Reach
 from kgtrain.model import notes
+from kgtrain.model.file_names import (
+    CONFIG,
+)
 from kgtrain.model.folder import StoredModel, find_model, load_model
+from kgtrain.options import MEMORY
 from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
-from kgtrain.settings import MEMORY
 
 # Of one query: the log chance of every entity, or None if it has nothing to say.
 Opinion = Callable[[Reach], Floats | None]
@@ -144,7 +147,7 @@ class Decoder(Recall):
 def version_of(path: Path) -> object:
     """It changes when the folder is replaced, or facts are added."""
     model = None if is_memory(path) else find_model(path)
-    index = model / "config.json" if model else path / INDEX
+    index = model / CONFIG if model else path / INDEX
     return index.is_file() and (path.resolve(), index.stat().st_mtime_ns, index.read_bytes())
 
 

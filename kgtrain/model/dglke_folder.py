@@ -7,17 +7,18 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kgtrain.model.files import link
-from kgtrain.model.folder import (
+from kgtrain.data import mappings
+from kgtrain.model.file_names import (
+    CONFIG,
     MODEL_FOLDER,
-    read_config,
-    table_file,
 )
+from kgtrain.model.files import link
+from kgtrain.model.folder import read_config, table_file
 from kgtrain.score_models import BY_NAME
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
 
 # The keys under which config.json names its mapping files, and their usual names.
-MAPPINGS = {"emp_file": "entities.tsv", "rmap_file": "relations.tsv"}
+MAPPINGS = dict(zip(("emp_file", "rmap_file"), mappings.FILES, strict=True))
 # What DGL-KE's releases call the keys of its later config.json.
 _RELEASED_KEYS = {
     "model": "model_name",
@@ -56,11 +57,11 @@ def write_files(run: Path, config: Mapping[str, Any]) -> None:
     for table, path in table_files(run, config["model_name"], config["dataset"]).items():
         link(table_file(run / MODEL_FOLDER, table), path)
     released = {old: config[new] for old, new in _RELEASED_KEYS.items()}
-    (run / "config.json").write_text(json.dumps({**config, **released}, indent=4) + "\n")
+    (run / CONFIG).write_text(json.dumps({**config, **released}, indent=4) + "\n")
 
 
 def read_flags(run: Path) -> dict[str, Any]:
     """The flags that a run recorded, under their long names. Empty if it has no config.json."""
-    if not (run / "config.json").exists():
+    if not (run / CONFIG).exists():
         return {}
     return {_RELEASED_KEYS.get(key, key): value for key, value in read_config(run).items()}

@@ -22,7 +22,7 @@ from kgtrain.errors import KgtrainError
 
 Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 
-ASIDE = ".kgtrain-model-"
+ASIDE = ".kgtrain-aside-"
 _BYTES_AT_ONCE = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
 _TEXT_AT_ONCE = 1 << 16  # bytes, whose strings then reuse the memory of the last
@@ -82,19 +82,19 @@ def new_folder(folder: Path) -> Iterator[Path]:
     """One to fill, which is then renamed into place. A folder already there goes only then."""
     with writing(folder):
         aside = Path(tempfile.mkdtemp(prefix=ASIDE, dir=folder.parent))
-        new = aside / "new"
+        new, old = aside / "new", aside / "old"
         try:
             new.mkdir()
             yield new
             flush_folder(new)
-        except BaseException:
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+            flush(folder.parent)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
             shutil.rmtree(aside, ignore_errors=True)
-            raise
-        if folder.exists():
-            folder.rename(aside / "old")
-        new.rename(folder)
-        flush(folder.parent)
-        shutil.rmtree(aside)
 
 
 def link(source: Path, target: Path) -> None:
@@ -104,6 +104,17 @@ def link(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:  # a file system without hard links
         shutil.copyfile(source, target)
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object with that `format_version`."""
+    with reading(path):
+        values = dict(json.loads(path.read_bytes()))
+        if (found := values["format_version"]) != version:
+            raise ValueError(
+                f"it has format {found!r}, and this version reads format {version}: upgrade kgtrain"
+            )
+    return values
 
 
 def json_blocks(value: Any) -> Blocks:

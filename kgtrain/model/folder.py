@@ -16,26 +16,33 @@ from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model import files, notes
+from kgtrain.model.file_names import (
+    CONFIG,
+    ENTITY_NAMES,
+    MODEL_FOLDER,
+    RELATION_NAMES,
+)
 from kgtrain.model.files import Blocks, reading
+from kgtrain.options import LINK, RETRIEVAL, ModelSettings, TextSettings
 from kgtrain.scoring import text
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.search.links import Links
 from kgtrain.search.text_links import links_of
 from kgtrain.sections import require
-from kgtrain.settings import LINK, RETRIEVAL, ModelSettings, Settings, TextSettings
+from kgtrain.settings import Settings
 from kgtrain.text.corpus import TUNED, Corpus, Files
 
 FORMAT_VERSION = 1
-MODEL_FOLDER = "model"  # in a run folder
 _TABLES = (ENTITIES, RELATIONS, PROJECTIONS)
 ENCODERS = ("encoder", "query_encoder")  # folders. Without the second, the first does both jobs.
 GRAPH_FILES = (
-    *(f"entity_{name}.json" for name in ("names", *DESCRIPTIONS)),
-    "relation_names.json",
+    ENTITY_NAMES,
+    *(f"entity_{name}.json" for name in DESCRIPTIONS),
+    RELATION_NAMES,
     *(f"{split}_triples.npy" for split in SPLITS),
 )
 _FILES = (
-    *("config.json", *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES)),
+    *(CONFIG, *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES)),
     *(*(f"{table}.npy" for table in text.TABLES), *ENCODERS),
     *(notes.CALIBRATION, notes.INDEX, *notes.INDEX_FILES.values()),
 )
@@ -124,7 +131,7 @@ def table_file(folder: Path, table: str) -> Path:
 
 def graph_files(graph: Graph) -> dict[str, Blocks]:
     triples = {f"{split}_triples.npy": part for split, part in graph.splits.items()}
-    texts = {"entity_names.json": graph.entities, "relation_names.json": graph.relations}
+    texts = {ENTITY_NAMES: graph.entities, RELATION_NAMES: graph.relations}
     texts |= {f"entity_{name}.json": getattr(graph, name) for name in graph.descriptions}
     return {name: files.array_blocks(part) for name, part in triples.items()} | {
         name: files.name_blocks(text) for name, text in texts.items()
@@ -141,7 +148,7 @@ def graph_counts(graph: Graph) -> dict[str, Any]:
 
 
 def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
-    with reading(folder / "config.json"):
+    with reading(folder / CONFIG):
         entities, relations = int(counts["entities"]), int(counts["relations"])
         sizes = {split: counts["triples"][split] for split in SPLITS if split in counts["triples"]}
         kept = [name for name in DESCRIPTIONS if name in counts.get("entities_have", ())]
@@ -150,8 +157,8 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
         for split, size in sizes.items()
     }
     return Graph(
-        _read_names(folder / "entity_names.json", entities),
-        _read_names(folder / "relation_names.json", relations),
+        _read_names(folder / ENTITY_NAMES, entities),
+        _read_names(folder / RELATION_NAMES, relations),
         splits,
         **{name: _read_names(folder / f"entity_{name}.json", entities) for name in kept},
     )
@@ -213,7 +220,7 @@ def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
         "finished": model.is_finished,
         "trained_with": model.trained_with,
     }
-    contents = graph_files(model.graph) | {"config.json": files.json_blocks(config)}
+    contents = graph_files(model.graph) | {CONFIG: files.json_blocks(config)}
     if model.calibration:
         contents[notes.CALIBRATION] = files.json_blocks(model.calibration)
     for name, table in model.tables.items():
@@ -239,14 +246,14 @@ def clear_aside(run: Path) -> None:
 def find_model(path: Path) -> Path | None:
     """The model folder that `path` is, or holds as a run folder."""
     for folder in (path / MODEL_FOLDER, path):
-        if (folder / "config.json").is_file() and "format_version" in read_config(folder):
+        if (folder / CONFIG).is_file() and "format_version" in read_config(folder):
             return folder
     return None
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    with reading(folder / "config.json"):
-        return dict(json.loads((folder / "config.json").read_bytes()))
+    with reading(folder / CONFIG):
+        return dict(json.loads((folder / CONFIG).read_bytes()))
 
 
 def load_model(path: Path) -> StoredModel:
@@ -254,13 +261,8 @@ def load_model(path: Path) -> StoredModel:
     folder = find_model(path)
     if folder is None:
         raise KgtrainError(f"{path} is not a kgtrain model, nor a finished run with one")
-    config = read_config(folder)
-    if config["format_version"] != FORMAT_VERSION:
-        raise KgtrainError(
-            f"{folder} has format {config['format_version']}, and this version reads format "
-            f"{FORMAT_VERSION}: upgrade kgtrain"
-        )
-    with reading(folder / "config.json"):
+    config = files.read_versioned(folder / CONFIG, FORMAT_VERSION)
+    with reading(folder / CONFIG):
         settings = ModelSettings(**config["model"])
         trained_with = dict(config.get("trained_with", {}))
     graph = read_graph_files(folder, config)

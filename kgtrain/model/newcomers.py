@@ -12,10 +12,10 @@ from kgtrain.data.texts import as_text
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.model import notes
 from kgtrain.model.folder import StoredModel
+from kgtrain.options import TextSettings
 from kgtrain.scoring import text
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
-from kgtrain.settings import TextSettings
 
 _TEXTS_AT_ONCE = 1 << 12
 

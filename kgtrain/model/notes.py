@@ -12,7 +12,6 @@ import numpy as np
 
 from kgtrain.arrays import Floats
 from kgtrain.model import files
-from kgtrain.sections import require
 
 FORMAT_VERSION = 1
 CALIBRATION, INDEX = "calibration.json", "index.json"
@@ -32,12 +31,7 @@ def stamp(tables: Mapping[str, Floats]) -> str:
 
 def read_note(path: Path) -> dict[str, Any]:
     """Empty if there is none."""
-    if not path.exists():
-        return {}
-    with files.reading(path):
-        note = dict(json.loads(path.read_bytes()))
-        require(note["format_version"] == FORMAT_VERSION, "its format is newer: upgrade kgtrain")
-    return note
+    return files.read_versioned(path, FORMAT_VERSION) if path.exists() else {}
 
 
 def stamped(note: Mapping[str, Any], tables: Mapping[str, Floats]) -> dict[str, Any]:

@@ -10,13 +10,18 @@ from kgtrain.data.graph import Graph, Names, numbered
 from kgtrain.data.mappings import read_mapping
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model.dglke_folder import MAPPINGS, read_flags, table_files
+from kgtrain.model.file_names import (
+    CONFIG,
+    ENTITY_NAMES,
+    MODEL_FOLDER,
+)
 from kgtrain.model.files import reading
 from kgtrain.model.folder import StoredModel, find_model, load_model, map_array, open_tables
+from kgtrain.options import ModelSettings
 from kgtrain.own_score import CUSTOM, OWN_MODEL
 from kgtrain.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, are_one
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.sections import require
-from kgtrain.settings import ModelSettings
 
 _TABLE_WORDS = {ENTITIES: "entit", RELATIONS: "relation", PROJECTIONS: "projection"}
 _DELIMITERS = "\t,|; "
@@ -39,13 +44,13 @@ def open_model(
         if mappings:
             log.warning("--mappings has no effect on a model that has its names")
         return load_model(path)
-    for folder in (path, path / "model"):
+    for folder in (path, path / MODEL_FOLDER):
         require(
-            not (folder / "entity_names.json").exists(),
+            not (folder / ENTITY_NAMES).exists(),
             f"{folder} is a model of kgtrain's, but lacks a config.json with a format_version",
         )
     if flags := read_flags(path):
-        with reading(path / "config.json"):
+        with reading(path / CONFIG):
             settings = ModelSettings.pick({**flags, "model_name": flags["model_name"]})
             files = table_files(path, settings.model_name, flags["dataset"])
             recorded = [

@@ -1,8 +1,5 @@
 """The partition folder: a graph in binary, and how to place it on ranks. And DGL-KE's book."""
 
-import json
-import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +14,16 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.lines import read_lines
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
+from kgtrain.model.file_names import (
+    PARTS,
+    WEIGHTS,
+)
 from kgtrain.model.folder import GRAPH_FILES, graph_counts, graph_files, map_array, read_graph_files
 from kgtrain.sampling.methods import METHODS, MOST_PARTS
 
 FORMAT_VERSION = 1
 BOOK = "partition_book.txt"
-_INDEX, _WEIGHTS, _PARTS = "partition.json", "weights.npy", "entity_parts.npy"
+_INDEX = "partition.json"
 
 
 def partition_method(path: Path) -> str | None:
@@ -38,12 +39,12 @@ def read_partition(path: Path) -> Graph:
     try:
         graph = read_graph_files(path, index)
         if index["weighted"]:
-            weights = _read_column(path / _WEIGHTS, np.float32, len(graph.splits["train"]))
+            weights = _read_column(path / WEIGHTS, np.float32, len(graph.splits["train"]))
             graph = replace(graph, weights=weights)
         if index["method"] == "metis":
-            parts = _read_column(path / _PARTS, np.int16, len(graph.entities))
+            parts = _read_column(path / PARTS, np.int16, len(graph.entities))
             if parts.min() < 0 or parts.max() >= index["num_parts"]:
-                raise KgtrainError(f"{_PARTS} has parts outside 0 to {index['num_parts'] - 1}")
+                raise KgtrainError(f"{PARTS} has parts outside 0 to {index['num_parts'] - 1}")
             graph = replace(graph, parts=parts)
         if graph.fingerprints() != index["fingerprints"]:
             raise KgtrainError(f"its triples or weights are not those that {_INDEX} records")
@@ -60,7 +61,7 @@ def check_free(path: Path, overwrite: bool) -> None:
         return
     if not _is_partition(path):
         raise KgtrainError(f"{path} exists, and is not a partition folder: give another --output")
-    if others := {p.name for p in path.iterdir()} - {_INDEX, _WEIGHTS, _PARTS, *GRAPH_FILES}:
+    if others := {p.name for p in path.iterdir()} - {_INDEX, WEIGHTS, PARTS, *GRAPH_FILES}:
         raise KgtrainError(
             f"{path} holds {min(others)}, which is no part of a partition: move it, or give "
             "another --output"
@@ -81,28 +82,16 @@ def save_partition(
         "fingerprints": graph.fingerprints(),
     }
     contents = graph_files(graph) | {_INDEX: files.json_blocks(index)}
-    for name, column in [(_WEIGHTS, graph.weights), (_PARTS, graph.parts)]:
+    for name, column in [(WEIGHTS, graph.weights), (PARTS, graph.parts)]:
         if column is not None:
             contents[name] = files.array_blocks(column)
     folder = path.resolve()
     with files.writing(path):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        aside = Path(tempfile.mkdtemp(prefix=".kgtrain-partition-", dir=folder.parent))
-        new, old = aside / "new", aside / "old"
-        try:
-            new.mkdir()
-            for name, blocks in contents.items():
-                files.write(new / name, blocks)
-            files.flush_folder(new)
-            check_free(path, overwrite)  # hours may have passed since the caller's check
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
-            files.flush(folder.parent)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            shutil.rmtree(aside, ignore_errors=True)
+    with files.new_folder(folder) as new:
+        for name, blocks in contents.items():
+            files.write(new / name, blocks)
+        check_free(path, overwrite)  # hours may have passed since the caller's check
 
 
 def read_partition_book(folder: Path, entities: int) -> NDArray[np.int16] | None:
@@ -139,13 +128,8 @@ def _is_partition(path: Path) -> bool:
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
+    index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
     with files.reading(folder / _INDEX):
-        index = dict(json.loads((folder / _INDEX).read_bytes()))
-        if index["format_version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"it has format {index['format_version']!r}, and this version reads format "
-                f"{FORMAT_VERSION}: upgrade kgtrain"
-            )
         if index["method"] not in METHODS:
             raise ValueError(f"its method, {index['method']!r}, is none of {', '.join(METHODS)}")
         counts = (

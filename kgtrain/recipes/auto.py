@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kgtrain.options import BatchSettings, ComputeSettings, ValidationSettings
 from kgtrain.own_score import CUSTOM, OWN_MODEL
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.score_models import BY_NAME, PRODUCTS
-from kgtrain.settings import BatchSettings, ComputeSettings, Settings, ValidationSettings
+from kgtrain.settings import Settings
 
 Values = dict[str, Any]
 
@@ -228,7 +229,7 @@ def _validation(settings: Settings, given: Mapping[str, Any], facts: Facts) -> V
     return {
         "eval_interval": interval,
         "valid_size": size if size < facts.valid else 0,
-        "valid_candidates": candidates if candidates < facts.entities else 0,
+        "neg_sample_size_valid": candidates if candidates < facts.entities else 0,
         "keep_best": decides,
         "patience": patience * decides,
     }

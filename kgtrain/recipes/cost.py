@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from kgtrain.options import MOST_TARGETS
 from kgtrain.recipes.facts import Facts, TextFacts
-from kgtrain.settings import MOST_TARGETS, Settings
+from kgtrain.settings import Settings
 
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
@@ -59,7 +60,7 @@ def retrieval_seconds(settings: Settings, facts: Facts) -> float:
     """For a step of that head on a frozen encoder."""
     queries, negatives = (
         2 * settings.retrieval.retrieval_batch_size,
-        settings.retrieval.retrieval_negatives,
+        settings.retrieval.retrieval_neg_sample_size,
     )
     texts = min(facts.entities, queries + (facts.entities if negatives < 0 else negatives))
     flops = _TEXT_LAYER_FLOPS * (2 * texts + 3 * queries) + 6 * queries * texts
@@ -141,7 +142,7 @@ def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int
 def retrieval_bytes(settings: Settings, entities: int, facts: TextFacts) -> int:
     """For a worker's step of the retrieval head."""
     own, text = settings.retrieval, settings.text
-    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_negatives
+    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
     texts = min(
         entities, queries + (entities if negatives < 0 else negatives) + text.hard_negatives
     )

@@ -5,8 +5,8 @@ from typing import Any
 
 from kgtrain.errors import log
 from kgtrain.launcher import is_rank, ranks_on_host
+from kgtrain.options import ComputeSettings
 from kgtrain.sections import require
-from kgtrain.settings import ComputeSettings
 
 _ARRANGEMENT = "num_proc", "sharded", "mix_cpu_gpu"
 

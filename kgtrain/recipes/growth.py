@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from kgtrain.options import BatchSettings, LossSettings, ModelSettings
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.score_models import are_one
 from kgtrain.sections import require
-from kgtrain.settings import BatchSettings, LossSettings, ModelSettings, Settings
+from kgtrain.settings import Settings
 
 _SHARE_OF_STEPS, _LEAST_STEPS = 1 / 8, 200
 # Adagrad starts with no history, so its first step moves every float by the whole rate.

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kgtrain.options import LINK, MEMORY, RETRIEVAL, ComputeSettings, TrainSettings
 from kgtrain.own_score import CUSTOM
 from kgtrain.recipes import auto, decoder, retrieval
 from kgtrain.recipes.devices import carried
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.search import Search, plan_search
 from kgtrain.sections import require
-from kgtrain.settings import LINK, MEMORY, RETRIEVAL, ComputeSettings, Settings, TrainSettings
+from kgtrain.settings import Settings
 
 RECIPES = ("auto", "dglke")
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kgtrain.launcher import ranks_on_host
+from kgtrain.options import ComputeSettings, JointSettings, ValidationSettings
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import LEAST_VALID, Facts
-from kgtrain.settings import ComputeSettings, JointSettings, Settings, ValidationSettings
+from kgtrain.settings import Settings
 
 
 class _Size(NamedTuple):
@@ -19,7 +20,7 @@ class _Size(NamedTuple):
 
 
 _USUAL = JointSettings()
-_FROZEN = _Size(_USUAL.retrieval_batch_size, _USUAL.retrieval_negatives, 6, 800, 4)
+_FROZEN = _Size(_USUAL.retrieval_batch_size, _USUAL.retrieval_neg_sample_size, 6, 800, 4)
 # A validation encodes every text again, which takes a CPU as long as dozens of steps.
 _TUNED = _Size(128, 0, 3, 1000, 1)
 _TUNED_ON_GPUS = _Size(1024, 256, 10, 20_000, 4)
@@ -79,7 +80,7 @@ def alone(given: Mapping[str, Any], facts: Facts) -> Settings:
         later |= {
             "eval_interval": max(1, math.ceil(settings.rounds / size.validations)),
             "valid_size": _VALID_SIZE * (facts.valid > _VALID_SIZE),
-            "valid_candidates": _VALID_CANDIDATES * (facts.entities > _VALID_CANDIDATES),
+            "neg_sample_size_valid": _VALID_CANDIDATES * (facts.entities > _VALID_CANDIDATES),
             "keep_best": facts.valid >= LEAST_VALID,
         }
     settings = settings.changed(**{key: value for key, value in later.items() if key not in given})
@@ -93,7 +94,7 @@ def beside(link: Settings, given: Mapping[str, Any], facts: Facts) -> Settings:
     rounds = _rounds(size, workers * batch, {}, facts)
     values |= {
         "retrieval_batch_size": batch,
-        "retrieval_negatives": size.negatives // workers,
+        "retrieval_neg_sample_size": size.negatives // workers,
         "retrieval_interval": max(1, round(link.rounds / rounds)),
     }
     if link.validation.valid:  # each fits the mix, too
@@ -105,5 +106,5 @@ def beside(link: Settings, given: Mapping[str, Any], facts: Facts) -> Settings:
 # The settings whose default depends on this recipe, beside those of the link head's.
 CHOSEN = frozenset(
     {"fine_tune", "warmup_steps", "encode_chunk_size", "retrieval_interval"}
-    | {"retrieval_batch_size", "retrieval_negatives", "hard_negatives"}
+    | {"retrieval_batch_size", "retrieval_neg_sample_size", "hard_negatives"}
 )

@@ -15,6 +15,7 @@ from kgtrain.evaluation.evaluator import chosen
 from kgtrain.evaluation.scope import Scope
 from kgtrain.machine import allowed_cores
 from kgtrain.model.folder import StoredModel
+from kgtrain.options import ComputeSettings, EvalSettings
 from kgtrain.own_score import CUSTOM
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import Facts
@@ -23,7 +24,7 @@ from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.search.top import best
 from kgtrain.seeds import Stream, generator
-from kgtrain.settings import ComputeSettings, EvalSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.training.launch import rank
 
 _SECONDS = 20  # nominal, on one core, for ranking with one model

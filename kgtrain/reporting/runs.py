@@ -7,14 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.errors import KgtrainError
-from kgtrain.model.folder import (
-    MODEL_FOLDER,
-    StoredModel,
-    find_model,
-    load_model,
-    open_tables,
-    table_file,
-)
+from kgtrain.model.file_names import MODEL_FOLDER
+from kgtrain.model.folder import StoredModel, find_model, load_model, open_tables, table_file
 from kgtrain.reporting.history import Training, read_history
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.sections import require

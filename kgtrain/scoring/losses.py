@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kgtrain.settings import LossSettings
+from kgtrain.options import LossSettings
 
 
 def triple_losses(

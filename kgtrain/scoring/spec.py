@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from kgtrain.arrays import Ids, Side
+from kgtrain.options import RETRIEVAL, ModelSettings
 from kgtrain.own_score import CUSTOM, OwnScore
 from kgtrain.score_models.parts import Comparator, ScoreModel
 from kgtrain.sections import require
-from kgtrain.settings import RETRIEVAL, ModelSettings
 
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
 

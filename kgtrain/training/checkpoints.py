@@ -18,9 +18,12 @@ import numpy as np
 from kgtrain.arrays import Sliced
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
-from kgtrain.errors import KgtrainError
 from kgtrain.memory.folder import read_targets
 from kgtrain.model import files
+from kgtrain.model.file_names import (
+    PARTS,
+    WEIGHTS,
+)
 from kgtrain.model.folder import graph_counts, graph_files, read_graph_files, table_file
 from kgtrain.recipes.resolve import Plan
 from kgtrain.recipes.search import Search
@@ -32,7 +35,7 @@ from kgtrain.training.position import Position
 FORMAT_VERSION = 1
 GRAPH, TEXT, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
 _INDEX = "checkpoint.json"
-_OPTIONAL = {"weights": "weights.npy", "parts": "entity_parts.npy"}  # of a graph's arrays
+_OPTIONAL = {"weights": WEIGHTS, "parts": PARTS}  # of a graph's arrays
 _SNAPSHOT = re.compile(rf"({GRAPH}|{TEXT}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
 
 
@@ -160,13 +163,8 @@ class Checkpoints:
         self.tidy()
 
     def load(self) -> RunState:
+        index = files.read_versioned(self.index, FORMAT_VERSION)
         with files.reading(self.index):
-            index = dict(json.loads(self.index.read_bytes()))
-            if (version := index["format_version"]) != FORMAT_VERSION:
-                raise KgtrainError(
-                    f"it has format {version}, and this version reads format {FORMAT_VERSION}: "
-                    "upgrade kgtrain"
-                )
             snapshots = {kind: _Snapshot(**each) for kind, each in dict(index["snapshots"]).items()}
             if not all(_SNAPSHOT.fullmatch(each.folder) for each in snapshots.values()):
                 raise ValueError("it names a folder that is no snapshot")

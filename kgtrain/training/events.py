@@ -141,7 +141,7 @@ class Tried(Event):
 
     values: dict[str, float]
     seconds: float
-    mrr: float
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.machine import require_memory
-from kgtrain.model.folder import MODEL_FOLDER, StoredModel
+from kgtrain.model.file_names import MODEL_FOLDER
+from kgtrain.model.folder import StoredModel
 from kgtrain.recipes import cost
 from kgtrain.sampling.domains import Domains
 from kgtrain.sampling.edges import ArrayEdgeSampler

@@ -13,8 +13,8 @@ from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError
 from kgtrain.model.opening import open_model
+from kgtrain.options import LINK, ModelSettings
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
-from kgtrain.settings import LINK, ModelSettings
 
 if TYPE_CHECKING:
     from kgtrain.store.tables import Table

@@ -10,9 +10,10 @@ from kgtrain.data.graph import SPLITS
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
 from kgtrain.heads.steps import Steps
+from kgtrain.options import EvalSettings
 from kgtrain.sampling.edges import ArrayEdgeSampler, EdgeSampler
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
-from kgtrain.settings import EvalSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.tables import Table, randomise
 from kgtrain.timers import Timers
 from kgtrain.training.growth import Growth
@@ -43,7 +44,7 @@ class Ranking:
         validation, ranking = settings.validation, settings.eval
         if split == "test":
             return cls(split, SPLITS, ranking, 0)
-        if count := validation.valid_candidates:
+        if count := validation.neg_sample_size_valid:
             ranking = replace(
                 ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
             )

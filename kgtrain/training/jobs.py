@@ -16,9 +16,10 @@ from kgtrain.evaluation.report import metrics_of
 from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.steps import Steps
 from kgtrain.launcher import is_rank
+from kgtrain.options import ComputeSettings, EvalSettings
 from kgtrain.recipes import cost
 from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.settings import ComputeSettings, EvalSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.timers import Timers
 from kgtrain.training.diagnosis import Diagnosis
 from kgtrain.training.events import Evaluated, Exchanged, Finished, Paused, Report, Started, Trained

@@ -22,12 +22,13 @@ from kgtrain.evaluation.held_out import held_out_notes
 from kgtrain.evaluation.scope import Scope
 from kgtrain.machine import available_bytes, require_memory
 from kgtrain.model.folder import StoredModel, load_model
+from kgtrain.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.own_score import OwnScore
 from kgtrain.recipes import cost
 from kgtrain.sampling.domains import Domains
 from kgtrain.scoring.spec import ScoreSpec, require_function
 from kgtrain.scoring.text import MIX
-from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.events import Evaluated, Event, Report
@@ -142,7 +143,7 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
             for note in held_out_notes(graph, split, triples, settings.retrieves):
                 log.warning(note)
     _check_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, graph)
-    _check_sample("valid_candidates", settings.validation.valid_candidates, graph)
+    _check_sample("neg_sample_size_valid", settings.validation.neg_sample_size_valid, graph)
 
 
 def check_score(model: ModelSettings) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kgtrain.distributed.group import Group
-from kgtrain.settings import TrainSettings
+from kgtrain.options import TrainSettings
 from kgtrain.training.position import Position
 
 _SECONDS_BETWEEN_LOOKS = 2.0

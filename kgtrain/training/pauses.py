@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from kgtrain.distributed.group import Group
-from kgtrain.settings import CheckpointSettings
+from kgtrain.options import CheckpointSettings
 from kgtrain.training.pace import Pace
 from kgtrain.training.stopping import Stop
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from kgtrain.settings import TrainSettings
+from kgtrain.options import TrainSettings
 
 
 @dataclass(frozen=True)

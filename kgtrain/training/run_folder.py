@@ -12,15 +12,21 @@ from typing import Any
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
-from kgtrain.model.folder import MODEL_FOLDER, clear_aside, find_model, read_config, save_model
+from kgtrain.model.file_names import (
+    CHECKPOINTS,
+    CONFIG,
+    METRICS,
+    MODEL_FOLDER,
+    SETTINGS,
+)
+from kgtrain.model.folder import clear_aside, find_model, read_config, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
 from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import TEXT, Checkpoints, RunState
 from kgtrain.training.events import Event
 
-_SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.toml", "metrics.jsonl", "checkpoints", ".lock"
-_NEW = ".new"
+_LOCK, _NEW = ".lock", ".new"
 
 
 def _require_writable(folder: Path, remedy: str) -> None:
@@ -33,8 +39,8 @@ class RunFolder:
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path, self._overwrite = path, overwrite
-        self.checkpoints = Checkpoints(path / _CHECKPOINTS)
-        self._files = {name: path / name for name in (_SETTINGS, _METRICS)}
+        self.checkpoints = Checkpoints(path / CHECKPOINTS)
+        self._files = {name: path / name for name in (SETTINGS, METRICS)}
         self.tensorboard = path / "tensorboard"
         self._exits = ExitStack()
         self._is_locked = self._is_resumed = False
@@ -53,18 +59,18 @@ class RunFolder:
 
     @property
     def has_run(self) -> bool:
-        names = MODEL_FOLDER, _SETTINGS, _METRICS
+        names = MODEL_FOLDER, SETTINGS, METRICS
         return self.has_checkpoint or any((self.path / name).exists() for name in names)
 
     @property
     def is_replacing(self) -> bool:
         """Whether its model is that of an earlier run."""
-        return (self.path / (_METRICS + _NEW)).exists()
+        return (self.path / (METRICS + _NEW)).exists()
 
     @property
     def records(self) -> list[Path]:
         """The settings and the metrics of the latest run."""
-        return [self.path / (name + _NEW * self.is_replacing) for name in (_SETTINGS, _METRICS)]
+        return [self.path / (name + _NEW * self.is_replacing) for name in (SETTINGS, METRICS)]
 
     def _lock(self) -> None:
         """The system drops the lock when this process ends, however it does."""
@@ -88,7 +94,7 @@ class RunFolder:
             self._lock()
         if os.path.lexists(model := path / MODEL_FOLDER) and find_model(path) != model:
             raise KgtrainError(f"{model} is not a kgtrain model: choose another --output")
-        if (path / "config.json").exists() and any(path.glob("*_entity.npy")):
+        if (path / CONFIG).exists() and any(path.glob("*_entity.npy")):
             raise KgtrainError(f"{path} holds DGL-KE's files of a model: choose another --output")
         if self.has_run and not self._overwrite:
             run = "a run" if model.exists() else "an unfinished run"
@@ -135,17 +141,17 @@ class RunFolder:
             if replaces or (self.path / (name + _NEW)).exists():
                 self._files[name] = self.path / (name + _NEW)
         self.revise(settings)
-        with files.writing(path := self._files[_METRICS]), open(path, "a+b") as file:
+        with files.writing(path := self._files[METRICS]), open(path, "a+b") as file:
             file.seek(0)  # a killed run may have left half a line
             whole = sum(len(line) for line in file if line.endswith(b"\n"))
             file.truncate(whole if self._is_resumed else 0)
 
     def revise(self, settings: Settings) -> None:
-        with files.writing(path := self._files[_SETTINGS]):
+        with files.writing(path := self._files[SETTINGS]):
             path.write_text(to_toml(settings), encoding="utf-8")
 
     def record(self, event: Event) -> None:
-        with files.writing(path := self._files[_METRICS]), open(path, "ab") as file:
+        with files.writing(path := self._files[METRICS]), open(path, "ab") as file:
             file.write(event.to_json().encode() + b"\n")
 
     def save(

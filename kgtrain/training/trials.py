@@ -28,7 +28,7 @@ class TrialJob:
                 values = {"regularization_coef": WEIGHTS[number]}
                 mrr = self._train(self.search.trial.changed(**values), Group(group.pulse))
                 scores[number], seconds = math.ceil(mrr * _UNIT), time.monotonic() - start
-                report(Tried(values, seconds, mrr))
+                report(Tried(values, seconds, {"MRR": mrr}))
         group.sum(scores)
         if group.rank == 0:
             report(Chosen(self.search.choose(scores.tolist())))

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
-from kgtrain.settings import ValidationSettings
+from kgtrain.options import ValidationSettings
 from kgtrain.training.events import Evaluated, Event, Improved, Kept, Report, Stalled
 from kgtrain.training.pace import Pace
 from kgtrain.training.position import Position

@@ -10,9 +10,10 @@ from typing import Any
 
 from kgtrain.heads.choice import uses_bfloat16
 from kgtrain.kernels.cpu import nominal_flops
+from kgtrain.options import RETRIEVAL
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import Facts
-from kgtrain.settings import RETRIEVAL, Settings
+from kgtrain.settings import Settings
 from kgtrain.variance.probes import Probe
 
 NEGATIVES, BATCH, REDUCTION, NONE = "more negatives", "a larger batch", "variance reduction", "none"
@@ -81,7 +82,7 @@ def _sizes(
         sizes = ("batch_size", batch.triples), ("neg_sample_size", batch.neg_sample_size)
         return *sizes, {"chunk_size": batch.chunk}
     flags = (
-        ("retrieval_batch_size", "retrieval_negatives")
+        ("retrieval_batch_size", "retrieval_neg_sample_size")
         if settings.links
         else ("batch_size", "neg_sample_size")
     )

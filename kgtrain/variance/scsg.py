@@ -6,9 +6,9 @@ from functools import lru_cache
 from kgtrain.arrays import Floats, Rows
 from kgtrain.heads.link import Head
 from kgtrain.heads.steps import HostSteps
+from kgtrain.options import VarianceSettings
 from kgtrain.recipes.cost import keeps_gradients
 from kgtrain.sampling.batches import Batch
-from kgtrain.settings import VarianceSettings
 from kgtrain.store.gradients import BlockSpec, Gradients
 from kgtrain.store.stores import Store
 from kgtrain.timers import Timers

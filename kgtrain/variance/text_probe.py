@@ -14,11 +14,12 @@ from kgtrain.distributed.shared import SharedArray
 from kgtrain.heads.choice import uses_bfloat16
 from kgtrain.heads.retrieval import RetrievalHead
 from kgtrain.heads.retrieval_steps import RATES, rates
+from kgtrain.options import RETRIEVAL
 from kgtrain.sampling.contrasts import Contrast, Contrasts
 from kgtrain.sampling.edges import EdgeSampler
 from kgtrain.scoring import text
 from kgtrain.scoring.spec import RELATIONS
-from kgtrain.settings import RETRIEVAL, Settings
+from kgtrain.settings import Settings
 from kgtrain.store.dense import DenseStore
 from kgtrain.store.gradients import BlockSpec, Gradients
 from kgtrain.timers import Timers
@@ -44,7 +45,7 @@ class TextProbe(Probe):
         own, workers = settings.retrieval, settings.compute.num_proc
         self.entities = len(values[text.VECTORS].array)
         self.triples = workers * own.retrieval_batch_size
-        self._negatives = workers * own.retrieval_negatives
+        self._negatives = workers * own.retrieval_neg_sample_size
         shapes = {name: values[name].array.shape for name in text.LEARNED}
         self.blocks = {name: BlockSpec(name, rows, width) for name, (rows, width) in shapes.items()}
         self.rows = {name: shape[0] for name, shape in shapes.items()}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kgtrain.gpu.devices import device_of
-from kgtrain.settings import ComputeSettings
+from kgtrain.options import ComputeSettings
 
 stood_in = set()
 

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from kgtrain import launcher
-from kgtrain.cli import dglke_job, dglke_train
+from kgtrain.cli.dglke import job as dglke_job
+from kgtrain.cli.dglke import train as dglke_train
 from kgtrain.errors import KgtrainError
 from kgtrain.gpu import devices
 from kgtrain.idle import idle_notes
+from kgtrain.options import ComputeSettings
 from kgtrain.recipes.devices import arranged
-from kgtrain.settings import ComputeSettings, Settings
+from kgtrain.settings import Settings
 
 DRY = "kgtrain train sample --dry_run"
 RANK = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}

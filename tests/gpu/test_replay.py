@@ -11,7 +11,7 @@ from kgtrain.distributed import gloo
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.pulse import Pulse
 from kgtrain.gpu import devices
-from kgtrain.settings import TrainSettings
+from kgtrain.options import TrainSettings
 from kgtrain.timers import Timers
 from kgtrain.training import loop
 from kgtrain.training.pace import Pace

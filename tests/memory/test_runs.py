@@ -52,7 +52,7 @@ def test_the_trials_learn_from_the_targets_too(cli, monkeypatch):
     scores = []  # of trials that differ in nothing else
     for share in (0, 1):
         cli(f"{TRAIN} --distillation {share} --steps 300 --num_proc 1 --output d{share}")
-        scores.append(max(event["mrr"] for event in events(f"d{share}", "tried")))
+        scores.append(max(event["metrics"]["MRR"] for event in events(f"d{share}", "tried")))
     assert scores[1] != scores[0]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import kgtrain
 from kgtrain.memory import building, datastore
 from kgtrain.memory.neighbours import nearest
-from kgtrain.settings import MOST_TARGETS
+from kgtrain.options import MOST_TARGETS
 from tests.memory.support import (
     ENTITIES,
     answers_of,

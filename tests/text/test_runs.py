@@ -14,9 +14,9 @@ import kgtrain
 from kgtrain.data.texts import read_texts
 from kgtrain.heads import retrieval_steps
 from kgtrain.heads.retrieval import RetrievalHead
+from kgtrain.options import TextSettings
 from kgtrain.recipes.facts import Facts, TextFacts
 from kgtrain.recipes.resolve import resolve
-from kgtrain.settings import TextSettings
 from kgtrain.text.encoder import Encoder
 from tests.support import at_call, contents, events, interrupt, metrics_in
 from tests.text.support import tables_in, write_graph

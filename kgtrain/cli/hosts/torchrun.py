@@ -10,8 +10,8 @@ from kgtrain.cli.entry import command
 from kgtrain.cli.flags import given
 from kgtrain.cli.hosts import ip_config, ssh
 from kgtrain.errors import KgtrainError
+from kgtrain.options import ShardSettings
 from kgtrain.sections import require
-from kgtrain.settings import ShardSettings
 
 _NAME = "launch/ssh.sh"
 

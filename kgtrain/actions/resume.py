@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kgtrain.cli import dglke_flags
-from kgtrain.cli.data import load_data
-from kgtrain.cli.entry import warn
-from kgtrain.cli.request import Request
+from kgtrain.actions import dglke_data
+from kgtrain.actions.data import load_data
+from kgtrain.actions.request import Request
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.reading import DESCRIBING, Reading, Weights
-from kgtrain.errors import KgtrainError, log
+from kgtrain.errors import KgtrainError, log, warn
 from kgtrain.idle import idle_notes
+from kgtrain.options import DiagnosticSettings
 from kgtrain.recipes import auto
 from kgtrain.recipes.devices import arranged, carried
 from kgtrain.sections import require
-from kgtrain.settings import DiagnosticSettings, Settings
+from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.run_folder import RunFolder
 
@@ -124,7 +124,7 @@ def _check_data(state: RunState, graph: Graph, run: Path, named: Any) -> None:
         return
     if "dglke" in origin:
         flags = argparse.Namespace(**origin["dglke"] | {"data_path": source})
-        data, _ = dglke_flags.load_data(flags, weighted)
+        data, _ = dglke_data.load_data(flags, weighted)
     else:
         reading = Reading.pick(origin.get("reading", {}) | dict.fromkeys(DESCRIBING))
         data = load_data(source, reading, Weights.READ if weighted else Weights.REFUSED)

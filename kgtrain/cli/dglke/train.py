@@ -10,20 +10,22 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from kgtrain.cli import dglke_flags
-from kgtrain.cli.as_rank import Job, as_rank
-from kgtrain.cli.entry import command, warn
+from kgtrain.actions import dglke_data
+from kgtrain.actions.request import Job
+from kgtrain.cli.as_rank import as_rank
+from kgtrain.cli.dglke import flags as dglke_flags
+from kgtrain.cli.entry import command
 from kgtrain.cli.flags import given
-from kgtrain.errors import KgtrainError, log
+from kgtrain.errors import KgtrainError, log, warn
 from kgtrain.idle import idle_notes
 from kgtrain.launcher import is_rank
+from kgtrain.options import TrainSettings
 from kgtrain.recipes.devices import arranged
 from kgtrain.recipes.resolve import Plan, resolve
-from kgtrain.settings import SECTIONS, Settings, TrainSettings
+from kgtrain.settings import SECTIONS, Settings
 
 if TYPE_CHECKING:
-    from kgtrain.data.graph import Graph
-    from kgtrain.training.checkpoints import RunState
+    pass
 
 
 def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Namespace, Settings]:
@@ -58,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags, settings = parse(argv)
         if is_rank():
             common = vars(flags) | {"data_path": None, "save_path": None}  # which may differ
-            files = dglke_flags.data_files(flags)
+            files = dglke_data.data_files(flags)
             as_rank(
                 "dglke_train", common, files, ([], None), partial(_train, flags, settings, start)
             )
@@ -67,10 +69,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job | None) -> None:
-    from kgtrain.cli.dglke_log import TrainingLog, print_sizes
-    from kgtrain.cli.progress import Bar
+    from kgtrain.actions.dglke_outputs import write_outputs
+    from kgtrain.cli.dglke.log import TrainingLog, print_sizes
     from kgtrain.model import dglke_folder
     from kgtrain.model.partition_folder import read_partition_book
+    from kgtrain.terminal.progress import Bar
     from kgtrain.training.checkpoints import RunState
     from kgtrain.training.events import Event, Saved
     from kgtrain.training.launch import check_gpus, train
@@ -81,7 +84,7 @@ def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job
         settings = settings.changed(**launched, steps=flags.max_step * launched["num_proc"])
         warn(idle_notes(settings, given(flags, SECTIONS)))
     check_gpus(settings.compute)
-    graph, mappings = dglke_flags.load_data(flags, settings.loss.has_edge_importance)
+    graph, mappings = dglke_data.load_data(flags, settings.loss.has_edge_importance)
     if settings.shards.sharded:
         cut = Path(flags.data_path, flags.dataset)
         graph = replace(graph, parts=read_partition_book(cut, len(graph.entities)))
@@ -112,34 +115,6 @@ def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job
 
         folder = None if flags.no_save_emb else make_folder
         train(graph, state, folder, report, start, job.ranks if job else None)
-
-
-def write_outputs(state: "RunState", graph: "Graph", run: Path) -> None:
-    """What DGL-KE leaves behind, once the run's own model is saved."""
-    from kgtrain.cli.dglke_mappings import copy_to_data, write_mappings
-    from kgtrain.model import dglke_folder
-
-    flags, settings = state.origin["dglke"], state.plan.settings
-    config = {
-        **flags,
-        **{name: value for name, value in settings.flat().items() if name in dglke_flags.OFFERED},
-        "gpu": settings.compute.gpus or [-1],
-        "max_step": settings.rounds,
-        "batch_size": settings.batch.triples,
-        "no_eval_filter": not settings.eval.eval_filter,
-        "save_path": str(run),
-    }
-    dglke_folder.write_files(run, config)
-    # The ids stay with the run and, as DGL-KE has it for names, in the data folder too.
-    data_flags = argparse.Namespace(**flags | {"data_path": state.origin["data"]})
-    for path in write_mappings(run, graph, data_flags.delimiter):
-        try:
-            if data_flags.format.startswith("raw_udd"):
-                copy_to_data(path, data_flags)
-        except OSError as error:
-            log.warning(
-                f"cannot write {Path(data_flags.data_path, path.name)} ({error}); use {path}"
-            )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from kgtrain.cli import dglke_job
+from kgtrain.cli.dglke import job as dglke_job
 from kgtrain.cli.entry import command
 from kgtrain.cli.hosts import ip_config, ssh, starter
 from kgtrain.cli.hosts.watch import Watch

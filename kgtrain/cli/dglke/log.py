@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from time import monotonic
 
-from kgtrain.cli.progress import Bar
 from kgtrain.data.graph import Graph
+from kgtrain.terminal.progress import Bar
 from kgtrain.training.events import Evaluated, Event, Finished, Interval, Saved, Started, Trained
 
 

@@ -4,12 +4,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgtrain.data.reading import TEXTS, Reading
+from kgtrain.errors import KgtrainError
 from kgtrain.recipes.resolve import RECIPES, overlay
 from kgtrain.sections import require
 from kgtrain.settings_file import read_settings
+
+if TYPE_CHECKING:
+    from kgtrain.training.launch import Ranks
 
 
 @dataclass(frozen=True)
@@ -71,3 +75,22 @@ class Request:
         source = os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else None
         source = os.path.abspath(source) if source and is_path(source) else source
         return {"data": source, "reading": self.reading.given()}
+
+
+@dataclass(frozen=True)
+class Job:
+    """As its lead sees it."""
+
+    ranks: "Ranks"
+    launchers: list[str]  # that will start these ranks again after a fault
+    resumes: bool  # it sees a checkpoint that the job is to go on with
+    has_data: bool
+
+    def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that the launcher has decided."""
+        size = self.ranks.group.size
+        if flags.get("num_proc", size) != size:
+            raise KgtrainError(f"the launcher has started {size} ranks: drop --num_proc")
+        if not flags.get("sharded", True):
+            raise KgtrainError("a launcher's ranks always shard the tables: drop --no_sharded")
+        return {"num_proc": size, "sharded": True}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kgtrain.cli import dglke_job
+from kgtrain.cli.dglke import job as dglke_job
 from kgtrain.cli.entry import command
 from kgtrain.cli.hosts import ssh
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli import dglke_flags
-from kgtrain.cli.entry import command, warn
+from kgtrain.actions import dglke_data
+from kgtrain.cli.dglke import flags as dglke_flags
+from kgtrain.cli.entry import command
 from kgtrain.cli.flags import given
-from kgtrain.errors import KgtrainError, log
+from kgtrain.errors import KgtrainError, log, warn
+from kgtrain.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.recipes.devices import workers_for
-from kgtrain.settings import ComputeSettings, EvalSettings, ModelSettings
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -39,11 +40,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
         if not Path(flags.model_path).is_dir():
             raise KgtrainError(f"--model_path {flags.model_path} is not a folder")
-        graph, _ = dglke_flags.load_data(flags, weighted=False)
+        graph, _ = dglke_data.load_data(flags, weighted=False)
         model = _open_model(flags, graph)
         triples, known = model.questions("test", graph)
 
-        from kgtrain.cli.dglke_log import banner, print_sizes
+        from kgtrain.cli.dglke.log import banner, print_sizes
         from kgtrain.training.launch import rank
 
         print_sizes(graph, ["valid", "test"])
@@ -77,9 +78,9 @@ def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
 
 def _compare_names(flags: argparse.Namespace, graph: "Graph") -> None:
     """DGL-KE rewrites its mappings at every load, so they are a hint and not the truth."""
-    from kgtrain.data.mappings import read_mapping
+    from kgtrain.data.mappings import FILES, read_mapping
 
-    for file, names in {"entities.tsv": graph.entities, "relations.tsv": graph.relations}.items():
+    for file, names in zip(FILES, (graph.entities, graph.relations), strict=True):
         path = Path(flags.data_path, file)
         if flags.format.startswith("raw_udd") and path.is_file():
             with suppress(KgtrainError):

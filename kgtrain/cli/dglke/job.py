@@ -6,14 +6,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from kgtrain.cli import dglke_flags, dglke_train
-from kgtrain.cli.entry import warn
+from kgtrain.cli.dglke import flags as dglke_flags
+from kgtrain.cli.dglke import train as dglke_train
 from kgtrain.cli.flags import given
 from kgtrain.cli.hosts import ip_config
 from kgtrain.cli.hosts.starter import Ranks
-from kgtrain.errors import log
+from kgtrain.errors import log, warn
+from kgtrain.options import ShardSettings, TrainSettings
 from kgtrain.sections import check, require
-from kgtrain.settings import SECTIONS, ShardSettings, TrainSettings
+from kgtrain.settings import SECTIONS
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
 # Beside dglke_flags.ADDED, these must be spelled out.

@@ -7,18 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kgtrain.cli.as_rank import Job
-from kgtrain.cli.data import load_data
-from kgtrain.cli.entry import warn
-from kgtrain.cli.init_from import Base
-from kgtrain.cli.progress import as_flags
-from kgtrain.cli.request import Request
+from kgtrain.actions.data import load_data
+from kgtrain.actions.init_from import Base
+from kgtrain.actions.request import Job, Request
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation
 from kgtrain.data.reading import TEXTS, Weights
 from kgtrain.data.sources import text_files
 from kgtrain.data.texts import or_else, texts_of
-from kgtrain.errors import log
+from kgtrain.errors import log, warn
 from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.choice import uses_bfloat16
 from kgtrain.idle import idle_notes
@@ -32,6 +29,7 @@ from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.sections import require
 from kgtrain.settings import Settings
+from kgtrain.terminal.progress import as_flags
 from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.launch import check_gpus, check_score

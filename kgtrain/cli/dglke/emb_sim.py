@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from kgtrain.cli.dglke_inference import Axis, make_parser, mapped_names, with_lists, write_best
+from kgtrain.actions.similar import MEASURES
+from kgtrain.cli.dglke.inference import Axis, make_parser, mapped_names, with_lists, write_best
 from kgtrain.cli.entry import command
-from kgtrain.cli.similar import MEASURES
 from kgtrain.sections import require
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kgtrain.cli.rows import aligned
+from kgtrain.terminal.rows import aligned
 
 
 def lines(found: Mapping[str, Any], by_relation: bool) -> Iterator[str]:

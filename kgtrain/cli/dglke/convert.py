@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from kgtrain.cli import dglke_flags
+from kgtrain.actions import dglke_data
+from kgtrain.cli.dglke import flags as dglke_flags
 from kgtrain.cli.entry import command
 from kgtrain.cli.flags import introduction
 from kgtrain.errors import log
@@ -52,14 +53,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _convert(flags: argparse.Namespace) -> None:
-    from kgtrain.cli.dglke_mappings import copy_to_data, write_mappings
+    from kgtrain.actions.dglke_outputs import copy_to_data, write_mappings
     from kgtrain.data.writing import in_blocks, write_rows
     from kgtrain.model.files import writing
 
-    graph, _ = dglke_flags.load_data(flags, weighted=False)
+    graph, _ = dglke_data.load_data(flags, weighted=False)
     folder = Path(flags.output_path)
     targets = {split: folder / f"{split}_output.txt" for split in graph.splits}
-    read = {path.resolve() for path in dglke_flags.data_files(flags)}
+    read = {path.resolve() for path in dglke_data.data_files(flags)}
     for target in targets.values():
         require(
             target.resolve() not in read, f"{target} is one of --data_files: change --output_path"

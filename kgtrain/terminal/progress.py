@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from kgtrain.cli.variance_table import lines
+from kgtrain.terminal.variance_table import lines
 from kgtrain.training.events import (
     Checkpointed,
     Chosen,
@@ -107,9 +107,8 @@ class Lines:
                     f"{event.seconds:.1f} s  corrected over plain error: {', '.join(ratios)}"
                 )
             case Tried():
-                return (
-                    f"trial  MRR {event.mrr:.4f} in {event.seconds:.0f} s  {as_flags(event.values)}"
-                )
+                scores = in_a_line(event.metrics)
+                return f"trial  {scores} in {event.seconds:.0f} s  {as_flags(event.values)}"
             case Chosen():
                 return f"The trials chose {as_flags(event.values) or 'nothing, for lack of time'}."
             case Stalled():

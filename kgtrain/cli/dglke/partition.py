@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from kgtrain.cli import dglke_flags
+from kgtrain.actions import dglke_data
+from kgtrain.cli.dglke import flags as dglke_flags
 from kgtrain.cli.entry import command
 from kgtrain.cli.partition import announce, check_request, print_report
 from kgtrain.errors import log
@@ -50,7 +51,7 @@ def _run(flags: argparse.Namespace) -> None:
 
     folder, parts = Path(flags.data_path, flags.dataset), flags.num_parts
     earlier = earlier_parts(folder)
-    graph, _ = dglke_flags.load_data(flags, weighted=False)
+    graph, _ = dglke_data.load_data(flags, weighted=False)
     announce(graph, flags.method, parts)
     if flags.method == "metis":
         placement = place(graph, "metis", parts, flags.seed)

@@ -11,12 +11,12 @@ from kgtrain.data.graph import Graph
 from kgtrain.errors import log
 from kgtrain.evaluation.held_out import count_among
 from kgtrain.model.opening import open_model
+from kgtrain.options import LINK, MEMORY, RETRIEVAL
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.growth import inherited, resolve_growth
 from kgtrain.recipes.resolve import Plan
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
-from kgtrain.settings import LINK, MEMORY, RETRIEVAL
 from kgtrain.training.growth import Growth
 
 _ROWS_MEASURED = 1000

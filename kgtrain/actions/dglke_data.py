@@ -1,14 +1,11 @@
-"""The flags that DGL-KE's commands share, and the data that they name."""
+"""The settings that DGL-KE's commands offer, and the data that their flags name."""
 
 import argparse
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli.flags import add_flags, introduction
 from kgtrain.errors import KgtrainError
-from kgtrain.sections import Section
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -29,55 +26,15 @@ _OFFERED = """
 OFFERED = frozenset([*_OFFERED.split(), *ADDED])
 
 
-class DataParser(argparse.ArgumentParser):
-    added: tuple[str, ...] = ADDED
-
-    def __init__(self, name: str, description: str, example: str) -> None:
-        about = introduction(description, f"{name} {example}")
-        super().__init__(name, usage="%(prog)s [flags]", **about)
-        data = self.add_argument_group("Data")
-        data.add_argument("--data_path", default="data", help="the data folder [data]")
-        data.add_argument("--dataset", default="FB15k", help="a built-in set, or a label [FB15k]")
-        data.add_argument(
-            "--format",
-            default="built_in",
-            help="built_in, raw_udd_XYZ (names) or udd_XYZ (ids), where XYZ orders h, r and t",
-        )
-        data.add_argument("--data_files", nargs="+", help="[entities relations] train [valid test]")
-        data.add_argument("--delimiter", default="\t", help="between the columns [a tab]")
-
-    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
-        matches = super()._get_option_tuples(option_string)
-        return [match for match in matches if match[0].dest not in self.added]
-
-
-class Parser(DataParser):
-    def __init__(
-        self, name: str, description: str, example: str, sections: Iterable[type[Section]]
-    ) -> None:
-        super().__init__(name, description, example)
-        add_flags(self, sections, only=OFFERED)
-
-
-def check_data(flags: argparse.Namespace) -> None:
-    if not flags.delimiter:
-        raise KgtrainError("--delimiter cannot be empty")
-    if flags.delimiter == "\\t":
-        raise KgtrainError("--delimiter is a backslash and a t; for a tab, leave the flag out")
-    if "/" in flags.dataset:
-        raise KgtrainError(
-            "--dataset is a name, and cannot hold a '/': give folders to --data_path"
-        )
-
-
 def data_files(flags: argparse.Namespace) -> list[Path]:
     """Where the data would be on this host."""
     from kgtrain.data import downloads
+    from kgtrain.data.graph import SPLITS
 
     if flags.format != "built_in":
         return [Path(flags.data_path, name) for name in flags.data_files or ()]
     name = downloads.builtin_name(flags.dataset, downloads.DGLKE_ARCHIVES) or flags.dataset
-    return [Path(flags.data_path, name, f"{split}.txt") for split in ("train", "valid", "test")]
+    return [Path(flags.data_path, name, f"{split}.txt") for split in SPLITS]
 
 
 def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple[str, str]]:
@@ -113,5 +70,5 @@ def load_data(flags: argparse.Namespace, weighted: bool) -> tuple["Graph", tuple
     files = dict(zip(SPLITS, paths[mapping_count:], strict=False))
     layout = Layout(match[2], flags.delimiter, weighted)
     if match[1]:
-        return read_dglke(files, layout), ("entities.tsv", "relations.tsv")
+        return read_dglke(files, layout), mappings.FILES
     return mappings.read_numbered((paths[0], paths[1]), files, layout), (names[0], names[1])

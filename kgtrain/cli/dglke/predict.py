@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kgtrain.cli.dglke_inference import Axis, make_parser, mapped_names, with_lists, write_best
+from kgtrain.cli.dglke.inference import Axis, make_parser, mapped_names, with_lists, write_best
 from kgtrain.cli.entry import command
 from kgtrain.sections import require
 

@@ -1,0 +1,1 @@
+"""What the commands and the Python API both do, from checked arguments to a result."""

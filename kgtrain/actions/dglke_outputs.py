@@ -1,0 +1,62 @@
+"""The files that DGL-KE's commands leave in a run folder, and with the data."""
+
+import argparse
+import filecmp
+import shutil
+from itertools import count
+from pathlib import Path
+
+from kgtrain.actions import dglke_data
+from kgtrain.data.graph import Graph
+from kgtrain.data.mappings import write_mapping
+from kgtrain.errors import log
+from kgtrain.model import dglke_folder
+from kgtrain.model.dglke_folder import MAPPINGS
+from kgtrain.training.checkpoints import RunState
+
+
+def write_mappings(folder: Path, graph: Graph, delimiter: str) -> list[Path]:
+    paths = [folder / name for name in MAPPINGS.values()]
+    for path, names in zip(paths, (graph.entities, graph.relations), strict=True):
+        write_mapping(path, names, delimiter)
+    return paths
+
+
+def copy_to_data(source: Path, flags: argparse.Namespace) -> None:
+    """An earlier mapping is kept, since it may be all that gives an earlier model its names."""
+    target = Path(flags.data_path, source.name)
+    if target.resolve() in map(Path.resolve, dglke_data.data_files(flags)):
+        raise FileExistsError(f"{target.name} is one of --data_files")
+    if target.exists():
+        if filecmp.cmp(source, target, shallow=False):
+            return
+        backups = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
+        kept = target.rename(next(path for path in backups if not path.exists()))
+        log.warning(f"{target} held something else, which is now in {kept}")
+    shutil.copyfile(source, target)
+
+
+def write_outputs(state: RunState, graph: Graph, run: Path) -> None:
+    """What DGL-KE leaves behind, once the run's own model is saved."""
+
+    flags, settings = state.origin["dglke"], state.plan.settings
+    config = {
+        **flags,
+        **{name: value for name, value in settings.flat().items() if name in dglke_data.OFFERED},
+        "gpu": settings.compute.gpus or [-1],
+        "max_step": settings.rounds,
+        "batch_size": settings.batch.triples,
+        "no_eval_filter": not settings.eval.eval_filter,
+        "save_path": str(run),
+    }
+    dglke_folder.write_files(run, config)
+    # The ids stay with the run and, as DGL-KE has it for names, in the data folder too.
+    data_flags = argparse.Namespace(**flags | {"data_path": state.origin["data"]})
+    for path in write_mappings(run, graph, data_flags.delimiter):
+        try:
+            if data_flags.format.startswith("raw_udd"):
+                copy_to_data(path, data_flags)
+        except OSError as error:
+            log.warning(
+                f"cannot write {Path(data_flags.data_path, path.name)} ({error}); use {path}"
+            )

@@ -1,0 +1,1 @@
+"""What people see: notes, progress and tables."""
