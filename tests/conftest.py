@@ -26,7 +26,7 @@ def offline(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def workers_start_warm(monkeypatch):
-    """`test_workers.py` does without this, as do all commands in processes of their own."""
+    """A command in a process of its own still spawns them, as in `test_workers.py`."""
     monkeypatch.setattr(torch.multiprocessing, "get_context", warm.context)
 
 

@@ -255,9 +255,9 @@ def test_a_quoted_field_may_span_lines_but_a_name_may_not(tmp_path, block):
         ("a.tsv", "a\tb\tc\n" + "x" * (2 * lines.LONGEST_LINE), "line 2: over the limit"),
         ("a.xlsx", workbook(), "a spreadsheet workbook"),
         ("a.csv", workbook(), "a spreadsheet workbook"),
-        ("a.tsv.gz", gzip.compress(CLEAN.encode())[:-9], "the gzip file is cut short"),
+        ("a.tsv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "the gzip file is cut short"),
         ("a.tsv.gz", CLEAN, "Not a gzipped file"),
-        ("a.tsv", gzip.compress(CLEAN.encode()), r"end its name in \.gz"),
+        ("a.tsv", gzip.compress(CLEAN.encode(), mtime=0), r"end its name in \.gz"),
         ("a.parquet", CLEAN, "as Parquet"),
         ("a.jsonl", '{"h": "a", "r": "b", "t": "c"}\n', "looks like JSON"),
         ("a.txt", "<a> <b> <c> .\n", r"end its name in \.nt"),
@@ -328,7 +328,7 @@ def test_a_folder_of_splits(tmp_path, caplog):
     with pytest.raises(KgtrainError, match="has no train file"):
         load_graph(tmp_path)
     (tmp_path / "Train.txt").write_text(CLEAN)
-    (tmp_path / "dev.tsv.gz").write_bytes(gzip.compress(b"new\tis\tNA\n"))
+    (tmp_path / "dev.tsv.gz").write_bytes(gzip.compress(b"new\tis\tNA\n", mtime=0))
     (tmp_path / "test_set.csv").write_text(CSV)
     graph = load_graph(str(tmp_path))
     assert list(graph.splits) == ["train", "valid"] and "test_set.csv is not read" in caplog.text

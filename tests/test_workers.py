@@ -29,11 +29,6 @@ SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv -
 PATIENCE = 120  # seconds before a hang counts as one; not a measure of speed
 
 
-@pytest.fixture
-def workers_start_warm():
-    """These are spawned."""
-
-
 @dataclass
 class Meetings:
     """In each round another worker dawdles. All note how far the slowest had come."""

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kgtrain.errors import Interrupted, KgtrainError
+from kgtrain.garbage import collect_rarely
 from kgtrain.terminal.messages import messages
 
 
 @contextmanager
 def command(name: str) -> Iterator[None]:
+    collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the script of a name
         sys.stdout.reconfigure(errors="backslashreplace")
     with messages(), exit_on_error(name):

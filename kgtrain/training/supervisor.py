@@ -27,6 +27,7 @@ from kgtrain.distributed.group import Group
 from kgtrain.distributed.pulse import Pulse
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
+from kgtrain.garbage import collect_rarely
 from kgtrain.training.events import Event, Failed, Logged, Report, from_json
 from kgtrain.training.stopping import SIGNALS
 
@@ -195,6 +196,7 @@ def _check_exit(process: BaseProcess) -> None:
 
 
 def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connection) -> None:
+    collect_rarely()
     pulse = Pulse(beats.array[rank : rank + 1])
     threading.Thread(target=_live_with_parent, args=(pulse, folder), daemon=True).start()
 
