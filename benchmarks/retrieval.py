@@ -14,9 +14,9 @@ import psutil
 from benchmarks.long_runs import Table, kgtrain, print_table
 from kgtrain.data.sources import text_files
 from kgtrain.data.texts import read_texts
-from kgtrain.machine import peak_bytes
 from kgtrain.model.folder import load_model
 from kgtrain.options import TextSettings
+from kgtrain.system import peak_bytes
 
 _TEXTS, _CHUNK, _STEPS = 1024, 32, 2
 

@@ -4,12 +4,14 @@ import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kgtrain.arrays import Triples
 from kgtrain.errors import KgtrainError
+from kgtrain.system import IS_WINDOWS
 
 ROWS_AT_ONCE = 1 << 18
 _MOST_IN_MEMORY = 1 << 22  # triples
@@ -22,8 +24,17 @@ def blocks_of(array: Any, rows: int = ROWS_AT_ONCE) -> Iterator[Any]:
         mapping = mapping.base
     for start in range(0, len(array), rows):
         yield array[start : start + rows]
-        if isinstance(mapping, mmap.mmap) and not array.flags.writeable:
+        if isinstance(mapping, mmap.mmap) and not (array.flags.writeable or IS_WINDOWS):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def mapped(path: Path, is_raw: bool = False) -> Any:
+    """A .npy file's array, or any file's bytes, read-only.
+
+    Windows could neither replace nor remove a mapped file, so there it is read.
+    """
+    array = np.memmap(path, mode="r") if is_raw else np.lib.format.open_memmap(path, mode="r")
+    return np.array(array) if IS_WINDOWS else array
 
 
 def joined(blocks: Iterable[Triples]) -> Triples:

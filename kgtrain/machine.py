@@ -2,8 +2,6 @@
 
 import math
 import os
-import resource
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,13 +27,6 @@ def available_bytes(cgroups: Path = _ROOT) -> int:
             cached = sum(int(counts.get(name, 0)) for name in ("active_file", "inactive_file"))
             available = min(available, int(limit) - int(use) + cached)
     return available
-
-
-def peak_bytes() -> int:
-    """The most that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
 
 
 def allowed_cores(cgroups: Path = _ROOT) -> int:

@@ -258,7 +258,9 @@ def damage(folder, name, how):
 def test_a_damaged_folder_is_refused_by_name(cli, model, name, how):
     model.save("model")
     damage(Path("model"), name, how)
-    with pytest.raises(KgtrainError, match="config.json: it has format 2" if how == "newer" else name):
+    with pytest.raises(
+        KgtrainError, match="config.json: it has format 2" if how == "newer" else name
+    ):
         kgtrain.load("model")
     assert not Path("sprung").exists()
 

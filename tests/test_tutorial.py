@@ -1,13 +1,12 @@
-import re
 import runpy
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from tests.commands import ROOT
+from tests.test_manual import PAGES, blocks
 
 
 def test_the_tutorial_ends_in_a_right_and_explained_shortlist(cli):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.S)
-    first, *lines = "".join(blocks).splitlines()
+    first, *lines = blocks(PAGES[ROOT / "docs/tutorial.md"], "sh").splitlines()
     runpy.run_path(str(ROOT / first.removeprefix("python ")))
     results = {line.split()[1]: cli(line) for line in lines}
     assert "neighbour_vote" in results["eval"].out and "loses" not in results["eval"].err

@@ -3,13 +3,13 @@
 import numpy as np
 
 from kgtrain.data.graph import Graph
-from kgtrain.machine import peak_bytes
 from kgtrain.options import MOST_TARGETS
 from kgtrain.recipes import cost
 from kgtrain.recipes.resolve import Plan
 from kgtrain.seeds import Stream, generator
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
+from kgtrain.system import peak_bytes
 from kgtrain.text.corpus import Corpus
 
 _BATCHES_TRIED = 8

@@ -48,7 +48,8 @@ class Indexes:
             own = note[use]
             require(files.checksum(path) == own["crc"], f"it is damaged; {again}")
             try:
-                lists = faiss.read_index(str(path))
+                with open(path, "rb") as file:  # on Windows, faiss opens only ASCII paths
+                    lists = faiss.read_index(faiss.PyCallbackIOReader(file.read))
             except RuntimeError:
                 raise KgtrainError(f"this faiss cannot read it; {again}") from None
             log.info(f"The search is by an index, with a recall@{_TOP} of {own['recall']:.3f}.")

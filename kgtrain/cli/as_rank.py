@@ -12,6 +12,7 @@ from kgtrain.actions.request import Job
 from kgtrain.cli.entry import exit_on_error
 from kgtrain.errors import Interrupted
 from kgtrain.options import ComputeSettings, ShardSettings
+from kgtrain.system import SIGNALS, require_unix
 
 if TYPE_CHECKING:
     pass
@@ -49,11 +50,11 @@ def _take_part(
     checkpoint: tuple[list[int], list[str] | None],
     lead: Callable[[Job], None],
 ) -> None:
+    require_unix("a job under a launcher")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
     from kgtrain.distributed.cluster import Cluster, Member
     from kgtrain.training.launch import Ranks
     from kgtrain.training.ranks import Follower, ShardedTeam
-    from kgtrain.training.stopping import SIGNALS
 
     timeouts = ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout
     cluster = Cluster(*timeouts)

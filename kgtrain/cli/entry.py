@@ -28,7 +28,7 @@ def exit_on_error(name: str) -> Iterator[None]:
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would try the pipe again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(128 + 13)  # as if by SIGPIPE
     except (KgtrainError, OSError, MemoryError) as error:
         sys.stderr.write(f"{name}: error: {str(error) or 'out of memory'}\n")  # whole, among ranks
         sys.exit(1)

@@ -26,7 +26,8 @@ class DelimitedText:
     def __init__(self, path: Path, reading: Reading, is_header: IsHeader) -> None:
         self.name, self.is_text, skipped = str(path), True, reading.skip_rows or 0
         self.names: list[str] | None = None
-        blocks = read_lines(path, reading.encoding, ENCODING_REMEDY)
+        self._lines = read_lines(path, reading.encoding, ENCODING_REMEDY)
+        blocks: Iterator[Lines] = self._lines
         if skipped:
             blocks = (lines.where(lines.numbers > skipped) for lines in blocks)
         blocks, sample = ahead(blocks, lambda lines: lines.text[:FIRST_ROWS].to_pylist())
@@ -45,6 +46,10 @@ class DelimitedText:
             block = rows.block(wanted, remedy)
             self._note_quotes(block)
             yield block
+
+    def close(self) -> None:
+        """Let go of a file that is not read to its end."""
+        self._lines.close()
 
     def _find_delimiter(self, sample: list[str], is_header: IsHeader) -> str:
         if not sample:

@@ -3,7 +3,7 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +64,7 @@ def may_hold(text: pa.Array, mark: str) -> bool:
 
 def read_lines(
     path: Path, encoding: str | None = None, remedy: str = "save the file as UTF-8"
-) -> Iterator[Lines]:
+) -> Generator[Lines, None, None]:
     """The lines of a file, gzipped if it is named so, but for the blank ones.
 
     `remedy` is for bytes that are not text in the encoding.

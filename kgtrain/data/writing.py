@@ -1,6 +1,7 @@
 """A graph as delimited text."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -66,8 +67,8 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
 def _reads_plainly(path: Path, is_weighted: bool) -> bool:
     reading, weights = Reading(), Weights.READ if is_weighted else Weights.REFUSED
     try:
-        table = DelimitedText(path, reading, partial(is_header, reading))
-        columns = choose_columns(table, reading, weights)
+        with closing(DelimitedText(path, reading, partial(is_header, reading))) as table:
+            columns = choose_columns(table, reading, weights)
     except KgtrainError:
         return False
     return not columns.header and table.delimiter == "\t"

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import kgtrain
-from kgtrain.distributed.gloo import GlooGroup
+from kgtrain.distributed.gloo import GlooGroup, interface_of
 from kgtrain.distributed.watch import Watch
 from kgtrain.errors import KgtrainError
 from kgtrain.machine import available_bytes
@@ -183,10 +183,7 @@ class Cluster:
         outside = [m.address for m in self.members if not ip_address(m.address).is_loopback]
         if ip_address(address).is_loopback and outside:
             address = _route(outside[0])
-        for name, addresses in psutil.net_if_addrs().items():
-            if address in (each.address for each in addresses):
-                return name
-        raise KgtrainError(f"no interface has the address {address}: set GLOO_SOCKET_IFNAME")
+        return interface_of(address)
 
 
 def _route(host: str) -> str:

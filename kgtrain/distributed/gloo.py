@@ -13,12 +13,14 @@ from typing import Any, Self
 from unittest.mock import patch
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
 from kgtrain.arrays import Ids
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.pulse import Pulse
+from kgtrain.errors import KgtrainError
 
 _POLL = timedelta(seconds=0.2)  # a wait in C++ hears neither a signal nor an alarm
 _VERDICT_SECONDS = 6
@@ -46,6 +48,13 @@ class Alarm:
         while not self.cause and time.monotonic() < deadline:
             time.sleep(0.02)
         self.check()
+
+
+def interface_of(address: str) -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if address in (each.address for each in addresses):
+            return name
+    raise KgtrainError(f"no network interface of this host has the address {address}")
 
 
 class GlooGroup(Group):
@@ -76,12 +85,12 @@ class GlooGroup(Group):
     @classmethod
     def local(cls, rank: int, size: int, rendezvous: Path, pulse: Pulse, alarm: Alarm) -> Self:
         """A TCP store would listen on every address. A file and the loopback interface do not."""
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        # The file is soon removed, but NCCL meets there later. A descriptor keeps it within reach.
-        # It is never closed: the store writes there when it is collected, whenever that may be.
-        descriptor = os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)
-        path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(rendezvous)
-        return cls(rank, size, dist.FileStore(path, size), loopback, pulse, alarm)
+        path = str(rendezvous)
+        if sys.platform == "linux":
+            # The file is soon removed, but NCCL meets there later, so a descriptor keeps it. That
+            # is never closed: the store writes there when it is collected, whenever that may be.
+            path = f"/proc/self/fd/{os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)}"
+        return cls(rank, size, dist.FileStore(path, size), interface_of("127.0.0.1"), pulse, alarm)
 
     def barrier(self) -> None:
         self._finish(dist.barrier(async_op=True))

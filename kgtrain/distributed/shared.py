@@ -5,12 +5,13 @@ import mmap
 import os
 import tempfile
 import weakref
-from multiprocessing import reduction
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from kgtrain.system import IS_WINDOWS, Handed
 
 
 class SharedArray:
@@ -37,9 +38,9 @@ class SharedArray:
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
-        """It stays as it is, even if the file is then replaced."""
+        """It stays as it is if the file is then replaced, which on Windows takes a copy."""
         array = np.lib.format.open_memmap(path, mode="r")
-        if not array.flags.c_contiguous:
+        if IS_WINDOWS or not array.flags.c_contiguous:
             return cls.copy_of(array)
         return cls(os.open(path, os.O_RDONLY), array.shape, array.dtype, array.offset)
 
@@ -65,9 +66,9 @@ class SharedArray:
         return type(self)(os.dup(self._descriptor), shape, dtype, self._header, is_private=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        handle = reduction.DupFd(self._descriptor)
+        handle = Handed(self._descriptor)
         return _attach, (handle, self.array.shape, self.array.dtype, self._header)
 
 
-def _attach(handle: Any, shape: tuple[int, ...], dtype: DTypeLike, header: int) -> SharedArray:
-    return SharedArray(handle.detach(), shape, dtype, header)
+def _attach(handle: Handed, shape: tuple[int, ...], dtype: DTypeLike, header: int) -> SharedArray:
+    return SharedArray(handle.descriptor(), shape, dtype, header)

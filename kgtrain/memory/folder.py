@@ -1,8 +1,6 @@
 """The memory folder. One file names the others, with their checksums, so a rename adds facts."""
 
-import fcntl
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -38,6 +36,7 @@ from kgtrain.model.folder import (
 from kgtrain.options import ModelSettings
 from kgtrain.scoring.spec import ENTITIES, ScoreSpec
 from kgtrain.sections import require
+from kgtrain.system import LOCK, folder_locked
 
 FORMAT_VERSION = 1
 INDEX = "memory.json"
@@ -139,12 +138,8 @@ class MemoryFolder:
 def locked(path: Path, to_write: bool = False) -> Iterator[MemoryFolder]:
     """No other process adds to it meanwhile."""
     require(is_memory(path), f"{path} is not a memory: it has no {INDEX}")
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
+    with folder_locked(path, to_write):
         yield MemoryFolder(path)
-    finally:
-        os.close(descriptor)
 
 
 def read_targets(folder: Path) -> Targets:
@@ -160,7 +155,7 @@ def require_place(folder: Path, overwrite: bool) -> None:
     if not (folder.exists() and (folder.is_file() or any(folder.iterdir()))):
         return
     require(is_memory(folder), f"{folder} exists, and is not a memory")
-    own = {INDEX, *_GRAPH_FILES, *(f"{name}.npy" for name in DTYPES)}
+    own = {INDEX, LOCK, *_GRAPH_FILES, *(f"{name}.npy" for name in DTYPES)}
     for path in folder.iterdir():
         is_own = path.name in own or path.match(_key_file("*")) or _ADDED.fullmatch(path.name)
         require(bool(is_own), f"{folder} holds {path.name}, which is no part of a memory")

@@ -30,7 +30,7 @@ def with_targets(graph: Graph, path: Path) -> Graph:
     )
     if memory.added_count:
         log.warning(
-            f"the {memory.added_count:,} facts that were added to the memory have no targets"
+            f"facts that were added to the memory have no targets: it has {memory.added_count:,}"
         )
     is_taught = among(graph, train, taught)
     if is_taught.all():

@@ -19,6 +19,7 @@ from kgtrain.arrays import Sliced
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Names
 from kgtrain.errors import KgtrainError
+from kgtrain.system import flush
 
 Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 
@@ -61,15 +62,6 @@ def checksum(path: Path) -> int:
         while block := file.read(_BYTES_AT_ONCE):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def flush(path: Path) -> None:
-    """Return when a file, or the list of a folder's entries, would survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def flush_folder(folder: Path) -> None:

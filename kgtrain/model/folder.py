@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kgtrain.arrays import Floats, Triples
-from kgtrain.blocks import blocks_of
+from kgtrain.blocks import blocks_of, mapped
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
@@ -288,13 +288,13 @@ def _with_text(model: StoredModel, folder: Path) -> StoredModel:
             paths = [
                 path for path in (folder / part).iterdir() if path.is_file() and path.stat().st_size
             ]
-            encoders[part] = {path.name: np.memmap(path, mode="r") for path in paths}
+            encoders[part] = {path.name: mapped(path, is_raw=True) for path in paths}
     return replace(model, tables=tables, encoders=encoders)
 
 
 def map_array(path: Path) -> Any:
     with reading(path):
-        return np.ascontiguousarray(np.lib.format.open_memmap(path, mode="r"))
+        return np.ascontiguousarray(mapped(path))
 
 
 def _check_array(path: Path, array: np.ndarray, shape: tuple[int, int], dtype: type) -> None:

@@ -4,6 +4,8 @@ It only names candidates, which are then scored as any others.
 """
 
 import math
+import os
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,10 +23,15 @@ _BY_CODES, _IN_ALL = 0.99, 0.97  # the recall that tuning asks of the codes alon
 
 
 def library() -> Any:
+    # On macOS, faiss and PyTorch each bring an OpenMP, and the two crash on several threads.
+    if is_mac := sys.platform == "darwin":
+        os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
     try:
         import faiss
     except ImportError:
         raise KgtrainError("an index needs faiss: pip install faiss-cpu") from None
+    if is_mac and "torch" in sys.modules:
+        faiss.omp_set_num_threads(1)
     return faiss
 
 

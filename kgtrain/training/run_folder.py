@@ -1,6 +1,5 @@
 """The run folder: its lock, its settings, its growing metrics, and the place of its model."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Mapping
@@ -22,11 +21,12 @@ from kgtrain.model.file_names import (
 from kgtrain.model.folder import clear_aside, find_model, read_config, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
+from kgtrain.system import LOCK, lock
 from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import TEXT, Checkpoints, RunState
 from kgtrain.training.events import Event
 
-_LOCK, _NEW = ".lock", ".new"
+_NEW = ".new"
 
 
 def _require_writable(folder: Path, remedy: str) -> None:
@@ -77,9 +77,9 @@ class RunFolder:
         if not self._is_locked:
             with files.writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                file = self._exits.enter_context(open(self.path / _LOCK, "a"))  # noqa: SIM115
+                file = self._exits.enter_context(open(self.path / LOCK, "a"))  # noqa: SIM115
                 try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    lock(file.fileno(), waits=False)
                 except BlockingIOError:
                     raise KgtrainError(f"another run is writing to {self.path}") from None
             self._is_locked = True
@@ -90,7 +90,7 @@ class RunFolder:
         if not (nearest := next(filter(Path.exists, [path, *path.absolute().parents]))).is_dir():
             raise KgtrainError(f"{nearest} is a file: choose another --output")
         _require_writable(nearest, "choose another --output")
-        if (path / _LOCK).exists():
+        if (path / LOCK).exists():
             self._lock()
         if os.path.lexists(model := path / MODEL_FOLDER) and find_model(path) != model:
             raise KgtrainError(f"{model} is not a kgtrain model: choose another --output")

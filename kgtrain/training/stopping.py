@@ -10,8 +10,8 @@ import numpy as np
 
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import Interrupted, log
+from kgtrain.system import SIGNALS
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A wrapper such as `timeout` passes one signal to its child, and again to the whole group.
 _ECHO_SECONDS = 0.1
 

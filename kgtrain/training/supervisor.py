@@ -1,7 +1,7 @@
 """Starts a job's workers, relays their reports, and ends them all when one fails."""
 
 import logging
-import multiprocessing.resource_tracker
+import multiprocessing
 import os
 import shutil
 import signal
@@ -28,8 +28,8 @@ from kgtrain.distributed.pulse import Pulse
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.garbage import collect_rarely
+from kgtrain.system import signals_blocked
 from kgtrain.training.events import Event, Failed, Logged, Report, from_json
-from kgtrain.training.stopping import SIGNALS
 
 # A lost worker breaks its neighbours' collectives. This long is left for the cause to arrive.
 _GRACE_SECONDS = 1.0
@@ -117,19 +117,15 @@ def _started(
 @contextmanager
 def _quiet_start() -> Iterator[None]:
     """A child started in here neither runs the caller's script again nor hears a signal to stop."""
-    # Starting the tracker unblocks signals, so it must come first.
-    multiprocessing.resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     method = multiprocessing.get_start_method(allow_none=True)  # which a start would fix for good
     try:
         # NumPy's BLAS is not used, but would start a thread for each core in each worker.
-        with patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
+        with signals_blocked(), patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
             yield
     finally:
         sys.modules["__main__"] = main
         multiprocessing.set_start_method(method, force=True)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Watchdog:
@@ -187,7 +183,7 @@ def _check_exit(process: BaseProcess) -> None:
     process.join()
     status = process.exitcode or 0
     if status < 0:
-        cause = ", which often means that memory ran out" if -status == signal.SIGKILL else ""
+        cause = ", which often means that memory ran out" if status == -9 else ""  # SIGKILL
         raise KgtrainError(
             f"{process.name} died of signal {-status} ({signal.strsignal(-status)}){cause}"
         )
@@ -196,6 +192,7 @@ def _check_exit(process: BaseProcess) -> None:
 
 
 def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it
     collect_rarely()
     pulse = Pulse(beats.array[rank : rank + 1])
     threading.Thread(target=_live_with_parent, args=(pulse, folder), daemon=True).start()

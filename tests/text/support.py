@@ -13,14 +13,14 @@ WORDS = [
 ]
 
 
-def make_encoder(folder):
+def make_encoder(folder, width=WIDTH, words=WORDS):
     import transformers
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     tokenizer = transformers.BertTokenizer(vocab={word: k for k, word in enumerate(words)})
     config = transformers.BertConfig(
         vocab_size=len(words),
-        hidden_size=WIDTH,
+        hidden_size=width,
         num_hidden_layers=1,
         num_attention_heads=2,
         intermediate_size=48,

@@ -15,6 +15,7 @@ from kgtrain.errors import log, warn
 from kgtrain.options import ShardSettings, TrainSettings
 from kgtrain.sections import check, require
 from kgtrain.settings import SECTIONS
+from kgtrain.system import require_unix
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
 # Beside dglke_flags.ADDED, these must be spelled out.
@@ -77,6 +78,7 @@ class Job:
 def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, Job]:
     """Refuses here what every rank would refuse."""
     flags = parser.parse_args(argv)
+    require_unix(parser.prog)
     typed, machines = dict(parser.typed), ip_config.read_machines(flags.ip_config)
     if flags.count is None:
         flags.count = max(1, sum(number >= 0 for number in getattr(flags, "gpu", ())))

@@ -11,12 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from typing import IO
 
+from kgtrain.system import SIGNALS
+
 Process = subprocess.Popen[bytes]
 
 STOP_TIMEOUT = 300.0
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-STOPPED = tuple(128 + number for number in _SIGNALS)  # statuses of a job that saved and stopped
-KILLED = 128 + signal.SIGKILL
+STOPPED = tuple(128 + number for number in SIGNALS)  # statuses of a job that saved and stopped
+KILLED = 128 + 9  # by SIGKILL
 SSH_FAILED = 255
 
 _TICK = 0.05
@@ -80,7 +81,7 @@ class Watch:
     @contextmanager
     def listening(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for number in _SIGNALS:
+            for number in SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
                     stack.callback(signal.signal, number, signal.signal(number, self._hear))
             yield

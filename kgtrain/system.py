@@ -1,0 +1,113 @@
+"""What Linux, macOS and Windows each do in their own way."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kgtrain.sections import require
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+IS_WINDOWS = sys.platform == "win32"
+# Ctrl-C, a scheduler's, and that of a closed terminal.
+SIGNALS = tuple(each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP"))
+LOCK = ".lock"  # in a folder
+
+
+def require_unix(what: str) -> None:
+    require(not IS_WINDOWS, f"{what} needs Linux or macOS: on Windows, run it in WSL 2")
+
+
+def lock(descriptor: int, waits: bool) -> None:
+    """Until the file is closed, or the process ends. Raises BlockingIOError if another has it."""
+    if sys.platform == "win32":
+        while True:
+            with suppress(OSError):  # the waiting kind gives up after ten seconds
+                return msvcrt.locking(descriptor, msvcrt.LK_LOCK if waits else msvcrt.LK_NBLCK, 1)
+            if not waits:
+                raise BlockingIOError
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+
+
+@contextmanager
+def folder_locked(folder: Path, to_write: bool) -> Iterator[None]:
+    """For one writer, or for readers, who need no right to write. On Windows these never wait."""
+    if IS_WINDOWS and not to_write:
+        yield
+        return
+    descriptor = os.open(*(folder / LOCK, os.O_CREAT) if IS_WINDOWS else (folder, os.O_RDONLY))
+    try:
+        if to_write:
+            lock(descriptor, waits=True)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def flush(path: Path) -> None:
+    """Return when a file, or the list of a folder's entries, would survive a power cut."""
+    if IS_WINDOWS and path.is_dir():  # which cannot be opened
+        return
+    descriptor = os.open(path, os.O_RDWR if IS_WINDOWS else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # whose fsync stops at the drive's cache
+            with suppress(OSError):  # not every file system has this
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
+class Handed:
+    """An open file on its way to a process that is being started."""
+
+    def __init__(self, descriptor: int) -> None:
+        from multiprocessing import reduction
+
+        if sys.platform == "win32":
+            read_and_write = 0xC0000000
+            self._handle = reduction.DupHandle(msvcrt.get_osfhandle(descriptor), read_and_write)
+        else:
+            self._handle = reduction.DupFd(descriptor)
+
+    def descriptor(self) -> int:
+        if sys.platform == "win32":
+            return msvcrt.open_osfhandle(self._handle.detach(), os.O_RDWR)
+        return self._handle.detach()
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A child that is started in here never hears them. On Windows it must ignore them itself."""
+    if sys.platform == "win32":
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # which unblocks signals, and so must come first
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak

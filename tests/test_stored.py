@@ -1,0 +1,41 @@
+"""What a release has stored opens whole."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests import stored
+from tests.support import contents, events
+
+
+@pytest.fixture(params=[1])
+def recorded(request, cli):
+    with tarfile.open(stored.archive(request.param)) as file:
+        file.extractall(filter="data")
+    return json.loads(Path("recorded.json").read_text())
+
+
+def test_models_memories_and_indexes_answer_as_they_did(recorded, capsys):
+    before, found = contents("."), stored.answers()
+    for line, rows in recorded["answers"].items():
+        for row, then in zip(found[line], rows, strict=True):
+            for name, value in then.items():
+                is_exact = not isinstance(value, float)
+                assert row[name] == (value if is_exact else pytest.approx(value, rel=0.01)), line
+    said = capsys.readouterr().err
+    assert "The search is by an index" in said and "Fitting" not in said
+    assert contents(".") == before
+
+
+def test_checkpoints_settings_and_partitions_go_on_as_they_did(recorded):
+    found = stored.continuations()
+    for run, vector in recorded["continuations"].items():
+        assert found[run] == pytest.approx(vector, abs=1e-4), run
+        assert (events(run, "started")[-1]["first"] > 0) == (run != "again")
+
+
+def test_runs_are_drawn(recorded, cli):
+    cli("kgtrain report link decoder text --output report.html")
+    assert Path("report.html").read_text("utf-8").count("<svg") > 3
