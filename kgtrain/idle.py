@@ -32,7 +32,7 @@ def idle_notes(settings: Settings, given: Mapping[str, Any]) -> list[str]:
         score.is_projected or settings.shards.sharded or settings.retrieves
     ):
         idle["precision"] = f"on {score.name}, which has no products"
-    if not (settings.compute.fused if settings.compute.gpus else settings.is_fused):
+    if not settings.is_fused:
         plain = f"on {score.name}" if settings.compute.fused else "with --no_fused"
         idle["precision"] = f"{plain}, which is always float32"
         idle["gradient_samples"] = f"{plain}, which is always exact"

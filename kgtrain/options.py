@@ -4,8 +4,8 @@ The defaults are DGL-KE's. `kgtrain.recipes` lays other choices over them.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from kgtrain.own_score import CUSTOM, OWN_MODEL
 from kgtrain.score_models import BY_NAME, MODEL_NAMES
@@ -408,6 +408,10 @@ class ComputeSettings(Section):
     @property
     def gpus(self) -> Numbers:
         return tuple(number for number in self.gpu if number >= 0)
+
+    def for_score(self, score: ScoreModel) -> Self:
+        """On the CPU, one that has no kernel takes the plain formulas."""
+        return self if self.gpus or score.fused else replace(self, fused=False)
 
     def _check_together(self) -> None:
         require(self.gpus in ((), self.gpu), "--gpu -1 is the CPU, which cannot join the GPUs")

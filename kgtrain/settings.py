@@ -131,8 +131,7 @@ class Settings:
 
     @property
     def is_fused(self) -> bool:
-        """Whether the link head's steps on the CPU are."""
-        return self.compute.fused and bool(self.model.score.fused)
+        return self.compute.for_score(self.model.score).fused
 
     @property
     def distils(self) -> bool:
@@ -186,7 +185,7 @@ class Settings:
     @property
     def halves_rows(self) -> bool:
         """Whether ranks send each other bfloat16."""
-        return self.numerics.precision != "float32" and self.compute.fused and not self.compute.gpus
+        return self.numerics.precision != "float32" and self.is_fused and not self.compute.gpus
 
     @property
     def rounds(self) -> int:

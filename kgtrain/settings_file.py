@@ -1,6 +1,5 @@
 """Settings in a TOML file, under the names of their flags."""
 
-import difflib
 import json
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -10,8 +9,9 @@ from typing import Any
 
 from kgtrain.data import reading
 from kgtrain.errors import KgtrainError
-from kgtrain.sections import ITEMS, Numbers, Texts, check
+from kgtrain.sections import ITEMS, Numbers, Texts, check, require
 from kgtrain.settings import SECTIONS, Settings
+from kgtrain.spelling import nearest
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
 _KINDS = {
@@ -22,13 +22,9 @@ _KINDS = {
     Numbers: "a list of whole numbers",
     Texts: "a list of names in quotes",
 }
-# What people may call a setting: its name, its short flags, or another program's word for it.
+# What people may call a setting: its name, or its short flags.
 _SPELLINGS = {
     **{flag.lstrip("-"): name for name, each in _FIELDS.items() for flag in each.metadata["short"]},
-    "learning_rate": "lr",
-    "max_step": "steps",
-    "negatives": "neg_sample_size",
-    "embedding_dim": "hidden_dim",
     **{name: name for name in _FIELDS},
 }
 _FLAGS_ONLY = (
@@ -82,14 +78,10 @@ def _check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
     """That each is a setting. A mistaken one may have been meant for one of the `others`."""
     for name in names:
         if name not in _FIELDS:
+            require(not name.startswith("no_"), f"there is no {name}: give {name[3:]} as false")
             spellings = _SPELLINGS | {other: other for other in others}
-            nearest = spellings[_nearest(name, spellings)]
-            raise KgtrainError(f"there is no setting {name!r}; the nearest is {nearest}")
-
-
-def _nearest(word: str, valid: Iterable[str]) -> str:
-    spellings = {each.lower(): each for each in valid}
-    return spellings[difflib.get_close_matches(word.lower(), spellings, 1, 0)[0]]
+            meant = spellings[nearest(name, spellings) or name]
+            raise KgtrainError(f"there is no setting {name!r}; the nearest is {meant}")
 
 
 def _check(key: str, value: Any) -> None:
@@ -102,8 +94,8 @@ def _check(key: str, value: Any) -> None:
     kind: Any = setting.type
     if (choices := setting.metadata.get("choices")) and kind not in ITEMS:
         if value not in (*choices, *setting.metadata.get("unlisted", ())):
-            nearest = _nearest(str(value), choices)
-            raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{nearest}"')
+            meant = nearest(str(value), choices)
+            raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{meant}"')
     elif type(value) not in ([list] if kind in ITEMS else [kind, int if kind is float else kind]):
         recast = _recast(value, kind)
         hint = f"write it like {key} = {json.dumps(recast)}"

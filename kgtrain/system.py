@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,10 +29,11 @@ def lock(descriptor: int, waits: bool) -> None:
     """Until the file is closed, or the process ends. Raises BlockingIOError if another has it."""
     if sys.platform == "win32":
         while True:
-            with suppress(OSError):  # the waiting kind gives up after ten seconds
-                return msvcrt.locking(descriptor, msvcrt.LK_LOCK if waits else msvcrt.LK_NBLCK, 1)
+            with suppress(PermissionError):
+                return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
             if not waits:
                 raise BlockingIOError
+            time.sleep(0.1)
     else:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
 

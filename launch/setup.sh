@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-wanted=$({ pwd -P; cat pyproject.toml constraints.txt; } | cksum)
+wanted=$({ pwd -P; cat pyproject.toml constraints.txt launch/setup.sh; } | cksum)
 [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ] || exit 0
 
 if [ -z "${PYTHON:-}" ]; then
@@ -21,5 +21,6 @@ install() {
     .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt "$@" >&2
 }
 install torch==2.13.0
-install -e '.[dev]'
+# In the default mode, a script beside the checkout would import that folder, and not the package.
+install -e '.[dev]' --config-settings editable_mode=compat
 echo "$wanted" > .venv/installed

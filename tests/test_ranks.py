@@ -130,7 +130,7 @@ def test_ranks_that_differ_are_refused(rank, what):
     if what == "data":
         write_splits(Path("other/graph"), test=random_triples(9, 40, 3, 2))
     if what == "version of kgtrain":
-        package_copy("other")
+        (package_copy("other") / "patch.py").write_text("# changed\n")
     other = ENDLESS + {"value of lr": " --lr 0.2", "value of overwrite": " --overwrite"}.get(
         what, ""
     )

@@ -107,7 +107,7 @@ def lines_of(folder):
 
 def test_split(cli):
     write_splits(Path("g"), train=mirrored(2000, 300))
-    out = cli("kgtrain split g/train.tsv --output a --test 0.2 --valid 100").out
+    out = cli("kgtrain split g/train.tsv --output a --test_size 0.2 --valid_size 100").out
     parts = lines_of("a")
     assert Counter(sum(parts.values(), [])) == Counter(lines_of("g")["train"])  # noqa: RUF017
     assert 800 <= len(parts["test"]) + 3 < 810 and 100 <= len(parts["valid"]) < 106
@@ -115,10 +115,10 @@ def test_split(cli):
     test = json.loads(cli("kgtrain stats a --json").out)["splits"]["test"]
     assert not test["also_in_train"] + test["reversed_in_train"] + test["with_unseen_names"]
 
-    cli("kgtrain split g/train.tsv --output b --test 0.2 --valid 100")
+    cli("kgtrain split g/train.tsv --output b --test_size 0.2 --valid_size 100")
     assert contents("a") == contents("b")
     assert "--overwrite" in cli.refusal("kgtrain split g/train.tsv --output b --seed 1")
-    cli("kgtrain split g/train.tsv --output b --seed 1 --test 0.2 --valid 0 --overwrite")
+    cli("kgtrain split g/train.tsv --output b --seed 1 --test_size 0.2 --valid_size 0 --overwrite")
     assert lines_of("b").keys() == {"train", "test"} and lines_of("b")["test"] != parts["test"]
     assert "is to be read" in cli.refusal("kgtrain split g/train.tsv --output g --overwrite")
 
@@ -142,9 +142,9 @@ def test_split_holds_out_chosen_relations_with_their_inverses(cli):
     ("flags", "message"),
     [
         ("", "too few triples can be held out"),
-        ("--test 0.5 --valid 0.5", "ask for 20 of 20"),
-        ("--test 1.5", "a share below 1 or a whole number"),
-        ("--test nan", "a share below 1 or a whole number"),
+        ("--test_size 0.5 --valid_size 0.5", "ask for 20 of 20"),
+        ("--test_size 1.5", "a share below 1 or a whole number"),
+        ("--test_size nan", "a share below 1 or a whole number"),
     ],
 )
 def test_a_split_that_cannot_be_made_writes_nothing(cli, flags, message):

@@ -105,7 +105,6 @@ class Evaluation:
         warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
         if self.model.settings.model_name == CUSTOM:
             require(not compute.gpus, "a score function of your own runs on the CPU: drop --gpu")
-            compute = replace(compute, fused=False)
         return settings, compute
 
     def _kept(self, split: str, data: Graph | None) -> Triples | None:

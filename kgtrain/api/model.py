@@ -1,5 +1,6 @@
 """`kgtrain.Model`, `kgtrain.load` and `kgtrain.add_to_memory`."""
 
+import inspect
 from collections.abc import Collection, Iterable, Sized
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from kgtrain.api.arguments import StrPath, Texts, as_path, parted, path_of, with
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.name_lists import as_names, ids_of
 from kgtrain.data.reading import NAMES, Reading, Weights
+from kgtrain.errors import KgtrainError
 from kgtrain.memory.recall import version_of
 from kgtrain.model.folder import StoredModel, copy_model
 from kgtrain.model.opening import open_model, retyped
@@ -25,6 +27,7 @@ from kgtrain.own_score import CUSTOM, ScoreFunction
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, require_function
 from kgtrain.sections import require
 from kgtrain.settings import SECTIONS
+from kgtrain.spelling import hint
 
 Name = str | int
 
@@ -232,7 +235,9 @@ class Model:
 
 def _require_taken(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> None:
     for name in keywords:
-        require(name in taken, f"{caller} does not take {name}: see help(model.{caller})")
+        if name not in taken:
+            meant = hint(name, [*taken, *inspect.signature(getattr(Model, caller)).parameters])
+            raise KgtrainError(f"{caller} does not take {name}: see help(model.{caller}){meant}")
 
 
 def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> Reading:
@@ -240,11 +245,11 @@ def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> R
     return parted(keywords, [], caller)[0]
 
 
-def add_to_memory(memory: StrPath, triples: Any, **reading: Any) -> int:
+def add_to_memory(memory: StrPath, data: Any, **reading: Any) -> int:
     """As `kgtrain memory add`, from any table that `train` takes. Returns how many were new."""
     from kgtrain.actions.memory_add import add_facts
 
-    return add_facts(as_path(memory), triples, parted(reading, [], "add_to_memory")[0])
+    return add_facts(as_path(memory), data, parted(reading, [], "add_to_memory")[0])
 
 
 def load(

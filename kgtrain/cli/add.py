@@ -2,15 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgtrain.actions.data import OF_ENTITIES
 from kgtrain.cli.data import add_data_flags
 from kgtrain.data.reading import Reading
 from kgtrain.errors import log
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "add entities to a model by their texts, with no training"
 USAGE = "%(prog)s MODEL FILE --output DIR [flags]"

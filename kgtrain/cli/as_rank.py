@@ -6,16 +6,13 @@ import traceback
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from kgtrain.actions.request import Job
 from kgtrain.cli.entry import exit_on_error
 from kgtrain.errors import Interrupted
 from kgtrain.options import ComputeSettings, ShardSettings
 from kgtrain.system import SIGNALS, require_unix
-
-if TYPE_CHECKING:
-    pass
 
 
 def as_rank(

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
 
 from kgtrain.actions.diagnose import FLAGS, FROM_THE_RUN, diagnosed
 from kgtrain.cli.data import add_data_flags
@@ -10,9 +9,6 @@ from kgtrain.cli.flags import add_flags, given
 from kgtrain.cli.models import add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
 from kgtrain.settings import SECTIONS
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "measure the noise of a model's gradients, and advise on batches and negatives"
 USAGE = "%(prog)s MODEL [DATA] [flags]"

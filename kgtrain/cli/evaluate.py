@@ -2,16 +2,12 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
 
 from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.flags import add_flags, given
 from kgtrain.cli.models import add_memory_flags, add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
 from kgtrain.options import ComputeSettings, EvalSettings
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "rank held-out triples with a trained model"
 USAGE = "%(prog)s MODEL [DATA] [flags]"

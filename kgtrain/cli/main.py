@@ -23,6 +23,7 @@ from kgtrain.cli import (
 )
 from kgtrain.cli.entry import command
 from kgtrain.cli.flags import introduction
+from kgtrain.spelling import hint
 
 _COMMANDS = {
     "train": train,
@@ -43,6 +44,19 @@ _COMMANDS = {
 _GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
 _EXAMPLES = """kgtrain train sample --output runs/sample
 kgtrain predict runs/sample --head person_7 --relation lives_with"""
+
+
+def _parsed(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    arguments, rest = parser.parse_known_intermixed_args(words)
+    if rest:
+        flags = [flag[2:] for flag in parser._option_string_actions if flag.startswith("--")]
+        unknown = next((word.partition("=")[0] for word in rest if word.startswith("--")), "")
+        if unknown in ("--dataset", "--data_path", "--data_files"):
+            advice = "; here the data is an argument, and DGL-KE's flags are for dglke_train"
+        else:
+            advice = hint(unknown[2:], flags, "--") or "; --help lists the flags"
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{advice}")
+    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         words = [*(sys.argv[1:] if argv is None else argv)]
         for start, subparser in parsers.items():
             if tuple(words[: len(start)]) == start:  # so that DATA may follow a flag
-                arguments = subparser.parse_intermixed_args(words[len(start) :])
+                arguments = _parsed(subparser, words[len(start) :])
                 break
         else:
             arguments = parser.parse_args(words)

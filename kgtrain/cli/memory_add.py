@@ -2,13 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgtrain.cli.data import add_data_flags
 from kgtrain.data.reading import Reading
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "add facts among known entities to a memory, with no training"
 USAGE = "%(prog)s MEMORY DATA [flags]"

@@ -2,14 +2,10 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.models import add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "store the answers of a model's training queries, for similar queries to borrow"
 USAGE = "%(prog)s MODEL [DATA] --output DIR [flags]"

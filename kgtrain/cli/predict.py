@@ -5,7 +5,6 @@ import sys
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgtrain.actions.predict import (
     ENDS,
@@ -20,9 +19,6 @@ from kgtrain.actions.predict import (
 from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.models import add_memory_flags, add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "find missing links, with the grounds to trust them"
 USAGE = (

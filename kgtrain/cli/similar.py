@@ -1,7 +1,6 @@
 """`kgtrain similar`."""
 
 import argparse
-from typing import TYPE_CHECKING
 
 from kgtrain.actions.data import OF_ENTITIES, note_encoding
 from kgtrain.actions.predict import sources_of
@@ -10,9 +9,6 @@ from kgtrain.cli.data import add_data_flags
 from kgtrain.cli.models import add_model, add_model_flags, opened
 from kgtrain.cli.predict import add_list_flags
 from kgtrain.data.reading import Reading
-
-if TYPE_CHECKING:
-    pass
 
 SUMMARY = "find the entities that are most like one"
 USAGE = "%(prog)s MODEL NAME [flags]"

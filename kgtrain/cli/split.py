@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the data folder")
     for split in ("valid", "test"):
         parser.add_argument(
-            f"--{split}",
+            f"--{split}_size",
             metavar="X",
             type=float,
             default=0.1,
@@ -49,11 +49,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     from kgtrain.data.holdout import held_out, without
 
-    shares = {"valid": arguments.valid, "test": arguments.test}
+    shares = {"valid": arguments.valid_size, "test": arguments.test_size}
     for split, share in shares.items():
         is_valid = 0 <= share < 1 or (share >= 1 and share.is_integer())
-        require(is_valid, f"--{split} must be a share below 1 or a whole number, not {share}")
-    require(any(shares.values()), "--valid and --test are both 0, which holds nothing out")
+        require(is_valid, f"--{split}_size must be a share below 1 or a whole number, not {share}")
+    require(any(shares.values()), "--valid_size and --test_size are 0, which holds nothing out")
     require(arguments.seed >= 0, f"--seed must be at least 0, not {arguments.seed}")
     _earlier_files(arguments)
     graph = _pooled(load_whole(arguments))
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     count = len(train) if among is None else len(among)
     sizes = {s: max(1, round(x * count if x < 1 else x)) for s, x in shares.items() if x}
     wanted = sum(sizes.values())
-    require(wanted < count, f"--valid and --test ask for {wanted:,} of {count:,} triples")
+    require(wanted < count, f"--valid_size and --test_size ask for {wanted:,} of {count:,} triples")
 
     held = held_out(graph, sizes, arguments.seed, among)
     gone, why = np.concatenate([*held.values()]), "since each name must stay in training"

@@ -64,6 +64,8 @@ class _Choice:
         width = _usual(row.width for row in rows)
         self._refuse_row_names(rows, width)
         header = None if reading.header is False else self._find_header(rows, width)
+        if not (header or reading.columns) and rows[0].width == _usual(len(r.fields) for r in rows):
+            width = rows[0].width  # its last columns are empty in most rows, but they are there
         first = header or next(row for row in rows if row.width == width)
         self._first, self._where, self._most = (
             first.fields[: first.width],

@@ -183,7 +183,7 @@ class Cluster:
         outside = [m.address for m in self.members if not ip_address(m.address).is_loopback]
         if ip_address(address).is_loopback and outside:
             address = _route(outside[0])
-        return interface_of(address)
+        return interface_of(address, "set GLOO_SOCKET_IFNAME")
 
 
 def _route(host: str) -> str:

@@ -50,11 +50,11 @@ class Alarm:
         self.check()
 
 
-def interface_of(address: str) -> str:
+def interface_of(address: str, remedy: str) -> str:
     for name, addresses in psutil.net_if_addrs().items():
         if address in (each.address for each in addresses):
             return name
-    raise KgtrainError(f"no network interface of this host has the address {address}")
+    raise KgtrainError(f"no interface has the address {address}: {remedy}")
 
 
 class GlooGroup(Group):
@@ -90,7 +90,8 @@ class GlooGroup(Group):
             # The file is soon removed, but NCCL meets there later, so a descriptor keeps it. That
             # is never closed: the store writes there when it is collected, whenever that may be.
             path = f"/proc/self/fd/{os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)}"
-        return cls(rank, size, dist.FileStore(path, size), interface_of("127.0.0.1"), pulse, alarm)
+        loopback = interface_of("127.0.0.1", "bring the loopback interface up")
+        return cls(rank, size, dist.FileStore(path, size), loopback, pulse, alarm)
 
     def barrier(self) -> None:
         self._finish(dist.barrier(async_op=True))

@@ -60,7 +60,7 @@ def _rankers(
         multiply = partial(multiplier, compute)
         if not spec.has_text:
             return link
-    elif compute.fused and spec.model.fused:
+    elif compute.fused:
         link, multiply = partial(FusedScorer, spec, tables), lambda: Products(False).a_bt
     else:
         from kgtrain.search.plain_scorer import PlainScorer
@@ -110,6 +110,7 @@ class Evaluator:
         is_cancelled: Callable[[], bool] = lambda: False,
         scope: Scope = WHOLE,
     ) -> None:
+        compute = compute.for_score(spec.model)
         self._spec, self._tables, self._settings = spec, tables, settings
         self._compute, self._group, self.is_cancelled = compute, group, is_cancelled
         self._entities = self._count_entities()

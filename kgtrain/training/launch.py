@@ -236,7 +236,7 @@ def rank(
         SharedArray.copy_of(triples),
         [SharedArray.copy_of(part) for part in known if settings.eval_filter],
         replace(settings, eval_percent=1.0),
-        compute,
+        compute.for_score(model.settings.score),
         scope,
         None if train is None else SharedArray.copy_of(train),
         SharedArray.zeros((1 + len(names), len(SIDES), len(triples)), np.int64),

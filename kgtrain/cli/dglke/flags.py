@@ -2,15 +2,11 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from kgtrain.actions.dglke_data import ADDED, OFFERED
 from kgtrain.cli.flags import add_flags, introduction
 from kgtrain.errors import KgtrainError
 from kgtrain.sections import Section
-
-if TYPE_CHECKING:
-    pass
 
 
 class DataParser(argparse.ArgumentParser):

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from kgtrain.actions import dglke_data
 from kgtrain.actions.request import Job
@@ -23,9 +22,6 @@ from kgtrain.options import TrainSettings
 from kgtrain.recipes.devices import arranged
 from kgtrain.recipes.resolve import Plan, resolve
 from kgtrain.settings import SECTIONS, Settings
-
-if TYPE_CHECKING:
-    pass
 
 
 def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Namespace, Settings]:
