@@ -1,3 +1,4 @@
+import sys
 from collections import Counter
 
 import numpy as np
@@ -145,3 +146,11 @@ def test_dgl_is_the_default_and_draws_as_arrays_do(weighted):
     assert type(edges.graph).__name__ == "DGLGraph"
     through_dgl, plain = Sampler(edges, 50, SETTINGS, 0), sampler(triples, weights)
     assert all(same(through_dgl.batch(step), plain.batch(step)) for step in range(100))
+
+
+@pytest.mark.parametrize(("version", "is_used"), [("1.1.3+cu118", True), ("2.1.0", False)])
+def test_only_a_dgl_that_imports_is_used(tmp_path, monkeypatch, version, is_used):
+    (info := tmp_path / "dgl-0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: dgl\nVersion: {version}\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert has_dgl() == is_used

@@ -1,6 +1,6 @@
 """A worker's partition of the edges, as something to draw from."""
 
-import importlib.util
+from importlib import metadata
 from typing import Protocol
 
 import numpy as np
@@ -28,7 +28,8 @@ class ArrayEdgeSampler:
 
 
 def has_dgl() -> bool:
-    return importlib.util.find_spec("dgl") is not None
+    """Earlier versions have another API, and later ones do not import beside a current PyTorch."""
+    return any(each.version.startswith("1.1.") for each in metadata.distributions(name="dgl"))
 
 
 def edge_sampler(triples: Triples, weights: Floats | None, entities: int) -> EdgeSampler:
