@@ -11,11 +11,7 @@ from kgtrain.actions.planning import planned
 from kgtrain.actions.request import Job, Request
 from kgtrain.actions.resume import resumed
 from kgtrain.data.graph import Graph
-from kgtrain.model.file_names import (
-    CHECKPOINTS,
-    MODEL_FOLDER,
-    SETTINGS,
-)
+from kgtrain.model.file_names import CHECKPOINTS, MODEL_FOLDER, SETTINGS
 from kgtrain.sections import require
 from kgtrain.terminal.progress import Bar, Lines
 from kgtrain.training.checkpoints import RunState
@@ -32,7 +28,6 @@ def lead(
     request: Request, typed: Mapping[str, Any], began: float, show: Show, job: Job | None
 ) -> None:
     """Start or resume a run, alone or as the lead of a launcher's `job`."""
-
     with ExitStack() as stack:
         folder = RunFolder(request.path, request.overwrite) if request.path else None
         if folder:

@@ -20,10 +20,7 @@ from kgtrain.memory.datastore import Datastore, in_order
 from kgtrain.memory.keys import Keys
 from kgtrain.memory.votes import Reach
 from kgtrain.model import files, notes
-from kgtrain.model.file_names import (
-    ENTITY_NAMES,
-    RELATION_NAMES,
-)
+from kgtrain.model.file_names import ENTITY_NAMES, RELATION_NAMES
 from kgtrain.model.folder import (
     graph_counts,
     graph_files,

@@ -16,9 +16,7 @@ from kgtrain.memory.folder import INDEX, MemoryFolder, is_memory, locked
 from kgtrain.memory.kinship import require_kin
 from kgtrain.memory.votes import Ballot, Reach
 from kgtrain.model import notes
-from kgtrain.model.file_names import (
-    CONFIG,
-)
+from kgtrain.model.file_names import CONFIG
 from kgtrain.model.folder import StoredModel, find_model, load_model
 from kgtrain.options import MEMORY
 from kgtrain.sampling.domains import Domains

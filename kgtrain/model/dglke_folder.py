@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.data import mappings
-from kgtrain.model.file_names import (
-    CONFIG,
-    MODEL_FOLDER,
-)
+from kgtrain.model.file_names import CONFIG, MODEL_FOLDER
 from kgtrain.model.files import link
 from kgtrain.model.folder import read_config, table_file
 from kgtrain.score_models import BY_NAME

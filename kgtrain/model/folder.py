@@ -16,12 +16,7 @@ from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model import files, notes
-from kgtrain.model.file_names import (
-    CONFIG,
-    ENTITY_NAMES,
-    MODEL_FOLDER,
-    RELATION_NAMES,
-)
+from kgtrain.model.file_names import CONFIG, ENTITY_NAMES, MODEL_FOLDER, RELATION_NAMES
 from kgtrain.model.files import Blocks, reading
 from kgtrain.options import LINK, RETRIEVAL, ModelSettings, TextSettings
 from kgtrain.scoring import text

@@ -10,11 +10,7 @@ from kgtrain.data.graph import Graph, Names, numbered
 from kgtrain.data.mappings import read_mapping
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model.dglke_folder import MAPPINGS, read_flags, table_files
-from kgtrain.model.file_names import (
-    CONFIG,
-    ENTITY_NAMES,
-    MODEL_FOLDER,
-)
+from kgtrain.model.file_names import CONFIG, ENTITY_NAMES, MODEL_FOLDER
 from kgtrain.model.files import reading
 from kgtrain.model.folder import StoredModel, find_model, load_model, map_array, open_tables
 from kgtrain.options import ModelSettings

@@ -14,10 +14,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.lines import read_lines
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
-from kgtrain.model.file_names import (
-    PARTS,
-    WEIGHTS,
-)
+from kgtrain.model.file_names import PARTS, WEIGHTS
 from kgtrain.model.folder import GRAPH_FILES, graph_counts, graph_files, map_array, read_graph_files
 from kgtrain.sampling.methods import METHODS, MOST_PARTS
 

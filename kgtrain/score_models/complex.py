@@ -1,12 +1,6 @@
 """ComplEx: DistMult on complex numbers, whose real parts are the first half of a row."""
 
-from kgtrain.score_models.parts import (
-    Array,
-    ScoreModel,
-    StartingPoint,
-    halves,
-    times,
-)
+from kgtrain.score_models.parts import Array, ScoreModel, StartingPoint, halves, times
 
 
 def _query(anchors: Array, relations: Array, sign: int) -> Array:

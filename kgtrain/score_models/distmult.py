@@ -1,10 +1,6 @@
 """DistMult: a relation scales each coordinate."""
 
-from kgtrain.score_models.parts import (
-    Array,
-    ScoreModel,
-    StartingPoint,
-)
+from kgtrain.score_models.parts import Array, ScoreModel, StartingPoint
 
 
 def _query(anchors: Array, relations: Array, sign: int) -> Array:

@@ -1,11 +1,6 @@
 """RESCAL: a relation is a matrix between its head and its tail."""
 
-from kgtrain.score_models.parts import (
-    Array,
-    ScoreModel,
-    StartingPoint,
-    matrices,
-)
+from kgtrain.score_models.parts import Array, ScoreModel, StartingPoint, matrices
 
 
 def _query(anchors: Array, relations: Array, sign: int) -> Array:

@@ -1,12 +1,6 @@
 """RotatE: a relation turns each complex coordinate by an angle."""
 
-from kgtrain.score_models.parts import (
-    Array,
-    ScoreModel,
-    StartingPoint,
-    library,
-    times,
-)
+from kgtrain.score_models.parts import Array, ScoreModel, StartingPoint, library, times
 
 
 def _query(anchors: Array, relations: Array, sign: int) -> Array:

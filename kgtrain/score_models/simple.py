@@ -1,12 +1,6 @@
 """SimplE: an entity has a half as a head and one as a tail, and a relation one for each way."""
 
-from kgtrain.score_models.parts import (
-    Array,
-    ScoreModel,
-    StartingPoint,
-    halves,
-    joined,
-)
+from kgtrain.score_models.parts import Array, ScoreModel, StartingPoint, halves, joined
 
 
 def _query(anchors: Array, relations: Array, sign: int) -> Array:

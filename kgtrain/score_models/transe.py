@@ -1,10 +1,6 @@
 """TransE: a relation moves its head to its tail."""
 
-from kgtrain.score_models.parts import (
-    ScoreModel,
-    StartingPoint,
-    translated,
-)
+from kgtrain.score_models.parts import ScoreModel, StartingPoint, translated
 
 MODELS = [
     ScoreModel("TransE_l1", translated, "l1", StartingPoint(400, 16.0, 0.01, 1e-7), "translate"),

@@ -1,10 +1,6 @@
 """TransR: TransE in a space of each relation's own."""
 
-from kgtrain.score_models.parts import (
-    ScoreModel,
-    StartingPoint,
-    translated,
-)
+from kgtrain.score_models.parts import ScoreModel, StartingPoint, translated
 
 MODELS = [
     ScoreModel(

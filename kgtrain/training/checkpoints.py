@@ -20,10 +20,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.memory.folder import read_targets
 from kgtrain.model import files
-from kgtrain.model.file_names import (
-    PARTS,
-    WEIGHTS,
-)
+from kgtrain.model.file_names import PARTS, WEIGHTS
 from kgtrain.model.folder import graph_counts, graph_files, read_graph_files, table_file
 from kgtrain.recipes.resolve import Plan
 from kgtrain.recipes.search import Search

@@ -11,13 +11,7 @@ from typing import Any
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
 from kgtrain.model import files
-from kgtrain.model.file_names import (
-    CHECKPOINTS,
-    CONFIG,
-    METRICS,
-    MODEL_FOLDER,
-    SETTINGS,
-)
+from kgtrain.model.file_names import CHECKPOINTS, CONFIG, METRICS, MODEL_FOLDER, SETTINGS
 from kgtrain.model.folder import clear_aside, find_model, read_config, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
