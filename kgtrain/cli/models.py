@@ -12,8 +12,6 @@ from kgtrain.score_models import MODEL_NAMES
 if TYPE_CHECKING:
     from kgtrain.model.folder import StoredModel
 
-    pass
-
 
 def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument(

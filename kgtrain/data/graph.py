@@ -58,10 +58,10 @@ class Graph:
             sizes += np.bincount(block[:, 1], minlength=len(sizes))
         return sizes
 
-    def split(self, name: str, wanted_by: str) -> Triples:
+    def split(self, name: str, wanted_by: str, remedy: str = "") -> Triples:
         if not len(self.splits.get(name, ())):
             raise KgtrainError(
-                f"{wanted_by} needs a {name} split, and the data has no such triples"
+                f"{wanted_by} needs a {name} split, and the data has no such triples{remedy}"
             )
         return self.splits[name]
 

@@ -106,14 +106,11 @@ class StoredModel:
         """A split of `data` (or of its own), and every triple known to either, in its ids."""
         known = list(self.graph.splits.values())
         require(bool(data or known), "the model's folder holds no triples: give DATA to rank")
-        counts = (data or self.graph).counts
-        require(
-            split != "test" or bool(counts.get("test")),
-            "ranking needs a test split, and the data has no such triples: "
-            + "rank the others with --split valid, or " * (not data and "valid" in counts)
-            + "hold some out with `kgtrain split` before training",
+        other = "rank the others with --split valid, or " * (
+            not data and "valid" in self.graph.splits
         )
-        triples = (data or self.graph).split(split, "ranking")
+        remedy = f": {other}hold some out with `kgtrain split` before training"
+        triples = (data or self.graph).split(split, "ranking", remedy if split == "test" else "")
         if data is None:
             return triples, known
         renumbered = {

@@ -1,4 +1,4 @@
-"""The flags that DGL-KE's commands share, and the data that they name."""
+"""The flags that DGL-KE's commands share."""
 
 import argparse
 from collections.abc import Iterable
