@@ -17,6 +17,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.sources import load_graph
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.report import metrics_of
 from kgtrain.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
 
@@ -93,7 +94,7 @@ def rank_copies(graph: Graph, folder: Path) -> Curve:
             Group(),
             _TRIPLES,
         )
-        curve.append((float(path.stem), evaluator.metrics()["MRR"]))
+        curve.append((float(path.stem), metrics_of(evaluator.ranks())["MRR"]))
     return sorted(curve)
 
 

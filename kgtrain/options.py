@@ -105,6 +105,7 @@ class LossSettings(Section):
         0.0, "weight of a second loss, for telling a triple's relation from its ends", least=0
     )
     has_edge_importance: bool = option(False, "a fourth column weights each triple")
+    normalize_weights: bool = option(False, "scale those to a mean of 1, and clip outliers")
 
     @property
     def hinge(self) -> bool:
@@ -137,6 +138,7 @@ class LossSettings(Section):
     def _idle(self) -> Iterator[tuple[str, bool, str]]:
         yield "margin", not self.hinge, "without --loss_genre Hinge"
         yield "adversarial_temperature", not self.neg_adversarial_sampling, "without -adv"
+        yield "normalize_weights", not self.has_edge_importance, "without --has_edge_importance"
         yield "gradient_samples", not self.softmax, "without --loss_genre Softmax"
         coefficient, norm = self.regularization_coef, self.regularization_norm
         if self.regularizer == "Lp":
@@ -331,7 +333,9 @@ class ValidationSettings(Section):
     neg_sample_size_valid: int = option(
         0, "entities that a validation samples; 0 to follow --neg_sample_size_eval", least=0
     )
-    keep_best: bool = option(False, "save the model of the best validation, not the last")
+    keep_best: bool = option(
+        False, "save the best validation's model, if the last is clearly worse"
+    )
     patience: int = option(0, "validations without a gain that end the run; 0 for no end", least=0)
     refit: bool = option(False, "then train again, on the validation triples too")
 

@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from kgtrain.errors import Interrupted
 from kgtrain.sections import require
 
 if sys.platform == "win32":
@@ -101,6 +103,60 @@ def signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def signals_handled(
+    handler: Callable[[int, object], None], only_fatal: bool = False
+) -> Iterator[None]:
+    """Not those that are ignored, as under nohup. `only_fatal` leaves those that have a handler."""
+    with ExitStack() as stack:
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            before = signal.getsignal(number)
+            if before == signal.SIG_DFL or (callable(before) and not only_fatal):
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """One that comes in here takes its effect at the end."""
+    heard: list[int] = []
+    try:
+        with signals_handled(lambda number, _: heard.append(number)):
+            yield
+    finally:
+        for number in dict.fromkeys(heard):
+            signal.raise_signal(number)
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """A signal that would end the process at once first runs the `finally` blocks in here."""
+    heard: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        heard.append(number)
+        if len(heard) == 1:
+            raise Interrupted(number)
+
+    try:
+        with signals_handled(unwind, only_fatal=True):
+            yield
+    finally:
+        if heard:
+            signal.raise_signal(heard[0])
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two paths in one step. False if the system or the file system has no way to."""
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    return (
+        rename is not None and rename(here, os.fsencode(one), here, os.fsencode(other), swap) == 0
+    )
 
 
 def peak_bytes() -> int:

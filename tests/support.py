@@ -51,6 +51,12 @@ def random_triples(count, entities, relations, seed=0):
     return np.random.default_rng(seed).integers(limits, size=(count, 3)).astype(np.int32)
 
 
+def distinct_triples(count, entities, relations):
+    """For splits that share none."""
+    picks = np.random.default_rng(0).choice(entities * relations * entities, count, replace=False)
+    return np.stack(np.unravel_index(picks, (entities, relations, entities)), 1).astype(np.int32)
+
+
 def batch_of(triples, negatives, side, weights=None, shifts=None):
     """negatives: (chunks, n). Only a softmax reads the shifts."""
     heads, relations, tails = np.ascontiguousarray(triples.T, np.int64)
@@ -167,6 +173,15 @@ def tables_of(run):
     names = "entities", "relations", "projections"
     paths = {name: Path(run, f"model/{name}.npy") for name in names}
     return {name: np.load(path) for name, path in paths.items() if path.exists()}
+
+
+def change_table(model, name, values):
+    """As a user may, who then says that the change is meant."""
+    Path(model, f"{name}.npy").unlink()
+    np.save(Path(model, f"{name}.npy"), values)
+    config = json.loads((path := Path(model, "config.json")).read_text())
+    del config["checksums"]
+    path.write_text(json.dumps(config))
 
 
 def contents(folder):

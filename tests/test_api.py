@@ -16,6 +16,7 @@ import torch
 
 import kgtrain
 from kgtrain import KgtrainError
+from kgtrain.data.sample import sample_graph
 from kgtrain.data.sources import load_graph
 from kgtrain.model.folder import load_model
 from tests import oracle
@@ -104,8 +105,8 @@ def test_a_model_outlives_its_folder_and_saves_whole(cli):
     kgtrain.load("deep/copy").save("deep/copy", overwrite=True)
     assert (kgtrain.load("deep/copy").entity_vectors() == vectors).all()
     Path("deep/copy/notes.txt").touch()
-    with pytest.raises(KgtrainError, match=r"notes\.txt"):
-        model.save("deep/copy", overwrite=True)
+    model.save("deep/copy", overwrite=True)
+    assert Path("deep/copy/notes.txt").exists()
 
 
 def test_a_run_on_an_object_is_extended_and_checked(cli, splits):
@@ -175,7 +176,8 @@ def test_an_own_score_trains_and_ranks_as_the_same_built_in_one(cli, loss):
     for line in ("eval own", "train --resume own", "train sample --init_from own --output new"):
         assert "score=" in cli.refusal(f"kgtrain {line}")
     kgtrain.train(resume="own", score=transe, steps=25)
-    grown = kgtrain.train([fact, ("new", "owns", "firm_1")], init_from="own", score=transe, steps=2)
+    facts = [*named(sample_graph()), ("new", "owns", "firm_1")]
+    grown = kgtrain.train(facts, init_from="own", score=transe, steps=2)
     assert grown.entities[-1] == "new"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kgtrain.cli.dglke.train import parse
-from tests.support import metrics_in, random_triples, write_splits
+from tests.support import distinct_triples, metrics_in, write_splits
 
 DATA = "--dataset g --format raw_udd_hrt --data_files train.tsv valid.tsv test.tsv"
 TRAIN = f"dglke_train {DATA} --hidden_dim 8 --batch_size 40 --neg_sample_size 10 --max_step 20"
@@ -15,7 +15,7 @@ TRAIN = f"dglke_train {DATA} --hidden_dim 8 --batch_size 40 --neg_sample_size 10
 
 @pytest.fixture(autouse=True)
 def data(tmp_path):
-    train, valid, test = np.split(random_triples(340, 30, 3), [300, 320])
+    train, valid, test = np.split(distinct_triples(340, 30, 3), [300, 320])
     return write_splits(tmp_path / "data", train=train, valid=valid, test=test)
 
 

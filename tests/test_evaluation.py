@@ -19,6 +19,7 @@ from kgtrain.evaluation.report import report
 from kgtrain.evaluation.scope import Scope
 from kgtrain.scoring.spec import ScoreSpec
 from tests.support import (
+    distinct_triples,
     events,
     metrics_in,
     random_tables,
@@ -91,7 +92,7 @@ def test_intervals_hold_the_true_value_as_often_as_they_claim():
 
 @pytest.fixture
 def made(cli):
-    settings, triples = settings_for("DistMult"), random_triples(500, 30, 4)
+    settings, triples = settings_for("DistMult"), distinct_triples(500, 30, 4)
     splits = dict(zip(("train", "valid", "test"), np.split(triples, [300, 400]), strict=True))
     return saved_model("model", settings, random_tables(settings), splits), splits
 

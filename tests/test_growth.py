@@ -124,7 +124,7 @@ def test_held_out_triples_that_the_old_model_saw_are_counted(cli):
     write_splits(Path("b"), train=triples[7:], test=triples[:7])
     cli(f"kgtrain train a --output old {SMALL} --steps 1")
     said = cli("kgtrain train b --init_from old --output new --steps 1").err
-    assert "old was trained on 7 of the test triples" in said
+    assert "every test triple is trained on" in said and not events("new", "evaluated")
 
 
 @pytest.mark.parametrize(

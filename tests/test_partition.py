@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from kgtrain.cli.dglke import partition as dglke_partition
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.sources import load_graph
 from kgtrain.errors import KgtrainError
-from kgtrain.model import files
+from kgtrain.model import atomic, files
 from kgtrain.model.dglke_partitions import save_parts
 from kgtrain.model.partition_folder import (
     partition_method,
@@ -171,7 +172,7 @@ def test_a_partition_folder_gives_its_graph_back(case, method, weighted):
         parts=place(graph, method, parts, seed).entities if method == "metis" else None,
     )
     with tempfile.TemporaryDirectory() as folder:
-        save_partition(Path(folder), graph, {"method": method, "num_parts": parts}, False)
+        save_partition(Path(folder), graph, {}, {"method": method, "num_parts": parts}, False)
         assert partition_method(Path(folder)) == method
         read = read_partition(Path(folder))
     assert (read.entities, read.relations) == (graph.entities, graph.relations)
@@ -258,8 +259,8 @@ def test_a_partition_is_replaced_only_on_request_and_only_by_a_whole_one(cli, da
     cli(CUT)
     before = contents(".")
     assert "--overwrite" in cli.refusal(CUT)
-    for failure in [(3, files, "write"), (2, Path, "rename")]:
-        with at_call(*failure, disk_full):
+    for failure in [(3, files, "write"), (1, Path, "rename"), (2, Path, "rename")]:
+        with at_call(*failure, disk_full), patch.object(atomic, "exchange", lambda *_: False):
             assert "No space" in cli.refusal(f"{CUT} --method metis --overwrite")
         assert contents(".") == before
     Path("parts/notes.txt").write_text("mine")

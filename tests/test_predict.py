@@ -18,7 +18,14 @@ from kgtrain.answers.paths import Paths
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.search import scan, top
 from tests import oracle
-from tests.support import MODELS, random_tables, random_triples, saved_model, settings_for
+from tests.support import (
+    MODELS,
+    change_table,
+    random_tables,
+    random_triples,
+    saved_model,
+    settings_for,
+)
 
 ENTITIES, RELATIONS = 60, 4
 PARTS = "head", "relation", "tail"
@@ -165,7 +172,7 @@ def test_a_model_that_was_ranked_by_type_answers_by_type(cli):
     facts = [(f"a::{k}", "r", f"b::{k % 7}") for k in range(40)]
     model = kgtrain.train(facts, type_separator="::", typed_negatives=True, steps=2, progress=False)
     assert [row["type"] for row in model.predict("a::1", "r", top=50)] == ["b"] * 6
-    assert len(model.predict("a::1", "r", top=50, type="a")) == 40
+    assert len(model.predict("a::1", "r", top=50, type="a")) == 39
 
 
 def test_several_models_are_ranked_together_by_name(cli):
@@ -257,6 +264,25 @@ def test_a_reversed_fact_is_marked_and_may_count_as_known(cli):
     assert [(row["name"], row["probability"]) for row in both_ways] == kept
 
 
+def test_an_entity_answers_its_own_question_only_where_the_relation_has_a_loop(cli):
+    settings, triples = settings_for("TransE_l2"), random_triples(9000, 1000, 2)
+    tables, triples = random_tables(settings, 1000, 2), triples[triples[:, 0] != triples[:, 2]]
+    tables["relations"][:] = 0  # so nothing is nearer to a query than its own entity
+    splits = {"train": triples[200:], "valid": triples[:200], "test": np.int32([[9, 1, 9]])}
+    (model := saved_model("model", settings, tables, splits)).build_index()
+    for more in [{}, {"exact": True}, {"candidates": ["e3", "e4"]}, {"together_with": model}]:
+        for relation, has_loop in {"r0": False, "r1": True}.items():
+            for parts in [("e3", relation, None), (None, relation, "e3")]:
+                names = [row["name"] for row in model.predict(*parts, **more)]
+                assert names[0] == "e3" if has_loop else "e3" not in names
+    pooled = model.predict(["e3", "e4"], "r0", candidates=["e3", "e4"])
+    assert {(row["head"], row["tail"]) for row in pooled} == {("e3", "e4"), ("e4", "e3")}
+    (best,) = model.predict("e3", "r0", top=1, exact=True)
+    (judged,) = model.predict("e3", "r0", best["name"])
+    assert (judged["rank"], judged["probability"]) == (1, best["probability"])
+    assert model.evaluate(split="valid", eval_relations="r0")["HITS@1"] == 0  # there it competes
+
+
 def test_a_doubtful_question_or_file_gets_a_note(cli):
     settings = settings_for("DistMult")
     splits = {"train": np.int32([[0, 0, 1], [0, 1, 1]]), "valid": np.int32([[2, 0, 1]])}
@@ -267,7 +293,8 @@ def test_a_doubtful_question_or_file_gets_a_note(cli):
     assert "'r1', so its probabilities are rough" in cli(line + " r1").err
     Path("more.tsv").write_text("e0\tr0\te2\ne0\tr0\tstranger\n")
     result = cli(line + " --data more.tsv")
-    assert "1 triples of --data" in result.err and [r["name"] for r in table(result.out)] == ["e0"]
+    assert "1 triples of --data" in result.err and not table(result.out)
+    assert [row["name"] for row in table(cli(line).out)] == ["e2"]
     Path("model/calibration.json").write_text("{")
     assert "without its calibration" in cli(line).err
 
@@ -300,7 +327,7 @@ def test_data_gives_the_facts_of_a_model_that_keeps_none(cli):
 
 def test_each_output_keeps_odd_names_as_text(cli, monkeypatch):
     settings, odd = settings_for("DistMult"), ["=1+1", "a\tb", "\x1b[2J", "-7", "日本\\n"]
-    splits = {"train": np.array([[0, 0, 1], [1, 0, 2]], np.int32)}
+    splits = {"train": np.array([[0, 0, 1], [1, 0, 2], [2, 0, 2]], np.int32)}
     saved_model("model", settings, random_tables(settings, 5, 1), splits, odd)
     line = "kgtrain predict model --head =1+1 --relation r0 --include_known --explain"
     assert {row["name"] for row in json.loads(cli(line + " --json").out)} == {*odd}
@@ -400,7 +427,7 @@ def test_an_index_finds_nearly_all_and_scores_them_exactly(cli, name):
     assert "by an index" in cli(line).err and "index" not in cli(line + " --exact").err
     Path("model/predict.faiss").write_bytes(Path("model/predict.faiss").read_bytes()[:-1])
     assert "damaged" in (result := cli(line)).err and result.out == cli(line + " --exact").out
-    np.save("model/entities.npy", -tables["entities"])
+    change_table("model", "entities", -tables["entities"])
     assert "another model's" in cli("kgtrain similar model e3").err
 
 

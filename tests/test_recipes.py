@@ -3,6 +3,7 @@
 import math
 import shutil
 from dataclasses import replace
+from itertools import chain, cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kgtrain
+from kgtrain.data.sample import sample_graph
 from kgtrain.recipes import cost
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.resolve import resolve
 from kgtrain.recipes.search import SEARCH_SHARE, WEIGHTS, Search
 from kgtrain.score_models import MODEL_NAMES
 from kgtrain.settings import Settings
-from tests.support import contents, events, random_triples, saved_settings, write_splits
+from tests.support import contents, events, named, random_triples, saved_settings, write_splits
 
 MIDDLING = Facts(20_000, 300, 400_000, 20_000, cores=2, memory=2**33)
 HUGE = Facts(10**7, 1000, 10**8, 10**6, cores=16, memory=2**35)
@@ -189,3 +192,62 @@ def test_neither_the_name_nor_the_test_split_bears_on_the_model(cli, graph):
 def test_with_no_flags_a_real_graph_gets_a_good_model(cli, shared):
     printed = cli(f"kgtrain train {shared}/data/umls --output run --seed 0").out
     assert float(printed.split()[1]) > 0.93
+
+
+SPARSE = Facts(entities=12_000, relations=200, train=37_000, valid=2000, cores=2)
+
+
+@pytest.mark.parametrize(
+    "wishes", [{"hidden_dim": 128, "epochs": 15}, {"epochs": 3}, {"time_limit": 30}], ids=str
+)
+def test_a_short_run_has_trials_no_longer_than_itself(wishes):
+    plan = resolve("auto", wishes, SPARSE)
+    trial, run = (each.train.steps * each.triples for each in (plan.search.trial, plan.settings))
+    assert trial <= run + plan.settings.triples
+
+
+def test_a_run_says_why_it_has_no_trials(cli, graph):
+    assert "since the run is too short" in cli("kgtrain train graph --output a --steps 2").err
+    assert "trials" not in cli("kgtrain train graph --output b --steps 2 -rc 0.1").err
+
+
+def weighted(weights):
+    rows = zip(named(sample_graph()), weights, strict=False)
+    return [(*fact, weight) for fact, weight in rows]
+
+
+WEIGHTED = {"weight_column": 3, "hidden_dim": 32, "steps": 300, "seed": 0, "progress": False}
+
+
+@pytest.mark.parametrize("weight", [1e-6, 0.01, 300.0])
+def test_equal_weights_give_the_unweighted_model(cli, weight):
+    given = WEIGHTED | {"steps": 20}
+    plain = kgtrain.train(named(sample_graph()), output="plain", **given | {"weight_column": None})
+    data = weighted(repeat(weight))
+    for more in ({}, {"config": "plain/settings.toml"}):
+        assert (
+            kgtrain.train(data, **given | more).entity_vectors() == plain.entity_vectors()
+        ).all()
+
+
+def test_one_huge_weight_does_not_ruin_the_rest():
+    test, given = named(sample_graph(), "test"), WEIGHTED | {"regularization_coef": 0.01}
+    even, uneven = (
+        kgtrain.train(weighted(chain([first], repeat(1.0))), valid=False, **given).evaluate(test)
+        for first in (1.0, 1e9)
+    )
+    assert uneven["MRR"] > 0.85 * even["MRR"] > 0.5  # seeds differ by a tenth
+
+
+def test_weights_keep_their_ratios_and_dglkes_recipe_their_size(cli):
+    def first_loss(weights, **more):
+        kgtrain.train(weighted(weights), output="run", overwrite=True, **given | more)
+        return events("run", "interval")[0]["losses"]["loss"]
+
+    given = WEIGHTED | {"steps": 1, "log_interval": 1, "valid": False}
+    assert first_loss(repeat(0.01), recipe="dglke") == pytest.approx(
+        first_loss(repeat(1), recipe="dglke") / 100, rel=1e-4
+    )
+    assert first_loss(cycle([0.01, 0.99])) == pytest.approx(
+        first_loss(cycle([0.02, 1.98]), normalize_weights=False), rel=1e-4
+    )

@@ -97,7 +97,7 @@ def test_a_run_that_resumes_from_each_of_its_checkpoints_in_turn(cli):
 
 def test_a_stop_does_not_wait_for_a_validation(cli):
     cli(f"{TRAIN} --steps 9 --output whole")
-    with at_call(2, Evaluator, "metrics", interrupt):
+    with at_call(2, Evaluator, "ranks", interrupt):
         cli.run(f"{TRAIN} --steps 9 --output run")
     assert checkpoint_step("run") == 6 and [step for step, _ in scores("run")] == [3]
     cli("kgtrain train --resume run")

@@ -261,6 +261,8 @@ def test_trials_a_time_limit_and_a_refit(cli, monkeypatch):
 def test_growth_keeps_the_known_rows_and_trains_the_new(cli):
     cli(f"kgtrain train graph {SMALL} -rc 0.01 --steps 9 --output old")
     write_splits(Path("more"), train=random_triples(900, 47, 6))
+    with open("more/train.tsv", "a") as file:
+        file.write(Path("graph/train.tsv").read_text())
     line = "kgtrain train more --init_from old --freeze_known --seed 0"
     cli(f"{line} --steps 0 --output guess")
     for steps in (0, 9):

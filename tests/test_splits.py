@@ -58,7 +58,7 @@ def test_the_validation_cut_of_a_large_graph_keeps_mirrors_together():
     triples = mirrored(150_000, 20_000)  # more than it tries, and than one block
     cut = cut_validation(Graph(numbered(20_000), numbered(4), {"train": triples}), 100)
     train, valid = ({fact(*t) for t in cut.splits[s].tolist()} for s in ("train", "valid"))
-    assert 5000 <= len(cut.splits["valid"]) < 5010 and not train & valid
+    assert 5000 <= len(np.unique(cut.splits["valid"], axis=0)) < 5010 and not train & valid
 
 
 @given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 4))
@@ -102,7 +102,7 @@ def test_a_written_folder_reads_back_with_no_flags(facts, label, is_weighted):
 
 
 def lines_of(folder):
-    return {path.stem: path.read_text().splitlines() for path in Path(folder).iterdir()}
+    return {path.stem: path.read_text().splitlines() for path in Path(folder).glob("*.tsv")}
 
 
 def test_split(cli):
@@ -110,7 +110,8 @@ def test_split(cli):
     out = cli("kgtrain split g/train.tsv --output a --test_size 0.2 --valid_size 100").out
     parts = lines_of("a")
     assert Counter(sum(parts.values(), [])) == Counter(lines_of("g")["train"])  # noqa: RUF017
-    assert 800 <= len(parts["test"]) + 3 < 810 and 100 <= len(parts["valid"]) < 106
+    share = 0.2 * len({*lines_of("g")["train"]})
+    assert abs(len({*parts["test"]}) - share) < 5 and 100 <= len({*parts["valid"]}) < 106
     assert out.split()[::2] == ["train", "valid", "test"]
     test = json.loads(cli("kgtrain stats a --json").out)["splits"]["test"]
     assert not test["also_in_train"] + test["reversed_in_train"] + test["with_unseen_names"]
@@ -187,6 +188,7 @@ def test_stats_finds_the_known_leak_of_wn18(cli, shared):
 
 def test_a_run_points_out_a_test_split_that_mirrors_its_training(cli):
     triples = np.unique(random_triples(300, 100, 2), axis=0)
+    triples = triples[triples[:, 0] < triples[:, 2]]
     write_splits(Path("g"), train=triples, test=triples[:50, ::-1])
     err = cli("kgtrain train g --output run --steps 1").err
     assert "50 of the 50 test triples are training triples reversed" in err

@@ -20,6 +20,12 @@ def recorded(request, cli):
 def test_models_memories_and_indexes_answer_as_they_did(recorded, capsys):
     before, found = contents("."), stored.answers()
     for line, rows in recorded["answers"].items():
+        # An entity no longer answers its own question, so the others move up.
+        others = [row for row in rows if row.get("head") is None or row["head"] != row["tail"]]
+        if len(others) < len(rows):
+            moved = "rank", "probability"
+            rows = [{k: v for k, v in row.items() if k not in moved} for row in others]
+            found[line] = found[line][: len(rows)]
         for row, then in zip(found[line], rows, strict=True):
             for name, value in then.items():
                 is_exact = not isinstance(value, float)

@@ -7,7 +7,6 @@ import pytest
 from kgtrain.arrays import Rows
 from kgtrain.distributed.group import Group
 from kgtrain.heads.steps import HostSteps
-from kgtrain.machine import allowed_cores, available_bytes
 from kgtrain.options import TrainSettings
 from kgtrain.scoring.spec import TableSpec
 from kgtrain.store import stores, tables
@@ -88,20 +87,21 @@ def test_rows_start_uniform_within_their_range():
     assert quartiles == pytest.approx([-0.3, -0.15, 0, 0.15, 0.3], abs=0.003)
 
 
-def test_a_containers_limit_bounds_the_available_memory(tmp_path):
-    (tmp_path / "memory.current").write_text("700\n")
-    (tmp_path / "memory.stat").write_text("anon 500\ninactive_file 150\nactive_file 50\n")
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert available_bytes(tmp_path) == 500
-    (tmp_path / "memory.max").write_text("max\n")
-    assert available_bytes(tmp_path) > 10**6
-
-
-def test_a_containers_quota_bounds_the_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16 if logical else 8)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
-    for quota, cores in [("max", 8), ("250000", 3), ("5000", 1)]:
-        (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-        assert allowed_cores(tmp_path) == cores
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(2))
-    assert allowed_cores(tmp_path / "none") == 2
+def test_stale_gradients_count_what_their_occurrences_have_in_common():
+    random = np.random.default_rng(0)
+    table, ids = Table.random(TableSpec(3, 21, 1.0), 0, 0), np.array([0, 0, 0, 1, 2, 2])
+    gradients = (random.normal(size=(6, 21)) + 1).astype(np.float32)
+    gradients[5] = -gradients[4] / 2
+    before = table.values.array.copy()
+    store = stores.LocalStore(
+        {"relations": table}, {"r": BlockSpec("relations", 3, 21, staleness=4)}
+    )
+    (out := store.blank())["r"].add(Rows(table.values.array, ids), gradients)
+    store.apply(out, 0.1)
+    for row in range(3):
+        own = gradients[ids == row].astype(float)
+        pairs = own @ own.T / 21
+        state = np.trace(pairs) + 2 * 4 * max(pairs.sum() - np.trace(pairs), 0)
+        assert table.state.array[row] == pytest.approx(state, rel=1e-5)
+        moved = before[row] - 0.1 * own.sum(0) / state**0.5
+        assert table.values.array[row] == pytest.approx(moved, abs=1e-6)

@@ -24,6 +24,7 @@ from tests import oracle
 from tests.support import (
     events,
     metrics_in,
+    named,
     random_tables,
     random_triples,
     settings_for,
@@ -127,8 +128,10 @@ def test_types_outlast_a_partition_a_stop_and_growth(cli):
     stopped(cli, f"kgtrain train parts --output run {flags}", 3)
     cli("kgtrain train --resume run")
     assert (tables_of("run")["entities"] == tables_of("whole")["entities"]).all()
-    Path("new.csv").write_text("h,r,t,a,b\nzed,lives_in,city_1,robot,city\n")
-    cli("kgtrain train new.csv --type_columns a b --init_from run --output grown --steps 2")
+    facts = [*named(load_model(Path("run")).graph), ("zed", "lives_in", "city_1")]
+    Path("new.tsv").write_text("".join("\t".join(fact) + "\n" for fact in facts))
+    Path("types.tsv").write_text("zed\trobot\n")
+    cli("kgtrain train new.tsv --entity_types types.tsv --init_from run --output grown --steps 2")
     graph = load_model(Path("grown")).graph
     expected = [name.split("_")[0] for name in graph.entities.to_pylist()[:-1]]
     assert graph.types.to_pylist() == [*expected, "robot"]

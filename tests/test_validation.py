@@ -17,11 +17,13 @@ from kgtrain.training.events import Evaluated
 from kgtrain.training.pace import Pace
 from kgtrain.training.position import Position
 from tests.support import (
+    distinct_triples,
     events,
     metrics_in,
     printed_metrics,
     random_triples,
     saved_settings,
+    stopped,
     write_splits,
 )
 
@@ -35,9 +37,15 @@ def graph(tmp_path):
     return write_splits(tmp_path / "graph", train=triples[150:], valid=triples[:150])
 
 
-def scripted(monkeypatch, scores):
-    scores = iter(scores)
-    monkeypatch.setattr(Evaluator, "metrics", lambda _: {"MRR": next(scores)})
+def scripted(monkeypatch, ranks):
+    """Each validation gives every query the next of these ranks, or repeats a list of them."""
+    ranks, real = iter(ranks), Evaluator.ranks
+
+    def given(evaluator, baseline=None):
+        found = real(evaluator, baseline)
+        return found if baseline else np.resize(next(ranks), found.shape)
+
+    monkeypatch.setattr(Evaluator, "ranks", given)
 
 
 @pytest.fixture
@@ -52,17 +60,51 @@ def rates(monkeypatch):
 def test_the_model_of_the_best_validation_is_saved(cli, graph, monkeypatch):
     flags = f"{SMALL} --lr_decay 0 --eval_interval 10"
     cli(f"kgtrain train graph --output short {flags} --steps 20 --no_valid")
-    scripted(monkeypatch, [0.1, 0.3, 0.2, 0.3, 0.25])
+    scripted(monkeypatch, [10, 3, 5, 3, 4])
     said = cli(f"kgtrain train graph --output long {flags} --steps 45").err
     assert [event["step"] for event in events("long", "evaluated")] == [10, 20, 30, 40, 45]
-    assert "Keeping the model of step 20, with validation MRR 0.3000" in said
+    assert "Keeping the model of step 20, with running validation MRR 0.3333" in said
     for table in ("entities", "relations"):
         assert np.array_equal(*(np.load(f"{run}/model/{table}.npy") for run in ("short", "long")))
 
 
+@pytest.mark.parametrize("stop", [None, 25])
+@pytest.mark.parametrize(("last", "kept"), [([2] * 9 + [1] * 10, 30), ([3] * 9 + [2] * 10, 20)])
+def test_the_last_model_yields_only_to_a_clearly_better_one(
+    cli, graph, monkeypatch, last, kept, stop
+):
+    # The MRR is .11 and .79, and then .76 or .42. A stop may cut the last short.
+    scripted(monkeypatch, [9, [1, 2, 1, 1, 2, 1, 2], last, last])
+    line = f"kgtrain train graph --output run {SMALL} --eval_interval 10 --steps 30"
+    if stop:
+        stopped(cli, line, stop)
+    cli("kgtrain train --resume run" if stop else line)
+    assert events("run", "kept")[-1]["steps"] == kept
+
+
+def test_a_model_that_has_overfitted_is_not_kept(cli):
+    sizes = "--hidden_dim 64 --lr 0.05 --lr_decay 0 --epochs 60 --patience 0 -rc 0 --seed 0"
+    noise = random_triples(4000, 300, 4)
+    noise[::2, 2] //= 100  # three tails are common, which is all that there is to learn
+    triples = np.random.default_rng(0).permutation(np.unique(noise, axis=0))
+    write_splits(Path("g"), train=triples[1000:], valid=triples[:500], test=triples[500:1000])
+    kept, last = (
+        float(cli(f"kgtrain train g --output run --overwrite {sizes} {flag}").out.split()[1])
+        for flag in ("", "--no_keep_best")
+    )
+    assert kept > 1.3 * last
+
+
+def test_a_noisy_validation_does_not_cost_the_last_model(cli, shared):
+    line = f"kgtrain train {shared}/data/umls --eval_relations affects --eval_side head -rc 0.004"
+    for seed in (1, 2):
+        cli(f"{line} --hidden_dim 128 --seed {seed} --output {seed}")
+        assert events(str(seed), "kept")[0]["steps"] == events(str(seed), "trained")[0]["steps"]
+
+
 @pytest.mark.parametrize(("decay", "end"), [(0, 50), (1, 60)])
 def test_patience_ends_a_run_once_its_decay_is_done(cli, graph, monkeypatch, rates, decay, end):
-    scripted(monkeypatch, [0.2, 0.1, 0.3, 0.3, 0.1, 0.1])
+    scripted(monkeypatch, [5, 10, 3, 3, 10, 10])
     flags = f"--steps 1000 --eval_interval 10 --patience 2 --lr 0.1 --lr_decay {decay}"
     assert f"ends at step {end}" in cli(f"kgtrain train graph --output run {SMALL} {flags}").err
     assert len(rates) == end
@@ -73,7 +115,8 @@ def test_workers_agree_on_the_end_and_on_the_best_model(cli, graph):
     flags = "--steps 100000000 --eval_interval 20 --patience 2 --num_proc 2 --time_limit 100000"
     cli(f"kgtrain train graph --output run {SMALL} {flags}")
     (kept,), scores = events("run", "kept"), events("run", "evaluated")
-    assert kept["metrics"]["MRR"] == max(event["metrics"]["MRR"] for event in scores)
+    best = max(scores, key=lambda event: event["metrics"]["MRR"])
+    assert kept["metrics"] in (best["metrics"], scores[-1]["metrics"])
     assert kept["metrics"] == metrics_in(cli("kgtrain eval run --split valid --json").out)
 
 
@@ -102,10 +145,12 @@ def test_a_limit_that_has_already_passed_still_leaves_a_model(cli, graph):
 
 @pytest.mark.parametrize("flags", ["", "--no_valid"])
 def test_a_time_limit_leaves_room_for_the_test(cli, graph, rates, monkeypatch, flags):
-    def evaluate(evaluator, split, step, group, report):
-        return Evaluated(split, step, evaluator.share / 400, {})
+    def evaluate(evaluator, split, step):
+        return Evaluated(split, step, evaluator.share / 400, {"MRR": 1.0}), None
 
-    write_splits(graph, test=random_triples(2000, 60, 3))  # 4,000 ranks, so ten seconds
+    # With the last validation there are 4,000 ranks, so ten seconds.
+    test = distinct_triples(2000, 60, 3) + np.array([0, 3, 0])
+    write_splits(graph, test=test if flags else test[150:])
     monkeypatch.setattr("kgtrain.training.jobs.evaluate", evaluate)
     cli(f"kgtrain train graph --output run {SMALL} --steps 100000 --time_limit 30 {flags}")
     assert 194 <= len(rates) <= 200
@@ -134,12 +179,12 @@ def test_a_cut_loses_no_triple_or_name_and_leaks_none(size, entities, relations,
 
 
 def test_a_single_file_is_cut_and_refitted_on_everything(cli, monkeypatch):
-    write_splits(Path("g"), train=random_triples(4000, 200, 5))
+    write_splits(Path("g"), train=distinct_triples(4000, 200, 5))
     flags = f"{SMALL} --steps 60 --eval_interval 19"
     assert "200 triples are held out" in cli(f"kgtrain train g/train.tsv --output a {flags}").err
     assert [len(np.load(f"a/model/{s}_triples.npy")) for s in ("train", "valid")] == [3800, 200]
 
-    scripted(monkeypatch, [0.1, 0.3, 0.2, 0.2])
+    scripted(monkeypatch, [10, 3, 5, 5])
     cli(f"kgtrain train g/train.tsv --output b {flags} --refit")
     assert [event["steps"] for event in events("b", "trained")] == [60, 40]  # 38, on more triples
     assert len(np.load("b/model/train_triples.npy")) == 4000

@@ -1,12 +1,13 @@
 """Real worker processes: what they share, where they meet, and how they end."""
 
+import copy
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,8 +21,9 @@ from benchmarks.faults import run_faults
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.store import tables
+from kgtrain.store.stores import LocalStore
 from kgtrain.timers import Timers
-from kgtrain.training import teams
+from kgtrain.training import launch, teams
 from kgtrain.training.supervisor import run_job
 from tests.support import events, metrics_in, printed_metrics, random_triples, write_splits
 
@@ -65,17 +67,32 @@ def test_a_bug_in_a_worker_shows_its_cause():
 
 @pytest.mark.parametrize("flags", ["", "--rel_part --async_update"])
 def test_two_workers_learn_as_one_does(cli, flags):
-    gentle = f"{SAMPLE} --steps 1201 --lr 0.05"  # at 0.2, stale first steps overshoot by chance
-    cli(f"kgtrain {gentle} --output one")
+    cli(f"kgtrain {SAMPLE} --output one --steps 401")
     # The second worker has no step in the last round, which ends in a barrier and a validation.
-    meetings = "--force_sync_interval 67 --valid --eval_interval 601 --no_keep_best --patience 0"
-    cli(f"kgtrain {gentle} --output two --num_proc 2 {meetings} {flags}")
+    meetings = "--force_sync_interval 67 --valid --eval_interval 201 --no_keep_best --patience 0"
+    cli(f"kgtrain {SAMPLE} --output two --steps 401 --num_proc 2 {meetings} {flags}")
     (alone,), (valid, test) = events("one", "evaluated"), events("two", "evaluated")
     assert test["metrics"]["MRR"] > 0.85 * alone["metrics"]["MRR"] > 0.5
-    assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 601, 1: 600}
+    assert {e["worker"]: e["of"] for e in events("two", "interval")} == {0: 201, 1: 200}
     # Ranks merged over workers are those of one process on the saved tables.
     assert valid["metrics"] == metrics_in(cli("kgtrain eval two --split valid --json").out)
     assert test["metrics"] == metrics_in(cli("kgtrain eval two --json").out)
+
+
+def test_steps_that_miss_three_updates_do_not_overshoot(cli, monkeypatch):
+    """One worker takes the steps of four, and holds each update back as a race would at worst."""
+
+    def late(store, gradients, lr):
+        waiting.append(copy.deepcopy(gradients))
+        if len(waiting) > 3:
+            apply(store, waiting.pop(0), lr)
+
+    waiting, apply = [], LocalStore.apply
+    alone = float(cli(f"kgtrain {SAMPLE} --output one --steps 400").out.split()[1])
+    monkeypatch.setattr(LocalStore, "apply", late)
+    monkeypatch.setattr(launch, "assembled", lambda *_: nullcontext(teams.SharedTeam(1, PATIENCE)))
+    out = cli(f"kgtrain {SAMPLE} --output four --steps 400 --num_proc 4").out
+    assert float(out.split()[1]) > 0.9 * alone > 0.6
 
 
 def test_force_sync_interval_sets_the_barriers(cli, monkeypatch):

@@ -3,14 +3,13 @@
 import argparse
 import filecmp
 import shutil
-from itertools import count
 from pathlib import Path
 
 from kgtrain.actions import dglke_data
 from kgtrain.data.graph import Graph
 from kgtrain.data.mappings import write_mapping
-from kgtrain.errors import log
-from kgtrain.model import dglke_folder
+from kgtrain.errors import KgtrainError, log
+from kgtrain.model import atomic, dglke_folder
 from kgtrain.model.dglke_folder import MAPPINGS
 from kgtrain.training.checkpoints import RunState
 
@@ -27,13 +26,14 @@ def copy_to_data(source: Path, flags: argparse.Namespace) -> None:
     target = Path(flags.data_path, source.name)
     if target.resolve() in map(Path.resolve, dglke_data.data_files(flags)):
         raise FileExistsError(f"{target.name} is one of --data_files")
-    if target.exists():
-        if filecmp.cmp(source, target, shallow=False):
-            return
-        backups = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
-        kept = target.rename(next(path for path in backups if not path.exists()))
-        log.warning(f"{target} held something else, which is now in {kept}")
-    shutil.copyfile(source, target)
+    if target.exists() and filecmp.cmp(source, target, shallow=False):
+        return
+    with atomic.new_files(target.parent) as new:
+        shutil.copyfile(source, new / target.name)
+        if target.exists():
+            log.warning(
+                f"{target} held something else, which is now in {atomic.keep_backup(target)}"
+            )
 
 
 def write_outputs(state: RunState, graph: Graph, run: Path) -> None:
@@ -49,14 +49,14 @@ def write_outputs(state: RunState, graph: Graph, run: Path) -> None:
         "no_eval_filter": not settings.eval.eval_filter,
         "save_path": str(run),
     }
-    dglke_folder.write_files(run, config)
     # The ids stay with the run and, as DGL-KE has it for names, in the data folder too.
     data_flags = argparse.Namespace(**flags | {"data_path": state.origin["data"]})
-    for path in write_mappings(run, graph, data_flags.delimiter):
+    with atomic.new_files(run) as new:
+        dglke_folder.write_files(run, config, new)
+        write_mappings(new, graph, data_flags.delimiter)
+    for name in MAPPINGS.values() if data_flags.format.startswith("raw_udd") else ():
         try:
-            if data_flags.format.startswith("raw_udd"):
-                copy_to_data(path, data_flags)
-        except OSError as error:
-            log.warning(
-                f"cannot write {Path(data_flags.data_path, path.name)} ({error}); use {path}"
-            )
+            copy_to_data(run / name, data_flags)
+        except (OSError, KgtrainError) as error:
+            cause, target = error.__cause__ or error, Path(data_flags.data_path, name)
+            log.warning(f"cannot write {target} ({cause}); use {run / name}")

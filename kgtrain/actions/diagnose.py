@@ -29,14 +29,18 @@ _OWN = {
 def diagnosed(
     model: "StoredModel", source: Any, reading: Reading, typed: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
+    from kgtrain.data.weights import with_normalized_weights
     from kgtrain.training.examination import examine
-    from kgtrain.training.launch import check_score
+    from kgtrain.training.preflight import check_score
 
     check_score(model.settings)
+    model.verify()
     if reading.weight_column is not None:
         typed = {"has_edge_importance": True, **typed}
     settings = _settings(model, typed)
     graph = _graph(model, source, reading, settings)
+    if settings.loss.normalize_weights:
+        graph = with_normalized_weights(graph)
     first, decay = settings.train.lr, settings.train.lr_decay
     lr = typed.get("lr", first * (1 - decay / 2))  # the mean rate of the run
     return examine(model, graph, settings, lr)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from kgtrain.answers.escapes import for_terminal
 from kgtrain.data.graph import Graph
+from kgtrain.errors import KgtrainError, log
 from kgtrain.options import MOST_TARGETS
 from kgtrain.recipes import cost
 from kgtrain.recipes.resolve import Plan
@@ -11,11 +13,26 @@ from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
 from kgtrain.system import peak_bytes
 from kgtrain.text.corpus import Corpus
+from kgtrain.training.checkpoints import RunState
+from kgtrain.training.preflight import Ranks, check_run, disk_bytes
+from kgtrain.training.run_folder import RunFolder
 
 _BATCHES_TRIED = 8
 
 
-def describe(plan: Plan, graph: Graph, corpus: Corpus | None) -> str:
+def dry_run(graph: Graph, state: RunState, folder: RunFolder | None, ranks: Ranks | None) -> None:
+    """A refusal is told, but is no failure: the plan may be for other machines."""
+    print(_described(state.plan, graph, state.corpus), end="")
+    try:
+        check_run(graph, state, ranks)
+        if folder:
+            folder.require_room(disk_bytes(graph, state), state.plan.settings)
+    except KgtrainError as error:
+        print(f"# On this machine the run would be refused: {for_terminal(str(error))}")
+        log.warning(f"on this machine the run would be refused: {error}")
+
+
+def _described(plan: Plan, graph: Graph, corpus: Corpus | None) -> str:
     """TOML, for `--config`. The estimates are its comments."""
     settings, ranks = plan.settings, plan.settings.compute.num_proc
     sizes = len(graph.entities), len(graph.relations)

@@ -19,7 +19,8 @@ from kgtrain.data.sources import negatives_file
 from kgtrain.errors import KgtrainError, log, warn
 from kgtrain.evaluation.baselines import MOST_TRIPLES
 from kgtrain.evaluation.classification import Judged, classify
-from kgtrain.evaluation.held_out import among
+from kgtrain.evaluation.held_out import HeldOut, among
+from kgtrain.evaluation.protocol import protocol_of
 from kgtrain.evaluation.report import report
 from kgtrain.evaluation.scope import Scope
 from kgtrain.model.folder import StoredModel
@@ -58,9 +59,12 @@ class Evaluation:
         train = self._kept("train", data)
         scope = self._scope(settings, data, train)
         scope.require_some(triples, split)
-        classes = self._classified(triples, data, scope)
-        mixture = self._mixture(data, triples, bool(classes))
-        known += mixture.recall.facts if mixture else []
+        mixture = self._mixture(data)
+        held = self._held_out(scope.within(triples), train, mixture)
+        classes = self._classified(triples := held.triples, data, scope)
+        if mixture:
+            self._doubt(mixture, triples, bool(classes))
+            known += mixture.recall.facts
         ranked = rank(model, split, triples, known, settings, compute, scope, self._taught(train))
         ranks, start = ranked.ranks, perf_counter()
         if mixture and mixture.mix.weight:
@@ -68,6 +72,11 @@ class Evaluation:
         seconds = ranked.result.seconds + perf_counter() - start
         log.info(f"Ranked the {split} split in {seconds:.1f} s:")
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
+        sizes = len(model.graph.entities), len(scope.candidates), len(triples)
+        protocol = protocol_of(settings, *sizes) | (
+            {"trained_on": True} if split == "train" else {}
+        )
+        found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
         if mixture:
             found["memory"] = comparison(mixture, ranked.triples, ranks, ranked.ranks)
         note_loss(
@@ -75,24 +84,34 @@ class Evaluation:
         )
         return found | ({"classification": classes} if classes else {})
 
-    def _mixture(
-        self, data: Graph | None, triples: Triples, classifies: bool
-    ) -> Remembering | None:
+    def _held_out(
+        self, triples: Triples, train: Triples | None, mixture: Remembering | None
+    ) -> HeldOut:
+        """Only the training split itself is ranked with triples that were trained on."""
+        graph = self.model.graph
+        if self.split == "train":
+            return HeldOut.of(graph, triples)
+        trained = graph.trained or ([] if train is None else [train])
+        held = HeldOut.of(graph, triples, *trained, *(mixture.recall.facts if mixture else ()))
+        learner = f"the model or its {mixture.recall.kind}" if mixture else "the model"
+        require(
+            len(held.triples) > 0,
+            f"{learner} was trained on all {held.trained_on:,} triples to rank: give held-out "
+            "ones, or rank these with --split train",
+        )
+        return held
 
+    def _mixture(self, data: Graph | None) -> Remembering | None:
         base = Source(self.model, None if self.model.graph.splits or not self.memory else data)
         source = with_memory(base, self.memory, self.memory_weight)
-        if not isinstance(source, Remembering):
-            return None
+        return source if isinstance(source, Remembering) else None
+
+    @staticmethod
+    def _doubt(source: Remembering, triples: Triples, classifies: bool) -> None:
         if source.gain is not None and among(source.graph, triples, source.unseen).mean() > _FEW:
             log.warning("the mix is fitted on some of these very triples, which flatters it")
-        if count := among(source.graph, triples, *source.recall.facts).sum():
-            log.warning(
-                f"the {source.recall.kind} has learned {count:,} of the {len(triples):,} triples "
-                "to rank"
-            )
         if classifies:
             log.warning("--memory has no effect on classification")
-        return source
 
     def _settings(self, typed: Mapping[str, Any]) -> tuple[EvalSettings, ComputeSettings]:
         typed, implied = workers_for(typed), {}

@@ -9,13 +9,13 @@ import numpy as np
 
 from kgtrain.data.graph import Graph
 from kgtrain.errors import log
-from kgtrain.evaluation.held_out import count_among
+from kgtrain.evaluation.held_out import among, with_ancestor
 from kgtrain.model.opening import open_model
-from kgtrain.options import LINK, MEMORY, RETRIEVAL
+from kgtrain.options import LINK, MEMORY, RETRIEVAL, ModelSettings
 from kgtrain.recipes.facts import Facts
 from kgtrain.recipes.growth import inherited, resolve_growth
 from kgtrain.recipes.resolve import Plan
-from kgtrain.scoring.spec import ENTITIES
+from kgtrain.scoring.spec import ENTITIES, require_same_function
 from kgtrain.sections import require
 from kgtrain.training.growth import Growth
 
@@ -25,6 +25,7 @@ _ROWS_MEASURED = 1000
 class Base:
     def __init__(self, path: Path, given: Mapping[str, Any], mappings: Path | None) -> None:
         self._path, self._model = path, open_model(path, given, mappings)
+        self._model.verify()
         if {*given.get("objective", ())} == {LINK}:
             self._model = self._model.only(LINK)
         require(
@@ -45,6 +46,9 @@ class Base:
     def inherited(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return inherited(self._model.settings, self._model.trained_with, given)
 
+    def require_same_function(self, settings: ModelSettings) -> None:
+        require_same_function(settings, self._model.sample_scores, self._path)
+
     def plan(self, recipe: str, given: Mapping[str, Any], facts: Facts) -> Plan:
         rows = self._model.tables[ENTITIES].array
         scale = np.sqrt(
@@ -63,15 +67,39 @@ class Base:
             f"{self._path} knows none of the data's entities: it has names like "
             f"{known.entities[0].as_py()!r}, and the data like {data.entities[0].as_py()!r}",
         )
+        self._require_most(graph, len(graph.entities) - len(data.entities), is_frozen)
         log.info(f"{entities:,} entities and {relations:,} relations are new to {self._path}.")
-        if missing := len(graph.entities) - len(data.entities):
-            log.warning(
-                f"the data lacks {missing:,} of the model's entities. They keep their places, but "
-                "what is not trained on fades: give the old triples together with the new"
-            )
         if is_frozen and not (entities or relations):
             log.warning("with no new names, --freeze_known leaves nothing to train")
-        for split in [*graph.splits][1:] if "train" in known.splits else ():
-            if count := count_among(graph, graph.splits[split], known.splits["train"]):
-                log.warning(f"{self._path} was trained on {count:,} of the {split} triples")
-        return graph
+        return with_ancestor(graph, known)
+
+    def _require_most(self, graph: Graph, missing: int, is_frozen: bool) -> None:
+        """What is not trained on fades, and the new model keeps only the data's facts.
+
+        `missing` counts the model's entities that the data lacks.
+        """
+        known, remedy = (
+            self._model.graph,
+            "DATA is the whole graph, so give the old triples with the new",
+        )
+        facts = [*known.splits.values()]
+        total, lost = sum(map(len, facts)), 0
+        for part in facts:
+            lost += len(part) - int(among(graph, part, *graph.splits.values()).sum())
+        require(
+            2 * lost <= total,
+            f"the data lacks {lost:,} of the {total:,} facts of {self._path}, which the new model "
+            f"would forget. {remedy}, as `cat old.tsv new.tsv > all.tsv` makes them. To do without "
+            "those facts, drop --init_from",
+        )
+        require(
+            bool(facts) or is_frozen or 2 * missing <= len(known.entities),
+            f"the data lacks {missing:,} of the {len(known.entities):,} entities of {self._path}, "
+            f"whose vectors would be spoiled. {remedy}, or add --freeze_known",
+        )
+        if missing:
+            log.warning(
+                f"the data lacks {missing:,} of the model's entities, which keep their places"
+            )
+        if lost:
+            log.warning(f"the data lacks {lost:,} of the model's facts, which the new one drops")

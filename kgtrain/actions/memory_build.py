@@ -34,6 +34,7 @@ def build(model: StoredModel, flags: Mapping[str, Any], reading: Reading) -> Non
     is_valid = isinstance(heat, numbers.Real) and 0 < float(heat) < math.inf
     require(is_valid, f"--temperature must be a number above 0, not {heat!r}")
     require_place(folder := flags["output"].resolve(), flags["overwrite"])
+    model.verify()
     splits = _splits(model, flags["data"], reading)
     train, reach = in_order(splits["train"]), Reach(count, float(heat))
     store = Datastore(Keys.of_model(model), [train])
@@ -41,9 +42,8 @@ def build(model: StoredModel, flags: Mapping[str, Any], reading: Reading) -> Non
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tqdm(total=2 * len(train), unit="answer", leave=False, delay=1, disable=None) as bar:
             targets = target_arrays(store, reach, flags["exact"], folder.parent, bar.update)
-    require_place(folder, flags["overwrite"])  # something may have come meanwhile
     graph = Graph(model.graph.entities, model.graph.relations, {"train": train})
-    write_memory(folder, graph, store.keys, reach, targets)
+    write_memory(folder, graph, store.keys, reach, targets, flags["overwrite"])
     log.info(
         f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
         f"{flags['output']}. Their targets drop {targets['dropped'].mean():.0%} of the chance."
@@ -66,19 +66,19 @@ def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]
     data = facts_of(source, reading)
     train = data.renumbered("train", graph, strict=True)
     require_kin(graph, train, "the model and the data")
-    own, *held = (graph.splits.get(name, train[:0]) for name in SPLITS)
+    own, held = graph.trained, [graph.splits.get(name, train[:0]) for name in SPLITS[1:]]
     # What the model was validated on must stay unknown, to fit a mixture on.
-    if (is_held := among(graph, train, *held) & ~among(graph, train, own)).any():
+    if (is_held := among(graph, train, *held) & ~among(graph, train, *own)).any():
         log.info(f"{is_held.sum():,} triples stay out, since the model has them held out.")
     require(not is_held.all(), "the model has all those triples held out: give its training data")
     others = {
         name: data.renumbered(name, graph, False) for name in SPLITS[1:] if name in data.splits
     }
     for name, triples in others.items():
-        if count := (among(graph, triples, own) & ~among(graph, triples, train)).sum():
+        if count := (among(graph, triples, *own) & ~among(graph, triples, train)).sum():
             log.warning(
                 f"the model was trained on {count:,} of the data's {name} triples, so its keys "
                 "will flatter the memory on those"
             )
     valid = graph.splits.get("valid", others.get("valid", train[:0]))
-    return {"train": train[~is_held], "valid": valid[~among(graph, valid, own)]}
+    return {"train": train[~is_held], "valid": valid[~among(graph, valid, *own)]}

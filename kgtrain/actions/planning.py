@@ -11,11 +11,12 @@ from kgtrain.actions.data import load_data
 from kgtrain.actions.init_from import Base
 from kgtrain.actions.request import Job, Request
 from kgtrain.data.graph import Graph
-from kgtrain.data.holdout import cut_validation
+from kgtrain.data.holdout import cut_validation, first_occurrences
 from kgtrain.data.reading import TEXTS, Weights
 from kgtrain.data.sources import text_files
 from kgtrain.data.texts import or_else, texts_of
 from kgtrain.errors import log, warn
+from kgtrain.evaluation.held_out import with_held_out
 from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.choice import uses_bfloat16
 from kgtrain.idle import idle_notes
@@ -27,12 +28,13 @@ from kgtrain.recipes import cost
 from kgtrain.recipes.devices import arranged
 from kgtrain.recipes.facts import LEAST_VALID, Facts
 from kgtrain.recipes.resolve import Plan, resolve
+from kgtrain.scoring.spec import sample_scores
 from kgtrain.sections import require
 from kgtrain.settings import Settings
 from kgtrain.terminal.progress import as_flags
 from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import RunState
-from kgtrain.training.launch import check_gpus, check_score
+from kgtrain.training.preflight import check_gpus, check_score
 from kgtrain.training.run_folder import RunFolder
 
 _ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
@@ -57,6 +59,10 @@ def planned(
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
     check_score(draft.model)
+    if base:
+        base.require_same_function(draft.model)
+    if scores := sample_scores(draft.model):
+        origin["sample_scores"] = scores
     require(draft.distils == bool(request.memory), "--objective memory and --memory go together")
     device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
@@ -81,6 +87,7 @@ def planned(
     scope = Scope.of(graph, draft.eval, None)
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph, scope)
+    graph = with_held_out(graph)
     facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
     if corpus := _corpus(graph, draft, request):
         facts = replace(facts, text=corpus.facts)
@@ -94,6 +101,9 @@ def planned(
         log.warning("the partition has no effect without --sharded, or torchrun")
     if not len(graph.splits.get("test", ())):
         log.info("There is no test split to rank. `kgtrain split` makes one.")
+    for split, triples in graph.held_out.items():
+        if len(graph.splits[split]) > 0 == len(triples):
+            log.warning(f"every {split} triple is trained on, so none is ranked")
     return graph, RunState(plan, origin, base.growth if base else None, corpus=corpus)
 
 
@@ -120,7 +130,7 @@ def _corpus(graph: Graph, settings: Settings, request: Request) -> Corpus | None
 def _with_validation(graph: Graph, scope: Scope) -> Graph:
     among = None if scope.is_whole else scope.positions(graph.splits["train"])
     graph = cut_validation(graph, LEAST_VALID, among)
-    if count := len(graph.splits.get("valid", ())):
+    if count := len(first_occurrences(graph, graph.to_rank("valid"))):
         log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
     return graph
 
@@ -151,8 +161,8 @@ def _facts(
     job: Job | None,
     device_memory: float,
 ) -> Facts:
-    train, valid, test = (len(graph.splits.get(name, ())) for name in ("train", "valid", "test"))
-    valid = draft.eval.ranked(valid and len(scope.within(graph.splits["valid"])), valid_size)
+    train, test = len(graph.splits["train"]), len(graph.to_rank("test"))
+    valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), valid_size)
     memory = available_bytes()
     if job:  # what the ranks have for their tables
         memory = job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
@@ -176,3 +186,8 @@ def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
         log.info(f"The recipe chose {as_flags(rest)}")
     if searched:
         log.info("Small trials will choose --regularization_coef.")
+    elif plan.why_no_search:
+        log.info(
+            f"--regularization_coef is {values['regularization_coef']:g} by rule. No trials choose "
+            f"it, since {plan.why_no_search}."
+        )

@@ -13,7 +13,7 @@ from kgtrain.sections import require
 from kgtrain.settings_file import read_settings
 
 if TYPE_CHECKING:
-    from kgtrain.training.launch import Ranks
+    from kgtrain.training.preflight import Ranks
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class Request:
 
     def typed(self) -> dict[str, Any]:
         """The user's settings, from the file and the flags."""
-        typed = overlay(read_settings(self.config) if self.config else {}, self.flags)
+        file = read_settings(self.config) if self.config else {}
+        if file.get("has_edge_importance") is False:  # so it has made no choice about weights
+            file.pop("normalize_weights", None)
+        typed = overlay(file, self.flags)
         if self.reading.weight_column is not None:
             require(
                 self.flags.get("has_edge_importance", True),

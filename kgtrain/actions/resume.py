@@ -14,10 +14,13 @@ from kgtrain.actions.request import Request
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.reading import DESCRIBING, Reading, Weights
 from kgtrain.errors import KgtrainError, log, warn
+from kgtrain.evaluation.held_out import with_held_out
 from kgtrain.idle import idle_notes
+from kgtrain.model.atomic import is_stream
 from kgtrain.options import DiagnosticSettings
 from kgtrain.recipes import auto
 from kgtrain.recipes.devices import arranged, carried
+from kgtrain.scoring.spec import require_same_function
 from kgtrain.sections import require
 from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
@@ -48,7 +51,11 @@ def resumed(
     if request.recipe not in (None, state.origin["recipe"]):
         log.warning("--recipe has no effect on a run that has its settings")
     graph = folder.checkpoints.read_graph()
+    if "dglke" not in state.origin:  # whose commands rank a split as it is given
+        graph = with_held_out(graph)
     state = _changed(state, {**typed, **launched}, graph)
+    scores = state.origin.get("sample_scores", ())
+    require_same_function(state.plan.settings.model, scores, folder.path)
     warn(idle_notes(state.plan.settings, typed))
     for name in request.texts:
         log.info(f"The run keeps its texts, so --{name} is not read.")
@@ -122,8 +129,12 @@ def _check_data(state: RunState, graph: Graph, run: Path, named: Any) -> None:
     if named is None and os.path.isabs(source) and not os.path.exists(source):
         log.warning(f"{source} is gone, so the run goes on with its own copy, unchecked")
         return
+    flags = argparse.Namespace(**origin.get("dglke", {}) | {"data_path": source})
+    paths = dglke_data.data_files(flags) if "dglke" in origin else [Path(origin["data"] or "")]
+    if named is None and (stream := next(filter(is_stream, paths), None)):
+        log.info(f"{stream} cannot be read again, so the run goes on with its own copy.")
+        return
     if "dglke" in origin:
-        flags = argparse.Namespace(**origin["dglke"] | {"data_path": source})
         data, _ = dglke_data.load_data(flags, weighted)
     else:
         reading = Reading.pick(origin.get("reading", {}) | dict.fromkeys(DESCRIBING))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kgtrain.actions.dglke_outputs import write_outputs
-from kgtrain.actions.dry_run import describe
+from kgtrain.actions.dry_run import dry_run
 from kgtrain.actions.planning import planned
 from kgtrain.actions.request import Job, Request
 from kgtrain.actions.resume import resumed
@@ -44,7 +44,7 @@ def lead(
         if job:
             state = replace(state, origin=state.origin | {"launchers": job.launchers})
         if request.dry_run:
-            print(describe(state.plan, graph, state.corpus), end="")
+            dry_run(graph, state, folder, job.ranks if job else None)
         elif folder:
             _train(graph, state, folder, began, show, job, request.callback)
 

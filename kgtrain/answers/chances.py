@@ -1,10 +1,11 @@
 """The probabilities of a model's answers: fitted on its validation split once, and then kept."""
 
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 
-from kgtrain.answers.grounds import Grounds
+from kgtrain.answers.grounds import Grounds, mask_loops
 from kgtrain.arrays import RELATION_COLUMN, Floats, Ids, answered
 from kgtrain.data.lookups import Facts
 from kgtrain.data.tables import TRIPLE
@@ -18,6 +19,7 @@ from kgtrain.seeds import Stream, generator
 
 _FEWEST, _MOST = 200, 1000  # queries that a curve is fitted on
 _WORK = 1e11  # multiplications, which bound their number: about three seconds
+_FITTING = threading.Lock()  # one for all, since a model's sources share its calibration
 
 
 class Chances:
@@ -33,21 +35,26 @@ class Chances:
     def curve(self, column: int) -> Curve | None:
         """None if there is too little to fit one on."""
         if column not in self._curves:
-            self._curves[column] = None
-            if self._can_fit:
-                log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
-                try:
-                    self._fit(column)
-                except KgtrainError as error:
-                    if self._curves[column] is None:
-                        raise
-                    log.warning(f"the calibration is not kept for the next time: {error}")
-            else:
-                log.warning(
-                    f"there are no probabilities: they take {LEAST_VALID} validation triples that "
-                    "were not trained on"
-                )
+            with _FITTING:
+                if column not in self._curves:  # or another thread has fitted it meanwhile
+                    self._find(column)
         return self._curves[column]
+
+    def _find(self, column: int) -> None:
+        if not self._can_fit:
+            self._curves[column] = None
+            log.warning(
+                f"there are no probabilities: they take {LEAST_VALID} validation triples that "
+                "were not trained on"
+            )
+            return
+        log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
+        try:
+            self._fit(column)
+        except KgtrainError as error:
+            if column not in self._curves:
+                raise
+            log.warning(f"the calibration is not kept for the next time: {error}")
 
     def prepare(self) -> None:
         """Fit those of heads and tails now, if that is quick."""
@@ -71,6 +78,7 @@ class Chances:
         return int(_WORK / work)
 
     def _fit(self, column: int) -> None:
+        self._grounds.model.verify()
         self._curves[column] = calibration.fit(self._queries(column))
         if not (model := self._grounds.model).graph.splits:  # but DATA, which may change
             return
@@ -85,10 +93,14 @@ class Chances:
         queries = np.unique(answered(grounds.unseen, column, 0), axis=0)
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
+        has_loops = grounds.loops_among(
+            [*(facts.triples for facts in grounds.learned), valid.triples]
+        )
         for part, scores in grounds.scans(column, queries):
             for learned in grounds.learned:
                 scores[learned.answers(column, queries[part])] = -np.inf
             grounds.hold_to_types(column, queries[part], scores)
+            mask_loops(column, queries[part], scores, has_loops)
             rows, answers = valid.answers(column, queries[part])
             for row, relation in enumerate(queries[part, 1].tolist()):
                 facts = np.unique(answers[rows == row])

@@ -1,6 +1,5 @@
 """A model's vectors, with their names, in other programs' formats."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -15,7 +14,7 @@ from kgtrain.arrays import Floats
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
 from kgtrain.errors import log
-from kgtrain.model import files
+from kgtrain.model import atomic, files
 from kgtrain.model.files import Blocks
 from kgtrain.scoring.spec import ENTITIES, RELATIONS
 from kgtrain.sections import require
@@ -118,11 +117,7 @@ def export(
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file: --output is a folder")
     for path in paths:
         require(overwrite or not path.exists(), f"{path} exists: replace it with --overwrite")
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kgtrain-export-", dir=folder) as aside:
-            for kind, named in parts.items():
-                write(named, *(Path(aside, f"{kind}_{ending}") for ending in endings))
-            for path in paths:
-                Path(aside, path.name).replace(path)
+    with atomic.new_files(folder) as new:
+        for kind, named in parts.items():
+            write(named, *(new / f"{kind}_{ending}" for ending in endings))
     return paths

@@ -1,17 +1,18 @@
 """A model with the facts that its answers are held against."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered
+from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Mask, Triples, answered, find
 from kgtrain.blocks import blocks_of
 from kgtrain.data.graph import Graph
 from kgtrain.data.lookups import Facts
 from kgtrain.errors import log
+from kgtrain.evaluation.held_out import HeldOut
 from kgtrain.model.folder import StoredModel
 from kgtrain.sampling.domains import MOST_TYPES, Domains
 from kgtrain.sections import require
@@ -25,6 +26,20 @@ class Known(NamedTuple):
     queries: Ids
     answers: Ids
     splits: np.ndarray
+
+
+def mask_loops(
+    column: int, queries: Triples, scores: Floats, has_loops: Mask, candidates: Ids | None = None
+) -> None:
+    """Put a query's own entity last, unless its relation `has_loops`."""
+    if column != RELATION_COLUMN:
+        rows = np.flatnonzero(~has_loops[queries[:, RELATION_COLUMN]])
+        own = queries[rows, 2 - column]
+        if candidates is not None:
+            order = np.argsort(candidates)
+            places, found = find(candidates[order], own)
+            rows, own = rows[found], order[places[found]]
+        scores[rows, own] = -np.inf
 
 
 class Grounds:
@@ -53,8 +68,20 @@ class Grounds:
 
     @cached_property
     def unseen(self) -> Triples:
-        """The validation triples, on which it can be judged."""
-        return self.graph.splits.get("valid", np.empty((0, 3), np.int32))
+        """The validation triples that it was not trained on, by which it can be judged."""
+        return HeldOut.of(self.graph, self.graph.to_rank("valid"), *self.graph.trained).triples
+
+    @cached_property
+    def has_loops(self) -> Mask:
+        """By relation: whether an entity may be the answer to its own query."""
+        return self.loops_among([facts.triples for _, facts in self._facts])
+
+    def loops_among(self, parts: Sequence[Triples]) -> Mask:
+        """Without any facts to go by, every relation may have loops."""
+        found = np.full(len(self.graph.relations), not parts)
+        for block in (block for part in parts for block in blocks_of(part)):
+            found[block[block[:, 0] == block[:, 2], 1]] = True
+        return found
 
     @cached_property
     def types_taken(self) -> Domains | None:
@@ -101,6 +128,7 @@ class Grounds:
             own = scores[rows, triples[mine, column]]
             scores[self.known(column, queries[part])[:2]] = -np.inf
             self.hold_to_types(column, queries[part], scores)
+            mask_loops(column, queries[part], scores, self.has_loops)
             for row, rivals in enumerate(scores):
                 asked = own[rows == row]
                 rivals = np.sort(rivals[rivals > asked.min()])

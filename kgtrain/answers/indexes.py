@@ -1,6 +1,8 @@
 """A model's two indexes, for `predict` and for `similar`, and their files."""
 
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,8 @@ import numpy as np
 from kgtrain.arrays import SIDES, Floats, Ids
 from kgtrain.blocks import blocks_of
 from kgtrain.errors import KgtrainError, log
-from kgtrain.model import files, notes
-from kgtrain.model.folder import StoredModel
+from kgtrain.model import atomic, files, notes
+from kgtrain.model.folder import StoredModel, find_model
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.search.index import Index, library
 from kgtrain.search.scan import Scan
@@ -25,16 +27,18 @@ _SCORES_AT_ONCE = 1 << 25
 class Indexes:
     def __init__(self, model: StoredModel) -> None:
         self._model, self._open = model, dict[str, Index | None]()
+        self._lock = threading.Lock()
 
     def __getitem__(self, use: str) -> Index | None:
         """One that cannot be used gets a note, since exact search does as well."""
-        if use not in self._open:
-            try:
-                self._open[use] = self._read(use)
-            except KgtrainError as error:
-                self._open[use] = None
-                log.warning(f"the search is exact, as the index is of no use: {error}")
-        return self._open[use]
+        with self._lock:
+            if use not in self._open:
+                try:
+                    self._open[use] = self._read(use)
+                except KgtrainError as error:
+                    self._open[use] = None
+                    log.warning(f"the search is exact, as the index is of no use: {error}")
+            return self._open[use]
 
     def _read(self, use: str) -> Index | None:
         if not (folder := self._model.folder):
@@ -66,18 +70,23 @@ class Indexes:
             len(rows) >= _FEWEST_ENTITIES,
             f"an index takes {_FEWEST_ENTITIES:,} entities or more; exact search is quick on fewer",
         )
+        if foreign := _foreign_file(model.folder):
+            raise KgtrainError(f"{foreign} is not kgtrain's, and would be replaced: move it")
+        model.verify()
         random, note = generator(0, Stream.INDEX), dict[str, Any]()
-        for use, measure, vectors in self._uses(random):
-            log.info(f"Building the index for {use}.")
-            with notes.aside(model.folder / notes.INDEX_FILES[use]) as new:
-                new.touch()  # fails now, if it is to
+        with atomic.new_files(model.folder) as new:
+            for use, measure, vectors in self._uses(random):
+                log.info(f"Building the index for {use}.")
                 found = _best(Scan(rows, measure), vectors, use == "similar")
                 index = Index.of(rows, measure, random).tuned(vectors[::2], found[::2])
-                crc = files.write(new, [faiss.serialize_index(index.lists)])
-            note[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
-            note[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
-        notes.write_note(model.folder / notes.INDEX, notes.stamped(note, model.arrays))
-        self._open.clear()
+                crc = files.write(
+                    new / notes.INDEX_FILES[use], [faiss.serialize_index(index.lists)]
+                )
+                note[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
+                note[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
+            files.write(new / notes.INDEX, files.json_blocks(notes.stamped(note, model.arrays)))
+        with self._lock:
+            self._open.clear()
         return {use: own["recall"] for use, own in note.items()}
 
     def _uses(self, random: np.random.Generator) -> Iterator[tuple[str, str, Floats]]:
@@ -94,6 +103,15 @@ class Indexes:
             vectors = np.concatenate([links.vectors(*half) for half in halves])
             yield "predict", links.scan.measure, vectors
         yield "similar", "cosine", self._model.vectors[ENTITIES][drawn[:, 0]]
+
+
+def _foreign_file(folder: Path) -> Path | None:
+    """Another program's folder may have files of an index's names."""
+    own = notes.own_files(folder)
+    if not (notes.INDEX in own or find_model(folder)):
+        own = set()
+    names = [notes.INDEX, *notes.INDEX_FILES.values()]
+    return next((folder / n for n in names if n not in own and (folder / n).exists()), None)
 
 
 def _best(scan: Scan, vectors: Floats, finds_itself: bool) -> Ids:

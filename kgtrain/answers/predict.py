@@ -23,6 +23,7 @@ from kgtrain.sections import require
 Row = dict[str, Any]
 
 _ROWS_AT_ONCE = 1 << 16
+_MOST_UNVERIFIED = 16  # queries. To verify a large table would take longer than so few do.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Predictor:
         self._graph = graph = sources[0].graph
         self._members = [Member(source, graph) for source in sources]
         self._questions, self._wishes = questions, wishes
+        if questions.pools.size > 3 * _MOST_UNVERIFIED:
+            for source in sources:
+                source.model.verify()
         asked = {*questions.columns.tolist()} - {WHOLE}
         kinds = {column == RELATION_COLUMN for column in asked}
         require(

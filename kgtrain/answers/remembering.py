@@ -75,6 +75,7 @@ class Remembering(Source):
             + ", or DATA with a valid split"
             * (not model.graph.splits),
         )
+        model.verify()
         log.info(f"Fitting the mix with the {self.recall.kind} on validation triples.")
         heat = mixing.likeliest_temperature(self._contests(valid, _PILOT))
         count = int(np.clip(_SCORES / len(self.graph.entities), _FEWEST, _MOST))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.answers.grounds import Known
+from kgtrain.answers.grounds import Known, mask_loops
 from kgtrain.answers.source import Source
 from kgtrain.arrays import RELATION_COLUMN, SIDE_OF, Floats, Ids, Triples, answered, find
 from kgtrain.blocks import blocks_of
@@ -31,8 +31,11 @@ class Member:
     def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
         links, queries = self.source.links, self.triples(queries)
         if candidates is not None:
-            return links.scores(column, queries, self._there.ids(column, candidates))
+            scores = links.scores(column, queries, own := self._there.ids(column, candidates))
+            mask_loops(column, queries, scores, self.source.has_loops, own)
+            return scores
         scores = links.scores(column, queries, None)
+        mask_loops(column, queries, scores, self.source.has_loops)
         self.source.hold_to_types(column, queries, scores)
         return self._there.in_our_order(column, scores)
 

@@ -1,6 +1,7 @@
 """`kgtrain.Model`, `kgtrain.load` and `kgtrain.add_to_memory`."""
 
 import inspect
+import threading
 from collections.abc import Collection, Iterable, Sized
 from functools import cached_property, partial
 from pathlib import Path
@@ -33,11 +34,12 @@ Name = str | int
 
 
 class Model:
-    """A trained model, from `kgtrain.train` or `kgtrain.load`. Its tables are mapped, not read."""
+    """A trained model, from `kgtrain.train` or `kgtrain.load`. Threads may share it."""
 
     def __init__(self, _stored: StoredModel) -> None:
         self._stored, self._graph, self._source = _stored, _stored.graph, Source(_stored)
         self._mixed: tuple[object, Source] | None = None
+        self._mixing = threading.Lock()
 
     def __repr__(self) -> str:
         settings, graph = self._stored.settings, self._graph
@@ -71,6 +73,7 @@ class Model:
     def _vectors(self, table: str, known: Names, names: Any, kind: str) -> NDArray[np.float32]:
         rows, lack = self._stored.vectors[table], f"the model has no {kind}"
         if names is None:
+            self._stored.verify()
             return np.lib.stride_tricks.as_strided(rows[: len(known)], writeable=False)
         found = rows[ids_of(as_names(names), known, lack)]
         return found[0] if isinstance(names, str) or not isinstance(names, Iterable) else found
@@ -138,10 +141,11 @@ class Model:
         """The last one stays open, for as long as its folder stays as it is."""
         if memory is None or source is not self._source:
             return with_memory(source, memory, weight)
-        state = weight, version_of(memory)
-        if not self._mixed or self._mixed[0] != state:
-            self._mixed = state, with_memory(source, memory, weight)
-        return self._mixed[1]
+        with self._mixing:
+            state = weight, version_of(memory)
+            if not self._mixed or self._mixed[0] != state:
+                self._mixed = state, with_memory(source, memory, weight)
+            return self._mixed[1]
 
     def similar(
         self,
@@ -198,6 +202,7 @@ class Model:
         from kgtrain.answers.export import export
 
         graph = with_descriptions(self._graph, _of_data(reading, "export", OF_ENTITIES))
+        self._stored.verify()
         return export(graph, self._stored.vectors, as_path(output), format, overwrite)
 
     def evaluate(

@@ -81,7 +81,7 @@ def train(
             if progress and not (is_passing and isinstance(event, Saved)):
                 lines(event)
             if isinstance(event, Evaluated) and event.split == "test":
-                log.info(f"test  {in_a_line(event.metrics)}")
+                log.info(f"test  {in_a_line(event.metrics, event.protocol)}")
 
         from kgtrain.actions.train import lead  # which may compile kernels, and say so
 

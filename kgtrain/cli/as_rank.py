@@ -50,7 +50,7 @@ def _take_part(
     require_unix("a job under a launcher")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
     from kgtrain.distributed.cluster import Cluster, Member
-    from kgtrain.training.launch import Ranks
+    from kgtrain.training.preflight import Ranks
     from kgtrain.training.ranks import Follower, ShardedTeam
 
     timeouts = ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout

@@ -12,6 +12,7 @@ from kgtrain.data.reading import NAMES, SWITCHES, Reading, Weights
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
+    from kgtrain.data.writing import Texts
 
 
 def add_data_flags(
@@ -55,6 +56,16 @@ def load_whole(arguments: argparse.Namespace) -> "Graph":
     return load_data(arguments.data, reading, Weights.READ if is_weighted else Weights.REFUSED)
 
 
+def load_texts(arguments: argparse.Namespace) -> dict[str, "Texts"]:
+    """Those of a data folder, for a command that writes another."""
+    from kgtrain.data.descriptions import read_described
+    from kgtrain.data.sources import is_path, text_files
+
+    path = Path(arguments.data)
+    found = text_files(path) if path.is_dir() and is_path(arguments.data) else {}
+    return {kind: read_described("text", str(at), arguments.encoding) for kind, at in found.items()}
+
+
 def folder_of(source: Any) -> Path | None:
     """That in which DATA lies, if it is a path."""
     if not (isinstance(source, str | os.PathLike) and (path := Path(source)).exists()):
@@ -71,4 +82,4 @@ def data_files(source: str | None) -> list[Path]:
         return []
     if not (path := Path(source)).is_dir():
         return [path]
-    return sorted(path.glob("*.*")) if partition_method(path) else folder_files(path)
+    return sorted(path.glob("*.*")) if partition_method(path) else [*folder_files(path).values()]

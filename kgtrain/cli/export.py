@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     note_encoding(reading, has_file=False)
     if arguments.format in ("numpy", "word2vec"):
         reading.note_idle(OF_ENTITIES, "a format that holds only names")
+    model.verify()
     graph = with_descriptions(model.graph, reading)
     paths = export(graph, model.vectors, arguments.output, arguments.format, arguments.overwrite)
     print(*paths, sep="\n")

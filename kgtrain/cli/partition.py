@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli.data import add_data_flags, load_whole
+from kgtrain.cli.data import add_data_flags, load_texts, load_whole
 from kgtrain.errors import log
 from kgtrain.sampling.methods import METHODS, MOST_PARTS
 from kgtrain.sections import require
@@ -48,13 +48,13 @@ def run(arguments: argparse.Namespace) -> None:
     from kgtrain.sampling.placement import measure, place
 
     check_free(arguments.output, arguments.overwrite)
-    graph = load_whole(arguments)
+    graph, texts = load_whole(arguments), load_texts(arguments)
     announce(graph, method, parts)
     placement = place(graph, method, parts, seed)
     report = measure(graph, placement)
     graph = replace(graph, parts=placement.entities if method == "metis" else None)
     description = {"method": method, "num_parts": parts, "seed": seed, "report": asdict(report)}
-    save_partition(arguments.output, graph, description, arguments.overwrite)
+    save_partition(arguments.output, graph, texts, description, arguments.overwrite)
     print_report(report)
     log.info(f"Wrote {arguments.output}, which `kgtrain train` takes as DATA.")
 

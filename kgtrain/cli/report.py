@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     require(len(paths) <= _MOST_RUNS, f"a report takes at most {_MOST_RUNS} runs")
     require(not output.is_dir(), f"{output} is a folder: --output names the file to write")
 
-    from kgtrain.model import files
+    from kgtrain.model import atomic, files
     from kgtrain.reporting.page import is_report, page
     from kgtrain.reporting.runs import open_runs
 
@@ -37,5 +37,6 @@ def run(arguments: argparse.Namespace) -> None:
     content = page(open_runs(paths), arguments.split).encode(errors="backslashreplace")
     with files.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(content)
+    with atomic.new_file(output) as new:
+        new.write_bytes(content)
     log.info(f"Saved the report in {output}")

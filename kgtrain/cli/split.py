@@ -1,19 +1,20 @@
 """`kgtrain split`."""
 
 import argparse
-import tempfile
-from collections.abc import Sequence
+import filecmp
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli.data import add_data_flags, data_files, load_whole
+from kgtrain.cli.data import add_data_flags, data_files, load_texts, load_whole
 from kgtrain.errors import log
 from kgtrain.sections import require
 
 if TYPE_CHECKING:
     from kgtrain.arrays import Floats, Ids
     from kgtrain.data.graph import Graph
+    from kgtrain.data.writing import Texts
 
 SUMMARY = "cut a file of triples into training, validation and test splits"
 USAGE = "%(prog)s FILE --output DIR [flags]"
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from kgtrain.data.holdout import held_out, without
+    from kgtrain.data.holdout import first_occurrences, held_out, without
 
     shares = {"valid": arguments.valid_size, "test": arguments.test_size}
     for split, share in shares.items():
@@ -55,20 +56,22 @@ def run(arguments: argparse.Namespace) -> None:
         require(is_valid, f"--{split}_size must be a share below 1 or a whole number, not {share}")
     require(any(shares.values()), "--valid_size and --test_size are 0, which holds nothing out")
     require(arguments.seed >= 0, f"--seed must be at least 0, not {arguments.seed}")
-    _earlier_files(arguments)
-    graph = _pooled(load_whole(arguments))
+    _in_the_way(arguments, ())
+    graph, texts = _pooled(load_whole(arguments)), load_texts(arguments)
     train = graph.splits["train"]
     among = _positions(graph, arguments.eval_relations) if arguments.eval_relations else None
-    count = len(train) if among is None else len(among)
+    firsts = first_occurrences(graph, train)
+    drawn = firsts if among is None else np.intersect1d(firsts, among)
+    count = len(drawn)  # a repeated triple counts once
     sizes = {s: max(1, round(x * count if x < 1 else x)) for s, x in shares.items() if x}
     wanted = sum(sizes.values())
     require(wanted < count, f"--valid_size and --test_size ask for {wanted:,} of {count:,} triples")
 
-    held = held_out(graph, sizes, arguments.seed, among)
+    held = held_out(graph, sizes, arguments.seed, drawn)
     gone, why = np.concatenate([*held.values()]), "since each name must stay in training"
     require(all(map(len, held.values())), f"too few triples can be held out, {why}")
-    if len(gone) < wanted:
-        log.warning(f"only {len(gone):,} of {wanted:,} triples can be held out, {why}")
+    if (distinct := np.isin(gone, firsts).sum()) < wanted:
+        log.warning(f"only {distinct:,} of {wanted:,} triples can be held out, {why}")
     if among is not None and (others := np.sum(~np.isin(gone, among))):
         log.warning(f"{others:,} triples of inverse relations go with those that they mirror")
     splits = {"train": without(train, gone)} | {split: train[at] for split, at in held.items()}
@@ -76,9 +79,12 @@ def run(arguments: argparse.Namespace) -> None:
     if graph.weights is not None:
         weights = {split: graph.weights[at] for split, at in held.items()}
         weights["train"] = np.delete(graph.weights, gone)
-    _save(arguments, replace(graph, splits=splits), weights)
+    _save(arguments, replace(graph, splits=splits), weights, texts)
     for split, triples in splits.items():
         print(f"{split:<5} {len(triples):>12,}")
+    if len(firsts) < len(train):
+        counts = (f"{np.isin(at, firsts).sum():,} {split}" for split, at in held.items())
+        log.info(f"Some triples repeat. The distinct ones held out are {' and '.join(counts)}.")
     flag = " --has_edge_importance" * bool(weights)
     log.info(f"Wrote {arguments.output}, which `kgtrain train{flag}` takes as DATA.")
 
@@ -102,31 +108,42 @@ def _positions(graph: "Graph", relations: Sequence[str]) -> "Ids":
     return np.flatnonzero(np.isin(graph.splits["train"][:, 1], ids))
 
 
-def _earlier_files(arguments: argparse.Namespace) -> list[Path]:
-    """Those in the folder that would be read with the new ones, and so must go."""
-    from kgtrain.data.sources import folder_files
+def _in_the_way(arguments: argparse.Namespace, written: Collection[str]) -> dict[str, Path]:
+    """By kind, the folder's splits, and those of its other files whose kind is to be `written`."""
+    from kgtrain.data.graph import SPLITS
+    from kgtrain.data.sources import folder_files, text_files
 
     folder = arguments.output
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file: choose another --output")
-    earlier = folder_files(folder) if folder.exists() else []
+    earlier = folder_files(folder) | text_files(folder) if folder.exists() else {}
+    earlier = {kind: path for kind, path in earlier.items() if kind in (*SPLITS, *written)}
     inputs = [*data_files(arguments.data), arguments.entity_types, arguments.entity_labels]
     read = {Path(path).resolve() for path in inputs if path}
-    for path in earlier:
+    for path in earlier.values():
         require(path.resolve() not in read, f"{path} is to be read: choose another --output")
         require(path.suffix == ".tsv", f"{folder} holds {path.name}: choose another --output")
         require(arguments.overwrite, f"{folder} holds {path.name}: replace it with --overwrite")
     return earlier
 
 
-def _save(arguments: argparse.Namespace, graph: "Graph", weights: dict[str, "Floats"]) -> None:
-    from kgtrain.data.writing import write_data_folder
-    from kgtrain.model.files import writing
+def _save(
+    arguments: argparse.Namespace,
+    graph: "Graph",
+    weights: dict[str, "Floats"],
+    texts: dict[str, "Texts"],
+) -> None:
+    """--overwrite is for splits that get a successor. Any other file that must go is backed up."""
+    from kgtrain.data.writing import write_data_folder, write_texts
+    from kgtrain.model import atomic
 
-    with writing(folder := arguments.output):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kgtrain-split-", dir=folder) as aside:
-            write_data_folder(Path(aside), graph, weights)
-            for path in _earlier_files(arguments):
-                path.unlink()
-            for path in Path(aside).iterdir():
-                path.rename(folder / path.name)
+    def removed() -> list[Path]:
+        earlier = _in_the_way(arguments, [path.stem for path in new.iterdir()])
+        for kind, path in earlier.items():
+            is_replaced = (successor := new / path.name).exists()
+            if not (is_replaced and (kind in graph.splits or filecmp.cmp(path, successor, False))):
+                log.warning(f"the earlier {path} is now {atomic.keep_backup(path)}")
+        return [*earlier.values()]
+
+    with atomic.new_files(arguments.output, removed) as new:
+        write_data_folder(new, graph, weights)
+        write_texts(new, texts)

@@ -117,4 +117,4 @@ def _show(event: "Event", lines: "Report") -> None:
     lines(event)
     if isinstance(event, Evaluated) and event.split == "test":
         log.info(f"Ranked the test split in {event.seconds:.1f} s:")
-        print_metrics(event.metrics)
+        print_metrics(event.metrics, event.protocol)

@@ -1,7 +1,8 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
 import unicodedata
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -32,6 +33,9 @@ class Graph:
     types: pa.Array | None = None  # of the entities: a string each, which is empty if it has none
     labels: pa.Array | None = None  # likewise
     targets: Targets | None = None  # of the training queries, for a decoder
+    # What earlier models were trained on, if this one started from them, and is not itself.
+    ancestors: Triples | None = None
+    held_out: Mapping[str, Triples] = field(default_factory=dict)  # see `to_rank`
 
     @property
     def counts(self) -> dict[str, int]:
@@ -57,6 +61,15 @@ class Graph:
         for block in blocks_of(self.splits.get("train", ())):
             sizes += np.bincount(block[:, 1], minlength=len(sizes))
         return sizes
+
+    @property
+    def trained(self) -> list[Triples]:
+        """All that its model has learned from."""
+        return [part for part in (self.splits.get("train"), self.ancestors) if part is not None]
+
+    def to_rank(self, split: str) -> Triples:
+        """The triples that a run judges by. That is the whole split, unless `held_out` has it."""
+        return self.held_out.get(split, self.splits.get(split, np.empty((0, 3), np.int32)))
 
     def split(self, name: str, wanted_by: str, remedy: str = "") -> Triples:
         if not len(self.splits.get(name, ())):

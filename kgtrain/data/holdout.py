@@ -22,16 +22,32 @@ def cut_validation(graph: Graph, least: int, among: Ids | None = None) -> Graph:
     The cut does not follow the run's seed, so that the scores of runs on one file can be compared.
     """
     train = graph.splits["train"]
+    # Of more distinct triples than this, the number no longer matters.
+    firsts = first_occurrences(graph, train if among is None else train[among], int(_MOST / _SHARE))
+    if len(firsts) <= _MOST / _SHARE:
+        among = firsts if among is None else among[firsts]
     count = len(train if among is None else among)
     wanted = min(max(int(_SHARE * count), least), _MOST)
     if wanted > _LARGEST_SHARE * count:
         return graph
     held = held_out(graph, {"valid": wanted}, 0, among)["valid"]
-    if len(held) < least:
+    if len(first_occurrences(graph, train[held])) < least:
         return graph
     splits = {"valid": train[held], "train": without(train, held)}
     weights = None if graph.weights is None else np.delete(graph.weights, held)
     return replace(graph, splits={**graph.splits, **splits}, weights=weights)
+
+
+def first_occurrences(graph: Graph, triples: Triples, enough: int | None = None) -> Ids:
+    """The sorted positions of the distinct triples. It may stop once it has more than `enough`."""
+    if enough is None:
+        return np.sort(np.unique(graph.keys(triples), return_index=True)[1])
+    found = np.empty(0, np.int64)
+    for start in range(0, len(triples), ROWS_AT_ONCE):
+        found = np.append(found, np.arange(start, min(start + ROWS_AT_ONCE, len(triples))))
+        if len(found := found[first_occurrences(graph, triples[found])]) > enough:
+            break
+    return found
 
 
 def without(triples: Triples, positions: Ids) -> Triples:
@@ -43,7 +59,7 @@ def without(triples: Triples, positions: Ids) -> Triples:
 def held_out(
     graph: Graph, sizes: Mapping[str, int], seed: int, among: Ids | None = None
 ) -> dict[str, Ids]:
-    """The positions of about so many training triples for each split, or of all that can go.
+    """The positions of about so many distinct triples for each split, or of all that can go.
 
     They are drawn and counted `among` some sorted positions, or all. Every name stays in training.
     Triples go in *groups*: those between the same two entities, under one relation or its inverses.
@@ -55,7 +71,8 @@ def held_out(
         return dict.fromkeys(sizes, tried)
     positions, groups = _groups(graph, np.sort(tried if among is None else among[tried]))
     turns = random.permutation(groups.max() + 1)[groups]
-    counted = turns if among is None else turns[find(among, positions)[1]]
+    firsts = first_occurrences(graph, train[positions])
+    counted = turns[firsts if among is None else firsts[find(among, positions[firsts])[1]]]
     counts = np.bincount(counted, minlength=turns.max() + 1)
     counts[_last_turns(graph, train[positions], turns)] = 0
     counts[counts > max(sizes.values())] = 0
@@ -107,4 +124,4 @@ def without_validation(graph: Graph) -> Graph:
     splits["train"] = joined(chain(blocks_of(splits["train"]), blocks_of(valid)))
     if weights is not None:
         weights = np.pad(weights, (0, len(valid)), "mean")
-    return replace(graph, splits=splits, weights=weights)
+    return replace(graph, splits=splits, weights=weights, held_out={})

@@ -11,11 +11,12 @@ from kgtrain.blocks import blocks_of
 _LEAST_SHARE = 0.8  # of one's triples, that the other must have reversed
 _BEYOND_CHANCE = 10  # triples. With fewer, the share must hold both ways.
 _MOST_BETWEEN = 256  # relations between two entities that are looked at, which bounds the work
-_TRIPLES_AT_ONCE = 1 << 14
+_SPARE_INVERSES = 3  # a relation has at most so many more inverses than triples
+_TRIPLES_AT_ONCE = 1 << 12
 
 
 class Inverses(NamedTuple):
-    """Each pair is there in both orders."""
+    """Sorted. Each pair is there in both orders, but where a limit has cut one off."""
 
     relations: Ids
     inverses: Ids
@@ -35,30 +36,49 @@ def distinct(triples: Triples) -> Triples:
 def reversals(triples: Triples, among: Triples) -> Iterator[tuple[Ids, Ids]]:
     """Blocks of (i, key): `among`, which is `distinct`, has triple i reversed. A loop has none.
 
-    The key is the `pair_keys` of the triple's relation and of the reversed one's.
+    The key is the `pair_keys` of the triple's relation and of the reversed one's. The blocks go
+    through the triples' relations in order.
     """
-    keys = pair_keys(among[:, 0], among[:, 2])
-    order = np.argsort(pair_keys(triples[:, 2], triples[:, 0]))  # a search in order is faster
+    keys, wanted = pair_keys(among[:, 0], among[:, 2]), pair_keys(triples[:, 2], triples[:, 0])
+    order = np.lexsort((wanted, triples[:, 1]))  # a search in order is faster
     for positions in blocks_of(order, _TRIPLES_AT_ONCE):
         heads, relations, tails = triples[positions].T
-        starts = np.searchsorted(keys, wanted := pair_keys(tails, heads))
-        counts = np.minimum(np.searchsorted(keys, wanted, "right") - starts, _MOST_BETWEEN)
-        rows, places = spans(starts, counts * (heads != tails))
+        starts, stops = (np.searchsorted(keys, wanted[positions], end) for end in ("left", "right"))
+        rows, places = spans(starts, np.minimum(stops - starts, _MOST_BETWEEN) * (heads != tails))
         yield positions[rows], pair_keys(relations[rows], among[places, 1])
 
 
 def find_inverses(triples: Triples) -> Inverses:
+    """A relation is judged as soon as it is counted, since all the counts may not fit in memory."""
     triples = distinct(triples[triples[:, 0] != triples[:, 2]])
-    found = [np.unique(keys, return_counts=True) for _, keys in reversals(triples, triples)]
-    keys, counts = (np.concatenate([np.empty(0, np.int64), *(f[k] for f in found)]) for k in (0, 1))
-    keys, places = np.unique(keys, return_inverse=True)
-    counts, totals = np.bincount(places, counts), np.bincount(triples[:, 1])
+    totals, found = np.bincount(triples[:, 1]), []
+    keys = counts = np.empty(0, np.int64)
+    for _, block in reversals(triples, triples):
+        more, theirs = np.unique(block, return_counts=True)
+        if not len(more):
+            continue
+        # Only the last relation of a block may go on in the next.
+        start = np.searchsorted(more, (keys[-1] >> 32) + 1 << 32) if len(keys) else 0
+        joined, places = np.unique(np.append(keys, more[:start]), return_inverse=True)
+        sums = np.bincount(places, np.append(counts, theirs[:start])).astype(np.int64)
+        keys, counts = np.append(joined, more[start:]), np.append(sums, theirs[start:])
+        last = np.searchsorted(keys, keys[-1] >> 32 << 32)
+        found.append(_judged(keys[:last], counts[:last], totals))
+        keys, counts = keys[last:], counts[last:]
+    found.append(_judged(keys, counts, totals))
+    return Inverses(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _judged(keys: Ids, counts: Ids, totals: Ids) -> Inverses:
+    """The pairs that are inverses, of those with these sorted keys."""
     relations, inverses = keys >> 32, keys & 0xFFFFFFFF
-    sizes = np.stack([totals[relations], totals[inverses]])
-    judged = np.where(counts < _BEYOND_CHANCE, sizes.max(axis=0), sizes.min(axis=0))
-    are_inverse = counts >= _LEAST_SHARE * judged
-    relations, inverses, counts = (each[are_inverse] for each in (relations, inverses, counts))
-    return Inverses(relations, inverses, counts / totals[relations])
+    own, theirs = totals[relations], totals[inverses]
+    judged = np.where(counts < _BEYOND_CHANCE, np.maximum(own, theirs), np.minimum(own, theirs))
+    kept = np.flatnonzero(counts >= _LEAST_SHARE * judged)
+    # Rare relations between the same entities all mirror each other, and would make a square.
+    places = np.arange(len(kept)) - np.searchsorted(relations[kept], relations[kept])
+    kept = kept[places < _SPARE_INVERSES + own[kept]]
+    return Inverses(relations[kept], inverses[kept], counts[kept] / own[kept])
 
 
 def families(found: Inverses, relations: int) -> Ids:
@@ -66,4 +86,6 @@ def families(found: Inverses, relations: int) -> Ids:
     lowest = np.arange(relations)
     while (lowest[found.relations] != lowest[found.inverses]).any():
         np.minimum.at(lowest, found.relations, lowest[found.inverses])
+        np.minimum.at(lowest, found.inverses, lowest[found.relations])
+        lowest = lowest[lowest]
     return lowest

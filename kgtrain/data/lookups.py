@@ -16,7 +16,7 @@ class Facts:
     """It passes over the triples for the first few questions, and then sorts them."""
 
     def __init__(self, triples: Triples) -> None:
-        self._triples, self._passes = triples, {0: 0, 2: 0}
+        self.triples, self._passes = triples, {0: 0, 2: 0}
         self._sorted: dict[int, Ids] = {}  # by end: its entity, then the triple's position
 
     def answers(self, column: int, queries: Triples) -> tuple[Ids, Ids]:
@@ -29,7 +29,7 @@ class Facts:
         return rows, near[order[places], column].astype(np.int64)
 
     def _with(self, end: int, entities: np.ndarray) -> Triples:
-        triples = self._triples
+        triples = self.triples
         self._passes[end] += 1
         if self._passes[end] <= _PASSES_A_SORT or len(triples) > _MOST_SORTED:
             is_asked = (

@@ -112,9 +112,9 @@ def text_files(folder: Path) -> dict[str, Path]:
     return _found(folder, TEXTS)
 
 
-def folder_files(folder: Path) -> list[Path]:
-    """All that are read of a data folder."""
-    return [*_found(folder, (*SPLITS, *FILES)).values()]
+def folder_files(folder: Path) -> dict[str, Path]:
+    """All that a graph is read from in a data folder, by kind."""
+    return _found(folder, (*SPLITS, *FILES))
 
 
 def _found(folder: Path, kinds: tuple[str, ...]) -> dict[str, Path]:

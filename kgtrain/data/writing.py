@@ -23,6 +23,7 @@ from kgtrain.errors import KgtrainError
 _ROWS_AT_ONCE = 1 << 14
 
 Fields = Sequence[pa.Array]  # some rows of each field
+Texts = tuple[pa.Array, pa.Array]  # names, and a text for each
 
 
 def write_rows(path: Path, blocks: Iterable[Fields], delimiter: str = "\t") -> None:
@@ -62,6 +63,16 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
         if values is not None:
             path, blocks = folder / f"entity_{kind}s.tsv", in_blocks(graph.entities, values)
             _write(path, ["entity", kind], blocks, is_quoted or _needs_quotes(values))
+
+
+def write_texts(folder: Path, texts: Mapping[str, Texts]) -> list[Path]:
+    """A file for each kind, such as entity_text. Returns them."""
+    paths = [folder / f"{kind}.tsv" for kind in texts]
+    for path, (names, values) in zip(paths, texts.values(), strict=True):
+        values = pc.replace_substring_regex(values, "[\r\n]+", " ")  # a row is one line
+        is_quoted = _needs_quotes(names) or _needs_quotes(values)
+        _write(path, ["id", "text"], in_blocks(names, values), is_quoted)
+    return paths
 
 
 def _reads_plainly(path: Path, is_weighted: bool) -> bool:

@@ -12,7 +12,6 @@ from kgtrain.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, run
 from kgtrain.data.known import KnownAnswers, answering, query_keys, split_keys
 from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
-from kgtrain.evaluation.report import Metrics, metrics_of
 from kgtrain.evaluation.scope import Scope
 from kgtrain.kernels.counting import all_finite
 from kgtrain.kernels.products import Products
@@ -116,7 +115,7 @@ class Evaluator:
         self._entities = self._count_entities()
         self._domains, self._listed = scope.domains, scope.candidates
         self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
-        self._triples = triples = chosen(triples, scope, settings, compute.seed, most)
+        self.triples = triples = chosen(triples, scope, settings, compute.seed, most)
         self._is_asked = scope.asks(triples)
         self._keys = {side: query_keys(triples, side) for side in SIDES}
 
@@ -135,15 +134,12 @@ class Evaluator:
         """The ranks that this worker computes."""
         return sum(len(block.positions) for block in self._blocks)
 
-    def metrics(self) -> Metrics:
-        return metrics_of(self.ranks())
-
     def ranks(self, new_ranker: Callable[[], Ranker] | None = None) -> Ids:
         """(2, n): the rank of each triple's tail, then of its head, merged over the group.
 
         It is 0 where the scope does not ask. Another ranker than the model's gets the same queries.
         """
-        ranks = np.zeros((len(SIDES), len(self._triples)), np.int64)
+        ranks = np.zeros((len(SIDES), len(self.triples)), np.int64)
         is_pytorch = self._compute.gpus or not self._compute.fused  # which has threads of its own
         threads = Threads(1 if is_pytorch else self._compute.num_thread)
         self._rank_all(ranks, threads, new_ranker or self._new_ranker)
@@ -168,14 +164,14 @@ class Evaluator:
 
     def _cut(self, side: Side) -> list[Block]:
         if self._is_sampled:
-            order = np.arange(len(self._triples))
+            order = np.arange(len(self.triples))
             size = min(self._settings.batch_size_eval, self._settings.neg_sample_size_eval)
         else:  # triples with one query come together, and it is scored once
             order, size = np.argsort(self._keys[side], kind="stable"), TRIPLES_PER_BLOCK
         order = order[self._is_asked[SIDES.index(side), order]]
         if not len(order):
             return []
-        relations = self._triples[order, 1]
+        relations = self.triples[order, 1]
         asked = self._domains.asked(side, relations) if self._domains else np.zeros(len(order), int)
         order, asked = order[np.argsort(asked, kind="stable")], np.sort(asked)
         bounds = [
@@ -192,7 +188,7 @@ class Evaluator:
             for positions in self._pieces(block):
                 keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
                 ranker.ask(side, *split_keys(keys))
-                answers = self._triples[positions, ANSWER_COLUMN[side]].astype(np.int64)
+                answers = self.triples[positions, ANSWER_COLUMN[side]].astype(np.int64)
                 candidates = self._candidates(sample, self._entities)
                 ranks[SIDES.index(side), positions] = ranker.rank(
                     queries, answers, self._known[side].of(keys), candidates
@@ -200,8 +196,8 @@ class Evaluator:
 
     def _pieces(self, block: Block) -> Iterator[Ids]:
         """The block in parts that a scorer can take at once."""
-        positions = block.positions[np.argsort(self._triples[block.positions, 1], kind="stable")]
-        relations = self._triples[positions, 1].astype(np.int64)
+        positions = block.positions[np.argsort(self.triples[block.positions, 1], kind="stable")]
+        relations = self.triples[positions, 1].astype(np.int64)
         for first, last in pairwise(
             runs(relations) if self._spec.projected else [0, len(positions)]
         ):
@@ -232,7 +228,7 @@ class Evaluator:
             sample = np.arange(count)
         sample = members(sample)
         if self._is_sampled and self._settings.neg_deg_sample_eval:
-            return np.union1d(sample, self._triples[block.positions, ANSWER_COLUMN[block.side]])
+            return np.union1d(sample, self.triples[block.positions, ANSWER_COLUMN[block.side]])
         return np.sort(sample)
 
     def _candidates(self, sample: Ids | None, entities: int) -> Iterator[Ids]:

@@ -1,17 +1,20 @@
 """Metrics from ranks: overall, by side and by relation, each with its uncertainty."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import SIDES, Ids, runs
+from kgtrain.arrays import SIDES, Ids, Triples, runs
 from kgtrain.data.graph import Names
 
 Metrics = dict[str, float]
 
 _Z = 1.96  # for 95%
+_BATCHES = 30
+# Student's t for a one-sided 5%, shared among a dozen comparisons: their best owes a part to luck.
+_T_OF_BEST = 2.83
 
 
 def _values(ranks: Ids) -> dict[str, np.ndarray]:
@@ -38,6 +41,24 @@ def paired(ranks: Ids, base: Ids) -> dict[str, Any] | None:
     gain, half = float(np.mean(own - theirs)), _Z * _variance(own - theirs, ranks) ** 0.5
     both = {"queries": len(own), "base_MRR": float(theirs.mean()), "MRR": float(own.mean())}
     return both | {"gain": gain, "interval": [gain - half, gain + half]}
+
+
+def batch_means(ranks: Ids, triples: Triples) -> list[float]:
+    """The MRR of each of some even parts of the triples, which is enough for a paired test.
+
+    Like queries are lucky together, as when unknown facts outrank their answers. So they share one.
+    """
+    order = np.lexsort((triples[:, 0], triples[:, 1]))
+    parts = np.array_split(order, min(_BATCHES, len(order)))
+    return [metrics_of(ranks[:, part])["MRR"] for part in parts]
+
+
+def is_significantly_worse(batches: Sequence[float], best: Sequence[float]) -> bool:
+    """By a paired test on the `batch_means` of two rankings of the same queries."""
+    if len(batches) != len(best) or len(best) < 2:  # no test can be made, so the best stands
+        return True
+    gaps = np.subtract(best, batches)
+    return bool(gaps.mean() > _T_OF_BEST * gaps.std(ddof=1) / len(gaps) ** 0.5)
 
 
 def _intervals(ranks: Ids) -> dict[str, list[float]]:

@@ -89,7 +89,7 @@ class ShardedEvaluator(Evaluator):
         keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
         anchors, relations = split_keys(keys)
         _, rows = self._spec.directed(side, relations, len(self._tables[RELATIONS]))
-        ends = np.concatenate([anchors, self._triples[positions, ANSWER_COLUMN[side]]])
+        ends = np.concatenate([anchors, self.triples[positions, ANSWER_COLUMN[side]]])
         needs = dict.fromkeys(self._tables, rows) | {ENTITIES: ends}
         places = self._courier.trade(needs, RANKING_ROOM)[ENTITIES].ids
         excluded = self._known[side].of(keys)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Triples
+from kgtrain.arrays import Triples, find
 from kgtrain.data.graph import Graph, Names
 from kgtrain.data.inverses import Inverses, distinct, find_inverses, pair_keys, reversals
 from kgtrain.evaluation.held_out import count_among, is_seen_in_training
@@ -66,7 +66,7 @@ def _leaks(triples: Triples, trained: Triples, found: Inverses) -> tuple[int, di
     pairs = pair_keys(found.relations, found.inverses)
     is_leaked, counts = np.zeros(len(triples), bool), np.zeros(len(pairs), np.int64)
     for positions, keys in reversals(triples, trained):
-        is_listed = np.isin(keys, pairs)
+        is_listed = find(pairs, keys)[1] if len(pairs) else np.zeros(len(keys), bool)
         is_leaked[positions[is_listed | (keys >> 32 == keys & 0xFFFFFFFF)]] = True
         np.add.at(counts, np.searchsorted(pairs, keys[is_listed]), 1)
     return int(is_leaked.sum()), dict(enumerate(counts.tolist()))

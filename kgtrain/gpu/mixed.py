@@ -11,6 +11,7 @@ from kgtrain.blocks import blocks_of
 from kgtrain.distributed.group import Group
 from kgtrain.gpu.layout import Layout
 from kgtrain.gpu.staged import Push, Round, StagedSteps
+from kgtrain.heads.link import staleness
 from kgtrain.kernels.rows import gather
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, RELATIONS
@@ -61,7 +62,10 @@ class MixedSteps(StagedSteps):
     def _update(self, push: Push, lr: float) -> None:
         table, ids = self._homes[push.update.table], push.keys
         sums, squares = push.sums.numpy(), push.squares.numpy()
-        self._shared(len(ids), lambda at: table.update(ids[at], sums[at], squares[at], False, lr))
+        stale = staleness(push.update.table, self._settings)
+        self._shared(
+            len(ids), lambda at: table.update(ids[at], sums[at], squares[at], False, stale, lr)
+        )
 
     def _gathered(self, name: str, ids: Ids) -> Tensor:
         values = self._homes[name].values.array

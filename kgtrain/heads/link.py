@@ -29,11 +29,18 @@ class Head(Protocol):
         """Add the batch's gradients into `out`. Returns named losses, "loss" among them."""
 
 
+def staleness(table: str, settings: Settings) -> int:
+    """The updates of a row that a step may miss. Few steps in a row meet the same entity."""
+    writers = 1 if settings.shards.sharded else settings.compute.num_proc  # ranks move in step
+    return 0 if table == ENTITIES else writers * (1 + settings.train.async_update) - 1
+
+
 def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict[str, BlockSpec]:
     """The last block of each table has room for the rows of all its blocks."""
 
     def block(table: str, occurrences: int, once: bool = False) -> BlockSpec:
-        return BlockSpec(table, min(occurrences, tables[table].rows), tables[table].width, once)
+        rows, width = min(occurrences, tables[table].rows), tables[table].width
+        return BlockSpec(table, rows, width, once, staleness(table, settings))
 
     triples = settings.batch.triples
     negatives = triples // settings.batch.chunk * settings.negatives(tables[ENTITIES].rows)

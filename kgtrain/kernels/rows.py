@@ -137,20 +137,28 @@ def row_adagrad(
     sums: Matrix,
     squares: Vector,
     once: bool,
+    staleness: int,
     lr: float,
 ) -> None:
-    """Row-wise Adagrad. With `once`, a row's summed gradient counts as its only occurrence."""
+    """Row-wise Adagrad. With `once`, a row's summed gradient counts as its only occurrence.
+
+    `staleness` is the number of updates that may have come since the gradients' rows were read.
+    """
     width = table.shape[1]
     for i in range(len(ids)):
         if len(frozen) and frozen[ids[i]]:
             continue
         row, gradient, later = table[ids[i]], sums[i], table[upcoming(ids, i)]
         mean_square = squares[i]
-        if once:
+        if once or staleness:
             square = zero()
             for k in range(0, width, LANES):
                 square = fma(load(gradient, k), load(gradient, k), square)
-            mean_square = sum_lanes(square) / np.float32(width)
+            whole = sum_lanes(square) / np.float32(width)
+            # What a row's occurrences have in common, the updates that it missed had too. Their
+            # cross terms count, as in delay-tolerant Adagrad, or the same step is taken many times.
+            common = max(whole - mean_square, np.float32(0))
+            mean_square = whole if once else mean_square + np.float32(2 * staleness) * common
         # The rate comes from this worker's own sum, not from a second read of the shared one: a
         # racing write may lose an increment, but can never leave a step unbounded.
         accumulated = state[ids[i]] + mean_square

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, RELATION_COLUMN, SIDES, Ids, Triples
+from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, RELATION_COLUMN, SIDES, Ids, Triples, find
 from kgtrain.blocks import blocks_of
 from kgtrain.data.targets import DTYPES, query_codes
 from kgtrain.errors import log
@@ -20,7 +20,8 @@ from kgtrain.options import MOST_TARGETS
 from kgtrain.search.top import best
 from kgtrain.seeds import Stream, generator
 
-MOST_EXACT = 50_000  # queries on a shelf, whose exact search takes time as their square
+MOST_EXACT = 20_000  # keys that a query meets, or a shelf's search would take time as their square
+_MOST_CODES = 200_000  # likewise for faiss, whose codes are far quicker to scan
 _TRIPLES_COVERED = 1000
 
 
@@ -62,21 +63,35 @@ def _searches(shelf: Shelf, count: int, is_exact: bool) -> Iterator[tuple[Ids, N
     keys, index = np.concatenate([*shelf.key_blocks()]), None
     if len(keys) > MOST_EXACT and not is_exact:
         if find_spec("faiss"):
-            index = Approximate(keys, count)
+            index = Approximate(keys, count, _MOST_CODES)
             log.info(f"{len(keys):,} queries are searched by faiss, at recall {index.recall:.3f}.")
         else:
-            log.warning(f"{len(keys):,} queries are searched exactly: faiss-cpu would be faster")
+            log.warning(
+                f"{len(keys):,} queries find their neighbours among {MOST_EXACT:,} of them: "
+                "faiss-cpu, or --exact, finds nearer ones"
+            )
+    among = np.arange(len(keys))
+    if not (index or is_exact or len(keys) <= MOST_EXACT):
+        among = np.sort(generator(0, Stream.MEMORY).choice(len(keys), MOST_EXACT, replace=False))
+    searched = keys if len(among) == len(keys) else keys[among]
     for own in blocks_of(np.arange(len(keys)), QUERIES_AT_ONCE):
-        blocks = blocks_of(keys, KEYS_AT_ONCE)
-        yield own, index.nearest(own) if index else nearest(keys[own], own, blocks, count)
+        if index:
+            yield own, index.nearest(own)
+            continue
+        places, is_among = find(among, own)
+        blocks = blocks_of(searched, KEYS_AT_ONCE)
+        found = nearest(keys[own], np.where(is_among, places, -1), blocks, count)
+        yield own, found._replace(places=among[found.places])
 
 
 def _rows(shelf: Shelf, own: Ids, found: Neighbours, reach: Reach) -> dict[str, np.ndarray]:
     bounds = shelf.offsets[own[0] : own[-1] + 2]
     answer_chances, ids, chances, dropped = [], [], [], []
     for k, row in enumerate(zip(*found, strict=True)):
-        ballot, answers = shelf.ballot(*row), shelf.answers[bounds[k] : bounds[k + 1]]
+        answers = shelf.answers[bounds[k] : bounds[k + 1]]
+        ballot = shelf.ballot(row[0], row[1], answers)
         others = np.append(ballot.chances(reach), 0.0)  # for the answers that have no vote
+        unlisted = 0.0 if ballot.is_whole else max(0.0, 1 - others.sum())
         places = np.searchsorted(ballot.entities, answers)
         places[np.append(ballot.entities, -1)[places] != answers] = -1
         answer_chances.append(others[places])
@@ -85,7 +100,7 @@ def _rows(shelf: Shelf, own: Ids, found: Neighbours, reach: Reach) -> dict[str, 
         ids.append(ballot.entities[kept])
         chances.append(others[kept])
         others[kept] = 0
-        dropped.append(others.sum())
+        dropped.append(others.sum() + unlisted)
     return {
         "queries": query_codes(shelf.side, shelf.relation, shelf.anchors[own]),
         "answer_offsets": np.diff(bounds),

@@ -16,6 +16,7 @@ from kgtrain.arrays import (
     Triples,
     find,
     runs,
+    spans,
 )
 from kgtrain.blocks import blocks_of
 from kgtrain.data.inverses import distinct, pair_keys
@@ -24,6 +25,7 @@ from kgtrain.memory.neighbours import KEYS_AT_ONCE, Neighbours, nearest
 from kgtrain.memory.votes import Ballot
 
 QUERIES_AT_ONCE = 512
+_HUB, _HUB_FIRST = 1024, 64  # answers that make a query a hub, and those that are always listed
 
 
 def in_order(triples: Triples) -> Triples:
@@ -53,11 +55,26 @@ class Shelf:
             own[found] = places[found]
         return nearest(self._keys.of(self.side, self.relation, anchors), own, blocks, count)
 
-    def ballot(self, distances: Floats, places: Ids) -> Ballot:
+    def ballot(self, distances: Floats, places: Ids, wanted: Ids | None = None) -> Ballot:
+        """With `wanted`, a hub's votes are listed only for those entities and the likeliest others.
+
+        Those are its first answers, and the other neighbours' answers. Their chances stay exact.
+        """
         places = places[: np.searchsorted(distances, np.inf)]
-        starts = self.offsets[places]
+        starts, distances = self.offsets[places], distances[: len(places)]
         counts = self.offsets[places + 1] - starts
-        return Ballot(distances[: len(places)], starts, counts, self.answers)
+        is_hub = (counts > _HUB) & (wanted is not None)
+        voters, at = spans(starts, np.where(is_hub, _HUB_FIRST, counts))
+        if wanted is None or not is_hub.any():
+            return Ballot(distances, counts, voters, self.answers[at])
+        pool, is_listed = np.union1d(self.answers[at], wanted), ~is_hub[voters]
+        parts = [(voters[is_listed], self.answers[at[is_listed]])]
+        for hub in np.flatnonzero(is_hub):
+            own = self.answers[starts[hub] : starts[hub] + counts[hub]]
+            few, many = sorted([own, pool], key=len)
+            common = few[find(many, few)[1]]
+            parts.append((np.full(len(common), hub), common))
+        return Ballot(distances, counts, *map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)

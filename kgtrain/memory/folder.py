@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,21 @@ from kgtrain.evaluation.held_out import among
 from kgtrain.memory.datastore import Datastore, in_order
 from kgtrain.memory.keys import Keys
 from kgtrain.memory.votes import Reach
-from kgtrain.model import files, notes
+from kgtrain.model import atomic, files
 from kgtrain.model.file_names import ENTITY_NAMES, RELATION_NAMES
-from kgtrain.model.folder import (
+from kgtrain.model.folder import open_tables
+from kgtrain.model.graph_files import (
     graph_counts,
     graph_files,
     map_array,
-    open_tables,
     read_graph_files,
     read_triples,
     table_file,
 )
 from kgtrain.options import ModelSettings
-from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.sections import require
-from kgtrain.system import LOCK, folder_locked
+from kgtrain.system import IS_WINDOWS, LOCK, folder_locked
 
 FORMAT_VERSION = 1
 INDEX = "memory.json"
@@ -119,10 +119,10 @@ class MemoryFolder:
         triples = triples[~among(self.graph, triples, self.graph.splits["train"])]
         added = in_order(np.concatenate([self.added, triples]))
         if count := len(added) - self.added_count:
-            with notes.aside(path := self.path / f"added-{len(added)}.npy") as new:
+            with atomic.new_file(path := self.path / f"added-{len(added)}.npy") as new:
                 checksum = files.write(new, files.array_blocks(added))
             index = self._index | {"added": len(added), "additions": [*self.additions, checksum]}
-            with notes.aside(self.path / INDEX) as new:
+            with atomic.new_file(self.path / INDEX) as new:
                 files.write(new, files.json_blocks(_sealed(index)))
             files.flush(self.path)
             for old in self.path.iterdir():
@@ -152,9 +152,10 @@ def require_place(folder: Path, overwrite: bool) -> None:
     if not (folder.exists() and (folder.is_file() or any(folder.iterdir()))):
         return
     require(is_memory(folder), f"{folder} exists, and is not a memory")
-    own = {INDEX, LOCK, *_GRAPH_FILES, *(f"{name}.npy" for name in DTYPES)}
+    keys = map(_key_file, (ENTITIES, RELATIONS, PROJECTIONS))
+    own = {INDEX, LOCK, *_GRAPH_FILES, *keys, *(f"{name}.npy" for name in DTYPES)}
     for path in folder.iterdir():
-        is_own = path.name in own or path.match(_key_file("*")) or _ADDED.fullmatch(path.name)
+        is_own = path.name in own or atomic.is_staging(path) or _ADDED.fullmatch(path.name)
         require(bool(is_own), f"{folder} holds {path.name}, which is no part of a memory")
     added = ", and facts that were added to it" * any(folder.glob("added-*"))
     require(
@@ -163,13 +164,18 @@ def require_place(folder: Path, overwrite: bool) -> None:
 
 
 def write_memory(
-    folder: Path, graph: Graph, keys: Keys, reach: Reach, targets: Mapping[str, np.ndarray]
+    folder: Path,
+    graph: Graph,
+    keys: Keys,
+    reach: Reach,
+    targets: Mapping[str, np.ndarray],
+    overwrite: bool,
 ) -> None:
     """`graph` has the names, and the training triples `in_order`."""
     arrays = {_key_file(name): table for name, table in keys.tables.items()}
     arrays |= {table_file(folder, name).name: array for name, array in targets.items()}
     contents = graph_files(graph) | {name: files.array_blocks(a) for name, a in arrays.items()}
-    with files.new_folder(folder) as new:
+    with ExitStack() as stack, atomic.new_folder(folder) as new:
         index = {
             "format_version": FORMAT_VERSION,
             **graph_counts(graph),
@@ -180,3 +186,6 @@ def write_memory(
             "additions": [],
         }
         files.write(new / INDEX, files.json_blocks(_sealed(index)))
+        if is_memory(folder) and not IS_WINDOWS:  # which could not rename it then
+            stack.enter_context(folder_locked(folder, to_write=True))  # facts may be on their way
+        require_place(folder, overwrite)  # something may have come meanwhile

@@ -1,6 +1,8 @@
 """The nearest keys by squared distance. Ties go to the earlier place."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,11 +39,15 @@ def nearest(asked: Floats, own: Ids, blocks: Iterable[Floats], count: int) -> Ne
 class Approximate:
     """faiss names candidates, whose distances are then exact."""
 
-    def __init__(self, keys: Floats, count: int) -> None:
+    def __init__(self, keys: Floats, count: int, most: int) -> None:
+        """A query scans the codes of about `most` keys, at the most."""
         random, self._keys, self._count = generator(0, Stream.MEMORY), keys, count
         own = random.choice(len(keys), 2 * _QUERIES_TUNED, replace=False)
         best = nearest(keys[own], own, blocks_of(keys, KEYS_AT_ONCE), count).places
-        self._index = Index.of(keys, "l2", random).tuned(keys[own[::2]], best[::2])
+        index = Index.of(keys, "l2", random)
+        lists = most * index.probes // len(keys) // math.isqrt(max(count // 10, 1))
+        index = replace(index, probes=min(max(1, lists), index.probes))
+        self._index = index.tuned(keys[own[::2]], best[::2])
         self.recall = self._index.recall(keys[own[1::2]], best[1::2])
 
     def nearest(self, own: Ids) -> Neighbours:

@@ -163,4 +163,5 @@ def open_recall(path: Path, base: Graph) -> Recall:
         MEMORY in model.settings.objective,
         f"{path} is a model, not a memory: make one with `kgtrain memory build`",
     )
+    model.verify()
     return Decoder(path, model, base)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids, spans
+from kgtrain.arrays import Floats, Ids
 
 
 class Reach(NamedTuple):
@@ -17,13 +17,14 @@ class Reach(NamedTuple):
 class Ballot:
     """The votes of one query's neighbours, nearest first: each splits one among its answers."""
 
-    def __init__(self, distances: Floats, starts: Ids, counts: Ids, answers: Ids) -> None:
-        self._distances, self._counts = distances.astype(float), counts
-        self.voters, places = spans(starts, counts)
-        self.entities, self.choices = np.unique(answers[places], return_inverse=True)
+    def __init__(self, distances: Floats, counts: Ids, voters: Ids, answers: Ids) -> None:
+        """Neighbour `voters[i]` votes for `answers[i]`. It has `counts` answers, listed or not."""
+        self._distances, self._counts, self.voters = distances.astype(float), counts, voters
+        self.entities, self.choices = np.unique(answers, return_inverse=True)
+        self.is_whole = len(answers) == counts.sum()
 
     def votes(self, reach: Reach) -> np.ndarray:
-        """The weight that each of `voters` gives to its one of `choices`. They sum to 1."""
+        """The weight that each of `voters` gives to its one of `choices`. All would sum to 1."""
         weights, near = np.zeros(len(self._counts)), self._distances[: reach.neighbours]
         if count := len(near):
             median = (near[(count - 1) // 2] + near[count // 2]) / 2

@@ -10,7 +10,8 @@ from typing import Any
 from kgtrain.data import mappings
 from kgtrain.model.file_names import CONFIG, MODEL_FOLDER
 from kgtrain.model.files import link
-from kgtrain.model.folder import read_config, table_file
+from kgtrain.model.folder import read_config
+from kgtrain.model.graph_files import table_file
 from kgtrain.score_models import BY_NAME
 from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
 
@@ -49,12 +50,12 @@ def table_files(run: Path, model_name: str, dataset: str) -> dict[str, Path]:
     return files
 
 
-def write_files(run: Path, config: Mapping[str, Any]) -> None:
-    """Put DGL-KE's files beside the run's saved model. The config has the keys of both dialects."""
-    for table, path in table_files(run, config["model_name"], config["dataset"]).items():
+def write_files(run: Path, config: Mapping[str, Any], output: Path) -> None:
+    """DGL-KE's files for the run's saved model. The config has the keys of both dialects."""
+    for table, path in table_files(output, config["model_name"], config["dataset"]).items():
         link(table_file(run / MODEL_FOLDER, table), path)
     released = {old: config[new] for old, new in _RELEASED_KEYS.items()}
-    (run / CONFIG).write_text(json.dumps({**config, **released}, indent=4) + "\n")
+    (output / CONFIG).write_text(json.dumps({**config, **released}, indent=4) + "\n")
 
 
 def read_flags(run: Path) -> dict[str, Any]:

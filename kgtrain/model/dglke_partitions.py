@@ -2,8 +2,7 @@
 
 import io
 import re
-import shutil
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import pyarrow.csv
 from kgtrain.arrays import Ids, Triples
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
-from kgtrain.model import files
+from kgtrain.model import atomic, files
 from kgtrain.model.partition_folder import BOOK
 from kgtrain.sampling.placement import Placement
 
@@ -34,19 +33,9 @@ def earlier_parts(folder: Path) -> list[Path]:
 
 def save_parts(folder: Path, graph: Graph, placement: Placement) -> None:
     """Write every part aside, and then replace all earlier ones, however many they were."""
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        aside = Path(tempfile.mkdtemp(prefix=".kgtrain-partition-", dir=folder))
-        try:
-            _write_parts(aside, graph, placement)
-            # Ranks read part 0 alone, so it goes first and comes last.
-            for part in earlier_parts(folder):
-                part.rename(aside / f"old_{part.name}")
-            for number in reversed(range(placement.parts)):
-                (aside / f"partition_{number}").rename(folder / f"partition_{number}")
-            files.flush(folder)
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
+    # Ranks read part 0 alone, which is the first to go.
+    with atomic.new_files(folder, partial(earlier_parts, folder)) as new:
+        _write_parts(new, graph, placement)
 
 
 def _write_parts(folder: Path, graph: Graph, placement: Placement) -> None:
@@ -66,6 +55,7 @@ def _write_parts(folder: Path, graph: Graph, placement: Placement) -> None:
         files.write(part / "relation_count.txt", [b"%d\n" % len(graph.relations)])
         files.link(folder / BOOK, part / BOOK)
         files.flush_folder(part)
+    (folder / BOOK).unlink()
 
 
 def _grouped(owners: np.ndarray, parts: int) -> list[Ids]:

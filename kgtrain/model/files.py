@@ -5,11 +5,12 @@ import json
 import math
 import os
 import shutil
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from kgtrain.system import flush
 
 Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 
-ASIDE = ".kgtrain-aside-"
 _BYTES_AT_ONCE = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
 _TEXT_AT_ONCE = 1 << 16  # bytes, whose strings then reuse the memory of the last
@@ -33,6 +33,8 @@ _TEXT_AT_ONCE = 1 << 16  # bytes, whose strings then reuse the memory of the las
 def reading(path: Path | str) -> Iterator[None]:
     try:
         yield
+    except (SyntaxError, TokenError, OverflowError) as error:  # from NumPy's reader of headers
+        raise KgtrainError(f"cannot use {path}: it is damaged") from error
     except (OSError, EOFError, ValueError, KeyError, TypeError, KgtrainError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise KgtrainError(f"cannot use {path}: {reason}") from error
@@ -64,38 +66,22 @@ def checksum(path: Path) -> int:
     return crc
 
 
+def checksum_of(blocks: Blocks) -> int:
+    """That of the file which they would make."""
+    return reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0)
+
+
 def flush_folder(folder: Path) -> None:
     for path in [*folder.iterdir(), folder]:
         flush(path)
 
 
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """One to fill, which is then renamed into place. A folder already there goes only then."""
-    with writing(folder):
-        aside = Path(tempfile.mkdtemp(prefix=ASIDE, dir=folder.parent))
-        new, old = aside / "new", aside / "old"
-        try:
-            new.mkdir()
-            yield new
-            flush_folder(new)
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
-            flush(folder.parent)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            shutil.rmtree(aside, ignore_errors=True)
-
-
 def link(source: Path, target: Path) -> None:
-    """Give a file a second name."""
-    target.unlink(missing_ok=True)  # writing through it could change its other names too
+    """Give a file a second name, which must be free."""
     try:
         os.link(source, target)
     except OSError:  # a file system without hard links
-        shutil.copyfile(source, target)
+        shutil.copy2(source, target)
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

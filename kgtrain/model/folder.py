@@ -1,8 +1,9 @@
 """The model folder: self-contained, free of pickles, and never seen half written."""
 
 import json
-import shutil
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,25 @@ from typing import Any
 import numpy as np
 
 from kgtrain.arrays import Floats, Triples
-from kgtrain.blocks import blocks_of, mapped
-from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
+from kgtrain.blocks import mapped
+from kgtrain.data.graph import Graph
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import KgtrainError, log
-from kgtrain.model import files, notes
-from kgtrain.model.file_names import CONFIG, ENTITY_NAMES, MODEL_FOLDER, RELATION_NAMES
-from kgtrain.model.files import Blocks, reading
+from kgtrain.model import atomic, files, notes
+from kgtrain.model.file_names import CONFIG, MODEL_FOLDER
+from kgtrain.model.files import reading
+from kgtrain.model.graph_files import (
+    check_array,
+    graph_counts,
+    graph_file_names,
+    graph_files,
+    map_array,
+    read_graph_files,
+    table_file,
+)
 from kgtrain.options import LINK, RETRIEVAL, ModelSettings, TextSettings
 from kgtrain.scoring import text
-from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, sample_scores
 from kgtrain.search.links import Links
 from kgtrain.search.text_links import links_of
 from kgtrain.sections import require
@@ -30,16 +40,12 @@ from kgtrain.text.corpus import TUNED, Corpus, Files
 FORMAT_VERSION = 1
 _TABLES = (ENTITIES, RELATIONS, PROJECTIONS)
 ENCODERS = ("encoder", "query_encoder")  # folders. Without the second, the first does both jobs.
-GRAPH_FILES = (
-    ENTITY_NAMES,
-    *(f"entity_{name}.json" for name in DESCRIPTIONS),
-    RELATION_NAMES,
-    *(f"{split}_triples.npy" for split in SPLITS),
-)
-_FILES = (
-    *(CONFIG, *GRAPH_FILES, *(f"{table}.npy" for table in _TABLES)),
-    *(*(f"{table}.npy" for table in text.TABLES), *ENCODERS),
-    *(notes.CALIBRATION, notes.INDEX, *notes.INDEX_FILES.values()),
+_READ_AT_ONCE = 1 << 22  # bytes of a table that take no time to verify
+_OPENINGS = 20  # of a folder that is replaced each time
+_ENCODER_SUFFIXES = ".json", ".safetensors", ".txt", ".model", ".jinja"
+_DAMAGED = (
+    "it has been damaged or changed since it was written. Restore it from a copy or, if the change "
+    "is your own, delete `checksums` from config.json"
 )
 
 
@@ -54,18 +60,31 @@ class StoredModel:
     folder: Path | None = None
     calibration: dict[str, Any] = field(default_factory=dict)  # which may be added to later
     calibration_file: str = notes.CALIBRATION
-    inode: int = 0  # of the folder, when it was opened
+    version: tuple[int, ...] = ()  # of the folder, when it was opened
     encoders: Mapping[str, Files] = field(default_factory=dict)  # mapped, like the tables
+    unverified: dict[str, int] = field(default_factory=dict)  # checksums, by file
+    sample_scores: Sequence[float] = ()  # of a user's function, to know it again by
 
     def found_in(self, folder: Path) -> "StoredModel":
-        return replace(self, folder=folder.resolve(), inode=folder.stat().st_ino)
+        return replace(self, folder=folder.resolve(), version=_version(folder))
 
     @property
     def is_in_folder(self) -> bool:
         """Not if that has been removed or replaced since."""
-        return bool(
-            self.folder and self.folder.is_dir() and self.folder.stat().st_ino == self.inode
-        )
+        return bool(self.folder and _version(self.folder) == self.version)
+
+    def verify(self, most_bytes: float = math.inf) -> None:
+        """Refuse a damaged table or encoder. Whatever reads one whole calls this first."""
+        parts = {
+            f"{name}.npy": (t.nbytes, files.array_blocks(t)) for name, t in self.arrays.items()
+        }
+        for part, own in self.encoders.items():
+            parts |= {f"{part}/{name}": (len(each), [each]) for name, each in own.items()}
+        for name, (size, blocks) in parts.items():
+            if size <= most_bytes and (checksum := self.unverified.get(name)) is not None:
+                with reading(Path(self.folder or "", name)):
+                    require(files.checksum_of(blocks) == checksum, _DAMAGED)
+                self.unverified.pop(name, None)
 
     @property
     def arrays(self) -> dict[str, Floats]:
@@ -124,81 +143,39 @@ class StoredModel:
         return renumbered[split], known + news
 
 
-def table_file(folder: Path, table: str) -> Path:
-    return folder / f"{table}.npy"
-
-
-def graph_files(graph: Graph) -> dict[str, Blocks]:
-    triples = {f"{split}_triples.npy": part for split, part in graph.splits.items()}
-    texts = {ENTITY_NAMES: graph.entities, RELATION_NAMES: graph.relations}
-    texts |= {f"entity_{name}.json": getattr(graph, name) for name in graph.descriptions}
-    return {name: files.array_blocks(part) for name, part in triples.items()} | {
-        name: files.name_blocks(text) for name, text in texts.items()
-    }
-
-
-def graph_counts(graph: Graph) -> dict[str, Any]:
-    return {
-        "entities": len(graph.entities),
-        "relations": len(graph.relations),
-        "triples": graph.counts,
-        "entities_have": graph.descriptions,
-    }
-
-
-def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
-    with reading(folder / CONFIG):
-        entities, relations = int(counts["entities"]), int(counts["relations"])
-        sizes = {split: counts["triples"][split] for split in SPLITS if split in counts["triples"]}
-        kept = [name for name in DESCRIPTIONS if name in counts.get("entities_have", ())]
-    splits = {
-        split: read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
-        for split, size in sizes.items()
-    }
-    return Graph(
-        _read_names(folder / ENTITY_NAMES, entities),
-        _read_names(folder / RELATION_NAMES, relations),
-        splits,
-        **{name: _read_names(folder / f"entity_{name}.json", entities) for name in kept},
-    )
-
-
 def save_model(
     folder: Path,
     settings: Settings,
     graph: Graph,
-    tables: Path,
+    tables: Mapping[Path, int],
     is_finished: bool,
     calibration: Mapping[str, Any],
     corpus: Corpus | None,
 ) -> None:
-    """`tables` is a folder with the files of its tables, which it then shares."""
+    """`tables` are the files of its tables, which it then shares, with their checksums."""
     model = StoredModel(settings.model, graph, {}, settings.flat(), is_finished=is_finished)
-    paths = [path for path in tables.iterdir() if path.stem != TUNED]
+    model = replace(model, sample_scores=sample_scores(settings.model))
+    paths = {path.stem: path for path in tables}
+    shared = {path: checksum for path, checksum in tables.items() if path.stem != TUNED}
+    arrays = {path.stem: map_array(path) for path in shared}
     if calibration:
-        arrays = {path.stem: map_array(path) for path in paths}
         model.calibration.update(notes.stamped(calibration, arrays))
     if corpus and settings.text.fine_tune:
         from kgtrain.text.encoder import tuned_files
 
-        weights, names = map_array(table_file(tables, TUNED)), ENCODERS[: settings.text.tuned]
+        weights, names = map_array(paths[TUNED]), ENCODERS[: settings.text.tuned]
         model = replace(model, encoders=tuned_files(corpus.files, weights, [*names]))
     elif corpus:
         model = replace(model, encoders={ENCODERS[0]: corpus.files})
-    _write(folder, model, paths)
+    _write(folder, model, shared, notes.stamp(arrays))
 
 
 def require_place(folder: Path, overwrite: bool) -> None:
-    """Only an empty folder is replaced or, if told to, a model with nothing else in it."""
+    """Only an empty folder is replaced or, if told to, a model."""
     folder = folder.resolve()
     require(folder != Path.cwd(), "a model cannot replace the current folder: name a new one")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         require(find_model(folder) == folder, f"{folder} exists, and is not a model folder")
-        for path in folder.iterdir():
-            require(
-                path.name in _FILES or path.match(notes.MIXTURE.format("*")),
-                f"{folder} holds {path.name}, which is no part of a model",
-            )
         require(
             overwrite, f"{folder} holds a model: replace it with --overwrite, or overwrite=True"
         )
@@ -206,40 +183,60 @@ def require_place(folder: Path, overwrite: bool) -> None:
 
 def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
     require_place(folder := folder.resolve(), overwrite)
+    model.verify()  # or the damage would get a checksum of its own
     with files.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-    _write(folder, model, [])
+    _write(folder, model, {}, notes.stamp(model.arrays))
 
 
-def _write(folder: Path, model: StoredModel, shared: list[Path]) -> None:
-    config = {
-        "format_version": FORMAT_VERSION,
-        "model": vars(model.settings),
-        **graph_counts(model.graph),
-        "finished": model.is_finished,
-        "trained_with": model.trained_with,
-    }
-    contents = graph_files(model.graph) | {CONFIG: files.json_blocks(config)}
-    if model.calibration:
-        contents[notes.CALIBRATION] = files.json_blocks(model.calibration)
+def _write(folder: Path, model: StoredModel, shared: Mapping[Path, int], stamp: str) -> None:
+    contents = graph_files(model.graph)
     for name, table in model.tables.items():
         contents[table_file(folder, name).name] = files.array_blocks(table.array)
-    with files.new_folder(folder) as new:
+    for part, own in model.encoders.items():
+        contents |= {f"{part}/{name}": [content] for name, content in own.items()}
+    with atomic.new_folder(folder, partial(_own_files, folder)) as new:
         for path in shared:
             files.link(path, new / path.name)
-        for name, blocks in contents.items():
-            files.write(new / name, blocks)
-        for part, own in model.encoders.items():
+        for part in model.encoders:
             (new / part).mkdir()
-            for name, content in own.items():
-                files.write(new / part / name, [content])
+        checksums = {name: files.write(new / name, blocks) for name, blocks in contents.items()}
+        for part in model.encoders:
             files.flush_folder(new / part)
+        config = {
+            "format_version": FORMAT_VERSION,
+            "model": vars(model.settings),
+            **graph_counts(model.graph),
+            "finished": model.is_finished,
+            "trained_with": model.trained_with,
+            "checksums": dict(sorted((checksums | {p.name: shared[p] for p in shared}).items())),
+            "stamp": stamp,
+            **({"sample_scores": model.sample_scores} if model.sample_scores else {}),
+        }
+        files.write(new / CONFIG, files.json_blocks(config))
+        if model.calibration:
+            files.write(new / notes.CALIBRATION, files.json_blocks(model.calibration))
 
 
-def clear_aside(run: Path) -> None:
-    """Remove what a killed `save_model` left."""
-    for folder in run.glob(files.ASIDE + "*"):
-        shutil.rmtree(folder, ignore_errors=True)
+def _own_files(folder: Path) -> set[str]:
+    """What kgtrain wrote of the model that is there, if one is."""
+    if find_model(folder) != folder:
+        return set()
+    config = read_config(folder)
+    with reading(folder / CONFIG):
+        if not (names := {*config.get("checksums", ())}):  # then they follow from its settings
+            settings = ModelSettings(**config["model"])
+            tables = [*ScoreSpec.of(settings).tables(0, 0)]
+            if RETRIEVAL in settings.objective:
+                tables += text.TABLES
+                names |= {
+                    f"{p}/{f.name}"
+                    for p in ENCODERS
+                    for f in folder.glob(f"{p}/*.*")
+                    if f.suffix in _ENCODER_SUFFIXES
+                }
+            names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
+    return {CONFIG, *names, *(name.partition("/")[0] for name in names), *notes.own_files(folder)}
 
 
 def find_model(path: Path) -> Path | None:
@@ -256,7 +253,33 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def load_model(path: Path) -> StoredModel:
-    """Open a model or run folder of ours. The tables are checked, but stay on disk."""
+    """Open a model or run folder of ours, as it was at one moment. The tables stay on disk."""
+    folders = path / MODEL_FOLDER, path
+    for _ in range(_OPENINGS):
+        before = [*map(_version, folders)]
+        try:
+            model = _opened(path)
+        except (KgtrainError, OSError):
+            if before == [*map(_version, folders)]:
+                raise
+        else:
+            if before == [*map(_version, folders)]:
+                return model
+    raise KgtrainError(f"{path} is replaced each time that it is opened: try again")
+
+
+def _version(folder: Path) -> tuple[int, ...]:
+    """It tells a folder from any that takes its place. Inodes alone are soon used again."""
+    with suppress(OSError):
+        inode = folder.stat().st_ino
+        with suppress(OSError):
+            config = (folder / CONFIG).stat()
+            return inode, config.st_ino, config.st_mtime_ns
+        return (inode,)
+    return ()
+
+
+def _opened(path: Path) -> StoredModel:
     folder = find_model(path)
     if folder is None:
         raise KgtrainError(f"{path} is not a kgtrain model, nor a finished run with one")
@@ -264,16 +287,25 @@ def load_model(path: Path) -> StoredModel:
     with reading(folder / CONFIG):
         settings = ModelSettings(**config["model"])
         trained_with = dict(config.get("trained_with", {}))
+        checksums, scores = dict(config.get("checksums", {})), [*config.get("sample_scores", ())]
+        read_whole = checksums.keys() & graph_file_names(config)
     graph = read_graph_files(folder, config)
     tables = open_tables({name: table_file(folder, name) for name in _TABLES}, settings, graph)
     model = StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
+    model = replace(model, unverified=checksums, sample_scores=scores).found_in(folder)
     if model.has_text:
         model = _with_text(model, folder)
+    for name in sorted(read_whole):
+        with reading(folder / name):
+            require(files.checksum(folder / name) == checksums[name], _DAMAGED)
+    # A few rows of each table are enough to find a large hole, and one question need not wait.
+    is_suspect = config.get("stamp") not in (None, notes.stamp(model.arrays))
+    model.verify(math.inf if is_suspect else _READ_AT_ONCE)
     try:
         model.calibration.update(notes.read_note(folder / notes.CALIBRATION))
     except KgtrainError as error:
         log.warning(f"the model is opened without its calibration: {error}")
-    return model.found_in(folder)
+    return model
 
 
 def _with_text(model: StoredModel, folder: Path) -> StoredModel:
@@ -291,19 +323,6 @@ def _with_text(model: StoredModel, folder: Path) -> StoredModel:
     return replace(model, tables=tables, encoders=encoders)
 
 
-def map_array(path: Path) -> Any:
-    with reading(path):
-        return np.ascontiguousarray(mapped(path))
-
-
-def _check_array(path: Path, array: np.ndarray, shape: tuple[int, int], dtype: type) -> None:
-    if array.shape != shape or array.dtype != dtype:
-        raise KgtrainError(
-            f"{path} holds {array.dtype} values of shape {array.shape}, where the model's "
-            f"settings and graph need {np.dtype(dtype)} of shape {shape}"
-        )
-
-
 def open_tables(
     paths: Mapping[str, Path], settings: ModelSettings, graph: Graph
 ) -> dict[str, SharedArray]:
@@ -314,27 +333,5 @@ def open_tables(
 def _open_table(path: Path, shape: tuple[int, int]) -> SharedArray:
     with reading(path):
         table = SharedArray.of_file(path)
-    _check_array(path, table.array, shape, np.float32)
+    check_array(path, table.array, shape, np.float32)
     return table
-
-
-def read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
-    triples: Triples = map_array(path)
-    _check_array(path, triples, (size, 3), np.int32)
-    # Kernels index tables unchecked.
-    if any(
-        block.min() < 0
-        or block[:, 1].max() >= relations
-        or max(b.max() for b in block.T[::2]) >= entities
-        for block in blocks_of(triples)
-    ):
-        raise KgtrainError(f"{path} holds ids that the model does not have")
-    return triples
-
-
-def _read_names(path: Path, count: int) -> Names:
-    with reading(path):
-        names = files.read_names(path)
-        if len(names) != count:
-            raise ValueError(f"it has {len(names):,} names, and the model {count:,}")
-    return names

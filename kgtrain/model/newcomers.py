@@ -1,5 +1,6 @@
 """Entities that join a model by their texts, with no training."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from kgtrain.scoring.spec import ENTITIES
 from kgtrain.sections import require
 
 _TEXTS_AT_ONCE = 1 << 12
+_LOADING = threading.Lock()  # transformers patches PyTorch while it loads a model
 
 
 def require_text(model: StoredModel, wanted_by: str) -> None:
@@ -41,12 +43,14 @@ def with_newcomers(model: StoredModel, new: Graph, texts: pa.Array) -> StoredMod
     from kgtrain.text.chunks import encoded
     from kgtrain.text.encoder import Encoder
 
+    model.verify()
     graph, tables, names = model.graph, dict(model.tables), new.entities
     for name in tables.keys() & {ENTITIES, text.VECTORS, text.ANCHORS, text.HAS_ROW}:
         old = tables[name].array
         tables[name] = SharedArray.zeros((len(old) + len(names), old.shape[1]), np.float32)
         tables[name].array[: len(old)] = old
-    encoders = [*map(Encoder.of, model.encoders.values())]
+    with _LOADING:
+        encoders = [*map(Encoder.of, model.encoders.values())]
     most, start = TextSettings.pick(model.trained_with).max_tokens, len(graph.entities)
     for block in blocks_of(texts, _TEXTS_AT_ONCE):
         tokens, rows = encoders[0].tokens(block, most), slice(start, start := start + len(block))
@@ -57,7 +61,8 @@ def with_newcomers(model: StoredModel, new: Graph, texts: pa.Array) -> StoredMod
         )
 
     entities = pa.concat_arrays([graph.entities, names.cast(graph.entities.type)])
-    whole = Graph(entities, graph.relations, graph.splits).described_by(graph).described_by(new)
+    whole = Graph(entities, graph.relations, graph.splits, ancestors=graph.ancestors)
+    whole = whole.described_by(graph).described_by(new)
     grown = replace(model, graph=whole, tables=tables, folder=None, calibration={})
     if model.calibration.get("stamp") == notes.stamp(model.arrays):
         grown.calibration.update(notes.stamped(model.calibration, grown.arrays))

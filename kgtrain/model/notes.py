@@ -1,23 +1,27 @@
 """What is worked out from a model later, and kept in its folder: calibrations, and its index."""
 
 import json
-import os
+import re
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kgtrain.arrays import Floats
-from kgtrain.model import files
+from kgtrain.model import atomic, files
+from kgtrain.sections import require
 
 FORMAT_VERSION = 1
 CALIBRATION, INDEX = "calibration.json", "index.json"
 MIXTURE = "mixture-{}.json"  # with one memory: the mix, and the calibration of its scores
 INDEX_FILES = {"predict": "predict.faiss", "similar": "similar.faiss"}
 _ROWS_STAMPED = 64
+# As earlier versions left them in a model folder, if they were stopped.
+_HALF_WRITTEN = re.compile(
+    r"\.((predict|similar)\.faiss|(calibration|index|mixture-\w+)\.json)\.\d+"
+)
 
 
 def stamp(tables: Mapping[str, Floats]) -> str:
@@ -38,20 +42,23 @@ def stamped(note: Mapping[str, Any], tables: Mapping[str, Floats]) -> dict[str, 
     return {**note, "format_version": FORMAT_VERSION, "stamp": stamp(tables)}
 
 
-@contextmanager
-def aside(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is whole."""
-    new = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with files.writing(path):
-            yield new
-            files.flush(new)
-            new.replace(path)
-    finally:
-        if new.exists():
-            new.unlink()
-
-
 def write_note(path: Path, note: Mapping[str, Any]) -> None:
-    with aside(path) as new:
+    require(not (path.is_file() and _is_foreign(path)), f"{path} is not kgtrain's: move it")
+    with atomic.new_file(path) as new:
         new.write_text(json.dumps(note) + "\n")
+
+
+def own_files(folder: Path) -> set[str]:
+    """Those that are there. A user's file may have such a name, but it has no stamp."""
+    notes = [folder / CALIBRATION, folder / INDEX, *folder.glob(MIXTURE.format("*"))]
+    names = {path.name for path in notes if path.is_file() and not _is_foreign(path)}
+    names |= {*INDEX_FILES.values()}
+    return names | {path.name for path in folder.iterdir() if _HALF_WRITTEN.fullmatch(path.name)}
+
+
+def _is_foreign(path: Path) -> bool:
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError:  # one of ours, damaged
+        return False
+    return not (isinstance(values, dict) and "stamp" in values)

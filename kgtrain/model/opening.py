@@ -12,11 +12,12 @@ from kgtrain.errors import KgtrainError, log
 from kgtrain.model.dglke_folder import MAPPINGS, read_flags, table_files
 from kgtrain.model.file_names import CONFIG, ENTITY_NAMES, MODEL_FOLDER
 from kgtrain.model.files import reading
-from kgtrain.model.folder import StoredModel, find_model, load_model, map_array, open_tables
+from kgtrain.model.folder import StoredModel, find_model, load_model, open_tables
+from kgtrain.model.graph_files import map_array
 from kgtrain.options import ModelSettings
 from kgtrain.own_score import CUSTOM, OWN_MODEL
 from kgtrain.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, are_one
-from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS
+from kgtrain.scoring.spec import ENTITIES, PROJECTIONS, RELATIONS, require_same_function
 from kgtrain.sections import require
 
 _TABLE_WORDS = {ENTITIES: "entit", RELATIONS: "relation", PROJECTIONS: "projection"}
@@ -87,7 +88,8 @@ def retyped(model: StoredModel, given: Mapping[str, Any]) -> StoredModel:
                 f"--{name} is {value}, but the model was trained with {actual}, which is used"
             )
     if given.get("model_name") == CUSTOM:
-        return replace(model, settings=replace(model.settings, model_name=given["model_name"]))
+        model = replace(model, settings=replace(model.settings, model_name=given["model_name"]))
+        require_same_function(model.settings, model.sample_scores, model.folder or "the model")
     return model
 
 

@@ -1,6 +1,7 @@
 """The partition folder: a graph in binary, and how to place it on ranks. And DGL-KE's book."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph
 from kgtrain.data.lines import read_lines
+from kgtrain.data.writing import Texts, write_texts
 from kgtrain.errors import KgtrainError
-from kgtrain.model import files
+from kgtrain.model import atomic, files
 from kgtrain.model.file_names import PARTS, WEIGHTS
-from kgtrain.model.folder import GRAPH_FILES, graph_counts, graph_files, map_array, read_graph_files
+from kgtrain.model.graph_files import (
+    graph_counts,
+    graph_file_names,
+    graph_files,
+    map_array,
+    read_graph_files,
+)
 from kgtrain.sampling.methods import METHODS, MOST_PARTS
+from kgtrain.sections import require
 
 FORMAT_VERSION = 1
 BOOK = "partition_book.txt"
 _INDEX = "partition.json"
+_GRAPH_FILES = graph_file_names({"triples": SPLITS, "entities_have": DESCRIPTIONS})
 
 
 def partition_method(path: Path) -> str | None:
@@ -45,6 +55,11 @@ def read_partition(path: Path) -> Graph:
             graph = replace(graph, parts=parts)
         if graph.fingerprints() != index["fingerprints"]:
             raise KgtrainError(f"its triples or weights are not those that {_INDEX} records")
+        for name in [*graph_file_names(index), PARTS]:
+            if name in index["checksums"] and not name.endswith("_triples.npy"):
+                require(
+                    files.checksum(path / name) == index["checksums"][name], f"{name} has changed"
+                )
     except KgtrainError as error:
         raise KgtrainError(f"{path} is damaged, so partition the data again: {error}") from error
     return graph
@@ -58,7 +73,7 @@ def check_free(path: Path, overwrite: bool) -> None:
         return
     if not _is_partition(path):
         raise KgtrainError(f"{path} exists, and is not a partition folder: give another --output")
-    if others := {p.name for p in path.iterdir()} - {_INDEX, WEIGHTS, PARTS, *GRAPH_FILES}:
+    if others := {p.name for p in path.iterdir()} - _own_files(path):
         raise KgtrainError(
             f"{path} holds {min(others)}, which is no part of a partition: move it, or give "
             "another --output"
@@ -67,8 +82,20 @@ def check_free(path: Path, overwrite: bool) -> None:
         raise KgtrainError(f"{path} holds a partition: replace it with --overwrite")
 
 
+def _own_files(path: Path) -> set[str]:
+    """Of a partition folder, which may be damaged."""
+    own = {_INDEX, WEIGHTS, PARTS, *_GRAPH_FILES}
+    with suppress(KgtrainError):  # texts are its own only if it lists them
+        own |= _read_index(path)["checksums"].keys()
+    return own
+
+
 def save_partition(
-    path: Path, graph: Graph, description: Mapping[str, Any], overwrite: bool
+    path: Path,
+    graph: Graph,
+    texts: Mapping[str, Texts],
+    description: Mapping[str, Any],
+    overwrite: bool,
 ) -> None:
     """Write the folder aside and rename it into place. `description` goes into its index."""
     index = {
@@ -78,16 +105,17 @@ def save_partition(
         "weighted": graph.weights is not None,
         "fingerprints": graph.fingerprints(),
     }
-    contents = graph_files(graph) | {_INDEX: files.json_blocks(index)}
+    contents = graph_files(graph)
     for name, column in [(WEIGHTS, graph.weights), (PARTS, graph.parts)]:
         if column is not None:
             contents[name] = files.array_blocks(column)
     folder = path.resolve()
     with files.writing(path):
         folder.parent.mkdir(parents=True, exist_ok=True)
-    with files.new_folder(folder) as new:
-        for name, blocks in contents.items():
-            files.write(new / name, blocks)
+    with atomic.new_folder(folder) as new:
+        checksums = {name: files.write(new / name, blocks) for name, blocks in contents.items()}
+        checksums |= {each.name: files.checksum(each) for each in write_texts(new, texts)}
+        files.write(new / _INDEX, files.json_blocks(index | {"checksums": checksums}))
         check_free(path, overwrite)  # hours may have passed since the caller's check
 
 
@@ -121,7 +149,7 @@ def read_partition_book(folder: Path, entities: int) -> NDArray[np.int16] | None
 
 def _is_partition(path: Path) -> bool:
     # Other tools write a partition.json too.
-    return (path / _INDEX).is_file() and any((path / name).is_file() for name in GRAPH_FILES)
+    return (path / _INDEX).is_file() and any((path / name).is_file() for name in _GRAPH_FILES)
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
@@ -139,6 +167,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
             raise ValueError("its counts are not all whole numbers above 0")
         if not isinstance(index["weighted"], bool) or not isinstance(index["fingerprints"], dict):
             raise ValueError("its `weighted` or its `fingerprints` is of the wrong type")
+        index["checksums"] = dict(index.get("checksums", {}))
     return index
 
 

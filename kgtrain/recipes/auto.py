@@ -238,6 +238,7 @@ def _validation(settings: Settings, given: Mapping[str, Any], facts: Facts) -> V
 # The settings whose default depends on the recipe.
 CHOSEN = frozenset(
     {"model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"}
+    | {"normalize_weights"}
     | _softmax("ComplEx", SIZES[0], {}, Facts()).keys()
     | _margins("ComplEx", SIZES[0], {}, Facts()).keys()
     | _intervals(Settings.pick({}), Facts()).keys()

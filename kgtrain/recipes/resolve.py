@@ -21,6 +21,7 @@ RECIPES = ("auto", "dglke")
 class Plan:
     settings: Settings
     search: Search | None = None  # trials, which will revise the settings
+    why_no_search: str = ""  # if there was a choice for trials to make
 
 
 def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -> Plan:
@@ -30,6 +31,8 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -
     given = {"seed": secrets.randbelow(2**31), **given}
     # A model that never met the other types cannot rank against them.
     given.setdefault("typed_eval", given.get("typed_negatives", False))
+    if recipe == "auto" and given.get("has_edge_importance"):
+        given.setdefault("normalize_weights", True)
     if given.get("model_name") == CUSTOM:
         require(not given.setdefault("fused", False), "your own score has no fused kernels")
     if distils := MEMORY in given.get("objective", ()):
@@ -44,7 +47,7 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: Facts | None = None) -
         steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
         return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
     settings = (decoder if distils else auto).choose(given, facts)
-    return Plan(settings, plan_search(settings, given, facts))
+    return Plan(settings, *plan_search(settings, given, facts))
 
 
 def overlay(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:

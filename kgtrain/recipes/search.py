@@ -12,10 +12,12 @@ from kgtrain.settings import Settings
 SEARCH_SHARE = 0.35  # the most that trials take of a time limit
 WEIGHTS = (0.003, 0.01, 0.033, 0.11)  # about evenly spaced in their logarithms
 
-_SIZE = auto.Size(width=128, negatives=125, epochs=0)
-_STEPS, _EPOCHS = 1500, (1.5, 20.0)
+# (width, steps), from the best on. Narrow rows mislead less than a short training does.
+_LADDER = (128, 1500), (64, 1500), (32, 1500), (32, 750), (32, 375)
+_NEGATIVES, _EPOCHS = 125, (1.5, 20.0)
+_LEAST_STEPS = 100  # of a run that has trials
 _VALID_SIZE = 2000
-_SHORT_RUN = 30  # seconds: trials are worth this much however short the recipe's own run is
+_SHORT_RUN = 30  # seconds: trials are worth this much however short the run is
 _SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
 # A wider model overfits sooner. Its best weight grows as about this power of its width.
 _WIDTH_POWER = 1 / 6
@@ -45,33 +47,47 @@ class Search:
         return {"regularization_coef": float(f"{weight:.2g}")}
 
 
-def plan_search(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Search | None:
-    """None if there is nothing to choose, nothing to judge by, or no time that is well spent."""
-    is_open = "regularization_coef" not in given and settings.loss.regularizer != "Lp"
-    if not (is_open and settings.validation.valid and facts.valid >= LEAST_VALID):
-        return None
-    trial = _trial(settings, given, facts)
+def plan_search(
+    settings: Settings, given: Mapping[str, Any], facts: Facts
+) -> tuple[Search | None, str]:
+    """The largest trials that pay. Where a weight is left open without any, the text says why."""
+    if "regularization_coef" in given or settings.loss.regularizer == "Lp":
+        return None, ""
+    if not (settings.validation.valid and facts.valid >= LEAST_VALID):
+        return None, "there is no validation to judge them by"
+    epochs = settings.train.steps / settings.epoch_steps(facts.train)
+    if epochs < _EPOCHS[0] or settings.train.steps < _LEAST_STEPS:
+        return None, "the run is too short to overfit"
+    trials = [_trial(settings, given, facts, epochs, *size) for size in _LADDER]
     workers = min(settings.compute.num_proc, len(WEIGHTS))
-    seconds = math.ceil(len(WEIGHTS) / workers) * cost.run_seconds(trial, facts)
-    worth = cost.run_seconds(settings, facts)
-    if not given.keys() & {"steps", "epochs"}:
-        worth = max(worth, _SHORT_RUN)
-    share = (settings.train.time_limit or math.inf) * SEARCH_SHARE
-    if seconds > min(worth, (share - cost.START_SECONDS * (workers > 1)) / 2):
-        return None
-    _, held = cost.table_bytes(trial, facts.entities, facts.relations)
+    _, held = cost.table_bytes(trials[0], facts.entities, facts.relations)
     _, own = cost.table_bytes(settings, facts.entities, facts.relations)
     is_small = workers * held <= max(own, _SMALL_BYTES)
     if not is_small or workers * (held + cost.PROCESS_BYTES) > facts.memory * auto.SHARE_OF_MEMORY:
-        return None
-    return Search(trial, settings.model.entity_dim / trial.model.entity_dim)
+        return None, "they would take too much memory"
+    worth = max(cost.run_seconds(settings, facts), _SHORT_RUN)
+    share = (settings.train.time_limit or math.inf) * SEARCH_SHARE
+    allowed = min(worth, (share - cost.START_SECONDS * (workers > 1)) / 2)
+    for trial in trials:
+        if math.ceil(len(WEIGHTS) / workers) * cost.run_seconds(trial, facts) <= allowed:
+            return Search(trial, settings.model.entity_dim / trial.model.entity_dim), ""
+    cause = "much of --time_limit" if allowed < worth else "long beside the run"
+    return None, f"they would take too {cause}"
 
 
-def _trial(settings: Settings, given: Mapping[str, Any], facts: Facts) -> Settings:
+def _trial(
+    settings: Settings,
+    given: Mapping[str, Any],
+    facts: Facts,
+    epochs: float,
+    width: int,
+    steps: int,
+) -> Settings:
+    """It is no longer than the run's `epochs`: a longer training wants a greater weight."""
     kept = {name: value for name, value in given.items() if name not in _SIZES}
-    size = _SIZE._replace(width=min(_SIZE.width, settings.model.hidden_dim))
+    size = auto.Size(min(width, settings.model.hidden_dim), _NEGATIVES, epochs=0)
     trial = auto.at_size(size, kept | {"num_proc": 1, "hidden_dim": size.width}, facts)
-    fewest, most = (2 * facts.train * epochs / trial.batch.triples for epochs in _EPOCHS)
-    steps = math.ceil(max(min(_STEPS, most), fewest))
+    fewest, most = (trial.epoch_steps(facts.train) * min(each, epochs) for each in _EPOCHS)
+    steps = math.ceil(max(min(steps, most), fewest))
     once = {"steps": steps, "eval_interval": steps, "valid_size": _VALID_SIZE, "keep_best": True}
     return trial.changed(**once, test=False, refit=False, time_limit=0.0, diagnostics=False)

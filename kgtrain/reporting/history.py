@@ -26,12 +26,13 @@ class Training:
     _workers: int = 1
     _clock: list[tuple[int, float]] = field(default_factory=lambda: [(0, 0.0)])
     _began: float = 0.0
+    _kept: Record | None = None  # the validation of the model that was saved
 
     def start(self, started: Record) -> None:
         """What came after the checkpoint was lost, and is done again."""
         first, self._workers = int(started["first"]), int(started["workers"])
         self.planned, self.triples = int(started["steps"]), int(started["triples_per_step"])
-        self._began, self.end = self.seconds(first), None
+        self._began, self.end, self._kept = self.seconds(first), None, None
         self._clock = [*(each for each in self._clock if each[0] < first), (first, self._began)]
         for own in self.events.values():
             own[:] = [each for each in own if each["at"] <= first and each.get("split") != "test"]
@@ -40,6 +41,8 @@ class Training:
         if (kind := event["event"]) == "trained":
             self.end = int(event["steps"])
             self._clock.append((self.end, max(self._began + event["seconds"], self._clock[-1][1])))
+        elif kind in ("kept", "revalidated"):
+            self._kept = (self.last_ranking("valid") or {}) | event
         elif kind in _AT_STEPS:
             at = event["steps"] if kind == "diagnosed" else event["step"] * self._workers
             self.events[kind].append(event | {"at": (at := min(int(at), self.planned))})
@@ -64,6 +67,11 @@ class Training:
         for event in self.events["interval"]:
             by_step[event["at"]].append(float(event["losses"]["loss"]))
         return [(at, float(np.mean(own))) for at, own in sorted(by_step.items())]
+
+    def last_ranking(self, split: str) -> Record | None:
+        """That of the saved model, if it has one of its own."""
+        own = [event for event in self.events["evaluated"] if event["split"] == split]
+        return self._kept if split == "valid" and self._kept else next(reversed(own), None)
 
     def mrrs(self, split: str) -> list[tuple[int, float]]:
         own = (event for event in self.events["evaluated"] if event["split"] == split)

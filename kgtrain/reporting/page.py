@@ -12,6 +12,8 @@ import numpy as np
 from kgtrain import __version__
 from kgtrain.arrays import Ids
 from kgtrain.evaluation.baselines import BASELINES
+from kgtrain.evaluation.held_out import left_out_in_words
+from kgtrain.evaluation.protocol import in_words
 from kgtrain.evaluation.report import metrics_of
 from kgtrain.reporting import plots, quality
 from kgtrain.reporting.entity_map import entity_map
@@ -73,11 +75,13 @@ def _trainings(runs: Sequence[Run]) -> Iterator[tuple[Run, str, str, Training]]:
 
 
 def _overview(runs: Sequence[Run]) -> Iterator[list[str]]:
-    yield ["run", "steps", "seconds", "best valid MRR", "test MRR"]
+    yield ["run", "steps", "seconds", "valid MRR", "test MRR"]
     for _, name, _, own in _trainings(runs):
-        best = (max((mrr for _, mrr in own.mrrs(s)), default=None) for s in ("valid", "test"))
-        figures = f"{own.steps:,}", f"{own.seconds(own.steps):,.0f}"
-        yield [name, *figures, *("" if mrr is None else f"{mrr:.4f}" for mrr in best)]
+        figures = [f"{own.steps:,}", f"{own.seconds(own.steps):,.0f}"]
+        for event in map(own.last_ranking, ("valid", "test")):
+            marks = in_words(event.get("protocol", {})) if event else ""
+            figures.append(f"{event['metrics']['MRR']:.4f} {marks}".strip() if event else "")
+        yield [name, *figures]
 
 
 def _curves(runs: Sequence[Run], colours: Colours) -> list[Plot]:
@@ -137,6 +141,8 @@ def _contest(contest: Contest, colours: Colours) -> dict[str, Any]:
         "split": contest.split,
         "ranked": len(contest.triples),
         "of": len(contest.graph.splits[contest.split]),
+        "protocol": in_words(contest.protocol),
+        "left_out": left_out_in_words(**contest.left_out),
         "whole": [
             ["", *whole[0][1]],
             *(

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from kgtrain.answers.grounds import Grounds
+from kgtrain.answers.grounds import Grounds, mask_loops
 from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, Triples
 from kgtrain.data.graph import Graph
 from kgtrain.evaluation.baselines import MOST_TRIPLES
 from kgtrain.evaluation.evaluator import chosen
+from kgtrain.evaluation.held_out import HeldOut
+from kgtrain.evaluation.protocol import Protocol, protocol_of
 from kgtrain.evaluation.scope import Scope
 from kgtrain.machine import allowed_cores
 from kgtrain.model.folder import StoredModel
@@ -42,6 +44,8 @@ class Contest:
     triples: Triples
     ranks: dict[str, Ids]  # (2, n), by run
     baselines: dict[str, Ids]
+    protocol: Protocol
+    left_out: dict[str, int]
 
     def by_relation(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each with a mask of its queries. The commonest come first."""
@@ -75,6 +79,8 @@ def why_unranked(model: StoredModel | None, split: str | None) -> str | None:
         return f"it has no {split or 'held-out'} triples"
     if not len(_scope(model).within(model.graph.splits[_split(model, split)])):
         return "no such triple is of its question"
+    if not len(_held_out(model, _split(model, split)).triples):
+        return "it was trained on all such triples"
     return None
 
 
@@ -97,6 +103,11 @@ def _scope(model: StoredModel) -> Scope:
     return Scope.of(graph, question, domains)
 
 
+def _held_out(model: StoredModel, split: str) -> HeldOut:
+    graph = model.graph
+    return HeldOut.of(graph, _scope(model).within(graph.splits[split]), *graph.trained)
+
+
 def _afforded(model: StoredModel) -> int:
     spec = model.links().spec
     slowness = 1 if spec.comparator in ("dot", "l2") else 4
@@ -110,7 +121,9 @@ def contests(runs: Sequence[Run], wanted: str | None) -> Iterator[Contest]:
     for run in runs:
         if (model := run.model) and not why_unranked(model, wanted):
             graph = model.graph
-            key = *graph.fingerprints().items(), len(graph.entities), _question(model)
+            asked = replace(graph, splits={"held": _held_out(model, _split(model, wanted)).triples})
+            prints = graph.fingerprints() | asked.fingerprints()
+            key = *prints.items(), len(graph.entities), _question(model)
             groups[key][run.name] = model
     compute = ComputeSettings(num_thread=allowed_cores())
     for models in groups.values():
@@ -121,11 +134,13 @@ def contests(runs: Sequence[Run], wanted: str | None) -> Iterator[Contest]:
             _question(first),
             _scope(first),
         )
-        triples = chosen(
-            graph.splits[split], scope, question, 0, min(map(_afforded, models.values()))
-        )
+        held, most = _held_out(first, split), min(map(_afforded, models.values()))
+        triples = chosen(held.triples, scope, question, 0, most)
+        sizes = len(graph.entities), len(scope.candidates), len(held.triples)
         known, train = [*graph.splits.values()], graph.splits.get("train", triples[:0])
-        contest = Contest(graph, split, triples, {}, {})
+        contest = Contest(
+            graph, split, triples, {}, {}, protocol_of(question, *sizes, most), held.left_out
+        )
         for name, model in models.items():
             taught = train if model is first and 0 < len(train) <= MOST_TRIPLES else None
             ranked = rank(model, split, triples, known, question, compute, scope, taught)
@@ -152,6 +167,7 @@ def predictions(model: StoredModel, contest: Contest, ranks: Ids) -> Iterator[di
             is_taught = known.splits == "train"
             scores[known.queries[is_taught], known.answers[is_taught]] = -np.inf
             grounds.hold_to_types(column, triples, scores)
+            mask_loops(column, triples, scores, grounds.has_loops)
             pool = scope.candidates if len(scope.candidates) else np.arange(scores.shape[1])
             for row, (triple, own) in enumerate(zip(triples, scores[:, pool], strict=True)):
                 facts = known.answers[known.queries == row]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kgtrain.data.holdout import without_validation
 from kgtrain.errors import KgtrainError
 from kgtrain.model.file_names import MODEL_FOLDER
-from kgtrain.model.folder import StoredModel, find_model, load_model, open_tables, table_file
+from kgtrain.model.folder import StoredModel, find_model, load_model, open_tables
+from kgtrain.model.graph_files import table_file
 from kgtrain.reporting.history import Training, read_history
 from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.sections import require
@@ -72,9 +74,10 @@ def _checkpointed(checkpoints: Checkpoints) -> tuple[StoredModel, int] | None:
     if not (position := state.position) or settings.retrieves:
         return None
     is_best = bool(position.best and settings.validation.keep_best and not state.is_refitting)
-    folder, graph = checkpoints.path(BEST if is_best else VALUES), checkpoints.read_graph()
+    checkpoints.verify(kind := BEST if is_best else VALUES)
+    folder, graph = checkpoints.path(kind), checkpoints.read_graph()
     if state.is_refitting:
-        graph.splits.pop("valid", None)
+        graph = without_validation(graph)
     names = ScoreSpec.of(settings.model).tables(0, 0)
     tables = open_tables({name: table_file(folder, name) for name in names}, settings.model, graph)
     model = StoredModel(settings.model, graph, tables, settings.flat(), is_finished=False)

@@ -1,5 +1,6 @@
 """What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -18,6 +19,27 @@ def require_function(model: ModelSettings) -> None:
         "the model scores by a function of its user's, which no folder holds: in Python, give "
         "it as score= to kgtrain.load or kgtrain.train",
     )
+
+
+def sample_scores(model: ModelSettings) -> list[float]:
+    """Those of a user's function on fixed rows. None for any other model."""
+    if not isinstance(name := model.model_name, OwnScore):
+        return []
+    from kgtrain.scoring.own import scores_of_samples
+
+    return scores_of_samples(name.function, model.entity_dim, model.relation_dim)
+
+
+def require_same_function(model: ModelSettings, stored: Sequence[float], owner: object) -> None:
+    """That a user's function gives the `sample_scores` that were stored, if any were."""
+    if stored and isinstance(name := model.model_name, OwnScore):
+        from kgtrain.scoring.own import are_alike, check_function
+
+        check_function(name.function, model.entity_dim, model.relation_dim)
+        require(
+            are_alike(sample_scores(model), stored),
+            f"score is not the function that {owner} was trained with: it gives other scores",
+        )
 
 
 @dataclass(frozen=True)

@@ -67,9 +67,10 @@ class Index:
     def search(self, vectors: Floats, count: int) -> Ids:
         """(m, at least `count`) candidates, with -1 where there are too few."""
         # More are wanted than it was tuned for, so it opens more lists.
-        self.lists.nprobe = min(self.probes * math.isqrt(max(count // 10, 1)), self.lists.nlist)
+        probes = min(self.probes * math.isqrt(max(count // 10, 1)), self.lists.nlist)
+        own = library().SearchParametersIVF(nprobe=probes)  # since threads share the index
         size = min(self.depth + 2 * count, self.lists.ntotal)
-        return self.lists.search(_coded(vectors, self.measure), size)[1]
+        return self.lists.search(_coded(vectors, self.measure), size, params=own)[1]
 
     def near(self, vectors: Floats, count: int) -> Ids | None:
         """Those of any of the vectors, sorted, or None if it finds too few."""

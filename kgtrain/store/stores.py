@@ -60,7 +60,8 @@ class LocalStore:
 
     def _update(self, updates: Gradients, lr: float) -> None:
         for b in updates.values():
-            self._tables[b.spec.table].update(b.ids, b.sums, b.squares, b.spec.once, lr)
+            spec = b.spec
+            self._tables[spec.table].update(b.ids, b.sums, b.squares, spec.once, spec.staleness, lr)
 
 
 class AsyncStore(LocalStore):

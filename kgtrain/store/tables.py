@@ -36,11 +36,13 @@ class Table:
     def private(self) -> Self:
         return type(self)(self.values.private(), self.state.private(), self.frozen)
 
-    def update(self, ids: Ids, sums: Floats, squares: Floats, once: bool, lr: float) -> None:
+    def update(
+        self, ids: Ids, sums: Floats, squares: Floats, once: bool, staleness: int, lr: float
+    ) -> None:
         """Adagrad on distinct rows, from the merged gradients of a `Block`."""
         values, state, frozen = self.values.array, self.state.array, self.frozen.array
         if state.ndim == 1:
-            row_adagrad(values, state, frozen, ids, sums, squares, once, lr)
+            row_adagrad(values, state, frozen, ids, sums, squares, once, staleness, lr)
         else:
             adagrad(values, state, frozen, ids, sums, lr)
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kgtrain.evaluation.held_out import left_out_in_words
+from kgtrain.evaluation.protocol import in_words
 from kgtrain.terminal.rows import aligned
 
 
@@ -16,7 +18,10 @@ def lines(found: Mapping[str, Any], by_relation: bool) -> Iterator[str]:
     ]
     counts = [f"{each['queries']:,}" for each in (found, *sides.values())]
     rows.append(["queries", counts[0], "", *counts[1:], *counts[:1] * len(baselines)])
-    yield from aligned([header, *rows], left={0})
+    title, mrr, *rest = aligned([header, *rows], left={0})
+    yield from (title, f"{mrr}  {in_words(found['protocol'])}".rstrip(), *rest)
+    if uncounted := left_out_in_words(**found["left_out"]):
+        yield f"\nTriples that are not ranked: {uncounted}."
     if memory := found.get("memory"):
         yield f"\nwith the {memory['kind']}, at a weight of {memory['weight']:g}"
         yield from aligned([*_gains(memory)], left={0})

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from kgtrain.evaluation.protocol import Protocol, in_words
 from kgtrain.terminal.variance_table import lines
 from kgtrain.training.events import (
     Checkpointed,
@@ -18,6 +19,7 @@ from kgtrain.training.events import (
     Interval,
     Kept,
     Progress,
+    Revalidated,
     Saved,
     Stalled,
     Started,
@@ -96,7 +98,11 @@ class Lines:
                     f"{tqdm.format_interval(left)} left  ({phases} s)"
                 )
             case Evaluated(split="valid"):
-                return f"step {self._total(event.step):,}  validation  {in_a_line(event.metrics)}"
+                scores = in_a_line(event.metrics, event.protocol)
+                return f"step {self._total(event.step):,}  validation  {scores}"
+            case Revalidated():
+                scores = in_a_line(event.metrics, event.protocol)
+                return f"Validation, ranked as the test is:  {scores}"
             case Diagnosed(found=found):
                 self._findings[found["head"]] = found
                 ratios = (
@@ -116,7 +122,7 @@ class Lines:
                 return f"Validation has stopped gaining: the run ends at step {end:,}."
             case Kept():
                 step, mrr = event.steps, event.metrics["MRR"]
-                return f"Keeping the model of step {step:,}, with validation MRR {mrr:.4f}."
+                return f"Keeping the model of step {step:,}, with running validation MRR {mrr:.4f}."
             case Checkpointed():
                 return f"step {event.steps:,}  checkpoint, in {event.seconds:.1f} s"
             case Exchanged():
@@ -152,10 +158,11 @@ def as_flags(values: Mapping[str, Any]) -> str:
     return " ".join(flag(*each) for each in values.items())
 
 
-def in_a_line(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+def in_a_line(metrics: dict[str, float], protocol: Protocol | None = None) -> str:
+    figures = (f"{name} {value:.4f}" for name, value in metrics.items())
+    return "  ".join([*figures, in_words(protocol or {})]).rstrip()
 
 
-def print_metrics(metrics: dict[str, float]) -> None:
+def print_metrics(metrics: dict[str, float], protocol: Protocol) -> None:
     for name, value in metrics.items():
-        print(f"{name:<8} {value:.4f}")
+        print(f"{name:<8} {value:.4f}  {in_words(protocol)}".rstrip())

@@ -21,7 +21,7 @@ from kgtrain.distributed.shared import SharedArray
 from kgtrain.memory.folder import read_targets
 from kgtrain.model import files
 from kgtrain.model.file_names import PARTS, WEIGHTS
-from kgtrain.model.folder import graph_counts, graph_files, read_graph_files, table_file
+from kgtrain.model.graph_files import graph_counts, graph_files, read_graph_files, table_file
 from kgtrain.recipes.resolve import Plan
 from kgtrain.recipes.search import Search
 from kgtrain.settings import Settings
@@ -70,6 +70,10 @@ class Checkpoints:
         found = (file.stat() for folder in folders for file in folder.iterdir())
         return sum(file.st_size for file in found if file.st_nlink == 1)
 
+    @property
+    def has_snapshots(self) -> bool:
+        return any(_SNAPSHOT.fullmatch(folder.name) for folder in self.folder.glob("*"))
+
     def glance(self) -> tuple[list[int], list[str]]:
         """How far the checkpoint has come, to compare by, and the launchers of its run."""
         if not self.index.exists():
@@ -82,6 +86,11 @@ class Checkpoints:
 
     def path(self, kind: str) -> Path:
         return self.folder / self._next[kind].folder
+
+    def checksums(self, kind: str) -> dict[Path, int]:
+        return {
+            self.path(kind) / Path(n).name: crc for n, crc in self._next[kind].checksums.items()
+        }
 
     def put_graph(self, graph: Graph) -> None:
         arrays = {file: getattr(graph, name) for name, file in _OPTIONAL.items()}
@@ -183,8 +192,7 @@ class Checkpoints:
         if TEXT not in self._next:
             return None
         self.verify(TEXT)
-        paths = (self.path(TEXT) / Path(name).name for name in self._next[TEXT].checksums)
-        return Corpus({path.stem: SharedArray.of_file(path) for path in paths})
+        return Corpus({path.stem: SharedArray.of_file(path) for path in self.checksums(TEXT)})
 
     def verify(self, kind: str) -> None:
         for name in self._next[kind].checksums:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 
@@ -123,6 +123,16 @@ class Evaluated(Event):
     step: int
     seconds: float
     metrics: dict[str, float]
+    protocol: dict[str, Any] = field(default_factory=dict)  # where it is not the standard one
+
+
+@dataclass(frozen=True)
+class Revalidated(Event):
+    """The saved model's validation metrics, with the filter and the candidates of the test."""
+
+    seconds: float
+    metrics: dict[str, float]
+    protocol: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from kgtrain.arrays import Floats, Sliced
-from kgtrain.data.graph import SPLITS
+from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.protocol import protocol_of
+from kgtrain.evaluation.scope import Scope
 from kgtrain.heads.steps import Steps
-from kgtrain.options import EvalSettings
+from kgtrain.options import ComputeSettings, EvalSettings
 from kgtrain.sampling.edges import ArrayEdgeSampler, EdgeSampler
 from kgtrain.scoring.spec import ScoreSpec, TableSpec
 from kgtrain.settings import Settings
@@ -35,22 +37,32 @@ class Ranking:
     split: str
     known: Sequence[str]
     settings: EvalSettings
+    compute: ComputeSettings
     most: int
     is_cancelled: Callable[[], bool] = bool
 
     @classmethod
-    def of(cls, settings: Settings, split: str) -> Self:
-        """As a run ranks the split."""
+    def of(cls, settings: Settings, split: str, is_final: bool = False) -> Self:
+        """As a run ranks the split. A final validation is ranked as the test is."""
         validation, ranking = settings.validation, settings.eval
+        # Samples do not follow the run's seed, so that the figures of runs can be compared.
+        compute = replace(settings.compute, seed=ComputeSettings().seed)
         if split == "test":
-            return cls(split, SPLITS, ranking, 0)
-        if count := validation.neg_sample_size_valid:
+            return cls(split, SPLITS, ranking, compute, 0)
+        if (count := validation.neg_sample_size_valid) and not is_final:
             ranking = replace(
                 ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
             )
         # What is chosen on validation scores must owe nothing to the test split, not even a filter.
-        known = ("train", "valid") if validation.decides else SPLITS
-        return cls(split, known, ranking, validation.valid_size)
+        known = ("train", "valid") if validation.decides and not is_final else SPLITS
+        return cls(split, known, ranking, compute, validation.valid_size)
+
+    def protocol(self, graph: Graph) -> dict[str, Any]:
+        scope = Scope.of(graph, self.settings, None)
+        sizes = len(scope.candidates), len(scope.within(graph.to_rank(self.split)))
+        found = protocol_of(self.settings, len(graph.entities), *sizes, self.most)
+        lacks_test = "test" in graph.splits and "test" not in self.known
+        return found | ({"test_unfiltered": True} if lacks_test else {})
 
 
 class Holdings(Protocol):
@@ -131,10 +143,10 @@ class SharedHoldings:
         return Evaluator(
             ScoreSpec.of(self._settings.model),
             self.values,
-            splits[ranking.split],
+            self._graph.to_rank[ranking.split].array,
             [splits[name] for name in ranking.known if name in splits],
             ranking.settings,
-            self._settings.compute,
+            ranking.compute,
             group,
             ranking.most,
             ranking.is_cancelled,

@@ -22,7 +22,16 @@ from kgtrain.scoring.spec import ScoreSpec
 from kgtrain.settings import Settings
 from kgtrain.timers import Timers
 from kgtrain.training.diagnosis import Diagnosis
-from kgtrain.training.events import Evaluated, Exchanged, Finished, Paused, Report, Started, Trained
+from kgtrain.training.events import (
+    Evaluated,
+    Exchanged,
+    Finished,
+    Paused,
+    Report,
+    Revalidated,
+    Started,
+    Trained,
+)
 from kgtrain.training.holdings import Holdings, Ranking, SharedHoldings
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.numerics import denormals_flushed, torch_threads
@@ -60,17 +69,29 @@ class TrainJob:
     def run(self, group: Group, report: Report) -> None:
         settings = self._settings
         with torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _STEP_SIZES):
-            test = self._evaluator("test", group) if settings.train.test else None
-            rounds = self._train(group, report, self._seconds_for(test) if test else 0.0)
-            if test:
-                evaluate(test, "test", rounds, group, report)
+            last = {split: self._evaluator(split, group, True) for split in self._final_splits}
+            rounds = self._train(group, report, self._seconds_for([*last.values()]))
+            for split, evaluator in last.items():
+                result, _ = evaluate(evaluator, split, rounds)
+                if group.rank == 0:
+                    report(
+                        result if split == "test" else Revalidated(result.seconds, result.metrics)
+                    )
 
-    def _seconds_for(self, test: Evaluator) -> float:
-        """What a deadline must leave for the test, going by a few of its triples."""
-        if math.isinf(self.deadline):
+    @property
+    def _final_splits(self) -> list[str]:
+        """Beside the test stands a validation, unless the running ones were ranked like it."""
+        settings = self._settings
+        differs = Ranking.of(settings, "valid") != Ranking.of(settings, "valid", is_final=True)
+        splits = ["valid", "test"] if settings.validation.valid and differs else ["test"]
+        return splits if settings.train.test else []
+
+    def _seconds_for(self, last: list[Evaluator]) -> float:
+        """What a deadline must leave for these, going by a few of the test's triples."""
+        if math.isinf(self.deadline) or not last:
             return 0.0
         few = self._evaluator("test", Group(), most=_TRIPLES_TIMED)
-        return evaluate(few, "test", 0, Group(), lambda _: None).seconds * test.share / few.share
+        return evaluate(few, "test", 0)[0].seconds * sum(each.share for each in last) / few.share
 
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
@@ -164,8 +185,11 @@ class TrainJob:
         evaluator = self._evaluator("valid", group, is_cancelled=self._stop.is_asked)
         return Validation(settings, evaluator, self.start, pace, group, report, publish)
 
-    def _evaluator(self, split: str, group: Group, **changes: Any) -> Evaluator:
-        return self.holdings.evaluator(replace(Ranking.of(self._settings, split), **changes), group)
+    def _evaluator(
+        self, split: str, group: Group, is_final: bool = False, **changes: Any
+    ) -> Evaluator:
+        ranking = replace(Ranking.of(self._settings, split, is_final), **changes)
+        return self.holdings.evaluator(ranking, group)
 
 
 @dataclass(frozen=True)

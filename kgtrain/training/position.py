@@ -20,6 +20,7 @@ class Position:
     stalls: int = 0
     best_step: int = 0
     best: dict[str, float] = field(default_factory=dict)
+    best_batches: list[float] = field(default_factory=list)  # its MRR on each part of the triples
 
     @classmethod
     def first(cls, settings: TrainSettings) -> Self:

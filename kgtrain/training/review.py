@@ -18,23 +18,22 @@ from kgtrain.settings import Settings
 from kgtrain.training.holdings import Ranking
 
 
-def compare_with_baselines(graph: Graph, settings: Settings, mrrs: Mapping[str, float]) -> None:
-    """On the very queries that gave the model its MRR, in validation or else in the test."""
-    if not mrrs or len(graph.splits["train"]) > MOST_TRIPLES:
+def compare_with_baselines(graph: Graph, settings: Settings, ranking: Ranking, mrr: float) -> None:
+    """On the very queries that gave the model its MRR."""
+    if len(graph.splits["train"]) > MOST_TRIPLES:
         return
-    ranking = Ranking.of(settings, "valid" if "valid" in mrrs else "test")
     evaluator = for_other_rankers(
         len(graph.entities),
-        graph.splits[ranking.split],
+        graph.to_rank(ranking.split),
         [graph.splits[name] for name in ranking.known if name in graph.splits],
         ranking.settings,
-        settings.compute,
+        ranking.compute,
         ranking.most,
         Scope.of(graph, settings.eval, Domains.for_run(graph, settings)),
     )
     rankers = baseline_rankers(graph.splits["train"], len(graph.entities))
     theirs = {name: metrics_of(evaluator.ranks(new))["MRR"] for name, new in rankers.items()}
-    note_loss(mrrs[ranking.split], theirs, ranking.split)
+    note_loss(mrr, theirs, ranking.split)
 
 
 def note_loss(mrr: float, theirs: Mapping[str, float], split: str) -> None:

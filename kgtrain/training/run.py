@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from kgtrain.arrays import Floats, Sliced
@@ -19,7 +20,7 @@ from kgtrain.settings import Settings
 from kgtrain.training import events
 from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
 from kgtrain.training.events import Event, Report
-from kgtrain.training.holdings import Holdings
+from kgtrain.training.holdings import Holdings, Ranking
 from kgtrain.training.jobs import TrainJob
 from kgtrain.training.position import Position
 from kgtrain.training.run_folder import RunFolder
@@ -43,7 +44,7 @@ class Run:
         self._folder, self._report = folder, report
         self._began = began - state.seconds
         self.steps = 0  # that went into the last model
-        self.mrrs: dict[str, float] = {}  # of the model that was kept or tested, by split
+        self.mrr: tuple[Ranking, float] | None = None  # validation's, or else the test's
         self.calibration: Mapping[str, Any] = {}  # that the next model takes over
         self.mix: Floats | None = None  # likewise, of two heads
 
@@ -89,10 +90,18 @@ class Run:
         job = TrainJob(settings, holdings, start, deadline, self.stop)
         planned, kept = start.end, 0
 
+        @cache
+        def protocol(split: str, is_final: bool) -> dict[str, Any]:
+            return Ranking.of(settings, split, is_final).protocol(graph)
+
         def relay(event: Event) -> None:
             nonlocal planned, kept, saved
             if isinstance(event, events.Started) and self._folder:
                 self.stop.hold()
+            if isinstance(event, events.Evaluated):
+                event = replace(event, protocol=protocol(event.split, False))
+            elif isinstance(event, events.Revalidated):
+                event = replace(event, protocol=protocol("valid", True))
             self._note(event)
             match event:
                 case events.Stalled():
@@ -103,11 +112,14 @@ class Run:
                     saved, before = Position(**event.position), saved
                     self._checkpoint(job, saved, before, is_refit)
                 case events.Kept():
-                    kept, self.mrrs["valid"] = event.steps, event.metrics["MRR"]
+                    kept = event.steps
+                    self.mrr = Ranking.of(settings, "valid"), event.metrics["MRR"]
                     if self._folder and not self.stop.is_asked():  # for the test
                         self._folder.checkpoints.read_tables(BEST, job.holdings.values)
-                case events.Evaluated(split="test") if not is_refit:
-                    self.mrrs["test"] = event.metrics["MRR"]
+                case events.Revalidated():
+                    self.mrr = Ranking.of(settings, "valid", is_final=True), event.metrics["MRR"]
+                case events.Evaluated(split="test") if not (is_refit or self.mrr):
+                    self.mrr = Ranking.of(settings, "test"), event.metrics["MRR"]
                 case events.Trained():  # workers may go on to test, which only reads
                     self.steps = kept or event.steps
                     is_stopped = self.stop.is_asked() and event.steps < planned

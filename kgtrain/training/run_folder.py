@@ -10,15 +10,16 @@ from typing import Any
 
 from kgtrain.data.graph import Graph
 from kgtrain.errors import KgtrainError
-from kgtrain.model import files
+from kgtrain.model import atomic, files
 from kgtrain.model.file_names import CHECKPOINTS, CONFIG, METRICS, MODEL_FOLDER, SETTINGS
-from kgtrain.model.folder import clear_aside, find_model, read_config, save_model
+from kgtrain.model.folder import find_model, read_config, save_model
 from kgtrain.settings import Settings
 from kgtrain.settings_file import to_toml
 from kgtrain.system import LOCK, lock
 from kgtrain.text.corpus import Corpus
 from kgtrain.training.checkpoints import TEXT, Checkpoints, RunState
 from kgtrain.training.events import Event
+from kgtrain.training.tracking import LOG_SUFFIX
 
 _NEW = ".new"
 
@@ -76,6 +77,7 @@ class RunFolder:
                     lock(file.fileno(), waits=False)
                 except BlockingIOError:
                     raise KgtrainError(f"another run is writing to {self.path}") from None
+                atomic.clear_staging(self.path)  # which may bring a model back
             self._is_locked = True
 
     def check_free(self) -> None:
@@ -90,12 +92,24 @@ class RunFolder:
             raise KgtrainError(f"{model} is not a kgtrain model: choose another --output")
         if (path / CONFIG).exists() and any(path.glob("*_entity.npy")):
             raise KgtrainError(f"{path} holds DGL-KE's files of a model: choose another --output")
+        if foreign := self._foreign_file():
+            raise KgtrainError(
+                f"{foreign} is not of a run of kgtrain's, and would be replaced: move it, or "
+                "choose another --output"
+            )
         if self.has_run and not self._overwrite:
             run = "a run" if model.exists() else "an unfinished run"
             resume = f"go on with --resume {path}, " * self.has_checkpoint
             raise KgtrainError(
                 f"{path} holds {run}: {resume}choose another --output, or add --overwrite"
             )
+
+    def _foreign_file(self) -> Path | None:
+        """One that has the name of a run's, in a folder that shows no other sign of a run."""
+        if (self.path / LOCK).exists() or find_model(self.path) or self.checkpoints.has_snapshots:
+            return None
+        records = (self.path / (name + end) for name in (SETTINGS, METRICS) for end in ("", _NEW))
+        return next(filter(Path.exists, [*records, self.checkpoints.index]), None)
 
     def resume(self) -> RunState:
         for folder in (self.path, self.checkpoints.folder):
@@ -104,22 +118,27 @@ class RunFolder:
         self._is_resumed = True
         return replace(self.checkpoints.load(), corpus=self.checkpoints.read_corpus())
 
-    def begin(self, state: RunState, graph: Graph, size: int) -> None:
-        """Claim the folder for a run that will take `size` bytes of it at most."""
-        self._lock()
-        if not self._is_resumed:
-            self.check_free()  # another run may have come and gone meanwhile
-        clear_aside(self.path)
-        settings = state.plan.settings
-        if size > (free := shutil.disk_usage(self.path).free + self.checkpoints.size):
+    def require_room(self, size: int, settings: Settings) -> None:
+        nearest = next(filter(Path.exists, [self.path, *self.path.absolute().parents]))
+        if size > (free := shutil.disk_usage(nearest).free + self.checkpoints.size):
             can_do_without = settings.saving.checkpoints and not self._is_resumed
             raise KgtrainError(
                 f"the run needs {size:,} bytes of disk, and {self.path} has {free:,} free"
                 + "; it needs less with --no_checkpoints" * can_do_without
             )
+
+    def begin(self, state: RunState, graph: Graph, size: int) -> None:
+        """Claim the folder for a run that will take `size` bytes of it at most."""
+        self._lock()
+        if not self._is_resumed:
+            self.check_free()  # another run may have come and gone meanwhile
+        settings, had_run = state.plan.settings, self.has_run
+        self.require_room(size, settings)
         if not self._is_resumed:
             self.checkpoints.clear()
-            for log in self.tensorboard.glob("events.out.tfevents.*"):
+            for log in (
+                self.tensorboard.glob(f"events.out.tfevents.*{LOG_SUFFIX}") if had_run else ()
+            ):
                 log.unlink()
         self._exits.callback(self.checkpoints.tidy)
         if settings.saving.checkpoints:
@@ -141,8 +160,8 @@ class RunFolder:
             file.truncate(whole if self._is_resumed else 0)
 
     def revise(self, settings: Settings) -> None:
-        with files.writing(path := self._files[SETTINGS]):
-            path.write_text(to_toml(settings), encoding="utf-8")
+        with atomic.new_file(self._files[SETTINGS]) as new:
+            new.write_text(to_toml(settings), encoding="utf-8")
 
     def record(self, event: Event) -> None:
         with files.writing(path := self._files[METRICS]), open(path, "ab") as file:
@@ -158,7 +177,7 @@ class RunFolder:
         corpus: Corpus | None,
     ) -> None:
         """Make a model of the tables in this kind of snapshot."""
-        tables = self.checkpoints.path(snapshot)
+        tables = self.checkpoints.checksums(snapshot)
         save_model(
             self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration, corpus
         )

@@ -36,7 +36,7 @@ class ShardedHoldings:
         self, settings: Settings, graph: Graph | None, frozen: Growth | None, group: Group
     ) -> None:
         self._settings, self._group = settings, group
-        self._splits = graph.splits if graph else {}
+        self._graph = graph
         self._hand = hand = Hand.deal(graph, settings, group)
         self.entities = hand.entities.rows
         self.relations = hand.relations.rows // (1 + settings.model.inverse_relations)
@@ -89,14 +89,14 @@ class ShardedHoldings:
 
     def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
         """No rank can rank alone, whatever the `group`."""
-        splits = self._splits
+        splits = self._graph.splits if self._graph else {}
         return ShardedEvaluator(
             ScoreSpec.of(self._settings.model),
             self._shards,
-            splits.get(ranking.split, NO_TRIPLES),
+            self._graph.to_rank(ranking.split) if self._graph else NO_TRIPLES,
             [splits[name] for name in ranking.known if name in splits],
             ranking.settings,
-            self._settings.compute,
+            ranking.compute,
             self._group,
             ranking.most,
             ranking.is_cancelled,

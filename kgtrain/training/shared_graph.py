@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from kgtrain.arrays import Floats, Triples
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.messages import shared, shared_arrays, told
@@ -25,6 +25,7 @@ class SharedGraph:
     relations: int
     # (3, n) for each split, by column, which is how a DGLGraph can hold them without a copy.
     columns: Mapping[str, SharedArray]
+    to_rank: Mapping[str, SharedArray]  # (n, 3) for each held-out split
     weights: SharedArray | None
     bounds: tuple[int, ...]  # of each partition among the training triples
     domains: Domains | None
@@ -35,11 +36,12 @@ class SharedGraph:
     def of(cls, graph: Graph, settings: Settings, bounds: tuple[int, ...] | None = None) -> Self:
         columns = {name: SharedArray.copy_of(triples.T) for name, triples in graph.splits.items()}
         weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
+        to_rank = {name: SharedArray.copy_of(graph.to_rank(name)) for name in SPLITS[1:]}
         bounds = bounds or (0, len(graph.splits["train"]))
         domains = Domains.for_run(graph, settings)
         scope = Scope.of(graph, settings.eval, domains)
         sizes = len(graph.entities), len(graph.relations)
-        return cls(*sizes, columns, weights, bounds, domains, scope, graph.targets)
+        return cls(*sizes, columns, to_rank, weights, bounds, domains, scope, graph.targets)
 
     @classmethod
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:
@@ -61,13 +63,15 @@ class SharedGraph:
         """For every rank, a copy of the first one's."""
         parts = {**own.columns, **({"weights": own.weights} if own.weights else {})} if own else {}
         arrays = shared_arrays(group, {name: each.array for name, each in parts.items()})
+        ranked = shared_arrays(group, {n: a.array for n, a in own.to_rank.items()} if own else {})
         *sizes, bounds = told(group, own and [own.entities, own.relations, own.bounds])
         scope = sent_scope(group, settings, *((own.domains, own.scope) if own else (None, Scope())))
         if own:
             return own
         columns = {name: SharedArray.copy_of(array) for name, array in arrays.items()}
         weights = columns.pop("weights", None)
-        return cls(sizes[0], sizes[1], columns, weights, tuple(bounds), *scope)
+        to_rank = {name: SharedArray.copy_of(array) for name, array in ranked.items()}
+        return cls(sizes[0], sizes[1], columns, to_rank, weights, tuple(bounds), *scope)
 
     @property
     def splits(self) -> dict[str, Triples]:

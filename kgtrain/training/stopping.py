@@ -1,16 +1,14 @@
 """Ctrl-C, a scheduler's SIGTERM and a closed terminal, as a request to save and stop."""
 
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
 from kgtrain.distributed.shared import SharedArray
 from kgtrain.errors import Interrupted, log
-from kgtrain.system import SIGNALS
+from kgtrain.system import signals_handled
 
 # A wrapper such as `timeout` passes one signal to its child, and again to the whole group.
 _ECHO_SECONDS = 0.1
@@ -26,15 +24,9 @@ class Stop:
     def is_asked(self) -> bool:
         return bool(self._heard.array[0])
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> AbstractContextManager[None]:
         """In here a signal raises `Interrupted`, at once unless it is held."""
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in SIGNALS:
-                    if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
-                        stack.callback(signal.signal, number, signal.signal(number, self._hear))
-            yield
+        return signals_handled(self._hear)
 
     def hold(self) -> None:
         """From now on there is work to lose."""

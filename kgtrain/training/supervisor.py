@@ -35,6 +35,7 @@ from kgtrain.training.events import Event, Failed, Logged, Report, from_json
 _GRACE_SECONDS = 1.0
 _BEAT_SECONDS = 0.2
 _RENDEZVOUS = "rendezvous"
+_STARTING = threading.Lock()  # a start changes what all threads share, and puts it back
 
 
 class Job(Protocol):
@@ -102,7 +103,7 @@ def _started(
                 receiver, sender = context.Pipe()
                 arguments = job, rank, beats, Path(folder), sender
                 process = context.Process(target=_work, args=arguments, name=f"worker {rank}")
-                with sender, _quiet_start():
+                with sender, _STARTING, _quiet_start():
                     process.start()
                     running[receiver] = process
             yield running, beats, Path(folder)

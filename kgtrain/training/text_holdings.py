@@ -115,7 +115,8 @@ class TextHoldings(SharedHoldings):
         is_refit = validation.refit and not validation.valid  # which keeps the first model's mix
         if group.rank == 0 and not is_refit:
             spec, tables = ScoreSpec.of(self._settings.model), self.values
-            tables[text.MIX][0] = fit_mix(spec, tables, graph.splits, graph.scope, group.pulse.beat)
+            splits = graph.splits | {"valid": graph.to_rank["valid"].array}
+            tables[text.MIX][0] = fit_mix(spec, tables, splits, graph.scope, group.pulse.beat)
 
 
 def _computing(settings: Settings) -> tuple[torch.device, bool]:

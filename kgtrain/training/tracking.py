@@ -13,6 +13,9 @@ from kgtrain.training.events import Diagnosed, Evaluated, Event, Interval, Start
 Callback = Callable[[int, dict[str, float]], object]
 
 
+LOG_SUFFIX = ".kgtrain"  # tells our TensorBoard logs from the user's
+
+
 class Tracker:
     """Its steps never go back, which some trackers would refuse."""
 
@@ -72,7 +75,9 @@ def to_tensorboard(folder: Path, exits: ExitStack) -> Callback:
 
     def write(step: int, measurements: dict[str, float]) -> None:
         if not writers:
-            writers.append(exits.enter_context(SummaryWriter(str(folder))))
+            writers.append(
+                exits.enter_context(SummaryWriter(str(folder), filename_suffix=LOG_SUFFIX))
+            )
         for name, value in measurements.items():
             writers[0].add_scalar(name, value, step)
         writers[0].flush()

@@ -5,23 +5,21 @@ from time import perf_counter
 
 import numpy as np
 
+from kgtrain.arrays import Ids
 from kgtrain.distributed.group import Group
 from kgtrain.evaluation.evaluator import Evaluator
+from kgtrain.evaluation.report import batch_means, is_significantly_worse, metrics_of
 from kgtrain.options import ValidationSettings
 from kgtrain.training.events import Evaluated, Event, Improved, Kept, Report, Stalled
 from kgtrain.training.pace import Pace
 from kgtrain.training.position import Position
 
 
-def evaluate(
-    evaluator: Evaluator, split: str, step: int, group: Group, report: Report
-) -> Evaluated:
+def evaluate(evaluator: Evaluator, split: str, step: int) -> tuple[Evaluated, Ids]:
+    """With the ranks that it comes from."""
     start = perf_counter()
-    metrics = evaluator.metrics()
-    result = Evaluated(split, step, perf_counter() - start, metrics)
-    if group.rank == 0:
-        report(result)
-    return result
+    ranks = evaluator.ranks()
+    return Evaluated(split, step, perf_counter() - start, metrics_of(ranks)), ranks
 
 
 class Validation:
@@ -40,12 +38,12 @@ class Validation:
         self._settings, self._evaluator, self._publish = settings, evaluator, publish
         self._pace, self._group, self._report = pace, group, report
         self._validated, self._stalls = start.validated, start.stalls
-        self._best_step, self._best = start.best_step, start.best
+        self._best_step, self._best, self._batches = start.best_step, start.best, start.best_batches
         self.seconds = 0.0  # that the last one took
 
     @property
     def position(self) -> Position:
-        scores = self._validated, self._stalls, self._best_step, self._best
+        scores = self._validated, self._stalls, self._best_step, self._best, self._batches
         now = self._pace.position
         return Position(now.steps, now.end, now.lr, *scores)
 
@@ -55,7 +53,7 @@ class Validation:
 
     def time(self) -> None:
         """Learn what a validation takes, before there is anything to validate."""
-        self.seconds = evaluate(self._evaluator, "valid", 0, self._group, lambda _: None).seconds
+        self.seconds = evaluate(self._evaluator, "valid", 0)[0].seconds
 
     def is_due(self, step: int) -> bool:
         is_last = self._settings.keep_best and step == self._pace.rounds
@@ -65,7 +63,7 @@ class Validation:
     def run(self, step: int) -> None:
         self._publish()
         self._group.barrier()  # the tables must stand still
-        result = evaluate(self._evaluator, "valid", step, self._group, lambda _: None)
+        result, ranks = evaluate(self._evaluator, "valid", step)
         cancelled = np.array([self._evaluator.is_cancelled()], np.int64)
         self._group.sum(cancelled)
         if cancelled[0]:  # a resumed run finds this validation still due
@@ -73,14 +71,19 @@ class Validation:
             return
         self._say(result)
         self.seconds, self._validated = result.seconds, self._pace.position.steps
-        self._stalls += 1
-        if result.metrics["MRR"] > self._best.get("MRR", 0):
-            self._best, self._best_step, self._stalls = result.metrics, self._validated, 0
+        is_best = result.metrics["MRR"] > self._best.get("MRR", 0)
+        batches = batch_means(ranks, self._evaluator.triples)
+        self._stalls = 0 if is_best else self._stalls + 1
+        if not is_best and self._stalls == self._settings.patience:
+            self._stop(step)
+        if not is_best and step == self._pace.rounds:
+            # The last model has learned the most, and a peak of a noisy curve is mostly luck.
+            is_best = not is_significantly_worse(batches, self._batches)
+        if is_best:
+            self._best, self._best_step, self._batches = result.metrics, self._validated, batches
             if self._settings.keep_best:
                 self._say(Improved(self._best_step))
                 self._group.barrier()
-        elif self._stalls == self._settings.patience:
-            self._stop(step)
 
     def _stop(self, step: int) -> None:
         # Much of a decay's gain comes at its end, so it is finished in one more interval.

@@ -23,6 +23,7 @@ from tests.support import (
     MODELS,
     assert_close,
     at_call,
+    change_table,
     events,
     interrupt,
     metrics_in,
@@ -211,8 +212,7 @@ def test_ranks_are_the_cpus(cli, gpus, monkeypatch, recipe, flags):
     cli(f"{TRAIN} {recipe} --steps 0 --output run")
     entities = np.load("run/model/entities.npy")
     entities[::3] = entities[0]  # ties count against the true triple
-    Path("run/model/entities.npy").unlink()
-    np.save("run/model/entities.npy", entities)
+    change_table("run/model", "entities", entities)
     line = f"kgtrain eval run --json {flags}"
     assert cli(f"{line} {gpus(1)}").out == cli(line).out
 

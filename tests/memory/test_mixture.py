@@ -224,13 +224,14 @@ def test_added_facts_are_known_and_vote_at_once(cli):
     assert [path.name for path in Path("memory").glob("added*")] == ["added-15.npy"]
 
 
-def test_triples_that_the_memory_has_learned_fit_no_mix_and_get_a_note(cli):
+def test_triples_that_the_memory_has_learned_fit_no_mix_and_are_not_ranked(cli):
     splits = Mixture("memory").splits
     write_graph(Path("leak"), {"train": np.vstack([splits["valid"][:60], splits["test"][:5]])})
     cli("kgtrain memory add memory leak")
     line = "kgtrain eval model --memory memory"
     assert "there are 90: give --memory_weight" in cli.refusal(line)
-    assert "has learned 5 of the 40 triples" in cli(f"{line} --memory_weight 0.5").err
+    found = json.loads(cli(f"{line} --memory_weight 0.5 --json").out)
+    assert found["left_out"]["trained_on"] == 5 and found["queries"] == 2 * 35
 
 
 def test_a_fit_leaves_added_facts_out_and_does_not_outlive_them(cli):

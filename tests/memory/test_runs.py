@@ -48,7 +48,7 @@ def test_two_workers_give_a_decoder_that_lifts_a_model(cli):
 
 
 def test_the_trials_learn_from_the_targets_too(cli, monkeypatch):
-    monkeypatch.setattr(search, "_STEPS", 20)
+    monkeypatch.setattr(search, "_LADDER", [(128, 20)])
     scores = []  # of trials that differ in nothing else
     for share in (0, 1):
         cli(f"{TRAIN} --distillation {share} --steps 300 --num_proc 1 --output d{share}")

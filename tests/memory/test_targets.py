@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kgtrain
-from kgtrain.memory import building, datastore
+from kgtrain.memory import building, datastore, neighbours
 from kgtrain.memory.neighbours import nearest
+from kgtrain.memory.votes import Ballot
 from kgtrain.options import MOST_TARGETS
 from tests.memory.support import (
     ENTITIES,
@@ -22,7 +23,7 @@ from tests.memory.support import (
     stored_rows,
     write_graph,
 )
-from tests.support import MODELS, contents, random_tables, saved_model, settings_for
+from tests.support import MODELS, contents, random_tables, random_triples, saved_model, settings_for
 
 
 @given(st.integers(0, 40), st.integers(1, 45), st.integers(1, 9), st.integers(0, 99))
@@ -160,6 +161,42 @@ def test_faiss_gives_nearly_the_exact_targets(cli, monkeypatch):
         for query, (own, rest, _) in exact.items()
     ]
     assert np.mean(overlaps) > 0.95
+
+
+def test_a_query_meets_a_bounded_number_of_keys_without_faiss(cli, monkeypatch):
+    met, distances = [], neighbours._distances
+    monkeypatch.setattr(building, "MOST_EXACT", 100)
+    monkeypatch.setattr(building, "find_spec", lambda _: None)
+    monkeypatch.setattr(neighbours, "_distances", lambda *a: met.append(a) or distances(*a))
+    settings, heads = settings_for("DistMult"), np.arange(1, 1500)
+    train = np.stack([heads, 0 * heads, 0 * heads], 1).astype(np.int32)
+    saved_model("model", settings, random_tables(settings, 1500, 1), {"train": train})
+    monkeypatch.setattr("kgtrain.actions.memory_build.coverage", lambda *_: (0, 0))
+    cli("kgtrain memory build model --output memory")
+    assert sum(len(asked) * len(keys) for asked, keys in met) <= 100 * 1500
+    rows = stored_rows(Path("memory"))
+    assert all(rows["tail", 0, head][0] == pytest.approx({0: 1}) for head in heads)
+
+
+def test_a_hub_among_the_neighbours_costs_no_more_than_its_best_answers(cli, monkeypatch):
+    settings, sizes = settings_for("DistMult"), []
+    tables, train = random_tables(settings, 3000, 1), random_triples(60, 20, 1)
+    train = np.unique([*train.tolist(), *([0, 0, tail] for tail in range(10, 3000))], axis=0)
+    saved_model("model", settings, tables, {"train": train.astype(np.int32)})
+    chances = Ballot.chances
+    monkeypatch.setattr(Ballot, "chances", lambda *a: sizes.append(len(a[0].voters)) or chances(*a))
+    monkeypatch.setattr("kgtrain.actions.memory_build.coverage", lambda *_: (0, 0))
+    cli("kgtrain memory build model --output memory --temperature 9")
+    assert max(sizes) < 300
+    key, answers = cache(partial(key_of, settings, tables)), answers_of(train)
+    for query, (known, targets, dropped) in stored_rows(Path("memory")).items():
+        if query[0] == "tail":
+            exact = chances_of(key, answers, query, temperature=9)
+            assert known | targets == pytest.approx(
+                {e: exact[e] for e in known | targets}, abs=1e-6
+            )
+            rest = sorted((p for e, p in exact.items() if e not in known), reverse=True)
+            assert dropped == pytest.approx(sum(rest[MOST_TARGETS:]), abs=1e-5)
 
 
 def test_another_graphs_data_is_refused(cli):

@@ -90,6 +90,7 @@ def test_answers_are_those_of_brute_force(run, anchor, is_turned):
     for among in (np.arange(512), np.array([0, 3, 100, 200, 511])):
         listed = {} if len(among) == 512 else {"candidates": [model.entities[k] for k in among]}
         rows = model.predict(**question, **listed, top=512, include_known=True)
+        among = among[among != anchor]  # the relation has no loop
         assert [row["score"] for row in rows] == pytest.approx(
             np.sort(scores[among])[::-1], abs=1e-4
         )

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _convert(flags: argparse.Namespace) -> None:
     from kgtrain.actions.dglke_outputs import copy_to_data, write_mappings
     from kgtrain.data.writing import in_blocks, write_rows
+    from kgtrain.model.atomic import new_files
     from kgtrain.model.files import writing
 
     graph, _ = dglke_data.load_data(flags, weighted=False)
@@ -65,15 +65,13 @@ def _convert(flags: argparse.Namespace) -> None:
         require(
             target.resolve() not in read, f"{target} is one of --data_files: change --output_path"
         )
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kgtrain-convert-", dir=folder) as aside:
-            for split, triples in graph.splits.items():
-                columns = (triples[:, "hrt".index(letter)] for letter in flags.output_format[-3:])
-                write_rows(Path(aside, split), in_blocks(*columns), flags.delimiter)
-            for path in write_mappings(Path(aside), graph, flags.delimiter):
-                with writing(Path(flags.data_path, path.name)):
-                    copy_to_data(path, flags)
-            for split, target in targets.items():
-                Path(aside, split).replace(target)
-                log.info(f"Wrote {len(graph.splits[split]):,} triples to {target}.")
+    with new_files(folder) as new:
+        for split, triples in graph.splits.items():
+            columns = (triples[:, "hrt".index(letter)] for letter in flags.output_format[-3:])
+            write_rows(new / targets[split].name, in_blocks(*columns), flags.delimiter)
+        for path in write_mappings(new, graph, flags.delimiter):
+            with writing(Path(flags.data_path, path.name)):
+                copy_to_data(path, flags)
+            path.unlink()
+    for split, target in targets.items():
+        log.info(f"Wrote {len(graph.splits[split]):,} triples to {target}.")

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _compare(flags: argparse.Namespace) -> None:
     import numpy as np
 
-    from kgtrain.model.folder import map_array
+    from kgtrain.model.graph_files import map_array
     from kgtrain.search.scan import Scan, exactly
     from kgtrain.search.top import finite
 

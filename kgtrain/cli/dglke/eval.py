@@ -40,9 +40,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         warn(settings.idle_notes(typed) + compute.idle_in_ranking(typed))
         if not Path(flags.model_path).is_dir():
             raise KgtrainError(f"--model_path {flags.model_path} is not a folder")
+        from kgtrain.evaluation.held_out import among
+
         graph, _ = dglke_data.load_data(flags, weighted=False)
         model = _open_model(flags, graph)
         triples, known = model.questions("test", graph)
+
+        if count := among(model.graph, triples, *model.graph.trained).sum():
+            log.warning(
+                f"the model was trained on {count:,} of the test triples, which are ranked as "
+                "DGL-KE ranks them; `kgtrain eval` leaves them out"
+            )
 
         from kgtrain.cli.dglke.log import banner, print_sizes
         from kgtrain.training.launch import rank

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -149,10 +148,9 @@ def write_best(
 
 
 def _write(path: Path, axes: Sequence[Axis], blocks: Iterable[tuple["Ids", "Floats"]]) -> None:
-    from kgtrain.model.notes import aside
+    from kgtrain.model.atomic import new_file
 
-    is_file = not path.is_symlink() and (path.is_file() or not path.exists())  # not /dev/stdout
-    with aside(path) if is_file else nullcontext(path) as new, open(new, "wb") as file:
+    with new_file(path) as new, open(new, "wb") as file:
         file.write("\t".join([*(axis.title for axis in axes), "score\n"]).encode())
         for ids, scores in blocks:
             columns = [

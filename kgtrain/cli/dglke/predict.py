@@ -42,6 +42,7 @@ def _predict(flags: argparse.Namespace) -> None:
     model = open_model(flags.model_path, {}, is_named=needs_names)
     require(not model.has_text, "the model has a retrieval head: ask it with `kgtrain predict`")
     require_function(model.settings)
+    model.verify()
 
     def axis(flag: str, own: Sequence[str]) -> tuple[int, Sequence[str] | None]:
         names = mapped_names(flags, flag, len(own))

@@ -72,7 +72,8 @@ def _train(flags: argparse.Namespace, settings: Settings, start: float, job: Job
     from kgtrain.terminal.progress import Bar
     from kgtrain.training.checkpoints import RunState
     from kgtrain.training.events import Event, Saved
-    from kgtrain.training.launch import check_gpus, train
+    from kgtrain.training.launch import train
+    from kgtrain.training.preflight import check_gpus
     from kgtrain.training.run_folder import RunFolder
 
     if job:
