@@ -84,7 +84,7 @@ def require_memory(needed: int, what: str, remedy: str, available: int = 0) -> N
     available = available or available_bytes()
     if needed > available:
         limit = " under `ulimit -v`" * (address_bytes() < shared_bytes())
+        left = f"{available:,}" if available > 1 else "none"
         raise KgtrainError(
-            f"{what} need {needed:,} bytes of memory, and {available:,} are available{limit}: "
-            f"{remedy}"
+            f"{what} need {needed:,} bytes of memory, and {left} are available{limit}: {remedy}"
         )

@@ -258,6 +258,13 @@ def test_trials_a_time_limit_and_a_refit(cli, monkeypatch):
     assert {event["worker"] for event in events("run", "interval")} == {0, 1}
 
 
+@pytest.mark.parametrize("flag", ["", "--async_update"])
+def test_the_summed_steps_of_ranks_do_not_overshoot(cli, hands, flag):
+    line = "kgtrain train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv --no_valid"
+    out = cli(f"{line} --seed 0 --steps 800 --sharded --num_proc 4 {flag} --output run").out
+    assert float(out.split()[1]) > 0.7  # one process has .75
+
+
 def test_growth_keeps_the_known_rows_and_trains_the_new(cli):
     cli(f"kgtrain train graph {SMALL} -rc 0.01 --steps 9 --output old")
     write_splits(Path("more"), train=random_triples(900, 47, 6))

@@ -29,10 +29,15 @@ class Head(Protocol):
         """Add the batch's gradients into `out`. Returns named losses, "loss" among them."""
 
 
-def staleness(table: str, settings: Settings) -> int:
+def staleness(table: str, settings: Settings) -> float:
     """The updates of a row that a step may miss. Few steps in a row meet the same entity."""
-    writers = 1 if settings.shards.sharded else settings.compute.num_proc  # ranks move in step
-    return 0 if table == ENTITIES else writers * (1 + settings.train.async_update) - 1
+    workers, is_late = settings.compute.num_proc, settings.train.async_update
+    if table == ENTITIES:
+        return 0.0
+    if settings.shards.sharded and workers > 1:
+        # An update is the sum of a round. Taken in turn, its steps would miss this share of it.
+        return is_late + (1 - 1 / workers) / 2
+    return workers * (1 + is_late) - 1.0
 
 
 def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict[str, BlockSpec]:

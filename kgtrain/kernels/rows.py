@@ -137,7 +137,7 @@ def row_adagrad(
     sums: Matrix,
     squares: Vector,
     once: bool,
-    staleness: int,
+    staleness: float,
     lr: float,
 ) -> None:
     """Row-wise Adagrad. With `once`, a row's summed gradient counts as its only occurrence.

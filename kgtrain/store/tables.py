@@ -37,7 +37,7 @@ class Table:
         return type(self)(self.values.private(), self.state.private(), self.frozen)
 
     def update(
-        self, ids: Ids, sums: Floats, squares: Floats, once: bool, staleness: int, lr: float
+        self, ids: Ids, sums: Floats, squares: Floats, once: bool, staleness: float, lr: float
     ) -> None:
         """Adagrad on distinct rows, from the merged gradients of a `Block`."""
         values, state, frozen = self.values.array, self.state.array, self.frozen.array

@@ -35,8 +35,8 @@ def check_run(graph: Graph, state: RunState, ranks: Ranks | None) -> int:
     check_score(settings.model)
     Domains.for_run(graph, settings)
     _check_splits(graph, settings)
-    _check_devices(graph, settings, workers)
     _check_memory(graph, settings, workers, ranks.memory if ranks else 0, state.corpus)
+    _check_devices(graph, settings, workers)  # which loads PyTorch, and so comes second
     if not ranks:  # a launcher may hold each rank to its own core
         note_cores(replace(settings.compute, num_proc=workers))
     return workers
