@@ -74,17 +74,20 @@ def test_every_way_to_rank_a_run_agrees(cli, model):
     assert "shape" in cli.refusal(flags)
 
 
-def test_data_that_gives_other_ids_than_a_dglke_folders_is_pointed_out(cli, data):
-    cli(TRAIN)
+def test_a_dglke_folder_is_ranked_under_the_ids_that_it_was_trained_with(cli, data):
+    cli(f"{TRAIN} --max_step 200 --lr 0.2")
     shutil.rmtree("ckpts/TransE_g_0/model")
     evaluate = f"dglke_eval {DATA} --model_path ckpts/TransE_g_0"
     before = cli(evaluate)
-    assert "other ids" not in before.err
     lines = (data / "train.tsv").read_text().splitlines()
     (data / "train.tsv").write_text("\n".join(reversed(lines)))
     assert metrics(cli(evaluate).out) == metrics(before.out)  # its own mappings give the rows
     Path("ckpts/TransE_g_0/entities.tsv").unlink()
-    assert "other ids than data/entities.tsv" in cli(evaluate).err
+    assert metrics(cli(evaluate).out) == metrics(before.out)  # and then those beside the data
+    (data / "train.tsv").write_text("\n".join(lines))
+    names = (data / "entities.tsv").read_text().split()[:0:-2]
+    (data / "entities.tsv").write_text("".join(f"{k}\t{name}\n" for k, name in enumerate(names)))
+    assert metrics(cli(evaluate).out) == metrics(before.out)  # unless another load rewrote them
     assert "--model_path" in cli.refusal(f"dglke_eval {DATA}")
     assert "DATA" in cli.refusal("kgtrain eval ckpts/TransE_g_0")
 

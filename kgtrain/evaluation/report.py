@@ -13,8 +13,8 @@ Metrics = dict[str, float]
 
 _Z = 1.96  # for 95%
 _BATCHES = 30
-# Student's t for a one-sided 5%, shared among a dozen comparisons: their best owes a part to luck.
-_T_OF_BEST = 2.83
+# Student's t for a one-sided 1%, shared among a dozen comparisons: their best owes a part to luck.
+_T_OF_BEST = 3.47
 
 
 def _values(ranks: Ids) -> dict[str, np.ndarray]:

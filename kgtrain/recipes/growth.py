@@ -43,7 +43,7 @@ def inherited(
 
 def resolve_growth(recipe: str, given: Mapping[str, Any], scale: float, facts: Facts) -> Plan:
     """`scale` is the root mean square of the earlier model's entities."""
-    # The earlier model may have been trained on the validation triples, so they decide nothing.
+    # The run is too brief to overfit, so validation decides nothing.
     values = {"lr": float(f"{_RATE_BY_SCALE * scale:.2g}"), "lr_decay": 1.0}
     values |= {"keep_best": False, "patience": 0, **given}
     if not ("steps" in given or given.get("epochs")):

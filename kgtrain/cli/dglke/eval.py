@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SECTIONS = (ModelSettings, EvalSettings, ComputeSettings)
 _DEFAULT_HIDDEN_DIM = 256  # not dglke_train's
+_TRIPLES_TRIED = 2000
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -79,22 +80,35 @@ def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
             f"{run} has no {missing[0]}: --model_path must be the folder of a finished run, such "
             "as ckpts/TransE_FB15k_0"
         )
-    _compare_names(flags, graph)
     tables = folder.open_tables(files, settings, graph)
-    return retyped(folder.StoredModel(settings, replace(graph, splits={}), tables), typed)
+    model = retyped(folder.StoredModel(settings, replace(graph, splits={}), tables), typed)
+    return _rightly_named(model, flags, graph)
 
 
-def _compare_names(flags: argparse.Namespace, graph: "Graph") -> None:
-    """DGL-KE rewrites its mappings at every load, so they are a hint and not the truth."""
+def _rightly_named(model: "StoredModel", flags: argparse.Namespace, data: "Graph") -> "StoredModel":
+    """By the data's order or by the mappings beside it, which DGL-KE rewrites at every load.
+
+    Where they differ, the model's own ids are those under which it knows the training triples.
+    """
     from kgtrain.data.mappings import FILES, read_mapping
 
-    for file, names in zip(FILES, (graph.entities, graph.relations), strict=True):
-        path = Path(flags.data_path, file)
-        if flags.format.startswith("raw_udd") and path.is_file():
-            with suppress(KgtrainError):
-                _, listed = read_mapping(path, flags.delimiter)
-                if listed is not None and not listed.equals(names):
-                    log.warning(
-                        f"--data_files give other ids than {path}: the metrics mean nothing "
-                        "unless these very files were trained on"
-                    )
+    listed = [data.entities, data.relations]
+    for kind, file in enumerate(FILES if flags.format.startswith("raw_udd") else ()):
+        with suppress(KgtrainError, OSError):
+            names = read_mapping(Path(flags.data_path, file), flags.delimiter)[1]
+            if names is not None and names.sort().equals(listed[kind].sort()):
+                listed[kind] = names
+    if listed == [data.entities, data.relations]:
+        return model
+    other = replace(model, graph=replace(model.graph, entities=listed[0], relations=listed[1]))
+    train = data.splits["train"]
+    sample = replace(data, splits={"train": train[:: max(1, len(train) // _TRIPLES_TRIED)]})
+    by_data, by_mappings = (
+        each.links().exact(sample.renumbered("train", each.graph, strict=True)).mean()
+        for each in (model, other)
+    )
+    if by_mappings > by_data:
+        log.info(
+            f"The model has the ids of the mappings in {flags.data_path}, not of --data_files."
+        )
+    return other if by_mappings > by_data else model
