@@ -200,7 +200,7 @@ def test_held_out_triples_that_cannot_be_judged_are_counted(cli, graph):
     write_splits(graph, train=train, test=[(0, 0, 1), (0, 0, 9), (0, 7, 1), (2, 0, 1)])
     notes = cli(f"kgtrain train graph --output run {SMALL}").err
     assert "2 of the 3 test triples have a name that no training triple has" in notes
-    assert "3 test triples are ranked, without 1 that the model was trained on" in notes
+    assert "3 test triples are ranked, without 1 that were trained on" in notes
 
 
 def test_each_damaged_file_of_a_model_is_named(cli, run):

@@ -57,9 +57,10 @@ def test_triples_that_were_trained_on_are_counted_and_not_ranked(cli):
     cli(f"kgtrain train g --output run {SMALL} --no_valid")
     clean, mixed = evaluated(cli, "run"), evaluated(cli, "run mixed/test.tsv")
     assert mixed == clean | {"left_out": {"trained_on": 300, "duplicates": 0}}
-    assert "300 that the model was trained on" in cli("kgtrain eval run mixed").out
+    assert "300 that were trained on" in cli("kgtrain eval run mixed").out
     assert "--split train" in cli.refusal("kgtrain eval run g/train.tsv")
-    assert evaluated(cli, "run g/train.tsv --split train")["queries"] == 2 * len(FACTS[100:])
+    whole = evaluated(cli, "run g/train.tsv --split train")
+    assert whole["queries"] == 2 * len(FACTS[100:]) and whole["protocol"] == {"trained_on": True}
 
 
 @pytest.mark.parametrize("flags", ["", "--sharded --num_proc 2"])
@@ -91,7 +92,21 @@ def test_a_model_remembers_what_its_ancestors_were_trained_on(cli):
     assert found["MRR"] == expected["MRR"] and found["left_out"]["trained_on"] == count > 500
     cli("kgtrain report run2 --split test --output report.html")
     page = Path("report.html").read_text("utf-8")
-    assert f"{count:,} that the model was trained on" in page and f"{found['MRR']:.4f}" in page
+    assert f"{count:,} that were trained on" in page and f"{found['MRR']:.4f}" in page
+
+
+def test_what_shaped_a_memorys_keys_is_not_ranked_with_it_or_its_decoder(cli):
+    write_splits(Path("a"), train=FACTS[100:])
+    write_splits(Path("b"), train=FACTS[300:], test=FACTS[:300])
+    for data in "ab":
+        cli(f"kgtrain train {data} --output run_{data} {SMALL} --no_valid")
+    cli("kgtrain memory build run_a b --output memory")
+    cli(f"kgtrain train b --objective memory --memory memory --output decoder {SMALL} --no_valid")
+    for line in (
+        "decoder",
+        *(f"run_b --memory {m} --memory_weight 0.5" for m in ("memory", "decoder")),
+    ):
+        assert evaluated(cli, line)["left_out"]["trained_on"] == 200
 
 
 def test_probabilities_are_not_fitted_on_what_an_ancestor_was_trained_on(cli):

@@ -3,7 +3,7 @@
 import math
 import shutil
 from dataclasses import replace
-from itertools import chain, cycle, repeat
+from itertools import cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -230,10 +230,11 @@ def test_equal_weights_give_the_unweighted_model(cli, weight):
         ).all()
 
 
-def test_one_huge_weight_does_not_ruin_the_rest():
+@pytest.mark.parametrize("every", [10**6, 60])
+def test_huge_weights_do_not_ruin_the_rest(every):
     test, given = named(sample_graph(), "test"), WEIGHTED | {"regularization_coef": 0.01}
     even, uneven = (
-        kgtrain.train(weighted(chain([first], repeat(1.0))), valid=False, **given).evaluate(test)
+        kgtrain.train(weighted(cycle([first] + [1.0] * every)), valid=False, **given).evaluate(test)
         for first in (1.0, 1e9)
     )
     assert uneven["MRR"] > 0.85 * even["MRR"] > 0.5  # seeds differ by a tenth

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import stored
-from tests.support import contents, events
+from tests.support import contents, distinct_triples, events, write_splits
 
 
 @pytest.fixture(params=[1])
@@ -35,7 +35,9 @@ def test_models_memories_and_indexes_answer_as_they_did(recorded, capsys):
     assert contents(".") == before
 
 
-def test_checkpoints_settings_and_partitions_go_on_as_they_did(recorded):
+def test_checkpoints_settings_and_partitions_go_on_as_they_did(recorded, monkeypatch):
+    # The vectors were recorded from the model of the highest score, by however little.
+    monkeypatch.setattr("kgtrain.training.validation.is_significantly_worse", lambda *_: True)
     found = stored.continuations()
     for run, vector in recorded["continuations"].items():
         assert found[run] == pytest.approx(vector, abs=1e-4), run
@@ -45,3 +47,22 @@ def test_checkpoints_settings_and_partitions_go_on_as_they_did(recorded):
 def test_runs_are_drawn(recorded, cli):
     cli("kgtrain report link decoder text --output report.html")
     assert Path("report.html").read_text("utf-8").count("<svg") > 3
+
+
+def test_an_earlier_best_score_is_measured_again_before_new_ones_meet_it(recorded, cli):
+    index = json.loads((path := Path("link/checkpoints/checkpoint.json")).read_text())
+    best, index["position"]["best"]["MRR"] = dict(index["position"]["best"]), 0.99
+    path.write_text(json.dumps(index))
+    cli("kgtrain train --resume link")
+    assert events("link", "kept")[-1]["metrics"] == pytest.approx(best, rel=1e-3)
+    cli("kgtrain train --resume link --steps 600")
+    assert events("link", "kept")[-1]["steps"] == 600
+
+
+def test_a_run_that_validates_on_its_training_triples_goes_on_and_says_so(cli, monkeypatch):
+    triples = distinct_triples(500, 30, 3)
+    write_splits(Path("g"), train=triples, valid=triples[:150], test=triples[:20])
+    with monkeypatch.context() as earlier:  # as such a run was planned
+        earlier.setattr("kgtrain.actions.planning.with_held_out", lambda graph: graph)
+        cli("kgtrain train g --output run --steps 12")
+    assert "(with triples that were trained on)" in cli("kgtrain train --resume run --steps 24").out

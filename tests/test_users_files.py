@@ -62,7 +62,8 @@ def test_what_the_user_put_in_a_model_folder_stays(cli, line):
     cli("kgtrain export run --output run/model/vectors")
     cli("kgtrain memory build run --output run/model/memory")
     are_whole = put("run/model/README.md", "run/model/projections.npy", "run/model/encoder/a.json")
-    Path("run/model/index.json").write_text('{"mine": 1}')
+    put("run/model/similar.faiss", "run/model/index.json")
+    Path("run/model/mixture-notes.json").write_text('{"stamp": 1}')
     Path("run/model/link").symlink_to("README.md")
     Path("run/model/empty").mkdir()
     before = contents("run/model")
@@ -100,15 +101,37 @@ def test_so_they_do_of_a_model_that_lists_none(cli):
 
 def test_a_users_file_is_not_replaced_by_a_new_one_of_its_name(cli):
     cli(f"{TRAIN} --output run")
-    are_whole, before = put("run/model/projections.npy"), contents("run/model")
-    assert "projections.npy" in cli.refusal(f"{TRAIN} --output run --overwrite --model_name TransR")
-    assert are_whole() and contents("run/model") == before
+    put("run/model/projections.npy")
+    assert (
+        "projections.npy.1.bak" in cli(f"{TRAIN} --output run --overwrite --model_name TransR").err
+    )
+    assert Path("run/model/projections.npy.1.bak").read_text().startswith("mine")
+    assert kgtrain.load("run").predict("person_7", "lives_in")
 
 
-def test_an_index_replaces_no_file_of_another_program(cli):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
+def test_resuming_mends_a_model_whose_config_is_damaged(cli, damage):
     cli(f"{TRAIN} --output run")
-    Path("run/model/index.json").write_text('{"mine": 1}')
-    assert "index.json is not kgtrain's" in cli.refusal("kgtrain index run")
+    put("run/model/README.md")
+    before = contents("run/model")
+    damage(Path("run/model/config.json"))
+    cli("kgtrain train --resume run")
+    assert contents("run/model") == before
+
+
+def test_a_model_folder_that_is_a_link_stays_one(cli):
+    cli(f"{TRAIN} --output run")
+    Path("run/model").symlink_to(Path("run/model").rename("elsewhere").resolve())
+    before = contents("elsewhere")
+    cli("kgtrain train --resume run --steps 8")
+    assert Path("run/model").is_symlink() and contents("elsewhere") != before
+
+
+@pytest.mark.parametrize("name", ["index.json", "similar.faiss"])
+def test_an_index_replaces_no_file_of_another_program(cli, name):
+    cli(f"{TRAIN} --output run")
+    are_whole = put(f"run/model/{name}")
+    assert f"{name} is not kgtrain's" in cli.refusal("kgtrain index run") and are_whole()
 
 
 def test_a_memory_is_not_built_over_a_file_like_its_keys(cli):
@@ -157,6 +180,15 @@ def test_growth_on_only_the_new_facts_is_refused(cli, flags):
     assert contents("run") == before
 
 
+def test_growth_in_place_loses_few_facts(cli):
+    facts = random_triples(1000, 50, 3)
+    write_splits(Path("old"), train=facts), write_splits(Path("less"), train=facts[200:])
+    cli("kgtrain train old --output run --steps 4")
+    line = "kgtrain train less --init_from run --steps 4 --overwrite --output"
+    assert "would be lost" in cli.refusal(f"{line} run")
+    assert "which the new one drops" in cli(f"{line} other").err
+
+
 def test_a_model_without_facts_is_not_grown_on_a_few_of_its_entities(cli):
     Path("bare").mkdir()
     for name, file, rows in [("entity", "entities", 100), ("relation", "relations", 3)]:
@@ -165,7 +197,10 @@ def test_a_model_without_facts_is_not_grown_on_a_few_of_its_entities(cli):
     write_splits(Path("g"), train=random_triples(200, 20, 3))
     line = "kgtrain train g --init_from bare --output run --steps 4"
     assert "lacks 80 of the 100 entities" in cli.refusal(line)
-    cli(f"{line} --freeze_known")
+    write_splits(Path("g"), test=[(0, 0, 50)])
+    assert "(maybe with triples that were trained on)" in cli(f"{line} --freeze_known").out
+    for model in ("bare", "run"):
+        assert "unknown_training" in cli(f"kgtrain eval {model} g --json").out
 
 
 def test_a_full_disk_leaves_the_last_report(cli):

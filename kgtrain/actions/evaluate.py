@@ -70,12 +70,10 @@ class Evaluation:
         if mixture and mixture.mix.weight:
             ranks = mixed_ranks(mixture, ranked.triples, known, settings, compute, scope)
         seconds = ranked.result.seconds + perf_counter() - start
-        log.info(f"Ranked the {split} split in {seconds:.1f} s:")
+        is_file = isinstance(self.source, str | os.PathLike) and Path(self.source).is_file()
+        log.info(f"Ranked {self.source if is_file else f'the {split} split'} in {seconds:.1f} s:")
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
-        sizes = len(model.graph.entities), len(scope.candidates), len(triples)
-        protocol = protocol_of(settings, *sizes) | (
-            {"trained_on": True} if split == "train" else {}
-        )
+        protocol = protocol_of(settings, model.graph, scope, triples)
         found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
         if mixture:
             found["memory"] = comparison(mixture, ranked.triples, ranks, ranked.ranks)
@@ -92,7 +90,7 @@ class Evaluation:
         if self.split == "train":
             return HeldOut.of(graph, triples)
         trained = graph.trained or ([] if train is None else [train])
-        held = HeldOut.of(graph, triples, *trained, *(mixture.recall.facts if mixture else ()))
+        held = HeldOut.of(graph, triples, *trained, *(mixture.recall.trained if mixture else ()))
         learner = f"the model or its {mixture.recall.kind}" if mixture else "the model"
         require(
             len(held.triples) > 0,

@@ -10,6 +10,7 @@ import numpy as np
 from kgtrain.data.graph import Graph
 from kgtrain.errors import log
 from kgtrain.evaluation.held_out import among, with_ancestor
+from kgtrain.model.file_names import MODEL_FOLDER
 from kgtrain.model.opening import open_model
 from kgtrain.options import LINK, MEMORY, RETRIEVAL, ModelSettings
 from kgtrain.recipes.facts import Facts
@@ -20,6 +21,7 @@ from kgtrain.sections import require
 from kgtrain.training.growth import Growth
 
 _ROWS_MEASURED = 1000
+_MOST_LOST_IN_PLACE = 0.05  # of the facts, as corrections to a graph may remove
 
 
 class Base:
@@ -57,7 +59,7 @@ class Base:
         require(np.isfinite(scale), f"{self._path} holds values that are not finite")
         return resolve_growth(recipe, given, float(scale), facts)
 
-    def extended(self, data: Graph, is_frozen: bool) -> Graph:
+    def extended(self, data: Graph, is_frozen: bool, output: Path | None) -> Graph:
         """The data in the model's ids, with its new names behind them."""
         known, graph = self._model.graph, data.after(self._model.graph)
         entities = len(graph.entities) - len(known.entities)
@@ -67,13 +69,15 @@ class Base:
             f"{self._path} knows none of the data's entities: it has names like "
             f"{known.entities[0].as_py()!r}, and the data like {data.entities[0].as_py()!r}",
         )
-        self._require_most(graph, len(graph.entities) - len(data.entities), is_frozen)
+        self._require_most(graph, len(graph.entities) - len(data.entities), is_frozen, output)
         log.info(f"{entities:,} entities and {relations:,} relations are new to {self._path}.")
         if is_frozen and not (entities or relations):
             log.warning("with no new names, --freeze_known leaves nothing to train")
         return with_ancestor(graph, known)
 
-    def _require_most(self, graph: Graph, missing: int, is_frozen: bool) -> None:
+    def _require_most(
+        self, graph: Graph, missing: int, is_frozen: bool, output: Path | None
+    ) -> None:
         """What is not trained on fades, and the new model keeps only the data's facts.
 
         `missing` counts the model's entities that the data lacks.
@@ -91,6 +95,12 @@ class Base:
             f"the data lacks {lost:,} of the {total:,} facts of {self._path}, which the new model "
             f"would forget. {remedy}, as `cat old.tsv new.tsv > all.tsv` makes them. To do without "
             "those facts, drop --init_from",
+        )
+        is_in_place = output and (output / MODEL_FOLDER).resolve() == self._model.folder
+        require(
+            not is_in_place or lost <= _MOST_LOST_IN_PLACE * total,
+            f"the data lacks {lost:,} of the {total:,} facts of {self._path}, which would be lost "
+            f"with it. {remedy}. To do without those facts, choose another --output",
         )
         require(
             bool(facts) or is_frozen or 2 * missing <= len(known.entities),

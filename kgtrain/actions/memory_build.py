@@ -12,7 +12,7 @@ from kgtrain.actions.predict import count_of
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.reading import NAMES, Reading
 from kgtrain.errors import log
-from kgtrain.evaluation.held_out import among
+from kgtrain.evaluation.held_out import among, with_ancestor
 from kgtrain.memory.building import coverage, target_arrays
 from kgtrain.memory.datastore import Datastore, in_order
 from kgtrain.memory.folder import require_place, write_memory
@@ -43,6 +43,7 @@ def build(model: StoredModel, flags: Mapping[str, Any], reading: Reading) -> Non
         with tqdm(total=2 * len(train), unit="answer", leave=False, delay=1, disable=None) as bar:
             targets = target_arrays(store, reach, flags["exact"], folder.parent, bar.update)
     graph = Graph(model.graph.entities, model.graph.relations, {"train": train})
+    graph = with_ancestor(graph, model.graph) if model.graph.trained else graph  # in the keys
     write_memory(folder, graph, store.keys, reach, targets, flags["overwrite"])
     log.info(
         f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
@@ -71,14 +72,7 @@ def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]
     if (is_held := among(graph, train, *held) & ~among(graph, train, *own)).any():
         log.info(f"{is_held.sum():,} triples stay out, since the model has them held out.")
     require(not is_held.all(), "the model has all those triples held out: give its training data")
-    others = {
-        name: data.renumbered(name, graph, False) for name in SPLITS[1:] if name in data.splits
-    }
-    for name, triples in others.items():
-        if count := (among(graph, triples, *own) & ~among(graph, triples, train)).sum():
-            log.warning(
-                f"the model was trained on {count:,} of the data's {name} triples, so its keys "
-                "will flatter the memory on those"
-            )
-    valid = graph.splits.get("valid", others.get("valid", train[:0]))
+    valid = graph.splits.get("valid", train[:0])
+    if "valid" in data.splits.keys() - graph.splits.keys():
+        valid = data.renumbered("valid", graph, strict=False)
     return {"train": train[~is_held], "valid": valid[~among(graph, valid, *own)]}

@@ -77,9 +77,9 @@ def planned(
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
-    graph = base.extended(graph, draft.train.freeze_known) if base else graph
+    graph = base.extended(graph, draft.train.freeze_known, request.path) if base else graph
     graph = in_memorys_ids(graph, request.memory) if request.memory else graph
-    origin["fingerprints"] = graph.fingerprints()
+    origin |= {"fingerprints": graph.fingerprints(), "knows_ancestors": True}
     graph = with_targets(graph, request.memory) if request.memory else graph
     # A cut would take triples that the earlier model or the memory has, or the new facts.
     may_cut = not (base or request.memory)
@@ -93,7 +93,7 @@ def planned(
         facts = replace(facts, text=corpus.facts)
     plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
-        _say_too_few(facts.valid, plan.settings.validation.valid, scope)
+        _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})
     # A run's own file lists every setting, and only those that were changed are wishes.
     warn(idle_notes(plan.settings, _changed(typed) | dict(flags)))
@@ -135,8 +135,8 @@ def _with_validation(graph: Graph, scope: Scope) -> Graph:
     return graph
 
 
-def _say_too_few(count: int, is_ranked: bool, scope: Scope) -> None:
-    cause = f"there are {count} to rank" if count else "the data cannot spare so many"
+def _say_too_few(count: int, has_split: bool, is_ranked: bool, scope: Scope) -> None:
+    cause = f"there are {count} to rank" if has_split else "the data cannot spare so many"
     cause += " within --eval_relations and --eval_candidates" * (not scope.is_whole)
     text = f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}"
     require(count > 0 or not is_ranked, f"{text}; leave --valid out")

@@ -24,6 +24,7 @@ from kgtrain.scoring.spec import require_same_function
 from kgtrain.sections import require
 from kgtrain.settings import Settings
 from kgtrain.training.checkpoints import RunState
+from kgtrain.training.migration import migrated_graph, migrated_state
 from kgtrain.training.run_folder import RunFolder
 
 # The others say what is trained, and a run that changed one would be another run.
@@ -52,10 +53,11 @@ def resumed(
         log.warning("--recipe has no effect on a run that has its settings")
     graph = folder.checkpoints.read_graph()
     if "dglke" not in state.origin:  # whose commands rank a split as it is given
-        graph = with_held_out(graph)
+        graph = migrated_graph(with_held_out(graph), state)
     state = _changed(state, {**typed, **launched}, graph)
     scores = state.origin.get("sample_scores", ())
     require_same_function(state.plan.settings.model, scores, folder.path)
+    state = migrated_state(state, graph, folder.checkpoints)
     warn(idle_notes(state.plan.settings, typed))
     for name in request.texts:
         log.info(f"The run keeps its texts, so --{name} is not read.")

@@ -49,12 +49,7 @@ class Chances:
             )
             return
         log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
-        try:
-            self._fit(column)
-        except KgtrainError as error:
-            if column not in self._curves:
-                raise
-            log.warning(f"the calibration is not kept for the next time: {error}")
+        self._fit(column)
 
     def prepare(self) -> None:
         """Fit those of heads and tails now, if that is quick."""
@@ -85,7 +80,10 @@ class Chances:
         curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
         model.calibration.update(notes.stamped(curves, model.arrays))
         if model.folder and model.is_in_folder:
-            notes.write_note(model.folder / model.calibration_file, model.calibration)
+            try:
+                notes.write_note(model.folder / model.calibration_file, model.calibration)
+            except (KgtrainError, OSError) as error:
+                log.warning(f"the calibration is not kept for the next time: {error}")
 
     def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
         """The test split has no part in this, not even as a filter."""

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from kgtrain.arrays import SIDES, Floats, Ids
 from kgtrain.blocks import blocks_of
 from kgtrain.errors import KgtrainError, log
 from kgtrain.model import atomic, files, notes
-from kgtrain.model.folder import StoredModel, find_model
+from kgtrain.model.folder import StoredModel
 from kgtrain.scoring.spec import ENTITIES
 from kgtrain.search.index import Index, library
 from kgtrain.search.scan import Scan
@@ -70,8 +69,7 @@ class Indexes:
             len(rows) >= _FEWEST_ENTITIES,
             f"an index takes {_FEWEST_ENTITIES:,} entities or more; exact search is quick on fewer",
         )
-        if foreign := _foreign_file(model.folder):
-            raise KgtrainError(f"{foreign} is not kgtrain's, and would be replaced: move it")
+        notes.require_own(model.folder, notes.INDEX, *notes.INDEX_FILES.values())
         model.verify()
         random, note = generator(0, Stream.INDEX), dict[str, Any]()
         with atomic.new_files(model.folder) as new:
@@ -103,15 +101,6 @@ class Indexes:
             vectors = np.concatenate([links.vectors(*half) for half in halves])
             yield "predict", links.scan.measure, vectors
         yield "similar", "cosine", self._model.vectors[ENTITIES][drawn[:, 0]]
-
-
-def _foreign_file(folder: Path) -> Path | None:
-    """Another program's folder may have files of an index's names."""
-    own = notes.own_files(folder)
-    if not (notes.INDEX in own or find_model(folder)):
-        own = set()
-    names = [notes.INDEX, *notes.INDEX_FILES.values()]
-    return next((folder / n for n in names if n not in own and (folder / n).exists()), None)
 
 
 def _best(scan: Scan, vectors: Floats, finds_itself: bool) -> Ids:

@@ -36,7 +36,7 @@ class Remembering(Source):
         self._facts = [*base._facts, *(("memory", Facts(part)) for part in self.recall.facts)]
         self._voices = Voices(base, self.recall)
         self.learned, train = self._voices.learned, self.graph.splits["train"]
-        self.unseen = base.unseen[~among(self.graph, base.unseen, train, *self.recall.facts)]
+        self.unseen = base.unseen[~among(self.graph, base.unseen, train, *self.recall.trained)]
         self.mix, self.gain, note = self._fitted(weight)
         self._say(weight)
         self.links = MemoryLinks(self._voices, self.mix) if self.mix.weight else base.links

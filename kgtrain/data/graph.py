@@ -35,6 +35,7 @@ class Graph:
     targets: Targets | None = None  # of the training queries, for a decoder
     # What earlier models were trained on, if this one started from them, and is not itself.
     ancestors: Triples | None = None
+    has_unknown_ancestor: bool = False  # one that kept no record of what it was trained on
     held_out: Mapping[str, Triples] = field(default_factory=dict)  # see `to_rank`
 
     @property

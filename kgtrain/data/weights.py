@@ -8,7 +8,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.errors import log
 
 # A weight counts for at most so many times this quantile of all.
-_MOST, _QUANTILE = 10, 0.99
+_MOST, _QUANTILE = 10, 0.9
 
 
 def with_normalized_weights(graph: Graph) -> Graph:

@@ -34,7 +34,7 @@ class HeldOut(NamedTuple):
 
 def left_out_in_words(trained_on: int, duplicates: int) -> str:
     """Empty if none is."""
-    parts = {"that the model was trained on": trained_on, "that repeat another": duplicates}
+    parts = {"that were trained on": trained_on, "that repeat another": duplicates}
     return " and ".join(f"{count:,} {why}" for why, count in parts.items() if count)
 
 
@@ -48,7 +48,8 @@ def with_held_out(graph: Graph) -> Graph:
 def with_ancestor(graph: Graph, earlier: Graph) -> Graph:
     """For a model that starts from one of `earlier`, whose names have the same ids in `graph`."""
     gone = joined(part[~among(graph, part, graph.splits["train"])] for part in earlier.trained)
-    return replace(graph, ancestors=gone if len(gone) else None)
+    is_unknown = earlier.has_unknown_ancestor or "train" not in earlier.splits
+    return replace(graph, ancestors=gone if len(gone) else None, has_unknown_ancestor=is_unknown)
 
 
 def held_out_notes(graph: Graph, split: str, has_text: bool = False) -> Iterator[str]:

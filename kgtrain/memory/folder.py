@@ -20,10 +20,10 @@ from kgtrain.memory.datastore import Datastore, in_order
 from kgtrain.memory.keys import Keys
 from kgtrain.memory.votes import Reach
 from kgtrain.model import atomic, files
-from kgtrain.model.file_names import ENTITY_NAMES, RELATION_NAMES
 from kgtrain.model.folder import open_tables
 from kgtrain.model.graph_files import (
     graph_counts,
+    graph_file_names,
     graph_files,
     map_array,
     read_graph_files,
@@ -38,7 +38,7 @@ from kgtrain.system import IS_WINDOWS, LOCK, folder_locked
 FORMAT_VERSION = 1
 INDEX = "memory.json"
 _ADDED = re.compile(r"added-\d+\.npy|\.(added-\d+\.npy|memory\.json)\.\d+")  # or half written
-_GRAPH_FILES = ENTITY_NAMES, RELATION_NAMES, "train_triples.npy"
+_GRAPH_FILES = graph_file_names({"triples": ["train"], "ancestor_triples": 1})
 
 
 def is_memory(path: Path) -> bool:
@@ -87,7 +87,7 @@ class MemoryFolder:
     @cached_property
     def graph(self) -> Graph:
         """With the training triples that it was built from."""
-        for name in _GRAPH_FILES:
+        for name in graph_file_names(self._index):
             self._checked(name)
         return read_graph_files(self.path, self._index)
 

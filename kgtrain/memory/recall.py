@@ -40,7 +40,7 @@ def log_softmax(scores: Floats, temperature: float, known: Ids) -> Floats:
 
 
 class Recall(ABC):
-    """`facts` are the triples that it was made from."""
+    """`facts` are the triples that it was made from. `trained` adds those that shaped its keys."""
 
     kind: str
     identity: str
@@ -52,6 +52,7 @@ class Recall(ABC):
         self._there = Renaming(base, own, f"{whose} are not of one graph")
         self._back = Renaming(own, base, "")
         self.facts, self._entities = [*map(self._back.triples, parts)], len(base.entities)
+        self.trained = [*self.facts, *map(self._back.triples, own.trained[1:])]
         require_kin(base, self.facts[0], whose)
 
     @abstractmethod

@@ -6,7 +6,7 @@ from pathlib import Path
 from kgtrain.data.graph import Graph
 from kgtrain.data.renaming import Renaming
 from kgtrain.errors import log
-from kgtrain.evaluation.held_out import among
+from kgtrain.evaluation.held_out import among, with_ancestor
 from kgtrain.memory.folder import locked
 from kgtrain.sections import require
 
@@ -21,6 +21,7 @@ def with_targets(graph: Graph, path: Path) -> Graph:
     """The graph, which is in the memory's ids, cut to the training triples that have targets."""
     with locked(path) as memory:
         taught, targets = memory.graph.splits["train"], memory.targets()
+        graph = with_ancestor(graph, memory.graph)
     train, again = graph.splits["train"], "build it again from this data"
     foreign = len(taught) - among(graph, taught, train).sum()
     require(

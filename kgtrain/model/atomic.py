@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from kgtrain.errors import KgtrainError
+from kgtrain.errors import KgtrainError, log
 from kgtrain.model.files import flush_folder, link, writing
 from kgtrain.system import LOCK, exchange, flush, lock, signals_deferred, unwinding_on_signals
 
@@ -139,7 +139,8 @@ def _carry(old: Path, new: Path, own: Collection[Path]) -> None:
         if is_staging(path) or (path in own and not is_folder):
             continue
         if os.path.lexists(target) and not (is_folder and target.is_dir()):
-            raise KgtrainError(f"{path} is not kgtrain's, and has the name of a new file: move it")
+            target = _backup_name(path, new)
+            log.warning(f"{path} has the name of a new file, and is kept as {target.name}")
         if is_folder:
             target.mkdir(exist_ok=True)
             _carry(path, target, own)
@@ -160,6 +161,12 @@ def _keep_mode(old: Path, new: Path) -> None:
 
 def keep_backup(path: Path) -> Path:
     """Give a user's file that is about to go a second name, NAME.N.bak, which is returned."""
-    backups = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
-    link(path.resolve(), backup := next(each for each in backups if not os.path.lexists(each)))
+    link(path.resolve(), backup := _backup_name(path, path.parent))
     return backup
+
+
+def _backup_name(path: Path, folder: Path) -> Path:
+    """In `folder`. It is free both there and beside the file."""
+    names = (f"{path.name}.{number}.bak" for number in count(1))
+    taken = {*os.listdir(folder), *os.listdir(path.parent)}
+    return folder / next(name for name in names if name not in taken)

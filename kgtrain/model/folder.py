@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -167,7 +167,7 @@ def save_model(
         model = replace(model, encoders=tuned_files(corpus.files, weights, [*names]))
     elif corpus:
         model = replace(model, encoders={ENCODERS[0]: corpus.files})
-    _write(folder, model, shared, notes.stamp(arrays))
+    _write(folder.resolve(), model, shared, notes.stamp(arrays))
 
 
 def require_place(folder: Path, overwrite: bool) -> None:
@@ -195,7 +195,8 @@ def _write(folder: Path, model: StoredModel, shared: Mapping[Path, int], stamp: 
         contents[table_file(folder, name).name] = files.array_blocks(table.array)
     for part, own in model.encoders.items():
         contents |= {f"{part}/{name}": [content] for name, content in own.items()}
-    with atomic.new_folder(folder, partial(_own_files, folder)) as new:
+    written = [CONFIG, *contents, *(path.name for path in shared)]
+    with atomic.new_folder(folder, partial(_own_files, folder, written)) as new:
         for path in shared:
             files.link(path, new / path.name)
         for part in model.encoders:
@@ -218,10 +219,16 @@ def _write(folder: Path, model: StoredModel, shared: Mapping[Path, int], stamp: 
             files.write(new / notes.CALIBRATION, files.json_blocks(model.calibration))
 
 
-def _own_files(folder: Path) -> set[str]:
-    """What kgtrain wrote of the model that is there, if one is."""
-    if find_model(folder) != folder:
-        return set()
+def _own_files(folder: Path, written: Collection[str]) -> set[str]:
+    """What kgtrain wrote of the model that is there. If that is damaged, what is `written` anew."""
+    try:
+        names = _listed_files(folder)
+    except KgtrainError:
+        names = {*written}
+    return {CONFIG, *names, *(name.partition("/")[0] for name in names), *notes.own_files(folder)}
+
+
+def _listed_files(folder: Path) -> set[str]:
     config = read_config(folder)
     with reading(folder / CONFIG):
         if not (names := {*config.get("checksums", ())}):  # then they follow from its settings
@@ -236,7 +243,7 @@ def _own_files(folder: Path) -> set[str]:
                     if f.suffix in _ENCODER_SUFFIXES
                 }
             names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
-    return {CONFIG, *names, *(name.partition("/")[0] for name in names), *notes.own_files(folder)}
+    return names
 
 
 def find_model(path: Path) -> Path | None:

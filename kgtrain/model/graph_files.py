@@ -38,6 +38,7 @@ def graph_counts(graph: Graph) -> dict[str, Any]:
         "triples": graph.counts,
         "entities_have": graph.descriptions,
         **({} if graph.ancestors is None else {"ancestor_triples": len(graph.ancestors)}),
+        **({"unknown_ancestor": True} if graph.has_unknown_ancestor else {}),
     }
 
 
@@ -69,6 +70,7 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
         _read_names(folder / ENTITY_NAMES, entities),
         _read_names(folder / RELATION_NAMES, relations),
         splits,
+        has_unknown_ancestor=bool(counts.get("unknown_ancestor")),
         ancestors=read_triples(folder / _ANCESTORS, earlier, entities, relations)
         if earlier
         else None,

@@ -61,7 +61,7 @@ def with_newcomers(model: StoredModel, new: Graph, texts: pa.Array) -> StoredMod
         )
 
     entities = pa.concat_arrays([graph.entities, names.cast(graph.entities.type)])
-    whole = Graph(entities, graph.relations, graph.splits, ancestors=graph.ancestors)
+    whole = replace(graph, entities=entities, types=None, labels=None)
     whole = whole.described_by(graph).described_by(new)
     grown = replace(model, graph=whole, tables=tables, folder=None, calibration={})
     if model.calibration.get("stamp") == notes.stamp(model.arrays):

@@ -4,12 +4,14 @@ import json
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kgtrain.arrays import Floats
+from kgtrain.errors import KgtrainError
 from kgtrain.model import atomic, files
 from kgtrain.sections import require
 
@@ -43,22 +45,29 @@ def stamped(note: Mapping[str, Any], tables: Mapping[str, Floats]) -> dict[str, 
 
 
 def write_note(path: Path, note: Mapping[str, Any]) -> None:
-    require(not (path.is_file() and _is_foreign(path)), f"{path} is not kgtrain's: move it")
+    require_own(path.parent, path.name)
     with atomic.new_file(path) as new:
         new.write_text(json.dumps(note) + "\n")
 
 
 def own_files(folder: Path) -> set[str]:
-    """Those that are there. A user's file may have such a name, but it has no stamp."""
-    notes = [folder / CALIBRATION, folder / INDEX, *folder.glob(MIXTURE.format("*"))]
-    names = {path.name for path in notes if path.is_file() and not _is_foreign(path)}
-    names |= {*INDEX_FILES.values()}
+    """Those that are there. A user's file may have such a name, but it is not `stamped`."""
+    paths = [folder / CALIBRATION, folder / INDEX, *folder.glob(MIXTURE.format("*"))]
+    names = {path.name for path in paths if _own_note(path)}
+    names |= {name for use, name in INDEX_FILES.items() if use in _own_note(folder / INDEX)}
     return names | {path.name for path in folder.iterdir() if _HALF_WRITTEN.fullmatch(path.name)}
 
 
-def _is_foreign(path: Path) -> bool:
-    try:
-        values = json.loads(path.read_bytes())
-    except ValueError:  # one of ours, damaged
-        return False
-    return not (isinstance(values, dict) and "stamp" in values)
+def require_own(folder: Path, *names: str) -> None:
+    """That files of these names may be written."""
+    for name in sorted({*names} - own_files(folder)):
+        path = folder / name
+        require(not path.exists(), f"{path} is not kgtrain's, or is damaged: move it or delete it")
+
+
+def _own_note(path: Path) -> dict[str, Any]:
+    """Empty if it is none."""
+    with suppress(KgtrainError):
+        if "stamp" in (note := read_note(path)):
+            return note
+    return {}

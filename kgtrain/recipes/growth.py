@@ -32,7 +32,11 @@ def inherited(
     earlier = Settings.pick({**trained_with, **vars(model)}).flat()
     names = [each.name for section in (LossSettings, BatchSettings) for each in fields(section)]
     names.remove("has_edge_importance")  # which describes the data
-    if not (earlier["has_edge_importance"] and given.get("has_edge_importance")):
+    if not (
+        earlier["has_edge_importance"]
+        and given.get("has_edge_importance")
+        and "normalize_weights" in trained_with
+    ):
         names.remove("normalize_weights")
     if given.get("loss_genre", earlier["loss_genre"]) != earlier["loss_genre"]:
         return dict(vars(model))  # the rest was chosen to suit the earlier loss

@@ -123,7 +123,7 @@ def contests(runs: Sequence[Run], wanted: str | None) -> Iterator[Contest]:
             graph = model.graph
             asked = replace(graph, splits={"held": _held_out(model, _split(model, wanted)).triples})
             prints = graph.fingerprints() | asked.fingerprints()
-            key = *prints.items(), len(graph.entities), _question(model)
+            key = *prints.items(), len(graph.entities), graph.has_unknown_ancestor, _question(model)
             groups[key][run.name] = model
     compute = ComputeSettings(num_thread=allowed_cores())
     for models in groups.values():
@@ -136,11 +136,9 @@ def contests(runs: Sequence[Run], wanted: str | None) -> Iterator[Contest]:
         )
         held, most = _held_out(first, split), min(map(_afforded, models.values()))
         triples = chosen(held.triples, scope, question, 0, most)
-        sizes = len(graph.entities), len(scope.candidates), len(held.triples)
+        protocol = protocol_of(question, graph, scope, held.triples, most)
         known, train = [*graph.splits.values()], graph.splits.get("train", triples[:0])
-        contest = Contest(
-            graph, split, triples, {}, {}, protocol_of(question, *sizes, most), held.left_out
-        )
+        contest = Contest(graph, split, triples, {}, {}, protocol, held.left_out)
         for name, model in models.items():
             taught = train if model is first and 0 < len(train) <= MOST_TRIPLES else None
             ranked = rank(model, split, triples, known, question, compute, scope, taught)

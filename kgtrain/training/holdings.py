@@ -59,8 +59,8 @@ class Ranking:
 
     def protocol(self, graph: Graph) -> dict[str, Any]:
         scope = Scope.of(graph, self.settings, None)
-        sizes = len(scope.candidates), len(scope.within(graph.to_rank(self.split)))
-        found = protocol_of(self.settings, len(graph.entities), *sizes, self.most)
+        triples = scope.within(graph.to_rank(self.split))
+        found = protocol_of(self.settings, graph, scope, triples, self.most)
         lacks_test = "test" in graph.splits and "test" not in self.known
         return found | ({"test_unfiltered": True} if lacks_test else {})
 

@@ -115,11 +115,11 @@ def test_what_the_model_held_out_of_a_lone_file_stays_out(cli):
     assert contents("first") == contents("second")
 
 
-def test_keys_that_were_trained_on_held_out_triples_get_a_note(cli):
+def test_a_memory_knows_the_held_out_triples_that_its_keys_were_trained_on(cli):
     splits = kindred_splits()
     kindred_model("model", splits={"train": np.vstack([splits["train"], splits["valid"]])})
     said = cli("kgtrain memory build model --output memory", write_graph(Path("graph"))).err
-    assert "trained on 150 of the data's valid triples" in said and "valid: " not in said
+    assert len(np.load("memory/ancestor_triples.npy")) == 150 and "valid: " not in said
 
 
 def test_coverage_is_the_share_of_answers_that_get_a_vote(cli):
