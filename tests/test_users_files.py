@@ -241,6 +241,7 @@ def test_a_fault_at_any_rename_brings_the_old_files_back(cli, line, is_killed):
 
     write_splits(Path("g"), train=random_triples(400, 30, 3))
     cli(f"{line} 1")
+    Path("out/test.tsv").unlink(missing_ok=True)  # a new one must not stay beside the old others
     before = contents("out")
     for number in count(1):
         discard = (lambda _: None) if is_killed else atomic._discard

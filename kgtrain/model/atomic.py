@@ -17,7 +17,8 @@ from kgtrain.model.files import flush_folder, link, writing
 from kgtrain.system import LOCK, exchange, flush, lock, signals_deferred, unwinding_on_signals
 
 _STAGING = ".kgtrain-aside-"
-_NEW, _OLD = "new", "old"  # in a staging folder
+# In a staging folder: what is to come, what has left, and a mark for each name that may have come.
+_NEW, _OLD, _COMING = "new", "old", "coming"
 
 
 def is_staging(path: Path) -> bool:
@@ -36,7 +37,7 @@ def _staging(parent: Path) -> Iterator[Path]:
             stack.callback(os.close, descriptor)
         with suppress(OSError):  # a file system without locks, where nothing is cleared
             lock(descriptor, waits=True)
-        for name in (_OLD, _NEW):
+        for name in (_OLD, _COMING, _NEW):
             (folder / name).mkdir()
         yield folder
 
@@ -44,11 +45,12 @@ def _staging(parent: Path) -> Iterator[Path]:
 def _discard(staging: Path) -> None:
     """What was moved out of the way goes back first, unless all that was to replace it came."""
     with signals_deferred():
-        waiting = [*staging.glob(f"{_NEW}/*")]
-        for old in [*staging.glob(f"{_OLD}/*")] if waiting else ():
-            if os.path.lexists(place := staging.parent / old.name):
-                place.rename(staging / _NEW / old.name)
-            old.rename(place)
+        if waiting := {path.name for path in staging.glob(f"{_NEW}/*")}:
+            for name in {path.name for path in staging.glob(f"{_COMING}/*")} - waiting:
+                (staging.parent / name).rename(staging / _NEW / name)
+            for old in [*staging.glob(f"{_OLD}/*")]:
+                if not os.path.lexists(place := staging.parent / old.name):  # or a newer has come
+                    old.rename(place)
         shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -100,6 +102,7 @@ def new_files(folder: Path, removed: Callable[[], Sequence[Path]] = tuple) -> It
                 if (folder / name).is_dir() and folder / name not in gone:
                     raise KgtrainError(f"{folder / name} is a folder, and is in the way: move it")
                 _keep_mode(folder / name, new / name)
+                (staging / _COMING / name).touch()
             with signals_deferred():
                 for path in dict.fromkeys([*gone, *(folder / name for name in names)]):
                     if os.path.lexists(path):
