@@ -3,7 +3,7 @@
 import math
 import shutil
 from dataclasses import replace
-from itertools import cycle, repeat
+from itertools import chain, cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -232,12 +232,13 @@ def test_equal_weights_give_the_unweighted_model(cli, weight):
 
 @pytest.mark.parametrize("every", [10**6, 60])
 def test_huge_weights_do_not_ruin_the_rest(every):
-    test, given = named(sample_graph(), "test"), WEIGHTED | {"regularization_coef": 0.01}
+    exact = {"neg_sample_size": -1, "gradient_samples": 0, "regularization_coef": 0.01}
+    given, test = WEIGHTED | exact | {"steps": 600, "valid": False}, named(sample_graph(), "test")
     even, uneven = (
-        kgtrain.train(weighted(cycle([first] + [1.0] * every)), valid=False, **given).evaluate(test)
-        for first in (1.0, 1e9)
+        kgtrain.train(weighted(chain([1.0] * 900, cycle([large] + [1.0] * every))), **given)
+        for large in (1.0, 1e12)
     )
-    assert uneven["MRR"] > 0.85 * even["MRR"] > 0.5  # seeds differ by a tenth
+    assert uneven.evaluate(test)["MRR"] > 0.9 * even.evaluate(test)["MRR"] > 0.6
 
 
 def test_weights_keep_their_ratios_and_dglkes_recipe_their_size(cli):

@@ -207,7 +207,10 @@ def test_a_full_disk_leaves_the_last_report(cli):
     cli(f"{TRAIN} --output run")
     cli("kgtrain report run --output report.html")
     before = Path("report.html").read_bytes()
-    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
+    limit = (  # on the size of files, from when the page is ready
+        "from resource import *\nfrom kgtrain.reporting import page\nmake = page.page\n"
+        "page.page = lambda *a: (make(*a), setrlimit(RLIMIT_FSIZE, (9000, 9000)))[0]"
+    )
     assert in_a_process("report run --output report.html", limit) == 1
     assert Path("report.html").read_bytes() == before and not hidden(".")
 
