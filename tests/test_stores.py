@@ -87,21 +87,19 @@ def test_rows_start_uniform_within_their_range():
     assert quartiles == pytest.approx([-0.3, -0.15, 0, 0.15, 0.3], abs=0.003)
 
 
-def test_stale_gradients_count_what_their_occurrences_have_in_common():
+def test_a_step_is_damped_by_what_a_rows_occurrences_have_in_common():
     random = np.random.default_rng(0)
     table, ids = Table.random(TableSpec(3, 21, 1.0), 0, 0), np.array([0, 0, 0, 1, 2, 2])
     gradients = (random.normal(size=(6, 21)) + 1).astype(np.float32)
     gradients[5] = -gradients[4] / 2
     before = table.values.array.copy()
-    store = stores.LocalStore(
-        {"relations": table}, {"r": BlockSpec("relations", 3, 21, staleness=4)}
-    )
+    store = stores.LocalStore({"relations": table}, {"r": BlockSpec("relations", 3, 21, damping=8)})
     (out := store.blank())["r"].add(Rows(table.values.array, ids), gradients)
     store.apply(out, 0.1)
     for row in range(3):
         own = gradients[ids == row].astype(float)
         pairs = own @ own.T / 21
-        state = np.trace(pairs) + 2 * 4 * max(pairs.sum() - np.trace(pairs), 0)
+        state, common = np.trace(pairs), max(pairs.sum() - np.trace(pairs), 0)
         assert table.state.array[row] == pytest.approx(state, rel=1e-5)
-        moved = before[row] - 0.1 * own.sum(0) / state**0.5
+        moved = before[row] - 0.1 * own.sum(0) / (state + 8 * common) ** 0.5
         assert table.values.array[row] == pytest.approx(moved, abs=1e-6)

@@ -11,7 +11,7 @@ from kgtrain.blocks import blocks_of
 from kgtrain.distributed.group import Group
 from kgtrain.gpu.layout import Layout
 from kgtrain.gpu.staged import Push, Round, StagedSteps
-from kgtrain.heads.link import staleness
+from kgtrain.heads.link import damping
 from kgtrain.kernels.rows import gather
 from kgtrain.kernels.threads import Threads
 from kgtrain.scoring.spec import ENTITIES, RELATIONS
@@ -62,9 +62,9 @@ class MixedSteps(StagedSteps):
     def _update(self, push: Push, lr: float) -> None:
         table, ids = self._homes[push.update.table], push.keys
         sums, squares = push.sums.numpy(), push.squares.numpy()
-        stale = staleness(push.update.table, self._settings)
+        factor = damping(push.update.table, self._settings)
         self._shared(
-            len(ids), lambda at: table.update(ids[at], sums[at], squares[at], False, stale, lr)
+            len(ids), lambda at: table.update(ids[at], sums[at], squares[at], False, factor, lr)
         )
 
     def _gathered(self, name: str, ids: Ids) -> Tensor:

@@ -18,7 +18,7 @@ from kgtrain.gpu.devices import Device
 from kgtrain.gpu.layout import Layout, Merged, Runs, Update
 from kgtrain.gpu.staged import Push, Round, StagedSteps
 from kgtrain.gpu.tables import DeviceTable
-from kgtrain.heads.link import staleness
+from kgtrain.heads.link import damping
 from kgtrain.sampling.batches import Sampler
 from kgtrain.settings import Settings
 from kgtrain.store.shards import Shard
@@ -96,8 +96,11 @@ class ShardedSteps(StagedSteps):
         total = merged(incoming[:, :-1])
         if not once and self._own[name].state.ndim == 1:
             squares = merged(incoming[:, -1:]).sums[:, 0]
-            common = (total.sums.square().mean(1) - squares).clamp(min=0)  # as in `row_adagrad`
-            total = total._replace(squares=squares + 2 * staleness(name, self._settings) * common)
+            # The kernel's step is shortened to that of `row_adagrad`.
+            common = (total.sums.square().mean(1) - squares).clamp(min=0)
+            state = self._own[name].state[runs.ids] + squares
+            shares = state / (state + damping(name, self._settings) * common).clamp(min=1e-30)
+            total = total._replace(sums=total.sums * shares.sqrt()[:, None], squares=squares)
         kernels.adagrad(self._own[name], runs.ids, total, lr)
 
     def _routes(self, sections: list[Ids]) -> list[_Route]:

@@ -29,15 +29,15 @@ class Head(Protocol):
         """Add the batch's gradients into `out`. Returns named losses, "loss" among them."""
 
 
-def staleness(table: str, settings: Settings) -> float:
-    """The updates of a row that a step may miss. Few steps in a row meet the same entity."""
-    workers, is_late = settings.compute.num_proc, settings.train.async_update
-    if table == ENTITIES:
-        return 0.0
-    if settings.shards.sharded and workers > 1:
-        # An update is the sum of a round. Taken in turn, its steps would miss this share of it.
-        return is_late + (1 - 1 / workers) / 2
-    return workers * (1 + is_late) - 1.0
+def damping(table: str, settings: Settings) -> float:
+    """So that the steps which are taken from the same rows together go no further than one may.
+
+    Few of those meet the same entity. A sharded update is already the sum of a round's steps.
+    """
+    workers = settings.compute.num_proc
+    steps = workers * (1 + settings.train.async_update)
+    summed = workers if settings.shards.sharded else 1
+    return 0.0 if table == ENTITIES else (steps**2 - 1) / summed**2
 
 
 def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict[str, BlockSpec]:
@@ -45,7 +45,7 @@ def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict
 
     def block(table: str, occurrences: int, once: bool = False) -> BlockSpec:
         rows, width = min(occurrences, tables[table].rows), tables[table].width
-        return BlockSpec(table, rows, width, once, staleness(table, settings))
+        return BlockSpec(table, rows, width, once, damping(table, settings))
 
     triples = settings.batch.triples
     negatives = triples // settings.batch.chunk * settings.negatives(tables[ENTITIES].rows)

@@ -137,33 +137,32 @@ def row_adagrad(
     sums: Matrix,
     squares: Vector,
     once: bool,
-    staleness: float,
+    damping: float,
     lr: float,
 ) -> None:
     """Row-wise Adagrad. With `once`, a row's summed gradient counts as its only occurrence.
 
-    `staleness` is the number of updates that may have come since the gradients' rows were read.
+    What a row's occurrences have in common, other workers' concurrent steps have too. So that
+    part counts `damping` times in this step's rate, but is not accumulated.
     """
     width = table.shape[1]
     for i in range(len(ids)):
         if len(frozen) and frozen[ids[i]]:
             continue
         row, gradient, later = table[ids[i]], sums[i], table[upcoming(ids, i)]
-        mean_square = squares[i]
-        if once or staleness:
+        mean_square, common = squares[i], np.float32(0)
+        if once or damping:
             square = zero()
             for k in range(0, width, LANES):
                 square = fma(load(gradient, k), load(gradient, k), square)
             whole = sum_lanes(square) / np.float32(width)
-            # What a row's occurrences have in common, the updates that it missed had too. Their
-            # cross terms count, as in delay-tolerant Adagrad, or the same step is taken many times.
-            common = max(whole - mean_square, np.float32(0))
-            mean_square = whole if once else mean_square + np.float32(2 * staleness) * common
+            mean_square = whole if once else mean_square
+            common = np.float32(damping) * max(whole - mean_square, np.float32(0))
         # The rate comes from this worker's own sum, not from a second read of the shared one: a
         # racing write may lose an increment, but can never leave a step unbounded.
         accumulated = state[ids[i]] + mean_square
         state[ids[i]] = accumulated
-        rate = -lr / (np.sqrt(accumulated) + np.float32(1e-10))
+        rate = -lr / (np.sqrt(accumulated + common) + np.float32(1e-10))
         for k in range(0, width, LANES):
             prefetch(later, k)
             store(row, k, fma(load(gradient, k), rate, load(row, k)))

@@ -30,7 +30,7 @@ class BlockSpec:
     width: int
     # Row-wise Adagrad sees a row once, not once for each time that it occurs.
     once: bool = False
-    staleness: float = 0.0  # for row-wise Adagrad: the updates that its gradients may have missed
+    damping: float = 0.0  # of row-wise Adagrad's steps, where other workers' come at the same time
 
 
 class Block:

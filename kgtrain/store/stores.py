@@ -61,7 +61,7 @@ class LocalStore:
     def _update(self, updates: Gradients, lr: float) -> None:
         for b in updates.values():
             spec = b.spec
-            self._tables[spec.table].update(b.ids, b.sums, b.squares, spec.once, spec.staleness, lr)
+            self._tables[spec.table].update(b.ids, b.sums, b.squares, spec.once, spec.damping, lr)
 
 
 class AsyncStore(LocalStore):

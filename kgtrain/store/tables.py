@@ -37,12 +37,12 @@ class Table:
         return type(self)(self.values.private(), self.state.private(), self.frozen)
 
     def update(
-        self, ids: Ids, sums: Floats, squares: Floats, once: bool, staleness: float, lr: float
+        self, ids: Ids, sums: Floats, squares: Floats, once: bool, damping: float, lr: float
     ) -> None:
         """Adagrad on distinct rows, from the merged gradients of a `Block`."""
         values, state, frozen = self.values.array, self.state.array, self.frozen.array
         if state.ndim == 1:
-            row_adagrad(values, state, frozen, ids, sums, squares, once, staleness, lr)
+            row_adagrad(values, state, frozen, ids, sums, squares, once, damping, lr)
         else:
             adagrad(values, state, frozen, ids, sums, lr)
 
