@@ -7,6 +7,7 @@ from kgtrain.arrays import SIDES, Rows
 from kgtrain.distributed.group import Group
 from kgtrain.errors import KgtrainError
 from kgtrain.evaluation import evaluator
+from kgtrain.evaluation.report import metrics_of
 from kgtrain.kernels.comparators import TERMS
 from kgtrain.kernels.distances import matched
 from kgtrain.kernels.queries import make_queries
@@ -147,6 +148,6 @@ def test_what_is_not_finite_is_never_ranked(model, value):
 
 
 def test_metrics():
-    assert evaluator.metrics_of(np.array([[1, 2], [4, 20]])) == pytest.approx(
+    assert metrics_of(np.array([[1, 2], [4, 20]])) == pytest.approx(
         {"MRR": 0.45, "MR": 6.75, "HITS@1": 0.25, "HITS@3": 0.5, "HITS@10": 0.75}
     )
