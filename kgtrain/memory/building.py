@@ -61,6 +61,7 @@ def _shelves(store: Datastore, triples: Triples) -> Iterator[Shelf]:
 
 def _searches(shelf: Shelf, count: int, is_exact: bool) -> Iterator[tuple[Ids, Neighbours]]:
     keys, index = np.concatenate([*shelf.key_blocks()]), None
+    among, searched = np.arange(len(keys)), keys
     if len(keys) > MOST_EXACT and not is_exact:
         if find_spec("faiss"):
             index = Approximate(keys, count, _MOST_CODES)
@@ -70,10 +71,9 @@ def _searches(shelf: Shelf, count: int, is_exact: bool) -> Iterator[tuple[Ids, N
                 f"{len(keys):,} queries find their neighbours among {MOST_EXACT:,} of them: "
                 "faiss-cpu, or --exact, finds nearer ones"
             )
-    among = np.arange(len(keys))
-    if not (index or is_exact or len(keys) <= MOST_EXACT):
-        among = np.sort(generator(0, Stream.MEMORY).choice(len(keys), MOST_EXACT, replace=False))
-    searched = keys if len(among) == len(keys) else keys[among]
+            drawn = generator(0, Stream.MEMORY).choice(len(keys), MOST_EXACT, replace=False)
+            among = np.sort(drawn)
+            searched = keys[among]
     for own in blocks_of(np.arange(len(keys)), QUERIES_AT_ONCE):
         if index:
             yield own, index.nearest(own)

@@ -67,6 +67,11 @@ class RunFolder:
         """The settings and the metrics of the latest run."""
         return [self.path / (name + _NEW * self.is_replacing) for name in (SETTINGS, METRICS)]
 
+    @property
+    def _nearest_existing(self) -> Path:
+        """The folder itself or, before it is made, the nearest of its parents that exists."""
+        return next(filter(Path.exists, [self.path, *self.path.absolute().parents]))
+
     def _lock(self) -> None:
         """The system drops the lock when this process ends, however it does."""
         if not self._is_locked:
@@ -83,7 +88,7 @@ class RunFolder:
     def check_free(self) -> None:
         """Refuse a place where a new run could not write, or would destroy something unasked."""
         path = self.path
-        if not (nearest := next(filter(Path.exists, [path, *path.absolute().parents]))).is_dir():
+        if not (nearest := self._nearest_existing).is_dir():
             raise KgtrainError(f"{nearest} is a file: choose another --output")
         _require_writable(nearest, "choose another --output")
         if (path / LOCK).exists():
@@ -119,8 +124,7 @@ class RunFolder:
         return replace(self.checkpoints.load(), corpus=self.checkpoints.read_corpus())
 
     def require_room(self, size: int, settings: Settings) -> None:
-        nearest = next(filter(Path.exists, [self.path, *self.path.absolute().parents]))
-        if size > (free := shutil.disk_usage(nearest).free + self.checkpoints.size):
+        if size > (free := shutil.disk_usage(self._nearest_existing).free + self.checkpoints.size):
             can_do_without = settings.saving.checkpoints and not self._is_resumed
             raise KgtrainError(
                 f"the run needs {size:,} bytes of disk, and {self.path} has {free:,} free"
