@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 from benchmarks.long_runs import Table, kgtrain
 from benchmarks.runs import Bench, write_plain
 from kgtrain import Model
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core.arrays import SharedArray
 from kgtrain.data.graph import Graph, numbered
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.model.folder import StoredModel, copy_model, load_model
-from kgtrain.scoring.spec import ENTITIES
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model_folder import copy_model, load_model
 
 _ENTITIES, _EDGES, _HUB_EDGES, _HELD_OUT = 10**6, 6 * 10**6, 10**5, 2000
 _QUERIES, _SQUARE = 100, 20_000
@@ -115,6 +116,6 @@ def all_pairs(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         result = kgtrain(
             *("--model_path", work / "square", "--format", "*_r_*", "--exec_mode", mode),
             *("--data_files", work / "relation.list", "--output", work / "result.tsv"),
-            module="kgtrain.cli.dglke.predict",
+            module="kgtrain.dglke.predict",
         )
         yield f"{_SQUARE:,}", mode, f"{result.seconds:.1f}", f"{result.peak_bytes / 1e6:,.0f}"

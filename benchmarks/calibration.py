@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.long_runs import Table, print_table
 from kgtrain import Model
 from kgtrain.cli.entry import command
-from kgtrain.model.folder import load_model
+from kgtrain.inference.model_folder import load_model
 
 _BINS, _MOST_QUERIES = 10, 5000
 

@@ -4,12 +4,12 @@ from time import perf_counter
 
 import torch
 
-from kgtrain.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec
+from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES
 from kgtrain.data.graph import Graph
-from kgtrain.scoring.losses import power_sum, triple_losses
-from kgtrain.scoring.scores import bounded, compare, matched, query
-from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.settings import Settings
+from kgtrain.kernels.losses import power_sum, triple_losses
+from kgtrain.kernels.scores import bounded, compare, matched, query
 
 
 def eager_step_seconds(settings: Settings, graph: Graph, place: torch.device, steps: int) -> float:

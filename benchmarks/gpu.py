@@ -13,11 +13,11 @@ from benchmarks.eager import eager_step_seconds
 from benchmarks.long_runs import Table, events, kgtrain, print_table
 from benchmarks.published import flags_of
 from kgtrain.cli.entry import command
+from kgtrain.config.file import read_settings
+from kgtrain.config.options import ComputeSettings
+from kgtrain.config.settings import Settings
 from kgtrain.data.sources import load_graph
-from kgtrain.gpu.devices import device_of, memory_of
-from kgtrain.options import ComputeSettings
-from kgtrain.settings import Settings
-from kgtrain.settings_file import read_settings
+from kgtrain.kernels.cuda.devices import device_of, memory_of
 
 _ENTITIES, _RELATIONS = 14_951, 1_345  # as in FB15k
 _SPLITS = {"train": 483_142, "valid": 50_000, "test": 59_071}

@@ -12,8 +12,8 @@ import numpy as np
 import kgtrain
 from benchmarks.long_runs import Table, print_table
 from kgtrain.cli.entry import command
-from kgtrain.errors import log
-from kgtrain.settings_file import read_settings
+from kgtrain.config.file import read_settings
+from kgtrain.core.errors import log
 
 
 def _pair(data: str, settings: Mapping[str, Any]) -> tuple[float, float, bool]:

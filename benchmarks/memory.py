@@ -11,24 +11,23 @@ import numpy as np
 
 from benchmarks.long_runs import Table, kgtrain, print_table
 from benchmarks.published import MODELS, flags_of
-from kgtrain.answers.mixed_ranks import mixed_ranks, sparse_only
-from kgtrain.answers.remembering import Remembering
-from kgtrain.answers.source import Source
-from kgtrain.arrays import SIDES, Ids
+from kgtrain.config.cost import RunFacts
+from kgtrain.config.options import LINK, MEMORY, MOST_TARGETS, ComputeSettings, EvalSettings
+from kgtrain.config.recipes import resolve
+from kgtrain.core.arrays import SIDES, Ids, SharedArray
+from kgtrain.core.timers import Timers
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.targets import DTYPES, Targets, query_codes
 from kgtrain.distributed.group import Group
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.evaluation.evaluator import WHOLE
-from kgtrain.evaluation.report import paired
-from kgtrain.model.folder import load_model
-from kgtrain.options import LINK, MEMORY, MOST_TARGETS, ComputeSettings, EvalSettings
-from kgtrain.recipes.facts import Facts
-from kgtrain.recipes.resolve import resolve
-from kgtrain.timers import Timers
-from kgtrain.training.holdings import SharedHoldings
-from kgtrain.training.launch import rank
+from kgtrain.inference.evaluator import WHOLE
+from kgtrain.inference.interpolation import Remembering
+from kgtrain.inference.memory_ranks import mixed_ranks, sparse_only
+from kgtrain.inference.metrics import paired
+from kgtrain.inference.model_folder import load_model
+from kgtrain.inference.ranking import rank
+from kgtrain.inference.source import Source
 from kgtrain.training.shared_graph import SharedGraph
+from kgtrain.training.state import SharedHoldings
 
 HEADER = "", "Weight", "MRR", "Gain", "Sparse queries' MRR", "Gain"
 _KINDS = {
@@ -123,7 +122,7 @@ def _holdings(entities: int, objective: str, skew: float) -> SharedHoldings:
         targets=targets if objective == MEMORY else None,
     )
     given = {"objective": [objective], "hidden_dim": 256, "neg_sample_size": 500, "num_proc": 1}
-    settings = resolve("auto", given, Facts(entities, _RELATIONS, len(train))).settings
+    settings = resolve("auto", given, RunFacts(entities, _RELATIONS, len(train))).settings
     holdings = SharedHoldings(settings, SharedGraph.of(graph, settings), None)
     holdings.randomise()
     for state in holdings.states.values():  # so that no step pays for its first touch

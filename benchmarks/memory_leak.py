@@ -18,20 +18,16 @@ import kgtrain
 from benchmarks.long_runs import Table, print_table
 from benchmarks.memory import HEADER, dglke_run, made, prepare, rows_of
 from benchmarks.runs import write_plain
-from kgtrain.arrays import scrambled
-from kgtrain.data.graph import Graph
-from kgtrain.data.renaming import Renaming
+from kgtrain.config.spec import ENTITIES, RELATIONS
+from kgtrain.core.arrays import SharedArray, scrambled
+from kgtrain.data.graph import Graph, Renaming
 from kgtrain.data.targets import Targets
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.heads.collation import collated
-from kgtrain.memory.building import coverage, target_arrays
-from kgtrain.memory.datastore import Datastore, in_order
-from kgtrain.memory.keys import Keys
-from kgtrain.memory.votes import Reach
-from kgtrain.model.folder import load_model
-from kgtrain.sampling.batches import Batch, Sampler, Support
-from kgtrain.scoring.spec import ENTITIES, RELATIONS
-from kgtrain.training import stepping
+from kgtrain.heads.link import steps
+from kgtrain.heads.link.sampler import Batch, Sampler, Support
+from kgtrain.heads.memory.building import coverage, target_arrays
+from kgtrain.heads.memory.datastore import Datastore, Keys, KnnSettings, in_order
+from kgtrain.heads.memory.decoder import collated
+from kgtrain.inference.model_folder import load_model
 
 _FOLDS = 3
 
@@ -61,9 +57,10 @@ def _targets(graph: Graph, fold: int, work: Path, penalty: float) -> Targets:
     store = Datastore(Keys(model.settings, tables), [in_order(train)])
     for name, part in [("seen", train[~is_out]), ("withheld", train[is_out])]:
         print(
-            f"fold {fold}, {name}: mean chance {coverage(store, Reach(), part)[1]:.3f}", flush=True
+            f"fold {fold}, {name}: mean chance {coverage(store, KnnSettings(), part)[1]:.3f}",
+            flush=True,
         )
-    arrays = target_arrays(store, Reach(), True, work, lambda _: None)
+    arrays = target_arrays(store, KnnSettings(), True, work, lambda _: None)
     return Targets({name: SharedArray.copy_of(array) for name, array in arrays.items()})
 
 
@@ -92,7 +89,7 @@ def leak(data: Path, work: Path) -> Table:
         same = {name: decoder.trained_with[name] for name in ("regularization_coef", "steps")}
         same |= {"objective": "memory", "memory": work / "memory", "seed": 1, "num_proc": 1}
         for shift, run in enumerate(runs):
-            with patch.object(stepping, "collating", partial(_by_fold, graph, targets, shift)):
+            with patch.object(steps, "collating", partial(_by_fold, graph, targets, shift)):
                 kgtrain.train(data, output=run, overwrite=True, **same)
     yield HEADER
     for run in (work / "base", dglke_run("ComplEx", data, work)):

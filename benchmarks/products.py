@@ -4,13 +4,13 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from kgtrain.cli.dglke.train import main
-from kgtrain.kernels import distances, products, sweep
+from kgtrain.dglke.train import main
+from kgtrain.kernels.cpu import distances, products
 
 _SWEEPS = [
     (products, "multiply"),
     (products, "_multiply_turned"),
-    (sweep, "distances"),
+    (products, "distances"),
     (distances, "distances_backward"),
 ]
 _seconds: list[float] = []

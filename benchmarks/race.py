@@ -13,15 +13,15 @@ import pyarrow as pa
 
 from benchmarks import peers
 from benchmarks.runs import ENVIRONMENT, Bench, first_cores
+from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec
 from kgtrain.data.graph import Graph
 from kgtrain.data.sources import load_graph
 from kgtrain.distributed.group import Group
-from kgtrain.evaluation.evaluator import Evaluator
-from kgtrain.evaluation.report import metrics_of
-from kgtrain.options import ComputeSettings, EvalSettings, ModelSettings
-from kgtrain.scoring.spec import ENTITIES, RELATIONS, ScoreSpec
+from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.metrics import metrics_of
 
-Curve = list[tuple[float, float]]  # (seconds, MRR)
+Calibrator = list[tuple[float, float]]  # (seconds, MRR)
 
 MARKS = (5, 10, 15, 20, 30, 45, 60, 90, 120, 180, 240, 300, 420, 600)
 DRIVERS = {"kgtrain": "ours", "DGL-KE": "dglke", "PyTorch-BigGraph": "biggraph", "PyKEEN": "pykeen"}
@@ -69,7 +69,7 @@ def drive(bench: Bench, driver: str) -> Path:
     return out
 
 
-def rank_copies(graph: Graph, folder: Path) -> Curve:
+def rank_copies(graph: Graph, folder: Path) -> Calibrator:
     """Filtered MRR on a fixed sample of the validation split. Every copy is of a ComplEx."""
     entities, relations = json.loads((folder / "names.json").read_bytes())
     theirs = Graph(
@@ -98,12 +98,12 @@ def rank_copies(graph: Graph, folder: Path) -> Curve:
     return sorted(curve)
 
 
-def best_by(curve: Curve, seconds: float) -> float:
+def best_by(curve: Calibrator, seconds: float) -> float:
     # A copy is named for the moment at which it was made, which is a little after its mark.
     return max((mrr for time, mrr in curve if time < seconds + 0.5), default=0.0)
 
 
-def plot(curves: Mapping[str, Curve], path: Path) -> None:
+def plot(curves: Mapping[str, Calibrator], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

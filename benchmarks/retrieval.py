@@ -12,11 +12,11 @@ import numpy as np
 import psutil
 
 from benchmarks.long_runs import Table, kgtrain, print_table
+from kgtrain.config.options import TextSettings
+from kgtrain.core.system import peak_bytes
+from kgtrain.data.descriptions import read_texts
 from kgtrain.data.sources import text_files
-from kgtrain.data.texts import read_texts
-from kgtrain.model.folder import load_model
-from kgtrain.options import TextSettings
-from kgtrain.system import peak_bytes
+from kgtrain.inference.model_folder import load_model
 
 _TEXTS, _CHUNK, _STEPS = 1024, 32, 2
 
@@ -42,9 +42,8 @@ def _steps(data: Path, size: int) -> tuple[int, int, float]:
     """The bytes of this process before the steps and at their peak, and the best one's seconds."""
     import torch
 
-    from kgtrain.kernels.cpu import BFLOAT16_IS_FASTER
-    from kgtrain.text.chunks import Tuner
-    from kgtrain.text.encoder import Encoder
+    from kgtrain.heads.text.encoder import Encoder, Tuner
+    from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
 
     encoder, random = Encoder.named(TextSettings.encoder), np.random.default_rng(0)
     _, texts = read_texts(text_files(data)["entity_text"], None)

@@ -14,7 +14,7 @@ import psutil
 from benchmarks.long_runs import Table, events, generate, kgtrain, seconds_in
 from benchmarks.published import MODELS, flags_of
 from benchmarks.runs import Bench
-from kgtrain.settings_file import read_settings
+from kgtrain.config.file import read_settings
 
 _RANKS, _STEPS_TIMED, _WIDTH = 4, 1500, 128
 _MODES = {"in step": [], "overlapped": ["--async_update"]}

@@ -11,7 +11,7 @@ import numpy as np
 import kgtrain
 from benchmarks import long_runs
 from benchmarks.long_runs import Table, events, generate, print_table, seconds_in
-from kgtrain.variance.advice import NONE
+from kgtrain.diagnostics.findings import NONE
 
 Flags = Mapping[str, Any]
 
@@ -94,9 +94,9 @@ def race(data: Path, work: Path, seconds: float) -> Table:
         model, took = _trained(data, run, {**flags, "steps": round(steps), "lr": lr})
         return _mrr(model), took
 
-    for name, (flags, pace) in kinds.items():
-        first, lr = max((cell(flags, pace * seconds, lr), lr) for lr in _RATES)
-        cells = [first, *(cell(flags, pace * each, lr) for each in budgets[1:])]
+    for name, (flags, schedule) in kinds.items():
+        first, lr = max((cell(flags, schedule * seconds, lr), lr) for lr in _RATES)
+        cells = [first, *(cell(flags, schedule * each, lr) for each in budgets[1:])]
         yield name, f"{lr:g}", *("{:.4f} in {:.0f} s".format(*each) for each in cells)
 
 

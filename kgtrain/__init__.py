@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.errors import KgtrainError
+from kgtrain.core.errors import KgtrainError
 
 if TYPE_CHECKING:
     from kgtrain.api.model import Model, add_to_memory, load

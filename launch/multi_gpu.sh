@@ -29,7 +29,7 @@ if [ "${1:-}" = --dry_run ]; then
     shift
 fi
 if [ "${1:-}" = dglke_train ]; then
-    command+=(kgtrain.cli.dglke.train)
+    command+=(kgtrain.dglke.train)
     shift
 else
     command+=(kgtrain train)

@@ -6,4 +6,4 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 [ -n "${KGTRAIN_PYTHON:-}" ] || "$root/launch/setup.sh"
 
-exec "${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m kgtrain.cli.hosts.torchrun "$@"
+exec "${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m kgtrain.cli.ssh "$@"

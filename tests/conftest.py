@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-import kgtrain.training.launch  # noqa: F401  (compiles the kernels before a test moves the cache)
+import kgtrain.training.trainer  # noqa: F401  (compiles the kernels before a test moves the cache)
 from tests import warm
 
 if not torch.cuda.is_available():  # Triton reads this when it is imported

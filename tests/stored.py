@@ -15,7 +15,7 @@ from pathlib import Path
 
 import kgtrain
 from kgtrain.cli.main import main
-from tests.text.support import make_encoder
+from tests.heads.text.support import make_encoder
 
 _SMALL = "--hidden_dim 8 -rc 0.01 --num_proc 1 --seed 0 --precision float32 --patience 0 --no_test"
 _LINK = f"{_SMALL} --steps 400 --gradient_samples 0"

@@ -17,17 +17,17 @@ import numpy as np
 import pyarrow as pa
 
 import kgtrain
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec, TableSpec
+from kgtrain.core.arrays import SharedArray
+from kgtrain.core.timers import Timers
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.heads.choice import make_head
-from kgtrain.heads.link import gradient_blocks
-from kgtrain.model.folder import StoredModel, copy_model
-from kgtrain.sampling.batches import Batch
-from kgtrain.scoring.spec import ScoreSpec, TableSpec
-from kgtrain.settings import Settings
-from kgtrain.store.stores import LocalStore
-from kgtrain.store.tables import Table
-from kgtrain.timers import Timers
+from kgtrain.heads.link.loss import gradient_blocks
+from kgtrain.heads.link.sampler import Batch
+from kgtrain.heads.link.steps import make_loss
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model_folder import copy_model
+from kgtrain.storage.tables import EmbeddingTable, LocalStore
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
 
@@ -84,12 +84,13 @@ class Trainer:
     def __init__(self, settings, tables, store=LocalStore):
         specs = {name: TableSpec(*values.shape, 1.0) for name, values in tables.items()}
         self.tables = {
-            name: Table.random(spec, 0, 0, settings.train.row_wise) for name, spec in specs.items()
+            name: EmbeddingTable.random(spec, 0, 0, settings.train.row_wise)
+            for name, spec in specs.items()
         }
         for name, values in tables.items():
             self.values[name][...] = values
         self.store = store(self.tables, gradient_blocks(specs, settings))
-        self.head = make_head(settings, specs, Timers())
+        self.head = make_loss(settings, specs, Timers())
 
     @property
     def values(self):
@@ -98,7 +99,7 @@ class Trainer:
     def compute(self, batch):
         """The batch's losses and gradients."""
         gradients = self.store.blank()
-        return self.head.step(batch, self.store.open(self.head.needs(batch)), gradients), gradients
+        return self.head.step(batch, self.store.pull(self.head.needs(batch)), gradients), gradients
 
     def dense(self, gradients):
         """The gradients in the shape of their tables."""
@@ -209,7 +210,7 @@ def disk_full():
 
 
 def stopped(cli, line, update):
-    with at_call(update, LocalStore, "apply", interrupt):
+    with at_call(update, LocalStore, "push", interrupt):
         result = cli.run(line)
     assert result.status == 128 + signal.SIGTERM, result.err
     return result
@@ -229,7 +230,7 @@ class Commands:
     def run(self, line, *more):
         name, *arguments = shlex.split(line)
         module = import_module(
-            f"kgtrain.cli.{'main' if name == 'kgtrain' else name.replace('_', '.', 1)}"
+            f"kgtrain.{'cli.main' if name == 'kgtrain' else name.replace('_', '.', 1)}"
         )
         status = 0
         try:

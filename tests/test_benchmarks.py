@@ -8,8 +8,8 @@ import pytest
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import best_by, rank_copies
 from benchmarks.runs import Run
-from kgtrain.cli.dglke.train import parse
 from kgtrain.data.sources import load_graph
+from kgtrain.dglke.train import parse
 
 
 def test_rates_leave_out_the_first_interval_and_add_up_over_workers():

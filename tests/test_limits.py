@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kgtrain import machine
-from kgtrain.data import inverses
-from kgtrain.machine import allowed_cores
+from kgtrain.core import machine
+from kgtrain.core.machine import allowed_cores
+from kgtrain.data import known
 from tests.support import random_triples, saved_settings
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
@@ -100,8 +100,8 @@ def test_a_run_from_standard_input_is_resumed_on_its_own_copy(cli, feed):
 def test_many_relations_among_few_entities_take_little_memory(relations):
     triples = random_triples(60_000, 14, relations)
     tracemalloc.start()
-    found = inverses.find_inverses(triples)
-    inverses.families(found, relations)
+    found = known.find_inverses(triples)
+    known.families(found, relations)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300e6 and len(found.relations) <= 4 * len(triples)
@@ -118,10 +118,10 @@ def test_inverses_are_those_that_sets_give_in_blocks_of_any_size(size, entities,
         for (r, s), count in sorted(counts.items())
         if count >= 0.8 * (max if count < 10 else min)(sizes[r], sizes[s])
     ]
-    with patch.object(inverses, "_TRIPLES_AT_ONCE", block):
-        assert [*zip(*inverses.find_inverses(triples), strict=True)] == expected
+    with patch.object(known, "_TRIPLES_AT_ONCE", block):
+        assert [*zip(*known.find_inverses(triples), strict=True)] == expected
 
 
 def test_a_pair_that_is_listed_one_way_is_one_family():
-    found = inverses.Inverses(np.array([0, 3]), np.array([2, 2]), np.ones(2))
-    assert inverses.families(found, 4).tolist() == [0, 1, 0, 0]
+    found = known.Inverses(np.array([0, 3]), np.array([2, 2]), np.ones(2))
+    assert known.families(found, 4).tolist() == [0, 1, 0, 0]

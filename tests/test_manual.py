@@ -13,7 +13,7 @@ import pytest
 import kgtrain
 from kgtrain.cli.main import main
 from tests.commands import ROOT, parsers
-from tests.text.support import make_encoder
+from tests.heads.text.support import make_encoder
 
 PAGES = {path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 BRIEF = {"steps": 60, "hidden_dim": 16, "regularization_coef": 0.001}

@@ -63,6 +63,6 @@ def test_a_run_that_validates_on_its_training_triples_goes_on_and_says_so(cli, m
     triples = distinct_triples(500, 30, 3)
     write_splits(Path("g"), train=triples, valid=triples[:150], test=triples[:20])
     with monkeypatch.context() as earlier:  # as such a run was planned
-        earlier.setattr("kgtrain.actions.planning.with_held_out", lambda graph: graph)
+        earlier.setattr("kgtrain.training.planning.with_held_out", lambda graph: graph)
         cli("kgtrain train g --output run --steps 12")
     assert "(with triples that were trained on)" in cli("kgtrain train --resume run --steps 24").out

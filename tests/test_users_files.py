@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import kgtrain
-from kgtrain.data.texts import read_texts
+from kgtrain.data.descriptions import read_texts
 from tests import stored
 from tests.support import at_call, contents, disk_full, random_triples, write_splits
 
@@ -208,7 +208,7 @@ def test_a_full_disk_leaves_the_last_report(cli):
     cli("kgtrain report run --output report.html")
     before = Path("report.html").read_bytes()
     limit = (  # on the size of files, from when the page is ready
-        "from resource import *\nfrom kgtrain.reporting import page\nmake = page.page\n"
+        "from resource import *\nfrom kgtrain.cli.report import page\nmake = page.page\n"
         "page.page = lambda *a: (make(*a), setrlimit(RLIMIT_FSIZE, (9000, 9000)))[0]"
     )
     assert in_a_process("report run --output report.html", limit) == 1
@@ -240,7 +240,7 @@ def test_a_signal_leaves_nothing_in_the_way(cli, line, name):
     ],
 )
 def test_a_fault_at_any_rename_brings_the_old_files_back(cli, line, is_killed):
-    from kgtrain.model import atomic
+    from kgtrain.core import atomic
 
     write_splits(Path("g"), train=random_triples(400, 30, 3))
     cli(f"{line} 1")
@@ -258,7 +258,7 @@ def test_a_fault_at_any_rename_brings_the_old_files_back(cli, line, is_killed):
 
 
 def test_a_model_that_a_kill_left_out_of_its_place_comes_back(cli, monkeypatch):
-    from kgtrain.model import atomic
+    from kgtrain.core import atomic
 
     cli(f"{TRAIN} --output run")
     shutil.rmtree("run/checkpoints")

@@ -5,9 +5,9 @@ from multiprocessing.context import ForkServerContext, ForkServerProcess
 
 _LOADED = [
     "kgtrain.distributed.gloo",
-    "kgtrain.gpu.staged",
-    "kgtrain.sampling.dgl_edges",
-    "kgtrain.training.launch",
+    "kgtrain.storage.staged",
+    "kgtrain.data.dgl_edges",
+    "kgtrain.training.trainer",
     "kgtrain.training.text_holdings",
     "pandas",
     "transformers.models.auto.modeling_auto",

@@ -63,12 +63,12 @@ class Launcher:
         if status == 0:
             self.process.wait(PATIENCE)
         wait_until(lambda: not any(host.job() for host in self._hosts), "the ranks to end")
-        idle, code = time.monotonic() - start, self.process.wait(PATIENCE)
+        unused, code = time.monotonic() - start, self.process.wait(PATIENCE)
         seconds, said = time.monotonic() - start, self._log.read_text()
         print(*said.splitlines()[-12:], sep="\n", end="\n\n", file=sys.stderr)
         expect(code == status, f"the launcher ended with {code}:\n{said}")
         expect(saying in said, f"the launcher did not say {saying!r}:\n{said}")
-        return idle, seconds
+        return unused, seconds
 
 
 def _saved(run: Path) -> int:

@@ -16,13 +16,13 @@ import numpy as np
 
 from kgtrain.cli.main import main
 from kgtrain.data.graph import Graph
-from kgtrain.training import launch, run
-from kgtrain.training.events import Event, Report, Started, Trained
+from kgtrain.distributed.events import Event, Report, Started, Trained
+from kgtrain.training import trainer
 from kgtrain.training.jobs import TrainJob
 
 split = sys.argv.index("--")
 DATA, OUT, MARKS = sys.argv[1], Path(sys.argv[2]), [*map(float, sys.argv[3:split])]
-train = launch.train
+train = trainer.train
 jobs: list[TrainJob] = []
 
 
@@ -56,5 +56,5 @@ def watched(graph: Graph, state: Any, make_folder: Any, report: Report, *rest: A
     train(graph, state, make_folder, watch, *rest)
 
 
-with patch.object(launch, "train", watched), patch.object(run, "TrainJob", make_job):
+with patch.object(trainer, "train", watched), patch.object(trainer, "TrainJob", make_job):
     main(["train", DATA, "--output", str(OUT / "run"), *sys.argv[split + 1 :]])

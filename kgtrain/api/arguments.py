@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.actions.data import with_lists
+from kgtrain.config.custom import OwnScore, ScoreFunction
+from kgtrain.config.file import check_keywords
+from kgtrain.config.sections import Section
+from kgtrain.core.errors import require
+from kgtrain.data.loading import with_lists
 from kgtrain.data.name_lists import as_names
 from kgtrain.data.reading import NAMES, Reading
-from kgtrain.own_score import OwnScore, ScoreFunction
-from kgtrain.sections import Section, require
-from kgtrain.settings_file import check_keywords
 
 StrPath = str | os.PathLike[str]
-Texts = StrPath | Mapping[Any, str]
+TextSource = StrPath | Mapping[Any, str]
 
 
 def parted(

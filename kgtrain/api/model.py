@@ -10,25 +10,30 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from kgtrain.actions.data import OF_ENTITIES, load_data, with_descriptions
-from kgtrain.actions.diagnose import FLAGS, diagnosed
-from kgtrain.actions.predict import predictor_for, sources_of, with_memory, with_texts_named
-from kgtrain.actions.similar import rows_for, texts_of
-from kgtrain.answers.source import Source
-from kgtrain.api.arguments import StrPath, Texts, as_path, parted, path_of, with_score
+from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
+from kgtrain.api.diagnose import FLAGS, diagnosed
+from kgtrain.api.predict import (
+    predictor_for,
+    rows_for,
+    sources_of,
+    texts_of,
+    with_memory,
+    with_texts_named,
+)
+from kgtrain.config.custom import CUSTOM, ScoreFunction
+from kgtrain.config.options import LINK, ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.config.settings import SECTIONS
+from kgtrain.config.spec import ENTITIES, RELATIONS, require_function
+from kgtrain.core.errors import KgtrainError, hint, require
 from kgtrain.data.graph import SPLITS, Names
+from kgtrain.data.loading import OF_ENTITIES, load_data, with_descriptions
 from kgtrain.data.name_lists import as_names, ids_of
 from kgtrain.data.reading import NAMES, Reading, Weights
-from kgtrain.errors import KgtrainError
-from kgtrain.memory.recall import version_of
-from kgtrain.model.folder import StoredModel, copy_model
-from kgtrain.model.opening import open_model, retyped
-from kgtrain.options import LINK, ComputeSettings, EvalSettings, ModelSettings
-from kgtrain.own_score import CUSTOM, ScoreFunction
-from kgtrain.scoring.spec import ENTITIES, RELATIONS, require_function
-from kgtrain.sections import require
-from kgtrain.settings import SECTIONS
-from kgtrain.spelling import hint
+from kgtrain.inference.loaders import open_model, retyped
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model_folder import copy_model
+from kgtrain.inference.retrievers import version_of
+from kgtrain.inference.source import Source
 
 Name = str | int
 
@@ -168,9 +173,9 @@ class Model:
             (source,) = sources_of([self._stored], None, form, texts)
         return rows_for(source, flags, form)
 
-    def with_entities(self, texts: Texts, **reading: Any) -> "Model":
+    def with_entities(self, texts: TextSource, **reading: Any) -> "Model":
         """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
-        from kgtrain.actions.add import added
+        from kgtrain.api.add import added
 
         return Model(added(self._stored, texts, _of_data(reading, "with_entities", OF_ENTITIES)))
 
@@ -191,7 +196,7 @@ class Model:
     ) -> None:
         """As `kgtrain memory build`, whose flags are the keywords."""
         flags = dict(locals(), output=as_path(output))
-        from kgtrain.actions.memory_build import build
+        from kgtrain.api.memory import build
 
         build(self._stored, flags, _of_data(reading, "build_memory", NAMES))
 
@@ -199,7 +204,7 @@ class Model:
         self, output: StrPath, format: str = "parquet", *, overwrite: bool = False, **reading: Any
     ) -> list[Path]:
         """As `kgtrain export`. Returns the files that it wrote into the folder `output`."""
-        from kgtrain.answers.export import export
+        from kgtrain.inference.export import export
 
         graph = with_descriptions(self._graph, _of_data(reading, "export", OF_ENTITIES))
         self._stored.verify()
@@ -221,7 +226,7 @@ class Model:
 
         Without `data`, it ranks a split that is kept with the model. A lone table is ranked whole.
         """
-        from kgtrain.actions.evaluate import Evaluation
+        from kgtrain.api.evaluate import Evaluation
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
@@ -252,7 +257,7 @@ def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> R
 
 def add_to_memory(memory: StrPath, data: Any, **reading: Any) -> int:
     """As `kgtrain memory add`, from any table that `train` takes. Returns how many were new."""
-    from kgtrain.actions.memory_add import add_facts
+    from kgtrain.api.memory import add_facts
 
     return add_facts(as_path(memory), data, parted(reading, [], "add_to_memory")[0])
 
@@ -279,7 +284,7 @@ def load(
     require(score is None or name == CUSTOM, f"{path} holds a {name} model, which takes no score")
     stored = retyped(stored, given)
     if score is not None:
-        from kgtrain.scoring.own import check_function
+        from kgtrain.config.custom_checks import check_function
 
         check_function(score, stored.settings.entity_dim, stored.settings.relation_dim)
     return Model(stored.only(objective))

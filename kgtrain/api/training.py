@@ -5,16 +5,15 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from kgtrain.actions.request import Request
-from kgtrain.api.arguments import StrPath, Texts, parted, path_of, with_score
+from kgtrain.api.arguments import StrPath, TextSource, parted, path_of, with_score
 from kgtrain.api.model import Model, load
-from kgtrain.errors import log
-from kgtrain.own_score import ScoreFunction
-from kgtrain.sections import require
-from kgtrain.settings import SECTIONS
-from kgtrain.terminal.messages import messages
-from kgtrain.terminal.progress import in_a_line
-from kgtrain.training.events import Evaluated, Event, Report, Saved
+from kgtrain.config.custom import ScoreFunction
+from kgtrain.config.settings import SECTIONS
+from kgtrain.core.errors import log, require
+from kgtrain.core.messages import messages
+from kgtrain.distributed.events import Evaluated, Event, Report, Saved
+from kgtrain.training.progress import in_a_line
+from kgtrain.training.request import Request
 from kgtrain.training.tracking import Callback
 
 
@@ -30,8 +29,8 @@ def train(
     mappings: StrPath | None = None,
     config: StrPath | None = None,
     recipe: str | None = None,
-    entity_text: Texts | None = None,
-    relation_text: Texts | None = None,
+    entity_text: TextSource | None = None,
+    relation_text: TextSource | None = None,
     memory: StrPath | None = None,
     callback: Callback | None = None,
     **settings: Any,
@@ -83,7 +82,7 @@ def train(
             if isinstance(event, Evaluated) and event.split == "test":
                 log.info(f"test  {in_a_line(event.metrics, event.protocol)}")
 
-        from kgtrain.actions.train import lead  # which may compile kernels, and say so
+        from kgtrain.training.lead import lead
 
         lead(request, request.typed(), began, show, None)
         return load(resume or output or "", score=score)

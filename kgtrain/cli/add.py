@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from kgtrain.actions.data import OF_ENTITIES
-from kgtrain.cli.data import add_data_flags
+from kgtrain.cli.flags import add_data_flags
+from kgtrain.core.errors import log
+from kgtrain.data.loading import OF_ENTITIES
 from kgtrain.data.reading import Reading
-from kgtrain.errors import log
 
 SUMMARY = "add entities to a model by their texts, with no training"
 USAGE = "%(prog)s MODEL FILE --output DIR [flags]"
@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.actions.add import added
-    from kgtrain.model.folder import copy_model, require_place
-    from kgtrain.model.opening import open_model
+    from kgtrain.api.add import added
+    from kgtrain.inference.loaders import open_model
+    from kgtrain.inference.model_folder import copy_model, require_place
 
     model, reading = open_model(arguments.model, {}), Reading.pick(vars(arguments))
     require_place(arguments.output, arguments.overwrite)

@@ -3,12 +3,10 @@
 import argparse
 import json
 
-from kgtrain.actions.diagnose import FLAGS, FROM_THE_RUN, diagnosed
-from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.flags import add_flags, given
-from kgtrain.cli.models import add_model, add_model_flags, opened
+from kgtrain.api.diagnose import FLAGS, FROM_THE_RUN, diagnosed
+from kgtrain.cli.flags import add_data_flags, add_flags, add_model, add_model_flags, given, opened
+from kgtrain.config.settings import SECTIONS
 from kgtrain.data.reading import Reading
-from kgtrain.settings import SECTIONS
 
 SUMMARY = "measure the noise of a model's gradients, and advise on batches and negatives"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
@@ -31,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.terminal.variance_table import lines
+    from kgtrain.training.progress import lines
 
     typed = {name: value for name, value in given(arguments, SECTIONS).items() if name in FLAGS}
     model, reading = opened(arguments.model, arguments), Reading.pick(vars(arguments))

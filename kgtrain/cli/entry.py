@@ -1,15 +1,21 @@
-"""What every command does around its work: messages, errors and exit status."""
+"""What every command does around its work, alone or as one rank of a launcher's job."""
 
 import io
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import traceback
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
 
-from kgtrain.errors import Interrupted, KgtrainError
-from kgtrain.garbage import collect_rarely
-from kgtrain.terminal.messages import messages
+from kgtrain.config.options import ComputeSettings, ShardSettings
+from kgtrain.core.errors import Interrupted, KgtrainError
+from kgtrain.core.messages import messages
+from kgtrain.core.system import SIGNALS, collect_rarely, require_unix
+from kgtrain.training.request import LaunchedJob
 
 
 @contextmanager
@@ -36,3 +42,90 @@ def exit_on_error(name: str) -> Iterator[None]:
         with suppress(OSError):  # the signal may have ended the reader too
             sys.stderr.write(f"{name}: interrupted\n")
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT))
+
+
+def as_rank(
+    name: str,
+    flags: Mapping[str, Any],
+    data: list[Path] | str | None,
+    checkpoint: tuple[list[int], list[str] | None],
+    lead: Callable[[LaunchedJob], None],
+) -> NoReturn:
+    """Meet the other ranks. One of them then does `lead`, and the rest follow it.
+
+    All must have the same `flags`, and the same `data` (its files, or else its name) or none.
+    `checkpoint` is the progress of the one that this rank sees, and the launchers that may go on
+    with it, or None for any.
+    """
+    status = 1
+    try:
+        with exit_on_error(name):
+            _take_part(flags, data, checkpoint, lead)
+        status = 0
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+    except BaseException:
+        traceback.print_exc()
+    finally:  # a collective with a rank that has gone would never let Python shut down
+        os._exit(status)
+
+
+def _take_part(
+    flags: Mapping[str, Any],
+    data: list[Path] | str | None,
+    checkpoint: tuple[list[int], list[str] | None],
+    lead: Callable[[LaunchedJob], None],
+) -> None:
+    require_unix("a job under a launcher")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
+    from kgtrain.distributed.cluster import Cluster, Member
+    from kgtrain.training.preflight import Ranks
+    from kgtrain.training.workers import Follower, ShardedTeam
+
+    timeouts = ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout
+    cluster = Cluster(*timeouts)
+    cluster.meet(Member(dict(flags), _digest(data), *checkpoint))
+
+    def hear(number: int, _: object) -> None:
+        if cluster.watch.lead in (None, cluster.rank):  # and it is not yet training
+            raise Interrupted(number)
+        cluster.watch.signal = number
+
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, hear)
+    try:
+        group = cluster.join()
+        if group.rank:
+            Follower().run(group)
+        else:
+            ranks, has_data = Ranks(group, cluster.memory), cluster.members[cluster.rank].data
+            lead(
+                LaunchedJob(ranks, sorted(cluster.launchers), cluster.resumes, has_data is not None)
+            )
+            ShardedTeam(group).dismiss()
+        group.barrier()
+    except BaseException as cause:
+        _ignore(SIGNALS)
+        cluster.watch.leave(cause)
+        raise
+    _ignore(SIGNALS)
+    cluster.watch.leave(None)
+
+
+def _ignore(signals: Iterable[int]) -> None:
+    """A launcher ends all ranks when one ends, and each has yet to say why."""
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _digest(paths: list[Path] | str | None) -> str | None:
+    from kgtrain.core.files import checksum
+    from kgtrain.data.sources import is_builtin
+
+    if isinstance(paths, str):
+        return f"the built-in {paths.lower()}" if is_builtin(paths) else None
+    if not (paths and all(map(Path.is_file, paths))):
+        return None
+    crc = zlib.crc32(str([checksum(path) for path in paths]).encode())
+    return f"{sum(path.stat().st_size for path in paths):,} bytes with the checksum {crc:08x}"

@@ -3,11 +3,17 @@
 import argparse
 import json
 
-from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.flags import add_flags, given
-from kgtrain.cli.models import add_memory_flags, add_model, add_model_flags, opened
+from kgtrain.cli.flags import (
+    add_data_flags,
+    add_flags,
+    add_memory_flags,
+    add_model,
+    add_model_flags,
+    given,
+    opened,
+)
+from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.data.reading import Reading
-from kgtrain.options import ComputeSettings, EvalSettings
 
 SUMMARY = "rank held-out triples with a trained model"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
@@ -46,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.actions.evaluate import Evaluation
-    from kgtrain.terminal.eval_table import lines
+    from kgtrain.api.evaluate import Evaluation
+    from kgtrain.cli.eval_table import lines
 
     evaluation = Evaluation(
         opened(arguments.model, arguments),

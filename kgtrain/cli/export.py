@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from kgtrain.actions.data import OF_ENTITIES, note_encoding, with_descriptions
-from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import add_model, add_model_flags, opened
+from kgtrain.cli.flags import add_data_flags, add_model, add_model_flags, opened
+from kgtrain.data.loading import OF_ENTITIES, note_encoding, with_descriptions
 from kgtrain.data.reading import Reading
 
 SUMMARY = "write a model's vectors, with their names, for other programs"
@@ -25,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.answers.export import export
+    from kgtrain.inference.export import export
 
     model, reading = opened(arguments.model, arguments), Reading.pick(vars(arguments))
     note_encoding(reading, has_file=False)
     if arguments.format in ("numpy", "word2vec"):
-        reading.note_idle(OF_ENTITIES, "a format that holds only names")
+        reading.note_unused(OF_ENTITIES, "a format that holds only names")
     model.verify()
     graph = with_descriptions(model.graph, reading)
     paths = export(graph, model.vectors, arguments.output, arguments.format, arguments.overwrite)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from kgtrain.cli.models import add_model, add_model_flags, opened
+from kgtrain.cli.flags import add_model, add_model_flags, opened
 
 SUMMARY = "make predict and similar faster on a large model, by approximate search"
 USAGE = "%(prog)s MODEL [flags]"
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.answers.indexes import Indexes
+    from kgtrain.inference.indexes import Indexes
 
     for use, recall in Indexes(opened(arguments.model, arguments)).build().items():
         print(f"{use}  recall@10 {recall:.3f}")

@@ -15,7 +15,7 @@ from kgtrain.cli import (
     memory_build,
     partition,
     predict,
-    report,
+    report_command,
     similar,
     split,
     stats,
@@ -23,7 +23,7 @@ from kgtrain.cli import (
 )
 from kgtrain.cli.entry import command
 from kgtrain.cli.flags import introduction
-from kgtrain.spelling import hint
+from kgtrain.core.errors import hint
 
 _COMMANDS = {
     "train": train,
@@ -32,7 +32,7 @@ _COMMANDS = {
     "similar": similar,
     "add": add,
     "diagnose": diagnose,
-    "report": report,
+    "report": report_command,
     "index": index,
     "export": export,
     "stats": stats,

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from kgtrain.cli.data import add_data_flags
+from kgtrain.cli.flags import add_data_flags
 from kgtrain.data.reading import Reading
 
 SUMMARY = "add facts among known entities to a memory, with no training"
@@ -19,6 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.actions.memory_add import add_facts
+    from kgtrain.api.memory import add_facts
 
     add_facts(arguments.memory, arguments.data, Reading.pick(vars(arguments)))

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import add_model, add_model_flags, opened
+from kgtrain.cli.flags import add_data_flags, add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
 
 SUMMARY = "store the answers of a model's training queries, for similar queries to borrow"
@@ -27,6 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.actions.memory_build import build
+    from kgtrain.api.memory import build
 
     build(opened(arguments.model, arguments), vars(arguments), Reading.pick(vars(arguments)))

@@ -5,14 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli.data import add_data_flags, load_texts, load_whole
-from kgtrain.errors import log
-from kgtrain.sampling.methods import METHODS, MOST_PARTS
-from kgtrain.sections import require
+from kgtrain.cli.flags import add_data_flags, load_texts, load_whole
+from kgtrain.core.errors import log, require
+from kgtrain.data.partition_methods import METHODS, MOST_PARTS
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
-    from kgtrain.sampling.placement import Report
+    from kgtrain.data.partitions import PartitionReport
 
 SUMMARY = "split a graph for sharded training, and report balance and cut"
 USAGE = "%(prog)s DATA --num_parts K --output DIR [flags]"
@@ -44,8 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.seed is not None and method != "metis":
         log.warning(f"with --method {method}, --seed only sets the report: training deals its own")
 
-    from kgtrain.model.partition_folder import check_free, save_partition
-    from kgtrain.sampling.placement import measure, place
+    from kgtrain.data.partition_folder import check_free, save_partition
+    from kgtrain.data.partitions import measure, place
 
     check_free(arguments.output, arguments.overwrite)
     graph, texts = load_whole(arguments), load_texts(arguments)
@@ -64,7 +63,7 @@ def check_request(method: str, parts: int, seed: int, flag: str) -> None:
     require(1 <= parts <= MOST_PARTS, f"{flag} must be from 1 to {MOST_PARTS}, not {parts}")
     require(seed >= 0, f"--seed must be at least 0, not {seed}")
     if method == "metis":
-        from kgtrain.sampling.metis import require_metis
+        from kgtrain.data.partitions import require_metis
 
         require_metis()
 
@@ -76,7 +75,7 @@ def announce(graph: "Graph", method: str, parts: int) -> None:
     )
 
 
-def print_report(report: "Report") -> None:
+def print_report(report: "PartitionReport") -> None:
     rows = [("part", "entities", "edges")]
     for part, (entities, edges) in enumerate(zip(report.entities, report.edges, strict=True)):
         rows.append((str(part), f"{entities:,}", f"{edges:,}"))

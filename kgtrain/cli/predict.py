@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from kgtrain.actions.predict import (
+from kgtrain.api.predict import (
     ENDS,
     PARTS,
     PATHS,
@@ -16,8 +16,7 @@ from kgtrain.actions.predict import (
     with_memory,
     with_texts_named,
 )
-from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import add_memory_flags, add_model, add_model_flags, opened
+from kgtrain.cli.flags import add_data_flags, add_memory_flags, add_model, add_model_flags, opened
 from kgtrain.data.reading import Reading
 
 SUMMARY = "find missing links, with the grounds to trust them"
@@ -65,8 +64,8 @@ def add_list_flags(parser: "argparse._ActionsContainer") -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kgtrain.core.table import print_rows
     from kgtrain.data.name_lists import ids_of
-    from kgtrain.terminal.rows import print_rows
 
     reading = Reading.pick(vars(arguments))
     models = [opened(path, arguments) for path in arguments.model]

@@ -2,12 +2,10 @@
 
 import argparse
 
-from kgtrain.actions.data import OF_ENTITIES, note_encoding
-from kgtrain.actions.predict import sources_of
-from kgtrain.actions.similar import MEASURES, rows_for, texts_of
-from kgtrain.cli.data import add_data_flags
-from kgtrain.cli.models import add_model, add_model_flags, opened
+from kgtrain.api.predict import MEASURES, rows_for, sources_of, texts_of
+from kgtrain.cli.flags import add_data_flags, add_model, add_model_flags, opened
 from kgtrain.cli.predict import add_list_flags
+from kgtrain.data.loading import OF_ENTITIES, note_encoding
 from kgtrain.data.reading import Reading
 
 SUMMARY = "find the entities that are most like one"
@@ -28,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.answers.similar import COLUMNS
-    from kgtrain.terminal.rows import print_rows
+    from kgtrain.core.table import print_rows
+    from kgtrain.inference.similar import COLUMNS
 
     reading = Reading.pick(vars(arguments))
     note_encoding(reading, arguments.candidates is not None)

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.cli.data import add_data_flags, data_files, load_texts, load_whole
-from kgtrain.errors import log
-from kgtrain.sections import require
+from kgtrain.cli.flags import add_data_flags, data_files, load_texts, load_whole
+from kgtrain.core.errors import log, require
 
 if TYPE_CHECKING:
-    from kgtrain.arrays import Floats, Ids
+    from kgtrain.core.arrays import Floats, Ids
     from kgtrain.data.graph import Graph
     from kgtrain.data.writing import Texts
 
@@ -90,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _pooled(graph: "Graph") -> "Graph":
-    from kgtrain.blocks import joined
+    from kgtrain.core.arrays import joined
 
     if len(graph.splits) == 1:
         return graph
@@ -133,8 +132,8 @@ def _save(
     texts: dict[str, "Texts"],
 ) -> None:
     """--overwrite is for splits that get a successor. Any other file that must go is backed up."""
+    from kgtrain.core import atomic
     from kgtrain.data.writing import write_data_folder, write_texts
-    from kgtrain.model import atomic
 
     def removed() -> list[Path]:
         earlier = _in_the_way(arguments, [path.stem for path in new.iterdir()])

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kgtrain.cli.data import add_data_flags, load_whole
+from kgtrain.cli.flags import add_data_flags, load_whole
 
 SUMMARY = "describe a graph, and find what leaks between its splits"
 USAGE = "%(prog)s DATA [flags]"
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.evaluation.statistics import statistics
+    from kgtrain.data.statistics import statistics
 
     found = statistics(load_whole(arguments))
     print(json.dumps(found) if arguments.json else "\n".join(_lines(found)))

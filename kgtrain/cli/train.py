@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgtrain.actions.request import Request
-from kgtrain.cli.as_rank import as_rank
-from kgtrain.cli.data import add_data_flags, add_mappings_flag, data_files
-from kgtrain.cli.flags import add_flags, given
+from kgtrain.cli.entry import as_rank
+from kgtrain.cli.flags import add_data_flags, add_flags, add_mappings_flag, data_files, given
+from kgtrain.config.recipes import RECIPES
+from kgtrain.config.settings import SECTIONS
+from kgtrain.core.errors import log
+from kgtrain.core.launcher import is_rank
 from kgtrain.data.reading import FILES, TEXTS, Reading
-from kgtrain.errors import log
-from kgtrain.launcher import is_rank
-from kgtrain.recipes import auto, retrieval
-from kgtrain.recipes.resolve import RECIPES
-from kgtrain.settings import SECTIONS
+from kgtrain.heads.link import recipe as auto
+from kgtrain.heads.text import recipe as retrieval
+from kgtrain.training.request import Request
 
 if TYPE_CHECKING:
-    from kgtrain.training.events import Event, Report
+    from kgtrain.distributed.events import Event, Report
 
 SUMMARY = "train a model"
 USAGE = "%(prog)s DATA --output DIR [flags]\n       %(prog)s --resume DIR [flags]"
@@ -93,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
     values |= {"reading": Reading.pick(values), "flags": given(arguments, SECTIONS)}
     request = Request(**{f.name: values[f.name] for f in fields(Request) if f.name in values})
     typed = request.typed()
-    from kgtrain.actions.train import lead
+    from kgtrain.training.lead import lead
 
     if not is_rank():
         lead(request, typed, began, _show, None)
@@ -111,8 +111,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _show(event: "Event", lines: "Report") -> None:
-    from kgtrain.terminal.progress import print_metrics
-    from kgtrain.training.events import Evaluated
+    from kgtrain.distributed.events import Evaluated
+    from kgtrain.training.progress import print_metrics
 
     lines(event)
     if isinstance(event, Evaluated) and event.split == "test":

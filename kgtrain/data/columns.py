@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
-from kgtrain.data.lines import shown
 from kgtrain.data.reading import Column, Reading, Weights
-from kgtrain.data.tables import ENDS, TRIPLE, Row, Table, Wanted, place_in
-from kgtrain.errors import KgtrainError, log
-from kgtrain.sections import require
+from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted, place_in, shown
 
 ONLY_RELATION = "linked_to"  # of an edge list
 _MOST_SHOWN = 40
@@ -85,10 +83,10 @@ class _Choice:
         elif reading.columns:  # the last columns may be empty in most rows
             self._most = max(width, _usual(len(row.fields) for row in rows))
 
-    def _at(self, row: Row) -> str:
+    def _at(self, row: NumberedRow) -> str:
         return f"{place_in(self._table)} {row.number}"
 
-    def _refuse_row_names(self, rows: list[Row], width: int) -> None:
+    def _refuse_row_names(self, rows: list[NumberedRow], width: int) -> None:
         if self._table.is_text and 1 < rows[0].width == width - 1 and _count_up(rows[1:]):
             places = " ".join(map(str, range(2, min(width, 4) + 1)))
             raise KgtrainError(
@@ -97,7 +95,7 @@ class _Choice:
                 + _listed(["", *rows[0].fields])
             )
 
-    def _find_header(self, rows: list[Row], width: int) -> Row | None:
+    def _find_header(self, rows: list[NumberedRow], width: int) -> NumberedRow | None:
         reading, full = self._reading, [row for row in rows if row.width >= width]
         header = next((row for row in full if is_header(reading, row.fields)), None)
         if header is None:
@@ -234,7 +232,7 @@ class _Choice:
         return place
 
 
-def _count_up(rows: list[Row]) -> bool:
+def _count_up(rows: list[NumberedRow]) -> bool:
     return len(rows) > 1 and all(row.fields[0] == str(n) for n, row in enumerate(rows, 1))
 
 
@@ -254,7 +252,7 @@ def _example(header: list[str]) -> str:
     return shlex.join(named.get(role) or others.pop(0) for role in roles)
 
 
-def _title(row: Row) -> str:
+def _title(row: NumberedRow) -> str:
     return shown(next(filter(None, row.fields)))
 
 

@@ -1,23 +1,102 @@
 """Delimited text: which mark parts its fields, and whether its quotes enclose them."""
 
+import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import first_true
-from kgtrain.data.lines import Lines, may_hold, read_lines, shown
-from kgtrain.data.quoting import ENCLOSED, QUOTE_REMEDY, records, split_quoted
+from kgtrain.core.arrays import first_true
+from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.reading import Reading
-from kgtrain.data.tables import FIRST_ROWS, TRIPLE, Block, Ragged, Row, Wanted, ahead, place_in
-from kgtrain.errors import KgtrainError, log
+from kgtrain.data.tables import (
+    FIRST_ROWS,
+    LONGEST_LINE,
+    TRIPLE,
+    Lines,
+    NumberedRow,
+    Ragged,
+    RowBlock,
+    Wanted,
+    ahead,
+    may_hold,
+    place_in,
+    read_lines,
+    shown,
+)
 
+ENCLOSED = r'"(?:[^"]|"")*"'
+QUOTE_REMEDY = "if quotes belong to the names, add --no_quoted"
+_UNCLOSED = f"a quote is never closed; {QUOTE_REMEDY}"
 ENCODING_REMEDY = "save the file as UTF-8, or give its --encoding, such as cp1252 or utf-16"
 _MARKS = ",;|"
-
 IsHeader = Callable[[list[str]], bool]
+
+
+def records(blocks: Iterable[Lines], delimiter: str) -> Iterator[Lines]:
+    """With the lines of a quoted field joined."""
+    mark, space = f"\\x{{{ord(delimiter):x}}}", " *" * (delimiter != " ")
+    field = f'{space}(?:{ENCLOSED}{space}|[^" {mark}][^{mark}\\n]*)?'
+    whole = f"^{field}(?:{mark}{field})*\\s*$"
+    unclosed: Lines | None = None
+    for lines in blocks:
+        if unclosed:
+            text = pa.concat_arrays([unclosed.text, lines.text])
+            lines = Lines(lines.path, text, np.append(unclosed.numbers, lines.numbers))
+        if may_hold(lines.text, '"'):
+            lines, unclosed = _joined(lines, whole)
+        yield lines
+    if unclosed:
+        raise unclosed.error(0, _UNCLOSED)
+
+
+def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
+    """Whole records, and any last one whose quote is still open."""
+    starts = np.flatnonzero(~np.asarray(pc.match_substring_regex(lines.text, whole)))
+    if not len(starts):
+        return lines, None
+    text, is_start = lines.text.to_pylist(), np.ones(len(lines), bool)
+    # A line with an odd number of quotes opens a field, and the next such line closes it.
+    odd = np.flatnonzero(pc.count_substring(lines.text, '"').to_numpy() % 2).tolist()
+    closers, unclosed = dict(zip(odd, [*odd[1:], None], strict=False)), None
+    for start in starts.tolist():
+        if is_start[start] and start in closers:
+            last = closers[start]
+            stop = len(text) if last is None else last + 1
+            text[start] = "\n".join(text[start:stop])
+            if len(text[start]) > LONGEST_LINE:
+                raise lines.error(start, _UNCLOSED)
+            is_start[start + 1 : stop] = False
+            if last is None:
+                is_start[start] = False
+                unclosed = Lines(lines.path, pa.array([text[start]]), lines.numbers[[start]])
+    joined = Lines(lines.path, pa.array(text), lines.numbers).where(is_start)
+    is_whole = pc.match_substring_regex(joined.text, whole)
+    joined.refuse(pc.invert(is_whole), f"a quote is out of place; {QUOTE_REMEDY}")
+    return joined, unclosed
+
+
+def split_quoted(text: pa.Array, delimiter: str) -> pa.Array:
+    """The fields of whole records. Those whose quotes hold no quote and no delimiter are fast."""
+    rows = pc.split_pattern(text, delimiter)
+    if not may_hold(text, '"'):
+        return rows
+    pieces = rows.flatten()
+    is_enclosed = pc.and_(pc.starts_with(pieces, '"'), pc.ends_with(pieces, '"'))
+    is_simple = pc.count_substring(pieces, '"').to_numpy() == 2 * np.asarray(is_enclosed)
+    hard = np.unique(pc.list_parent_indices(rows).to_numpy()[~is_simple])
+    rows = pa.ListArray.from_arrays(rows.offsets, pc.ascii_trim(pieces, '"'))
+    quoted, limit = text.take(hard).to_pylist(), csv.field_size_limit(LONGEST_LINE)
+    try:
+        parsed = list(csv.reader(quoted, delimiter=delimiter, skipinitialspace=delimiter != " "))
+    finally:
+        csv.field_size_limit(limit)
+    order = np.arange(len(rows))
+    order[hard] = len(rows) + np.arange(len(parsed))
+    return pa.concat_arrays([rows, pa.array(parsed, rows.type)]).take(order)
 
 
 class DelimitedText:
@@ -38,7 +117,7 @@ class DelimitedText:
         blocks = records(blocks, self.delimiter) if self._is_quoted else blocks
         self._rows, self.first_rows = ahead(map(self._split, blocks), Ragged.first_rows)
 
-    def read(self, wanted: Wanted) -> Iterator[Block]:
+    def read(self, wanted: Wanted) -> Iterator[RowBlock]:
         remedy = " (a name with the delimiter in it needs quotes around it)"
         if not self._is_quoted:
             remedy = " (if quotes enclose a name with the delimiter in it, add --quoted)"
@@ -89,12 +168,12 @@ class DelimitedText:
         """Tab-separated text has no quoting, but for a writer's around every word, such as R's."""
         if self.delimiter != "\t":
             return True
-        rows = [Row(0, [field.strip() for field in line.split("\t")]) for line in sample]
+        rows = [NumberedRow(0, [field.strip() for field in line.split("\t")]) for line in sample]
         fields = next((row.fields for row in rows if row.width > 1), [])
         words = [field for field in fields if not re.fullmatch(r"[-+.\deE]*", field)]
         return len(words) > 1 and all(re.fullmatch(ENCLOSED, word) for word in words)
 
-    def _note_quotes(self, block: Block) -> None:
+    def _note_quotes(self, block: RowBlock) -> None:
         for column in (block.columns[role] for role in TRIPLE if role in block.columns):
             if not (self._doubts_quotes and may_hold(column, '"')):
                 continue

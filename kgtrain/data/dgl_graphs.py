@@ -6,13 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.core.errors import log, require
 from kgtrain.data.columns import ONLY_RELATION
-from kgtrain.data.facts import SCOPE
 from kgtrain.data.graph import Graph, numbered
-from kgtrain.data.headers import role_of
+from kgtrain.data.headers import SCOPE, role_of
 from kgtrain.data.reading import Reading, Weights
-from kgtrain.errors import log
-from kgtrain.sections import require
 
 _MASKS = {"train": "train_mask", "valid": "val_mask", "test": "test_mask"}
 _PLAIN_NODE, _PLAIN_EDGE = "_N", "_E"  # DGL's types in a graph that has none

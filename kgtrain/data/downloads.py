@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.graph import SPLITS
 from kgtrain.data.mappings import builtin_mappings
-from kgtrain.errors import KgtrainError, log
 
 _SPLIT_FILES = {f"{split}.txt": f"{split}.txt" for split in SPLITS}
 _CONVE = "https://github.com/TimDettmers/ConvE/raw/master"

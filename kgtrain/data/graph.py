@@ -11,14 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.arrays import Floats, Ids, Triples, scrambled
-from kgtrain.blocks import blocks_of, joined
+from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of, joined, scrambled
+from kgtrain.core.errors import KgtrainError
+from kgtrain.data.tables import shown
 from kgtrain.data.targets import Targets
-from kgtrain.errors import KgtrainError
 
 SPLITS = ("train", "valid", "test")
 DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
-
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
 
@@ -192,3 +191,34 @@ def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) ->
 def numbered(count: int) -> Names:
     """The vocabulary of things that have ids but no names."""
     return pa.array(np.arange(count)).cast(pa.large_string())
+
+
+class Renaming:
+    """From our ids to theirs. `refusal` leads the message if their names are others."""
+
+    def __init__(self, ours: Graph, theirs: Graph, refusal: str) -> None:
+        self._ids: list[np.ndarray | None] = []
+        for kind in ("entities", "relations"):
+            names, others = getattr(ours, kind), getattr(theirs, kind)
+            if names.equals(others):
+                self._ids.append(None)
+                continue
+            longer, shorter = sorted((names, others), key=len, reverse=True)
+            if len(odd := longer.filter(places_of(longer, shorter).is_null())):
+                raise KgtrainError(
+                    f"{refusal}: their {kind} differ. They have {len(names):,} and "
+                    f"{len(others):,}, and only one has {shown(odd[0].as_py())}"
+                )
+            self._ids.append(places_of(names, others).to_numpy().astype(np.int64))
+
+    def ids(self, column: int, ours: Any) -> Any:
+        return ours if (ids := self._ids[column % 2]) is None else ids[ours]
+
+    def triples(self, ours: Triples) -> Triples:
+        if all(ids is None for ids in self._ids):
+            return ours
+        return np.stack([self.ids(c, ours[:, c]) for c in range(3)], axis=1, dtype=np.int32)
+
+    def in_our_order(self, column: int, scores: np.ndarray) -> np.ndarray:
+        """From scores of all their candidates."""
+        return scores[..., self.ids(column, slice(None))]

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+SCOPE = "::"  # between a type and an id, as in Hetionet and DRKG
 _WORDS = {
     "head": "h s head subject subj source src from start entity1 node1",
     "relation": "r p relation rel predicate pred property edge metaedge relationship type etype "

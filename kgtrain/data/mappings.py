@@ -1,22 +1,79 @@
-"""DGL-KE's mapping files, and the data formats that have them."""
+"""The layout of the built-in data sets: triples in a fixed order of columns, and files of ids.
 
-from collections.abc import Mapping
+A line is trimmed but not its fields, surplus columns are passed over, and there is no header and
+no quoting.
+"""
+
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.dglke_files import Layout, read_dglke
+from kgtrain.core.arrays import first_true
+from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.graph import SPLITS, Graph, Names, numbered
-from kgtrain.data.lines import read_lines
-from kgtrain.data.vocabularies import ListedVocabulary, NumberedVocabulary
+from kgtrain.data.headers import by_words
+from kgtrain.data.tables import TRIPLE, Lines, RowBlock, read_lines
+from kgtrain.data.triples import ListedVocabulary, NumberedVocabulary, Vocabulary, encode_graph
 from kgtrain.data.writing import in_blocks, write_rows
-from kgtrain.errors import KgtrainError, log
 
 _MOST_IDS = 2**31 - 1
-
 FILES = "entities.tsv", "relations.tsv"  # that DGL-KE writes for names
+
+
+class TripleLayout(NamedTuple):
+    order: str = "hrt"
+    delimiter: str = "\t"
+    weighted: bool = False  # by a fourth column, which only the training file must have
+
+
+def read_dglke(
+    files: Mapping[str, Path],
+    layout: TripleLayout,
+    vocabularies: tuple[Vocabulary, Vocabulary] | None = None,
+) -> Graph:
+    splits = {
+        split: _blocks(path, layout, layout.weighted and split == "train")
+        for split, path in files.items()
+    }
+    graph = encode_graph(splits, vocabularies)
+    require(len(graph.splits["train"]) > 0, f"{files['train']} holds no triples")
+    return graph
+
+
+def _blocks(path: Path, layout: TripleLayout, weighted: bool) -> Iterator[RowBlock]:
+    places = {role: layout.order.index(role[0]) for role in TRIPLE}
+    places |= {"weight": 3} if weighted else {}
+    for number, lines in enumerate(read_lines(path)):
+        fields = pc.split_pattern(pc.utf8_trim_whitespace(lines.text), layout.delimiter)
+        _check_widths(lines, pc.list_value_length(fields).to_numpy(), layout, len(places))
+        columns = {role: pc.list_element(fields, place) for role, place in places.items()}
+        for column in columns.values():
+            lines.refuse(pc.equal(column, ""), "an empty field")
+        if not number and len(by_words(fields[0].as_py()[:3])) == 3:
+            log.warning(
+                f"{path}: the first line looks like a header, but DGL-KE's formats have none"
+            )
+        yield RowBlock(f"{path}, line", lines.numbers, columns)
+
+
+def _check_widths(lines: Lines, widths: np.ndarray, layout: TripleLayout, width: int) -> None:
+    if (index := first_true(widths < width)) is None:
+        return
+    found = widths[index]
+    separator = "tabs" if layout.delimiter == "\t" else repr(layout.delimiter)
+    problem = f"expected {width} fields separated by {separator}, found {found}"
+    if found == 1:
+        text = lines.text[index].as_py().strip()
+        marks = [mark for mark in ",;|\t " if text.count(mark) in (2, 3)]
+        problem += f" (if {marks[0]!r} separates them, set --delimiter)" if marks else ""
+        problem += " (if it is a title, remove it)" if lines.numbers[index] == 1 else ""
+    elif found == 3:
+        problem += " (--has_edge_importance needs a weight in the fourth)"
+    raise lines.error(index, problem)
 
 
 def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
@@ -47,7 +104,9 @@ def write_mapping(path: Path, names: Names, delimiter: str) -> None:
     write_rows(path, in_blocks(numbered(len(names)), names), delimiter)
 
 
-def read_numbered(mappings: tuple[Path, Path], files: Mapping[str, Path], layout: Layout) -> Graph:
+def read_numbered(
+    mappings: tuple[Path, Path], files: Mapping[str, Path], layout: TripleLayout
+) -> Graph:
     """Triples of ids. DGL-KE only counts the lines of the mappings, so they need not parse."""
 
     def vocabulary(path: Path) -> NumberedVocabulary:
@@ -70,9 +129,11 @@ def read_builtin(name: str, folder: Path, weighted: bool) -> Graph:
     entities, relations = (folder / file for file in builtin_mappings(name))
     files = {split: folder / f"{split}.txt" for split in SPLITS}
     if name == "Freebase":
-        layout = Layout("htr", weighted=weighted)
+        layout = TripleLayout("htr", weighted=weighted)
         return read_dglke(files, layout, (_counted(entities), _counted(relations)))
-    return read_dglke(files, Layout(weighted=weighted), (_listed(entities), _listed(relations)))
+    return read_dglke(
+        files, TripleLayout(weighted=weighted), (_listed(entities), _listed(relations))
+    )
 
 
 def _listed(path: Path) -> ListedVocabulary:

@@ -12,13 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Ids, first_true
-from kgtrain.data.delimited import ENCODING_REMEDY
+from kgtrain.core.arrays import Ids, first_true
+from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.data.delimited import ENCLOSED, ENCODING_REMEDY
 from kgtrain.data.graph import Names, places_of, twin_of
-from kgtrain.data.lines import read_lines, shown
-from kgtrain.data.quoting import ENCLOSED
-from kgtrain.errors import KgtrainError, log
-from kgtrain.sections import require
+from kgtrain.data.tables import read_lines, shown
 
 _COMPARED, _PIECES, _LONG_NAME = 2000, 8, 200  # bound the search for a like spelling
 

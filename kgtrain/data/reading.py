@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from enum import Enum, auto
 from typing import Any, Self
 
-from kgtrain.errors import KgtrainError, log
-from kgtrain.sections import option, require
+from kgtrain.config.sections import option
+from kgtrain.core.errors import KgtrainError, log, require
 
 # A name, or a position: digits count from 1, as in a shell, and an int from 0, as in Python.
 Column = str | int
@@ -78,7 +78,7 @@ class Reading:
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def note_idle(self, names: Collection[str], source: str) -> None:
+    def note_unused(self, names: Collection[str], source: str) -> None:
         for name, value in self.given().items():
             if name in names:
                 log.warning(f"--{'no_' * (value is False)}{name} has no effect on {source}")
@@ -87,7 +87,7 @@ class Reading:
         """For a graph that does not come in tables."""
         used = {*DESCRIBING, "weight_column"}
         used |= {"encoding"} if self.given().keys() & FILES else set()
-        self.note_idle({*NAMES} - used, source)
+        self.note_unused({*NAMES} - used, source)
 
 
 NAMES = tuple(each.name for each in fields(Reading))

@@ -6,19 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kgtrain.cache import cache_folder
+from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.system import cache_folder
 from kgtrain.data import downloads
 from kgtrain.data.descriptions import described
 from kgtrain.data.dgl_graphs import from_dgl, is_dgl_graph
-from kgtrain.data.dglke_files import Layout, read_dglke
 from kgtrain.data.formats import SUFFIXES
 from kgtrain.data.graph import SPLITS, Graph
-from kgtrain.data.mappings import read_builtin
+from kgtrain.data.mappings import TripleLayout, read_builtin, read_dglke
 from kgtrain.data.reading import FILES, TEXTS, Reading, Weights
 from kgtrain.data.sample import sample_graph
 from kgtrain.data.split_tables import SplitTables
-from kgtrain.errors import KgtrainError, log
-from kgtrain.sections import require
 
 _STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test": "test|testing"}
 _AS_FOUND = Reading()
@@ -96,7 +94,7 @@ def _load_builtin(source: str, reading: Reading, weights: Weights) -> Graph:
     downloads.fetch(archive, folder)
     if archive is downloads.DGLKE_ARCHIVES.get(name):
         return read_builtin(name, folder, weighted=False)
-    return read_dglke(split_files(folder), Layout())
+    return read_dglke(split_files(folder), TripleLayout())
 
 
 def split_files(folder: Path) -> dict[str, Path]:

@@ -1,33 +1,172 @@
 """A table for each split, to a graph, with the checks that take more than one row or one table."""
 
 import os
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from enum import Enum, auto
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.core.arrays import Triples, blocks_of
+from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
 from kgtrain.data.columns import Columns, choose_columns, is_header
-from kgtrain.data.delimited import DelimitedText
+from kgtrain.data.delimited import QUOTE_REMEDY, DelimitedText
 from kgtrain.data.dgl_graphs import is_dgl_graph
-from kgtrain.data.facts import read_facts
-from kgtrain.data.formats import open_table
-from kgtrain.data.frames import table_in_memory
-from kgtrain.data.graph import Graph
-from kgtrain.data.lines import shown
+from kgtrain.data.formats import open_table, table_in_memory
+from kgtrain.data.graph import Graph, places_of
+from kgtrain.data.headers import SCOPE
 from kgtrain.data.reading import FILES, FOR_TEXT, Reading, Weights
-from kgtrain.data.strays import (
-    Doubt,
-    doubt_first_rows,
-    has_entities_for_relations,
-    header_among_rows,
-)
-from kgtrain.data.tables import TRIPLE, Block, Table, place_in
+from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table, may_hold, place_in, shown
 from kgtrain.data.triples import encode_graph
-from kgtrain.errors import KgtrainError, log
-from kgtrain.sections import require
+
+_TRUE, _FALSE = ["true", "t", "yes", "1"], ["false", "f", "no", "0", "", "na"]
+_RARE = 0.01  # of rows. So a true triple is stopped with at most this chance.
+_ROWS_COMPARED = 100_000
+_FEW_RELATIONS = 5
+
+
+def read_facts(table: Table, columns: Columns, says_how: bool) -> Iterator[RowBlock]:
+    repeats = negated = 0
+    for rows in table.read(columns.wanted):
+        data = rows if table.names else _without_header(rows, columns)
+        block = _affirmed(data)
+        repeats, negated = repeats + len(rows) - len(data), negated + len(data) - len(block)
+        _check_names(table, block)
+        block = block.changed(**{r: pa.repeat(v, len(block)) for r, v in columns.constants.items()})
+        for end in ENDS if columns.is_scoped else ():
+            names, types = block.columns[end], block.columns[f"{end}_type"]
+            scoped = pc.binary_join_element_wise(types, names, SCOPE)
+            block = block.changed(**{end: pc.if_else(pc.equal(types, ""), names, scoped)})
+        if len(block):
+            if says_how:
+                says_how = False
+                _say_how(columns, block)
+            yield block
+    if repeats:
+        log.warning(f"{table.name}: {repeats:,} rows repeat the header, and are passed over")
+    if negated:
+        log.warning(f"{table.name}: {negated:,} rows are negated, so no facts, and are passed over")
+
+
+def _without_header(block: RowBlock, columns: Columns) -> RowBlock:
+    """Files that were joined have it again."""
+    if not columns.header:
+        return block
+    places = columns.wanted.places.items()
+    is_same = (pc.equal(block.columns[role], columns.header[place]) for role, place in places)
+    return block.without(reduce(pc.and_, is_same))
+
+
+def _affirmed(block: RowBlock) -> RowBlock:
+    if "negated" not in block.columns:
+        return block
+    words = pc.utf8_lower(block.columns["negated"])
+    block.refuse(
+        pc.invert(pc.is_in(words, pa.array(_TRUE + _FALSE))),
+        "whether it is negated must be true, false or empty (or add --negated_column '')",
+    )
+    return block.without(pc.is_in(words, pa.array(_TRUE)))
+
+
+def _check_names(table: Table, block: RowBlock) -> None:
+    is_text = table.is_text
+    empty = "" if is_text else " (pandas takes NA and null for that, unless keep_default_na=False)"
+    for role in TRIPLE:
+        if (column := block.columns.get(role)) is not None:
+            block.refuse(pc.equal(pc.binary_length(column), 0), f"the {role} is empty{empty}")
+            if any(may_hold(column, mark) for mark in "\n\r\0"):
+                block.refuse(
+                    pc.match_substring_regex(column, r"[\n\r\x00]"),
+                    "a name holds a line break or a NUL" + f" ({QUOTE_REMEDY})" * is_text,
+                )
+
+
+def _say_how(columns: Columns, block: RowBlock) -> None:
+    """A misread file shows in its first triple."""
+
+    def source(role: str) -> str:
+        if (place := columns.wanted.places.get(role)) is None:
+            return "no column"
+        return f"column {shown(columns.header[place], 30) if columns.header else place + 1}"
+
+    parts = (f"{r} {shown(block.columns[r][0].as_py(), 50)} ({source(r)})" for r in TRIPLE)
+    log.info(f"{block.place} {block.numbers[0]} is read as {', '.join(parts)}.")
+
+
+class Doubt(Enum):
+    SOME = auto()
+    STRONG = auto()
+
+
+def doubt_first_rows(graph: Graph, splits: Collection[str]) -> dict[str, Doubt]:
+    """Those of the splits whose first row may be a header. Joined files have it several times."""
+    if not splits:
+        return {}
+    entities = np.zeros(len(graph.entities), np.int64)
+    relations = np.zeros(len(graph.relations), np.int64)
+    for triples in graph.splits.values():
+        for block in blocks_of(triples):
+            np.add.at(entities, block[:, ::2].ravel(), 1)
+            np.add.at(relations, block[:, 1], 1)
+
+    def lone_names(triples: Triples, most: int) -> np.ndarray:
+        """How many of each triple's names are in no more rows than `most`."""
+        ends = triples[:, ::2]
+        times = most * (1 + (ends[:, :1] == ends[:, 1:]))
+        return (entities[ends] <= times).sum(1) + (relations[triples[:, 1]] <= most)
+
+    doubts = {}
+    for split in splits:
+        first, rest = np.split(graph.splits[split][:_ROWS_COMPARED], [1])
+        if not len(rest := rest[(rest != first).any(axis=1)]):
+            continue
+        copies = int((_with_heads(graph, first[:, 0]) == first).all(axis=1).sum())
+        lone, relation = lone_names(first, copies)[0], first[0, 1]
+        is_alone = lone >= (3 if len(relations) > 1 else 2)
+        is_rare = lone >= 2 and np.mean(lone_names(rest, copies) >= lone) < _RARE
+        is_named = headers.role_of(graph.relations[relation].as_py()) == "relation"
+        if is_rare and len(rest) >= (10 if is_alone else 100):
+            doubts[split] = Doubt.STRONG
+        elif is_alone or (is_named and relations[relation] <= copies):
+            doubts[split] = Doubt.SOME
+    return doubts
+
+
+def _with_heads(graph: Graph, heads: np.ndarray) -> Triples:
+    blocks = (block for triples in graph.splits.values() for block in blocks_of(triples))
+    return np.concatenate([block[np.isin(block[:, 0], heads)] for block in blocks])
+
+
+def header_among_rows(graph: Graph) -> list[str] | None:
+    """The names of a triple that is a header in known words, and whose head has no other."""
+    ids = np.flatnonzero(
+        np.asarray(pc.match_substring_regex(graph.entities, headers.LIKE_A_COLUMN))
+    )
+    if len(ids) < 2:
+        return None
+    triples = np.unique(_with_heads(graph, ids), axis=0)
+    _, firsts, counts = np.unique(triples[:, 0], return_index=True, return_counts=True)
+    for head, relation, tail in triples[firsts[counts == 1]].tolist():
+        ends = [graph.entities[end].as_py().split(SCOPE, 1)[-1] for end in (head, tail)]
+        names = [ends[0], graph.relations[relation].as_py(), ends[1]]
+        row = names if len(graph.relations) > 1 else ends
+        if len(headers.by_words(row)) == len(row) or headers.by_layout(row):
+            return row
+    return None
+
+
+def has_entities_for_relations(graph: Graph) -> bool:
+    """As an edge list with a third column has. Ids overlap anyway, so they must be as many."""
+    relations, entities = graph.relations, graph.entities
+    are_ids = not pc.utf8_is_decimal(relations).false_count
+    if len(relations) < _FEW_RELATIONS or (are_ids and 2 * len(relations) < len(entities)):
+        return False
+    return 2 * places_of(relations, entities).null_count < len(relations)
 
 
 class SplitTables:
@@ -50,7 +189,7 @@ class SplitTables:
             self._check_relations(graph)
         return graph
 
-    def _blocks(self, split: str, source: Any, name: str) -> Iterator[Block]:
+    def _blocks(self, split: str, source: Any, name: str) -> Iterator[RowBlock]:
         """`name` is for a source that has none."""
         reading, weights = self._reading, self._weights
         if isinstance(source, str | os.PathLike):
@@ -73,11 +212,11 @@ class SplitTables:
         yield from read_facts(table, columns, says_how=split == self._main)
 
     def _note_idle(self, table: Table) -> None:
-        idle = {"header"} if table.names else set()
+        unused = {"header"} if table.names else set()
         if not isinstance(table, DelimitedText):
             has_text = table.is_text or self._reading.given().keys() & FILES
-            idle |= {*FOR_TEXT} - ({"encoding"} if has_text else set())
-        self._reading.note_idle(idle, f"{table.name}, which is not delimited text")
+            unused |= {*FOR_TEXT} - ({"encoding"} if has_text else set())
+        self._reading.note_unused(unused, f"{table.name}, which is not delimited text")
 
     def _check_headers(self, graph: Graph) -> None:
         """pandas, for one, takes the first triple of a file for the names of its columns."""

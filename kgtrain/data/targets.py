@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from kgtrain.arrays import SIDES, Ids, Side
-from kgtrain.options import MOST_TARGETS
-from kgtrain.sections import require
+from kgtrain.config.options import MOST_TARGETS
+from kgtrain.core.arrays import SIDES, Ids, Side
+from kgtrain.core.errors import require
 
 # Two sparse matrices with a row for each query: its known answers, and the best other entities.
 DTYPES = {

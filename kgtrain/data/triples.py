@@ -2,23 +2,69 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Floats, Triples
-from kgtrain.blocks import joined
-from kgtrain.data.graph import Graph
-from kgtrain.data.tables import ENDS, Block
-from kgtrain.data.vocabularies import GrowingVocabulary, Vocabulary
+from kgtrain.core.arrays import Floats, Triples, joined
+from kgtrain.data.graph import Graph, Names, appended
+from kgtrain.data.tables import ENDS, RowBlock
 
 _NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _MOST_SPARE_ROWS = 1 << 20
 
 
+class Vocabulary(Protocol):
+    names: Names
+    refusal: str  # what a field with no id is
+
+    def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
+        """An id for each field; -1 if it has none. A call may hash every name again."""
+
+
+class GrowingVocabulary:
+    """Numbers names as they first appear."""
+
+    refusal = ""
+
+    def __init__(self) -> None:
+        self.names = pa.array([], pa.large_string())
+
+    def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
+        self.names, ids = appended(self.names, fields)
+        return ids
+
+
+class ListedVocabulary:
+    """The names of a mapping file, and no others."""
+
+    def __init__(self, names: Names, source: Path) -> None:
+        self.names, self.refusal = names, f"a name that is not in {source}"
+
+    def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
+        return np.asarray(pc.index_in(fields, value_set=self.names).fill_null(-1))
+
+
+class NumberedVocabulary:
+    """For files that hold the ids themselves."""
+
+    def __init__(self, names: Names, source: Path) -> None:
+        self.names = names
+        self.refusal = f"expected an id from 0 to {len(names) - 1}, as {source} counts them"
+
+    def encode(self, fields: pa.Array | pa.ChunkedArray) -> np.ndarray:
+        fields = pc.utf8_trim_whitespace(fields)
+        is_id = pc.match_substring_regex(fields, r"^[0-9]{1,18}$")
+        ids = pc.if_else(is_id, fields, "-1").cast(pa.int64()).to_numpy()
+        return np.where(ids < len(self.names), ids, -1).astype(np.int32)
+
+
 def encode_graph(
-    splits: Mapping[str, Iterable[Block]], vocabularies: tuple[Vocabulary, Vocabulary] | None = None
+    splits: Mapping[str, Iterable[RowBlock]],
+    vocabularies: tuple[Vocabulary, Vocabulary] | None = None,
 ) -> Graph:
     """The splits are read in order, with (entity, relation) vocabularies."""
     encoder = _Encoder(*vocabularies or (GrowingVocabulary(), GrowingVocabulary()))
@@ -39,7 +85,7 @@ class _Encoder:
         self.weights: list[Floats] = []
         self.described: dict[str, pa.Array] = {}  # the entities' types and labels
 
-    def encoded(self, blocks: Iterable[Block]) -> Iterator[Triples]:
+    def encoded(self, blocks: Iterable[RowBlock]) -> Iterator[Triples]:
         """Hashing names is half of the work, so a thread does it while the next are read."""
         with ThreadPoolExecutor(1, thread_name_prefix="kgtrain-encoder") as thread:
             pending = thread.submit(self._encode, [])
@@ -48,7 +94,7 @@ class _Encoder:
                 yield done
             yield pending.result()
 
-    def _batches(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    def _batches(self, blocks: Iterable[RowBlock]) -> Iterator[list[RowBlock]]:
         """Each encoding hashes the names again, so it waits for enough rows to pay for that."""
         waiting, rows = [], 0
         for block in blocks:
@@ -61,7 +107,7 @@ class _Encoder:
                 waiting, rows = [], 0
         yield waiting
 
-    def _encode(self, blocks: Sequence[Block]) -> Triples:
+    def _encode(self, blocks: Sequence[RowBlock]) -> Triples:
         bounds = np.cumsum([0, *map(len, blocks)])
         triples = np.empty((bounds[-1], 3), np.int32)
         known = len(self.entities.names)
@@ -84,7 +130,7 @@ class _Encoder:
                     )
         return triples
 
-    def _describe(self, kind: str, blocks: Sequence[Block], ids: np.ndarray, known: int) -> None:
+    def _describe(self, kind: str, blocks: Sequence[RowBlock], ids: np.ndarray, known: int) -> None:
         """An entity is described where it first appears, which is where its id is the highest."""
         if kind not in self.described:
             self.described[kind] = pa.repeat("", known).cast(pa.large_string())
@@ -93,10 +139,10 @@ class _Encoder:
         self.described[kind] = pa.concat_arrays([self.described[kind], *new.chunks])
 
 
-def _ends(blocks: Sequence[Block], suffix: str) -> pa.ChunkedArray:
+def _ends(blocks: Sequence[RowBlock], suffix: str) -> pa.ChunkedArray:
     """Head, tail, head, tail: the order in which DGL-KE numbers entities."""
 
-    def interleaved(block: Block) -> pa.Array:
+    def interleaved(block: RowBlock) -> pa.Array:
         found = (block.columns.get(end + suffix) for end in ENDS)
         both = pa.concat_arrays([pa.repeat("", len(block)) if c is None else c for c in found])
         return both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
@@ -108,7 +154,7 @@ def _joined(arrays: Iterable[pa.Array]) -> pa.ChunkedArray:
     return pa.chunked_array([array.cast(pa.large_string()) for array in arrays])
 
 
-def _weights(block: Block) -> Floats:
+def _weights(block: RowBlock) -> Floats:
     fields = pc.utf8_trim_whitespace(block.columns["weight"])
     weights = pc.if_else(pc.match_substring_regex(fields, _NUMBER), fields, "0").cast(pa.float32())
     values: Floats = weights.to_numpy()

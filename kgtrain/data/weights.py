@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from kgtrain.core.errors import log
 from kgtrain.data.graph import Graph
-from kgtrain.errors import log
 
 # A weight counts for at most so many times this quantile of all.
 _MOST, _QUANTILE = 10, 0.9

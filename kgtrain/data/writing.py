@@ -10,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.arrays import Floats
-from kgtrain.blocks import blocks_of
+from kgtrain.core.arrays import Floats, blocks_of
+from kgtrain.core.errors import KgtrainError
 from kgtrain.data.columns import choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
 from kgtrain.data.graph import Graph
 from kgtrain.data.reading import Reading, Weights
-from kgtrain.data.strays import doubt_first_rows
+from kgtrain.data.split_tables import doubt_first_rows
 from kgtrain.data.tables import FIRST_ROWS, TRIPLE
-from kgtrain.errors import KgtrainError
 
 _ROWS_AT_ONCE = 1 << 14
 

@@ -20,10 +20,10 @@ import torch
 import torch.distributed as dist
 
 import kgtrain
+from kgtrain.core.errors import KgtrainError
+from kgtrain.core.machine import available_bytes
 from kgtrain.distributed.gloo import GlooGroup, interface_of
 from kgtrain.distributed.watch import Watch
-from kgtrain.errors import KgtrainError
-from kgtrain.machine import available_bytes
 
 _POLL_SECONDS = 0.05
 _LEAST_SECONDS_TO_CONNECT = 60  # hosts take their time to start
@@ -131,7 +131,7 @@ class Cluster:
         rank, store = (self.rank - self._lead) % self.size, dist.PrefixStore("gloo", self._store)
         self.watch.lead = self._lead
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
-        return GlooGroup(rank, self.size, store, interface, self.watch.pulse, self.watch.alarm)
+        return GlooGroup(rank, self.size, store, interface, self.watch.heartbeat, self.watch.alarm)
 
     @property
     def memory(self) -> int:

@@ -10,17 +10,16 @@ from datetime import timedelta
 from pathlib import Path
 from threading import Thread
 from typing import Any, Self
-from unittest.mock import patch
 
 import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 
-from kgtrain.arrays import Ids
-from kgtrain.distributed.group import Group
-from kgtrain.distributed.pulse import Pulse
-from kgtrain.errors import KgtrainError
+from kgtrain.core.arrays import Ids
+from kgtrain.core.errors import KgtrainError
+from kgtrain.core.system import environment
+from kgtrain.distributed.group import Group, Heartbeat
 
 _POLL = timedelta(seconds=0.2)  # a wait in C++ hears neither a signal nor an alarm
 _VERDICT_SECONDS = 6
@@ -59,9 +58,9 @@ def interface_of(address: str, remedy: str) -> str:
 
 class GlooGroup(Group):
     def __init__(
-        self, rank: int, size: int, store: Any, interface: str, pulse: Pulse, alarm: Alarm
+        self, rank: int, size: int, store: Any, interface: str, heartbeat: Heartbeat, alarm: Alarm
     ) -> None:
-        super().__init__(pulse)
+        super().__init__(heartbeat)
         self.rank, self.size, self._alarm = rank, size, alarm
         self._interface = interface
         self._devices: Any = None
@@ -78,12 +77,14 @@ class GlooGroup(Group):
             except Exception as error:
                 joining.set_exception(error)
 
-        with patch.dict(os.environ, GLOO_SOCKET_IFNAME=interface):
+        with environment(GLOO_SOCKET_IFNAME=interface):
             Thread(target=join, daemon=True).start()
             self._await(joining.done, lambda: joining.result(_POLL.total_seconds()))
 
     @classmethod
-    def local(cls, rank: int, size: int, rendezvous: Path, pulse: Pulse, alarm: Alarm) -> Self:
+    def local(
+        cls, rank: int, size: int, rendezvous: Path, heartbeat: Heartbeat, alarm: Alarm
+    ) -> Self:
         """A TCP store would listen on every address. A file and the loopback interface do not."""
         path = str(rendezvous)
         if sys.platform == "linux":
@@ -91,7 +92,7 @@ class GlooGroup(Group):
             # is never closed: the store writes there when it is collected, whenever that may be.
             path = f"/proc/self/fd/{os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)}"
         loopback = interface_of("127.0.0.1", "bring the loopback interface up")
-        return cls(rank, size, dist.FileStore(path, size), loopback, pulse, alarm)
+        return cls(rank, size, dist.FileStore(path, size), loopback, heartbeat, alarm)
 
     def barrier(self) -> None:
         self._finish(dist.barrier(async_op=True))
@@ -117,14 +118,14 @@ class GlooGroup(Group):
             if backend == "nccl":  # which reads this at its first exchange
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
             self.barrier()
-            with patch.dict(os.environ, GLOO_SOCKET_IFNAME=self._interface):
+            with environment(GLOO_SOCKET_IFNAME=self._interface):
                 self._devices = dist.new_group(None, timedelta(seconds=timeout), backend)
             if backend == "nccl":  # whose exchange with a lost rank holds up the whole device
                 self._alarm.on_ring = self._devices.abort
 
     def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
         try:
-            with self.pulse.waiting():
+            with self.heartbeat.waiting():
                 dist.all_to_all_single(
                     incoming, outgoing, due.tolist(), sent.tolist(), self._devices
                 )
@@ -142,7 +143,7 @@ class GlooGroup(Group):
 
     def _await(self, is_done: Callable[[], bool], wait: Callable[[], object]) -> None:
         self._alarm.check()  # an aborted exchange has left rubbish, which must not be saved
-        with self.pulse.waiting():
+        with self.heartbeat.waiting():
             while not is_done():
                 self._alarm.check()
                 with suppress(RuntimeError, TimeoutError):  # a true failure comes again below

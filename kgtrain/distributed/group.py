@@ -1,12 +1,39 @@
-"""The workers of a job, as each of them sees the others."""
+"""The workers of a job as each sees the others, and their collectives. None carries a pickle."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import Ids
-from kgtrain.distributed.pulse import Pulse
+from kgtrain.core.arrays import Ids
+
+
+class Heartbeat:
+    """Counts beats in `cell` (1,), which a supervisor may watch."""
+
+    def __init__(self, cell: Ids | None = None) -> None:
+        self._cell = np.zeros(1, np.int64) if cell is None else cell
+        self._is_waiting = False
+
+    def beat(self) -> None:
+        """Some work has been done."""
+        self._cell[0] += 1
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for another process."""
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+
+    def beat_if_waiting(self) -> None:
+        """For a second thread to call now and then, which it cannot in a frozen process."""
+        if self._is_waiting:
+            self.beat()
 
 
 class Group:
@@ -15,8 +42,8 @@ class Group:
     rank = 0
     size = 1
 
-    def __init__(self, pulse: Pulse | None = None) -> None:
-        self.pulse = pulse or Pulse()
+    def __init__(self, heartbeat: Heartbeat | None = None) -> None:
+        self.heartbeat = heartbeat or Heartbeat()
 
     def barrier(self) -> None:
         """Wait until every worker is here."""
@@ -45,3 +72,64 @@ class Group:
 
     def close(self) -> None:
         pass
+
+
+def all_to_all_counts(group: Group, counts: Ids) -> Ids:
+    """Row k of `counts` goes to worker k, and row k of the result comes from it."""
+    ones, theirs = np.ones(group.size, np.int64), np.empty_like(counts)
+    group.exchange(counts, ones, theirs, ones)
+    return theirs
+
+
+def all_to_all(group: Group, rows: np.ndarray, receivers: np.ndarray) -> np.ndarray:
+    """Each row goes to its receiver. Returns those that came, in order, sender by sender."""
+    sent = np.bincount(receivers, minlength=group.size)
+    due = all_to_all_counts(group, sent)
+    incoming = np.empty((due.sum(), *rows.shape[1:]), rows.dtype)
+    outgoing = np.ascontiguousarray(rows[np.argsort(receivers, kind="stable")])
+    group.exchange(outgoing, sent, incoming, due)
+    return incoming
+
+
+def all_gather(group: Group, rows: np.ndarray) -> tuple[np.ndarray, slice]:
+    """The rows of all workers, who may have any number each, and the place of this one's."""
+    sent = np.full(group.size, len(rows))
+    due = all_to_all_counts(group, sent)
+    incoming = np.empty((due.sum(), *rows.shape[1:]), rows.dtype)
+    group.exchange(np.concatenate([rows] * group.size), sent, incoming, due)
+    start = int(due[: group.rank].sum())
+    return incoming, slice(start, start + len(rows))
+
+
+def broadcast_rows(group: Group, rows: np.ndarray) -> np.ndarray:
+    """The first worker's rows. The others give any rows of the same kind."""
+    count = np.array([len(rows)], np.int64)
+    group.broadcast(count)
+    rows = np.empty((count[0], *rows.shape[1:]), rows.dtype) if group.rank else rows.copy()
+    group.broadcast(rows)
+    return rows
+
+
+def broadcast_object(group: Group, value: Any = None) -> Any:
+    """The first worker's value."""
+    return json.loads(
+        broadcast_rows(group, np.frombuffer(json.dumps(value).encode(), np.uint8)).tobytes()
+    )
+
+
+def broadcast_arrays(group: Group, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The first worker's."""
+    kinds = broadcast_object(
+        group, {name: (each.shape, each.dtype.str) for name, each in arrays.items()}
+    )
+    found = {}
+    for name, (shape, dtype) in kinds.items():
+        found[name] = np.empty(shape, dtype) if group.rank else arrays[name].copy()
+        group.broadcast(found[name])
+    return found
+
+
+def gather_lines(group: Group, lines: list[str]) -> list[bytes]:
+    """For the first worker, the lines of all."""
+    text = np.frombuffer("".join(f"{line}\n" for line in lines).encode(), np.uint8)
+    return all_to_all(group, text, np.zeros(len(text), np.int16)).tobytes().splitlines()

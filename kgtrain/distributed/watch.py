@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from kgtrain.core.errors import Interrupted, KgtrainError
 from kgtrain.distributed.gloo import Alarm
-from kgtrain.distributed.pulse import Pulse
-from kgtrain.errors import Interrupted, KgtrainError
+from kgtrain.distributed.group import Heartbeat
 
 _BEAT_SECONDS = 0.25
 _SUSPECT_SECONDS = 2.0  # of silence, that are enough once a connection has closed
@@ -36,7 +36,7 @@ class Watch:
         self._store, self._place, self._rank, self._names = store, place, rank, names
         self._timeout, self._hang_timeout = timeout, hang_timeout
         self._progress = np.zeros(1, np.int64)
-        self.pulse, self.alarm = Pulse(self._progress), Alarm()
+        self.heartbeat, self.alarm = Heartbeat(self._progress), Alarm()
         self.lead: int | None = None
         self.signal = 0  # that this rank has heard, for the lead to act on
         self._verdict: list[Any] | None = None  # this rank's own: [message, signal]
@@ -75,7 +75,7 @@ class Watch:
         seen, tick, is_passed_on = np.zeros((len(keys), 2), np.int64), 0, False
         silences = np.zeros((len(keys), 2))  # of each rank's watch, and of its work
         while not self._store.check(["verdict"]):
-            self.pulse.beat_if_waiting()
+            self.heartbeat.beat_if_waiting()
             tick += 1
             self._store.set(
                 keys[self._rank], json.dumps([tick, int(self._progress[0]), self.signal])
@@ -98,17 +98,17 @@ class Watch:
         self._answered = float("inf")
 
     def _judge(self, silences: np.ndarray) -> list[Any] | None:
-        silent, idle = silences.T.copy()
+        silent, unused = silences.T.copy()
         if self.lead is not None:
-            idle[self.lead] = 0
+            unused[self.lead] = 0
         if silent.max() > self._timeout:
             cause = f"has been silent for {self._timeout:g} s (--peer_timeout)"
             return [f"{self._names[silent.argmax()]} is lost, or the link to it: it {cause}", 0]
         if self.alarm.is_broken and silent.max() > _SUSPECT_SECONDS:
             return [f"{self._names[silent.argmax()]} is lost: its connections have closed", 0]
-        if idle.max() > self._hang_timeout:
+        if unused.max() > self._hang_timeout:
             cause = f"it has made no progress for {self._hang_timeout:g} s (--hang_timeout)"
-            return [f"{self._names[idle.argmax()]} hangs: {cause}", 0]
+            return [f"{self._names[unused.argmax()]} hangs: {cause}", 0]
         return None
 
     def _sound(self, cause: BaseException) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from kgtrain.config.options import JointSettings
 from kgtrain.heads.steps import Steps
-from kgtrain.options import JointSettings
 
 
 class JointSteps(Steps):

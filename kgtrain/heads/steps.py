@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from kgtrain.heads.link import Head
-from kgtrain.sampling.batches import Batch
-from kgtrain.store.stores import Needs, Store
-from kgtrain.timers import Timers
+from kgtrain.core.timers import Timers
+from kgtrain.heads.link.loss import BatchLoss
+from kgtrain.heads.link.sampler import Batch
+from kgtrain.storage.tables import Needs, Store
 
 
 class Steps(ABC):
@@ -52,7 +52,7 @@ class HostSteps(Steps):
         self,
         batches: Callable[[int], Batch],
         store: Store,
-        head: Head,
+        head: BatchLoss,
         timers: Timers,
         precision: str,
     ) -> None:
@@ -69,11 +69,11 @@ class HostSteps(Steps):
         batch = None if step is None else batches(step)
         needs = {} if batch is None else head.needs(batch)
         timers.enter("update")
-        rows, gradients = store.open(needs, later), store.blank()
+        rows, gradients = store.pull(needs, later), store.blank()
         timers.enter("forward")
         self._losses = {} if batch is None else head.step(batch, rows, gradients)
         timers.enter("update")
-        store.apply(gradients, lr)
+        store.push(gradients, lr)
 
     def losses(self) -> dict[str, float]:
         return self._losses

@@ -1,1 +1,1 @@
-"""Fused CPU versions of the mathematics in `kgtrain.scoring`."""
+"""The mathematics: plain formulas here, and the same fused in `cpu` and `cuda`."""

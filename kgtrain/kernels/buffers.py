@@ -1,10 +1,16 @@
-"""Working memory that is allocated once and laid out for the cache."""
+"""A worker's working memory, which is laid out for the cache, and its threads."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
-from kgtrain.arrays import Floats
+from kgtrain.core.arrays import Floats
 
 _LINE = 16  # floats in a cache line
+A = TypeVar("A")
+R = TypeVar("R")
 
 
 def matrix(rows: int, columns: int) -> Floats:
@@ -31,3 +37,17 @@ class Scratch:
                 self._whole = matrix(max(rows, height), max(columns, width))
             self._view = self._whole[:rows, :columns]
         return self._view
+
+
+class Threads:
+    """Runs jobs side by side, the first on the calling thread. Kernels release the GIL."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        # Started on first use. They inherit their starter's handling of denormals, and end when
+        # this object is collected.
+        self._pool = ThreadPoolExecutor(max(count - 1, 1), thread_name_prefix="kgtrain")
+
+    def map(self, job: Callable[[A], R], arguments: Sequence[A]) -> list[R]:
+        others = [self._pool.submit(job, argument) for argument in arguments[1:]]
+        return [job(arguments[0]), *(other.result() for other in others)]

@@ -15,19 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import Sliced
+from kgtrain.config.recipes import Plan
+from kgtrain.config.settings import Settings
+from kgtrain.core import files
+from kgtrain.core.arrays import SharedArray, Sliced
+from kgtrain.core.files import PARTS, WEIGHTS
+from kgtrain.data.files import graph_counts, graph_files, read_graph_files, table_file
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.memory.folder import read_targets
-from kgtrain.model import files
-from kgtrain.model.file_names import PARTS, WEIGHTS
-from kgtrain.model.graph_files import graph_counts, graph_files, read_graph_files, table_file
-from kgtrain.recipes.resolve import Plan
-from kgtrain.recipes.search import Search
-from kgtrain.settings import Settings
-from kgtrain.text.corpus import Corpus
+from kgtrain.heads.link.recipe import Search
+from kgtrain.heads.memory.folder import read_targets
+from kgtrain.heads.text.corpus import Corpus
 from kgtrain.training.growth import Growth
-from kgtrain.training.position import Position
+from kgtrain.training.schedule import TrainerState
 
 FORMAT_VERSION = 1
 GRAPH, TEXT, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
@@ -46,7 +45,7 @@ class RunState:
     seconds: float = 0.0  # of a time limit, that have been spent
     seconds_before: float = 0.0  # of those, the ones before the first training
     is_refitting: bool = False
-    position: Position | None = None  # None until there are tables
+    position: TrainerState | None = None  # None until there are tables
     corpus: Corpus | None = None  # of a retrieval head. It has a snapshot of its own.
 
 
@@ -183,7 +182,7 @@ class Checkpoints:
                 float(index["seconds"]),
                 float(index["seconds_before"]),
                 bool(index["is_refitting"]),
-                position and Position(**position),
+                position and TrainerState(**position),
             )
             self._counts, self._current, self._next = index["graph"], snapshots, dict(snapshots)
         return state

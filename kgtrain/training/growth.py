@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kgtrain.arrays import Floats, Ids
+from kgtrain.config.options import LINK, ModelSettings
+from kgtrain.config.spec import ENTITIES, ScoreSpec
+from kgtrain.core.arrays import Floats, Ids, SharedArray
+from kgtrain.core.errors import KgtrainError
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.errors import KgtrainError
-from kgtrain.model.opening import open_model
-from kgtrain.options import LINK, ModelSettings
-from kgtrain.scoring.spec import ENTITIES, ScoreSpec
+from kgtrain.inference.loaders import open_model
 
 if TYPE_CHECKING:
-    from kgtrain.store.tables import Table
+    from kgtrain.storage.tables import EmbeddingTable
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Growth:
 
     def start(self, tables: Mapping[str, Floats], graph: Graph, settings: ModelSettings) -> None:
         """Give known names their rows, and move those of new names to their neighbours."""
-        from kgtrain.training.new_rows import start_new_rows
+        from kgtrain.heads.link.new_rows import start_new_rows
 
         model = open_model(
             Path(self.model), vars(settings), Path(self.mappings) if self.mappings else None
@@ -44,7 +43,7 @@ class Growth:
             table[is_known] = model.tables[name].array
         start_new_rows(spec, tables, graph, self.entities, self.relations)
 
-    def frozen(self, name: str, table: "Table", relations: int) -> "Table":
+    def frozen(self, name: str, table: "EmbeddingTable", relations: int) -> "EmbeddingTable":
         mask = self.knows(name, np.arange(len(table.values.array)), relations)
         return replace(table, frozen=SharedArray.copy_of(mask))
 

@@ -1,56 +1,60 @@
-"""What a worker does: train and test, or only rank."""
+"""What a worker does: train and test, or run trials."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
-from kgtrain.distributed.group import Group
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.evaluation.baselines import baseline_rankers
-from kgtrain.evaluation.evaluator import Evaluator, count_entities
-from kgtrain.evaluation.report import metrics_of
-from kgtrain.evaluation.scope import Scope
-from kgtrain.heads.steps import Steps
-from kgtrain.launcher import is_rank
-from kgtrain.options import ComputeSettings, EvalSettings
-from kgtrain.recipes import cost
-from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.settings import Settings
-from kgtrain.timers import Timers
-from kgtrain.training.diagnosis import Diagnosis
-from kgtrain.training.events import (
-    Evaluated,
+import numpy as np
+
+from kgtrain.config import cost
+from kgtrain.config.options import ComputeSettings
+from kgtrain.config.settings import Settings
+from kgtrain.core.launcher import is_rank
+from kgtrain.core.numerics import denormals_flushed, torch_threads
+from kgtrain.core.timers import Timers
+from kgtrain.distributed.events import (
+    Chosen,
+    Event,
     Exchanged,
     Finished,
+    Kept,
     Paused,
     Report,
     Revalidated,
     Started,
     Trained,
+    Tried,
 )
-from kgtrain.training.holdings import Holdings, Ranking, SharedHoldings
+from kgtrain.distributed.group import Group
+from kgtrain.heads.link.recipe import WEIGHTS, Search
+from kgtrain.heads.probes import Probe
+from kgtrain.heads.steps import Steps
+from kgtrain.inference.evaluator import Evaluator
 from kgtrain.training.loop import Every, Meter, Task, run_loop
-from kgtrain.training.numerics import denormals_flushed, torch_threads
-from kgtrain.training.pace import Clock, Pace
-from kgtrain.training.pauses import Pauses
-from kgtrain.training.position import Position
-from kgtrain.training.stopping import Stop
-from kgtrain.training.validation import Validation, evaluate
-from kgtrain.variance.probes import Probe
+from kgtrain.training.schedule import CheckpointTrigger, Clock, Schedule, Stop, TrainerState
+from kgtrain.training.state import Holdings, Ranking, SharedHoldings
+from kgtrain.training.validation import Diagnosis, Validation, evaluate
 
 _TRIPLES_TIMED = 500
 _STEP_SIZES = "lower --batch_size, --neg_sample_size or --hidden_dim"
+_UNIT = 10**9  # workers sum whole numbers
 
 
 class TrainJob:
     """`deadline` is on the first worker's monotonic clock."""
 
     def __init__(
-        self, settings: Settings, holdings: Holdings, start: Position, deadline: float, stop: Stop
+        self,
+        settings: Settings,
+        holdings: Holdings,
+        start: TrainerState,
+        deadline: float,
+        stop: Stop,
     ) -> None:
         self._settings, self.holdings = settings, holdings
         self.start, self.deadline, self._stop = start, deadline, stop
@@ -60,7 +64,7 @@ class TrainJob:
     def from_noise(cls, settings: Settings, holdings: Holdings) -> Self:
         """With no deadline, and deaf to signals."""
         holdings.randomise()
-        return cls(settings, holdings, Position.first(settings.train), math.inf, Stop())
+        return cls(settings, holdings, TrainerState.first(settings.train), math.inf, Stop())
 
     @property
     def keeps_best(self) -> bool:
@@ -96,10 +100,10 @@ class TrainJob:
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
         steps = self.holdings.steps(group, timers)
-        pace = Pace(group, train, self.start, settings.variance.stride)
-        steps.begin(pace.step)
+        schedule = Schedule(group, train, self.start, settings.variance.stride)
+        steps.begin(schedule.step)
         validation = self._validation(
-            pace, group, report, partial(steps.refresh, self._stop.is_asked)
+            schedule, group, report, partial(steps.refresh, self._stop.is_asked)
         )
         if validation and math.isfinite(self.deadline):
             validation.time()
@@ -108,7 +112,7 @@ class TrainJob:
             steps.publish()
             group.barrier()
             if group.rank == 0:
-                report(Paused(asdict((validation or pace).position)))
+                report(Paused(asdict((validation or schedule).position)))
             group.barrier()
 
         group.barrier()
@@ -116,14 +120,16 @@ class TrainJob:
             first, end = self.start.steps, self.start.end
             report(Started(group.size, end, settings.triples, steps.precision, first))
         start = perf_counter()
-        if validation and validation.is_due(pace.step):  # a stop cut it short
-            validation.run(pace.step)
-        tasks = self._tasks(pace, group, validation, pause, test_seconds + steps.refresh_seconds)
+        if validation and validation.is_due(schedule.step):  # a stop cut it short
+            validation.run(schedule.step)
+        tasks = self._tasks(
+            schedule, group, validation, pause, test_seconds + steps.refresh_seconds
+        )
         if settings.watching.diagnostics:
-            tasks.insert(0, self._diagnosis(steps, pace, group, report))
-        meter = Meter(steps, group, pace, train.log_interval, timers, report)
+            tasks.insert(0, self._diagnosis(steps, schedule, group, report))
+        meter = Meter(steps, group, schedule, train.log_interval, timers, report)
         with denormals_flushed():
-            run_loop(steps, pace, tasks, meter, timers)
+            run_loop(steps, schedule, tasks, meter, timers)
         report(Finished(group.rank, seconds := perf_counter() - start))
         if steps.traffic:
             report(Exchanged(group.rank, seconds, *steps.traffic))
@@ -135,20 +141,20 @@ class TrainJob:
         if validation:
             validation.finish()
         if group.rank == 0:
-            report(Trained(perf_counter() - start, pace.position.steps))
+            report(Trained(perf_counter() - start, schedule.position.steps))
         group.barrier()
-        return pace.rounds
+        return schedule.rounds
 
     def _tasks(
         self,
-        pace: Pace,
+        schedule: Schedule,
         group: Group,
         validation: Validation | None,
         pause: Callable[[], None],
         test_seconds: float,
     ) -> list[Task]:
         _, size = cost.table_bytes(self._settings, *self._sizes)
-        pauses = Pauses(self._settings.saving, pace, group, self._stop, pause, size)
+        pauses = CheckpointTrigger(self._settings.saving, schedule, group, self._stop, pause, size)
 
         def reserve() -> float:
             return test_seconds + pauses.seconds + (validation.seconds if validation else 0.0)
@@ -159,11 +165,11 @@ class TrainJob:
         if (interval := train.log_interval if is_sharded else train.force_sync_interval) > 0:
             tasks.append(Every(interval, lambda _: group.barrier()))
         if math.isfinite(self.deadline):  # before validation, which must know a last step
-            tasks.append(Clock(pace, group, self.deadline, reserve))
+            tasks.append(Clock(schedule, group, self.deadline, reserve))
         # A checkpoint comes last, so that it holds what the others did at its step.
         return [*tasks, validation, pauses] if validation else [*tasks, pauses]
 
-    def _diagnosis(self, steps: Steps, pace: Pace, group: Group, report: Report) -> Task:
+    def _diagnosis(self, steps: Steps, schedule: Schedule, group: Group, report: Report) -> Task:
         settings, holdings = self._settings, self.holdings
         assert isinstance(holdings, SharedHoldings), "the settings refuse sharded tables"
 
@@ -174,16 +180,16 @@ class TrainJob:
 
         epoch = settings.epoch_steps(holdings.triples) / group.size
         interval = settings.watching.diagnostics_interval
-        return Diagnosis(interval, epoch, probes, pace, group, report, self._stop.is_asked)
+        return Diagnosis(interval, epoch, probes, schedule, group, report, self._stop.is_asked)
 
     def _validation(
-        self, pace: Pace, group: Group, report: Report, publish: Callable[[], object]
+        self, schedule: Schedule, group: Group, report: Report, publish: Callable[[], object]
     ) -> Validation | None:
         if not (settings := self._settings.validation).valid:
             return None
         # A stop need not wait for a validation. The parent cuts a test short.
         evaluator = self._evaluator("valid", group, is_cancelled=self._stop.is_asked)
-        return Validation(settings, evaluator, self.start, pace, group, report, publish)
+        return Validation(settings, evaluator, self.start, schedule, group, report, publish)
 
     def _evaluator(
         self, split: str, group: Group, is_final: bool = False, **changes: Any
@@ -192,55 +198,37 @@ class TrainJob:
         return self.holdings.evaluator(ranking, group)
 
 
-@dataclass(frozen=True)
-class RankJob:
-    """It writes `ranks`: (2, n) of the model and, given `train`, of each baseline."""
-
-    spec: ScoreSpec
-    tables: Mapping[str, SharedArray]
-    split: str
-    triples: SharedArray
-    known: Sequence[SharedArray]
-    settings: EvalSettings
-    compute: ComputeSettings
-    scope: Scope
-    train: SharedArray | None
-    ranks: SharedArray
-
-    def run(self, group: Group, report: Report) -> None:
-        tables = {name: table.array for name, table in self.tables.items()}
-        known = [triples.array for triples in self.known]
-        # Fused ranking has no use for PyTorch, which is slow to import.
-        threads = nullcontext() if self.compute.fused else torch_threads(self.compute.num_thread)
-        with threads, _on_gpu(self.compute, "name a freer --gpu, or -1 for the CPU"):
-            evaluator = Evaluator(
-                self.spec,
-                tables,
-                self.triples.array,
-                known,
-                self.settings,
-                self.compute,
-                group,
-                scope=self.scope,
-            )
-            start = perf_counter()
-            ranks = [evaluator.ranks()]
-            result = Evaluated(self.split, 0, perf_counter() - start, metrics_of(ranks[0]))
-        if self.train:
-            rankers = baseline_rankers(self.train.array, count_entities(tables))
-            ranks += map(evaluator.ranks, rankers.values())
-        if group.rank == 0:
-            self.ranks.array[...] = ranks
-            report(result)
-
-
 def _on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[None]:
     if not compute.gpus:
         return nullcontext()
-    from kgtrain.gpu.devices import out_of_memory
+    from kgtrain.kernels.cuda.devices import out_of_memory
 
     if not compute.mix_cpu_gpu:
         remedy += (
             ", or add hosts" if is_rank() else ", or keep the tables off it with --mix_cpu_gpu"
         )
     return out_of_memory(remedy)
+
+
+@dataclass(frozen=True)
+class TrialJob:
+    search: Search
+    train: Callable[[Settings, Group, Report], None]  # from noise
+    deadline: float  # no trial starts that would end after it
+
+    def run(self, group: Group, report: Report) -> None:
+        scores, seconds = np.zeros(len(WEIGHTS), np.int64), 0.0
+        for number in range(group.rank, len(WEIGHTS), group.size):
+            if (start := time.monotonic()) + seconds < self.deadline:
+                values = {"regularization_coef": WEIGHTS[number]}
+                mrr = self._train(self.search.trial.changed(**values), Group(group.heartbeat))
+                scores[number], seconds = math.ceil(mrr * _UNIT), time.monotonic() - start
+                report(Tried(values, seconds, {"MRR": mrr}))
+        group.sum(scores)
+        if group.rank == 0:
+            report(Chosen(self.search.choose(scores.tolist())))
+
+    def _train(self, settings: Settings, alone: Group) -> float:
+        events: list[Event] = []
+        self.train(settings, alone, events.append)
+        return next(event.metrics["MRR"] for event in events if isinstance(event, Kept))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Protocol
 
+from kgtrain.core.errors import KgtrainError
+from kgtrain.core.timers import Timers
+from kgtrain.distributed.events import Interval, Progress, Report
 from kgtrain.distributed.group import Group
-from kgtrain.errors import KgtrainError
 from kgtrain.heads.steps import Steps
-from kgtrain.timers import Timers
-from kgtrain.training.events import Interval, Progress, Report
-from kgtrain.training.pace import Pace
+from kgtrain.training.schedule import Schedule
 
 _PROGRESS_SECONDS = 0.2
 
@@ -38,10 +38,16 @@ class Meter:
     """Reports one worker's losses and times."""
 
     def __init__(
-        self, steps: Steps, group: Group, pace: Pace, interval: int, timers: Timers, report: Report
+        self,
+        steps: Steps,
+        group: Group,
+        schedule: Schedule,
+        interval: int,
+        timers: Timers,
+        report: Report,
     ) -> None:
-        self._steps, self._rank, self._pulse = steps, group.rank, group.pulse
-        self._pace, self._interval, self._count, self._unread = pace, interval, 0, 0
+        self._steps, self._rank, self._heartbeat = steps, group.rank, group.heartbeat
+        self._schedule, self._interval, self._count, self._unread = schedule, interval, 0, 0
         self._timers, self._report = timers, report
         self._losses: Counter[str] = Counter()
         self._since = self._shown = self._read_at = perf_counter()
@@ -49,9 +55,9 @@ class Meter:
 
     def record(self, step: int) -> None:
         """After a step, counted from 1. A device is given a moment's work, and then waited for."""
-        self._pulse.beat()
+        self._heartbeat.beat()
         self._count, self._unread = self._count + 1, self._unread + 1
-        steps = self._pace.steps
+        steps = self._schedule.steps
         is_shown = perf_counter() - self._shown > _PROGRESS_SECONDS or step == steps
         is_logged = step % self._interval == 0
         if self._unread < self._most_unread and not (is_shown or is_logged):
@@ -84,17 +90,19 @@ class Meter:
         return losses["loss"] / count
 
 
-def run_loop(steps: Steps, pace: Pace, tasks: Sequence[Task], meter: Meter, timers: Timers) -> None:
+def run_loop(
+    steps: Steps, schedule: Schedule, tasks: Sequence[Task], meter: Meter, timers: Timers
+) -> None:
     """A worker with no step in a round still takes it, and joins the tasks."""
-    while pace.is_on:
-        step, lr = pace.next_step, pace.advance()
-        steps.take(step, pace.next_step, lr)
+    while schedule.is_on:
+        step, lr = schedule.next_step, schedule.advance()
+        steps.take(step, schedule.next_step, lr)
         timers.enter(None)
         if step is not None:
-            meter.record(pace.step)
+            meter.record(schedule.step)
         for task in tasks:
-            if task.is_due(pace.step):
+            if task.is_due(schedule.step):
                 steps.flush()
                 timers.enter(None)
-                task.run(pace.step)
+                task.run(schedule.step)
     steps.flush()

@@ -4,20 +4,19 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from kgtrain.config import cost
+from kgtrain.config.custom import OwnScore
+from kgtrain.config.options import ComputeSettings, ModelSettings
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import require_function
+from kgtrain.core.errors import log, require, warn
+from kgtrain.core.machine import allowed_cores, available_bytes, require_memory, shared_bytes
+from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
+from kgtrain.data.holdout import held_out_notes
 from kgtrain.distributed.group import Group
-from kgtrain.errors import log, warn
-from kgtrain.evaluation.held_out import held_out_notes
-from kgtrain.evaluation.scope import Scope
-from kgtrain.machine import allowed_cores, available_bytes, require_memory, shared_bytes
-from kgtrain.options import ComputeSettings, ModelSettings
-from kgtrain.own_score import OwnScore
-from kgtrain.recipes import cost
-from kgtrain.sampling.domains import Domains
-from kgtrain.scoring.spec import require_function
-from kgtrain.sections import require
-from kgtrain.settings import Settings
-from kgtrain.text.corpus import Corpus
+from kgtrain.heads.text.corpus import Corpus
+from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import RunState
 
 _FEW_ENTITIES = 2000  # a step reads so many in any case
@@ -93,7 +92,7 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
 
 def check_score(model: ModelSettings) -> None:
     if isinstance(name := model.model_name, OwnScore):
-        from kgtrain.scoring.own import check_function
+        from kgtrain.config.custom_checks import check_function
 
         check_function(name.function, model.entity_dim, model.relation_dim)
     require_function(model)
@@ -103,13 +102,13 @@ def check_gpus(compute: ComputeSettings) -> int:
     """That they are there. Returns the bytes of the smallest, or 0 on the CPU."""
     if not compute.gpus:
         return 0
-    from kgtrain.gpu.devices import memory_of
+    from kgtrain.kernels.cuda.devices import memory_of
 
     return memory_of(compute.gpus)
 
 
 def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
-    from kgtrain.gpu.devices import say_where
+    from kgtrain.kernels.cuda.devices import say_where
 
     say_where(compute := settings.compute)
     if (memory := check_gpus(compute)) and settings.links and not compute.mix_cpu_gpu:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kgtrain.config.file import to_toml
+from kgtrain.config.settings import Settings
+from kgtrain.core import atomic, files
+from kgtrain.core.errors import KgtrainError
+from kgtrain.core.files import CHECKPOINTS, CONFIG, METRICS, MODEL_FOLDER, SETTINGS
+from kgtrain.core.system import LOCK, lock
 from kgtrain.data.graph import Graph
-from kgtrain.errors import KgtrainError
-from kgtrain.model import atomic, files
-from kgtrain.model.file_names import CHECKPOINTS, CONFIG, METRICS, MODEL_FOLDER, SETTINGS
-from kgtrain.model.folder import find_model, read_config, save_model
-from kgtrain.settings import Settings
-from kgtrain.settings_file import to_toml
-from kgtrain.system import LOCK, lock
-from kgtrain.text.corpus import Corpus
+from kgtrain.distributed.events import Event
+from kgtrain.heads.text.corpus import Corpus
+from kgtrain.inference.model_folder import find_model, read_config, save_model
 from kgtrain.training.checkpoints import TEXT, Checkpoints, RunState
-from kgtrain.training.events import Event
 from kgtrain.training.tracking import LOG_SUFFIX
 
 _NEW = ".new"

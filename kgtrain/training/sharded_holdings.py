@@ -9,24 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.arrays import Floats, Ids, Sliced
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ENTITIES, ScoreSpec
+from kgtrain.core import files
+from kgtrain.core.arrays import Floats, Ids, Sliced
+from kgtrain.core.timers import Timers
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.group import Group
-from kgtrain.distributed.messages import dealt, told
-from kgtrain.evaluation.evaluator import TRIPLES_PER_BLOCK, Evaluator
-from kgtrain.evaluation.sharded import NO_TRIPLES, ShardedEvaluator
-from kgtrain.heads.link import gradient_blocks
+from kgtrain.distributed.group import Group, all_to_all, broadcast_object
+from kgtrain.heads.link.loss import gradient_blocks
+from kgtrain.heads.link.steps import Stepping
 from kgtrain.heads.steps import Steps
-from kgtrain.model import files
-from kgtrain.scoring.spec import ENTITIES, ScoreSpec
-from kgtrain.settings import Settings
-from kgtrain.store.shards import Replica, Shard
-from kgtrain.store.tables import randomise
-from kgtrain.timers import Timers
-from kgtrain.training.dealing import Hand
+from kgtrain.inference.evaluator import TRIPLES_PER_BLOCK, Evaluator
+from kgtrain.inference.sharded import NO_TRIPLES, ShardedEvaluator
+from kgtrain.storage.shards import Replica, Shard
+from kgtrain.storage.tables import randomise
 from kgtrain.training.growth import Growth
-from kgtrain.training.holdings import Ranking, table_specs
-from kgtrain.training.stepping import Stepping
+from kgtrain.training.shared_graph import ShardAssignment
+from kgtrain.training.state import Ranking, table_specs
 
 
 class ShardedHoldings:
@@ -37,7 +36,7 @@ class ShardedHoldings:
     ) -> None:
         self._settings, self._group = settings, group
         self._graph = graph
-        self._hand = hand = Hand.deal(graph, settings, group)
+        self._hand = hand = ShardAssignment.deal(graph, settings, group)
         self.entities = hand.entities.rows
         self.relations = hand.relations.rows // (1 + settings.model.inverse_relations)
         specs, row_wise = (
@@ -113,7 +112,7 @@ class ShardedHoldings:
             case ["extremes", name]:
                 own = self._shards[name].trained
                 ends = np.array([own.min(initial=0), own.max(initial=0)])
-                return dealt(self._group, ends, np.zeros(2, np.int16))
+                return all_to_all(self._group, ends, np.zeros(2, np.int16))
             case ["read" | "write" as verb, name, part, start, stop]:
                 shard, ids = self._shards[name], np.arange(start, stop)
                 array = getattr(shard.table, part).array
@@ -121,18 +120,18 @@ class ShardedHoldings:
                 if verb == "read":
                     return self._gathered(array[places], owners)
                 rows, owners = (array[:0], owners[:0]) if rows is None else (rows, owners)
-                array[places] = dealt(self._group, rows, owners)
+                array[places] = all_to_all(self._group, rows, owners)
         return None
 
     def _gathered(self, own: Floats, owners: Ids) -> Floats:
-        by_rank = dealt(self._group, own, np.zeros(len(own), np.int16))
+        by_rank = all_to_all(self._group, own, np.zeros(len(own), np.int16))
         rows = np.empty_like(by_rank)
         if len(rows):
             rows[np.argsort(owners, kind="stable")] = by_rank
         return rows
 
     def _order(self, *order: Any, rows: Floats | None = None) -> Any:
-        return self.obey(told(self._group, order), rows)
+        return self.obey(broadcast_object(self._group, order), rows)
 
     def _whole(self, part: str) -> dict[str, Sliced]:
         shapes = {

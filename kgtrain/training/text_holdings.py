@@ -6,29 +6,27 @@ from typing import Self
 import numpy as np
 import torch
 
-from kgtrain.arrays import Floats
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec
+from kgtrain.core.arrays import Floats, SharedArray
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.core.timers import Timers
+from kgtrain.data.edges import edge_sampler
 from kgtrain.data.graph import Graph, degrees_of
-from kgtrain.distributed.group import Group
-from kgtrain.distributed.messages import shared_arrays
-from kgtrain.distributed.shared import SharedArray
-from kgtrain.evaluation.mixing import fit_mix
-from kgtrain.heads.choice import uses_bfloat16
+from kgtrain.distributed.group import Group, broadcast_arrays
 from kgtrain.heads.joint import JointSteps
-from kgtrain.heads.retrieval_steps import BEGUN, RetrievalSteps, TextWork
+from kgtrain.heads.link.steps import uses_bfloat16
+from kgtrain.heads.probes import Probe
 from kgtrain.heads.steps import Steps
-from kgtrain.sampling.contrasts import Contrasts
-from kgtrain.sampling.edges import edge_sampler
-from kgtrain.scoring import text
-from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.seeds import Stream, generator
-from kgtrain.settings import Settings
-from kgtrain.store.dense import moments_for, rows_for
-from kgtrain.text.corpus import TUNED, Corpus
-from kgtrain.timers import Timers
-from kgtrain.training.holdings import SharedHoldings
+from kgtrain.heads.text import network as text
+from kgtrain.heads.text.corpus import TUNED, Corpus
+from kgtrain.heads.text.loss import ContrastiveSampler
+from kgtrain.heads.text.probe import TextProbe
+from kgtrain.heads.text.steps import BEGUN, RetrievalSteps, TextWork
+from kgtrain.inference.mixing import fit_mix
+from kgtrain.storage.dense import moments_for, rows_for
 from kgtrain.training.shared_graph import SharedGraph
-from kgtrain.variance.probes import Probe
-from kgtrain.variance.text_probe import TextProbe
+from kgtrain.training.state import SharedHoldings
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -64,7 +62,7 @@ class TextHoldings(SharedHoldings):
     ) -> Self:
         """Every rank calls it at the same point, and the first gives the graph and the corpus."""
         own = SharedGraph.partitioned(graph, settings, group.size) if graph else None
-        arrays = shared_arrays(group, corpus.parts if corpus else {})
+        arrays = broadcast_arrays(group, corpus.parts if corpus else {})
         return cls(
             settings,
             SharedGraph.sent(own, settings, group),
@@ -93,7 +91,7 @@ class TextHoldings(SharedHoldings):
             for table in [*self.values.values(), *self.states.values()]:
                 group.broadcast(table)
         edges = edge_sampler(*self._graph.partition(group.rank), self.entities)
-        sampler = Contrasts(edges, train, self.entities, settings.compute.seed, group.rank)
+        sampler = ContrastiveSampler(edges, train, self.entities, settings.compute.seed, group.rank)
         writes = group.rank == 0 or not self._is_shared
         work = TextWork(
             self._corpus, train, sampler, self.values, self.states, writes, *_computing(settings)
@@ -116,14 +114,14 @@ class TextHoldings(SharedHoldings):
         if group.rank == 0 and not is_refit:
             spec, tables = ScoreSpec.of(self._settings.model), self.values
             splits = graph.splits | {"valid": graph.to_rank["valid"].array}
-            tables[text.MIX][0] = fit_mix(spec, tables, splits, graph.scope, group.pulse.beat)
+            tables[text.MIX][0] = fit_mix(spec, tables, splits, graph.scope, group.heartbeat.beat)
 
 
 def _computing(settings: Settings) -> tuple[torch.device, bool]:
     """This worker's device, and whether products are bfloat16 there."""
     if not settings.compute.gpus:
         return torch.device("cpu"), uses_bfloat16(settings)
-    from kgtrain.gpu.devices import device_of
+    from kgtrain.kernels.cuda.devices import device_of
 
     device, wanted = device_of(settings.compute), settings.numerics.precision
     is_halved = device.has_tensor_cores if wanted == "auto" else wanted == "bfloat16"

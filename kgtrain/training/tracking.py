@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from kgtrain.sections import require
-from kgtrain.training.events import Diagnosed, Evaluated, Event, Interval, Started
+from kgtrain.core.errors import require
+from kgtrain.distributed.events import Diagnosed, Evaluated, Event, Interval, Started
 
 # Is given the steps of all workers together, and some measurements by name.
 Callback = Callable[[int, dict[str, float]], object]

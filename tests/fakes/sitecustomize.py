@@ -16,7 +16,7 @@ def _tell(name, text=""):
     path.with_suffix(".tmp").rename(path.with_suffix(".json"))
 
 
-if "RANK" in os.environ and "kgtrain.cli.hosts.starter" not in sys.orig_argv:
+if "RANK" in os.environ and "kgtrain.distributed.hosts.starter" not in sys.orig_argv:
     part = os.environ["PARTS"].split()[int(os.environ["RANK"])]
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     facts = {"argv": sys.orig_argv, "cwd": os.getcwd(), "pid": os.getpid(), "parent": os.getppid()}

@@ -9,9 +9,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kgtrain.gpu import kernels, triton_pairs, triton_rows
-from kgtrain.gpu.devices import Device
-from kgtrain.gpu.layout import Merged, Runs, Update
+from kgtrain.kernels.cuda import choice, triton_pairs, triton_rows
+from kgtrain.kernels.cuda.devices import Device
+from kgtrain.kernels.cuda.updates import Merged, Runs, Update
 from tests.gpu.support import DeviceTrainer
 from tests.support import random_batch, random_tables, settings_for
 
@@ -42,7 +42,7 @@ def agrees(name, fused, *_):
 with (
     patch.object(triton.JITFunction, "run", build),
     patch.object(Device, "has_triton", True),
-    patch.object(kernels, "_agrees", agrees),
+    patch.object(choice, "_agrees", agrees),
 ):
     softmax = {"loss_genre": "Softmax", "regularizer": "N3", "optimizer": "Adagrad"}
     for model, values in {"RotatE": {}, "TransE_l1": {}, "ComplEx": softmax}.items():

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kgtrain.gpu.devices import device_of
-from kgtrain.options import ComputeSettings
+from kgtrain.config.options import ComputeSettings
+from kgtrain.kernels.cuda.devices import device_of
 
 stood_in = set()
 

@@ -1,11 +1,11 @@
 import numpy as np
 import torch
 
-from kgtrain.arrays import SIDES
-from kgtrain.gpu.layout import Layout
-from kgtrain.gpu.step import Step
-from kgtrain.gpu.tables import DeviceTable
-from kgtrain.scoring.spec import TableSpec
+from kgtrain.config.spec import TableSpec
+from kgtrain.core.arrays import SIDES
+from kgtrain.heads.link.device_layout import StepLayout
+from kgtrain.heads.link.device_step import Step
+from kgtrain.kernels.cuda.updates import DeviceTable
 from tests.support import Trainer, random_triples, write_splits
 
 
@@ -17,7 +17,7 @@ class DeviceTrainer:
         for table in homes.values():
             table.state.array[...] = state
         specs = {name: TableSpec(*values.shape, 1.0) for name, values in tables.items()}
-        self.layout = Layout(settings, specs)
+        self.layout = StepLayout(settings, specs)
         self.tables = {name: DeviceTable.of(table, device) for name, table in homes.items()}
         self.step = Step(settings, self.layout, self.tables, device)
 

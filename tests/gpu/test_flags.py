@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kgtrain import launcher
-from kgtrain.cli.dglke import job as dglke_job
-from kgtrain.cli.dglke import train as dglke_train
-from kgtrain.errors import KgtrainError
-from kgtrain.gpu import devices
-from kgtrain.idle import idle_notes
-from kgtrain.options import ComputeSettings
-from kgtrain.recipes.devices import arranged
-from kgtrain.settings import Settings
+from kgtrain.config.compatibility import unused_flags
+from kgtrain.config.options import ComputeSettings
+from kgtrain.config.recipes import arranged
+from kgtrain.config.settings import Settings
+from kgtrain.core import launcher
+from kgtrain.core.errors import KgtrainError
+from kgtrain.dglke import job as dglke_job
+from kgtrain.dglke import train as dglke_train
+from kgtrain.kernels.cuda import devices
 
 DRY = "kgtrain train sample --dry_run"
 RANK = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -97,9 +97,9 @@ def test_a_run_on_the_cpu_points_to_a_gpu(cli, two_gpus):
         ("--gpu 0 --mix_cpu_gpu --async_update --rel_part --num_thread 2", None),
     ],
 )
-def test_idle_flags_get_a_note(cli, two_gpus, flags, idle):
+def test_idle_flags_get_a_note(cli, two_gpus, flags, unused):
     said = cli(f"{DRY} {flags}").err
-    assert f"--{idle} has no effect" in said if idle else "no effect" not in said
+    assert f"--{unused} has no effect" in said if unused else "no effect" not in said
 
 
 def test_a_settings_file_lists_gpus(cli, two_gpus):
@@ -150,8 +150,10 @@ def test_workers_take_the_gpus_in_turn(two_gpus, monkeypatch):
     for name, value in (RANK | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "3"}).items():
         monkeypatch.setenv(name, value)
     assert devices.device_of(compute) == 1
-    idle = idle_notes(Settings.pick({"gpu": [0, 1, 2, 3], "num_proc": 8}), {"gpu": [0, 1, 2, 3]})
-    assert "past its first 3" in idle[0]
+    unused = unused_flags(
+        Settings.pick({"gpu": [0, 1, 2, 3], "num_proc": 8}), {"gpu": [0, 1, 2, 3]}
+    )
+    assert "past its first 3" in unused[0]
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(KgtrainError, match="a GPU of its own"):
         devices.device_of(compute)

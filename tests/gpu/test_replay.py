@@ -7,15 +7,13 @@ from unittest.mock import Mock, create_autospec
 import pytest
 import torch
 
+from kgtrain.config.options import TrainSettings
+from kgtrain.core.timers import Timers
 from kgtrain.distributed import gloo
-from kgtrain.distributed.group import Group
-from kgtrain.distributed.pulse import Pulse
-from kgtrain.gpu import devices
-from kgtrain.options import TrainSettings
-from kgtrain.timers import Timers
+from kgtrain.distributed.group import Group, Heartbeat
+from kgtrain.kernels.cuda import devices
 from kgtrain.training import loop
-from kgtrain.training.pace import Pace
-from kgtrain.training.position import Position
+from kgtrain.training.schedule import Schedule, TrainerState
 from tests.gpu.support import DeviceTrainer
 from tests.support import random_tables, settings_for
 
@@ -66,8 +64,10 @@ def test_a_device_is_given_a_moments_work_at_a_time(monkeypatch, seconds):
     steps.losses = losses
     monkeypatch.setattr(loop, "perf_counter", lambda: sum(waits))
     settings, timers = TrainSettings(steps=900), Timers()
-    pace = Pace(Group(), settings, Position.first(settings))
-    loop.run_loop(steps, pace, [], loop.Meter(steps, Group(), pace, 1000, timers, Mock()), timers)
+    schedule = Schedule(Group(), settings, TrainerState.first(settings))
+    loop.run_loop(
+        steps, schedule, [], loop.Meter(steps, Group(), schedule, 1000, timers, Mock()), timers
+    )
     assert max(waits) == pytest.approx(max(0.2, seconds), rel=0.01)
 
 
@@ -81,7 +81,7 @@ def test_a_fault_aborts_nccl_and_no_collective_follows(tmp_path, monkeypatch):
     alarm, new_group = gloo.Alarm(), Mock()
     monkeypatch.setattr(gloo.dist, "new_group", new_group)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    group = gloo.GlooGroup.local(0, 1, tmp_path / "meeting", Pulse(), alarm)
+    group = gloo.GlooGroup.local(0, 1, tmp_path / "meeting", Heartbeat(), alarm)
     try:
         group.link_devices(torch.device("cuda", 0), 60)
         alarm.ring(OSError("a rank is lost"))

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from kgtrain.gpu import devices, mixed
-from kgtrain.gpu.head import DeviceHead
-from kgtrain.gpu.layout import Layout
-from kgtrain.gpu.staged import StagedSteps
-from kgtrain.gpu.step import Step
-from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.training import launch, supervisor, teams
+from kgtrain.config.spec import ScoreSpec
+from kgtrain.distributed import supervisor
+from kgtrain.heads.link.device_layout import StepLayout
+from kgtrain.heads.link.device_loss import DeviceLoss
+from kgtrain.heads.link.device_step import Step
+from kgtrain.kernels.cuda import devices
+from kgtrain.storage import staged_host
+from kgtrain.storage.staged import StagedSteps
+from kgtrain.training import trainer, workers
 from kgtrain.training.loop import Meter
 from tests import threads
 from tests.gpu.support import small_graph
@@ -53,7 +55,7 @@ def graph(tmp_path):
 
 @pytest.fixture
 def ranks_as_threads(monkeypatch, stand_in):
-    monkeypatch.setattr(teams, "leading", threads.leading)
+    monkeypatch.setattr(workers, "leading", threads.leading)
 
 
 def assert_same_training(cli, first, second, steps=13):
@@ -101,9 +103,9 @@ def test_so_does_a_lone_shard(cli, gpus, monkeypatch, recipe):
     @contextmanager
     def alone(*_):
         with supervisor.leading(None, 1, 60) as group:
-            yield teams.ShardedTeam(group)
+            yield workers.ShardedTeam(group)
 
-    monkeypatch.setattr(launch, "assembled", alone)
+    monkeypatch.setattr(trainer, "assembled", alone)
     assert_same_training(cli, recipe, f"{recipe} {gpus(1)}")
     assert events("second", "exchanged")
 
@@ -131,8 +133,8 @@ def test_an_overlapped_step_lacks_the_last_update_and_none_is_lost(cli, ranks_as
     ranks = flags.count("1") + 1
     line = f"{TRAIN} {flags} -rc 0 --relation_prediction 1 --lr_decay 0 --init_size 1e-9"
     with (
-        patch.object(DeviceHead, "losses", losses),
-        patch("kgtrain.training.pauses.Pauses.is_due", lambda *_: False),
+        patch.object(DeviceLoss, "losses", losses),
+        patch("kgtrain.training.schedule.Pauses.is_due", lambda *_: False),
     ):
         cli(f"{line} --async_update --steps {ranks * rounds} --output run")
     after = -0.05 * np.cumsum([0, *np.arange(1, rounds + 1) ** -0.5])
@@ -143,7 +145,7 @@ def test_an_overlapped_step_lacks_the_last_update_and_none_is_lost(cli, ranks_as
 @pytest.mark.parametrize("flags", ["", "--async_update", "--rel_part --async_update"])
 def test_a_slow_device_changes_nothing(cli, stand_in, monkeypatch, flags):
     """The stand-in computes at once. This one waits until the side stream waits for it."""
-    monkeypatch.setattr("kgtrain.training.pauses._SECONDS_BETWEEN_LOOKS", 10**6)
+    monkeypatch.setattr("kgtrain.training.schedule._SECONDS_BETWEEN_LOOKS", 10**6)
     monkeypatch.setattr("kgtrain.training.loop._PROGRESS_SECONDS", 10**6)
     line = f"{TRAIN} {MARGINS} --gpu 0 --mix_cpu_gpu {flags} --steps 20 --output"
     cli(f"{line} quick")
@@ -175,12 +177,12 @@ def test_owned_relations_reach_the_host_only_when_published(cli, gpus):
 
 def test_a_worker_keeps_the_relations_that_no_other_has():
     settings, kept = settings_for("TransR", rel_part=True, inverse_relations=True), {}
-    layout = Layout(settings, ScoreSpec.of(settings.model).tables(9, 5))
+    layout = StepLayout(settings, ScoreSpec.of(settings.model).tables(9, 5))
 
     class Worker:
         def run(self, group, _):
             edges = np.array([[0, r, 0] for r in ([0, 1, 1], [0, 3, 4])[group.rank]])
-            rows = mixed.owned_rows(settings, layout, edges, group)
+            rows = staged_host.owned_rows(settings, layout, edges, group)
             kept[group.rank] = {name: ids.tolist() for name, ids in rows.items()}
 
     with threads.leading(Worker(), 2) as group:
@@ -207,8 +209,8 @@ def test_dglkes_published_command_for_eight_gpus(cli, gpus):
 @pytest.mark.parametrize("flags", ["", "--mix_cpu_gpu", "--neg_sample_size_eval 9 --seed 1"])
 @pytest.mark.parametrize("recipe", RECIPES[:-1])
 def test_ranks_are_the_cpus(cli, gpus, monkeypatch, recipe, flags):
-    monkeypatch.setattr("kgtrain.evaluation.evaluator.TRIPLES_PER_BLOCK", 7)
-    monkeypatch.setattr("kgtrain.evaluation.evaluator.CANDIDATES_PER_BLOCK", 1)
+    monkeypatch.setattr("kgtrain.inference.evaluator.TRIPLES_PER_BLOCK", 7)
+    monkeypatch.setattr("kgtrain.inference.evaluator.CANDIDATES_PER_BLOCK", 1)
     cli(f"{TRAIN} {recipe} --steps 0 --output run")
     entities = np.load("run/model/entities.npy")
     entities[::3] = entities[0]  # ties count against the true triple
@@ -282,7 +284,7 @@ def test_running_out_of_memory_names_the_flags(cli, gpus, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
     line = f"{TRAIN} {gpus(1)} -rc 0 --steps 9 --output run"
-    with patch.object(DeviceHead, "losses", full):
+    with patch.object(DeviceLoss, "losses", full):
         message = cli.refusal(line)
     assert "out of memory" in message and "--batch_size" in message and "--mix_cpu_gpu" in message
     monkeypatch.setattr(devices, "memory_of", lambda _: 10**9)

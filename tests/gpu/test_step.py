@@ -8,19 +8,21 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kgtrain import arrays
-from kgtrain.arrays import SIDES
-from kgtrain.gpu import sampler
-from kgtrain.gpu.devices import Device
-from kgtrain.gpu.layout import Layout, Runs
-from kgtrain.gpu.resident import ResidentSteps
-from kgtrain.sampling.edges import ArrayEdgeSampler
-from kgtrain.sampling.negatives import Negatives
-from kgtrain.score_models import PRODUCTS
-from kgtrain.scoring.spec import ScoreSpec
-from kgtrain.timers import Timers
+from kgtrain.config.spec import ScoreSpec
+from kgtrain.core import arrays
+from kgtrain.core.arrays import SIDES
+from kgtrain.core.score_models import PRODUCTS
+from kgtrain.core.timers import Timers
+from kgtrain.data.edges import ArrayEdgeSampler
+from kgtrain.heads.link import device_sampler
+from kgtrain.heads.link.device_layout import StepLayout
+from kgtrain.heads.link.device_step import ResidentSteps
+from kgtrain.heads.link.sampler import Negatives
+from kgtrain.kernels.cuda.devices import Device
+from kgtrain.kernels.cuda.updates import Runs
 from tests import oracle
 from tests.gpu.support import DeviceTrainer
+from tests.heads.link.test_heads import TERMS, VARIANTS
 from tests.support import (
     MODELS,
     Trainer,
@@ -30,7 +32,6 @@ from tests.support import (
     random_triples,
     settings_for,
 )
-from tests.test_heads import TERMS, VARIANTS
 
 LR = 0.05
 CASES = [
@@ -157,7 +158,7 @@ class Meta(Device):
 
 
 def resident(settings, device, edges=100):
-    layout = Layout(settings, ScoreSpec.of(settings.model).tables(30, 4))
+    layout = StepLayout(settings, ScoreSpec.of(settings.model).tables(30, 4))
     tables = Trainer(settings, random_tables(settings)).tables
     held = random_triples(edges, 30, 4), np.linspace(1, 2, edges, dtype=np.float32)
     return ResidentSteps(settings, layout, tables, held, device, Timers())
@@ -205,14 +206,17 @@ def test_runs_list_the_occurrences_of_each_id(ids, spare):
 
 def test_the_hash_is_the_hosts(device):
     values = np.random.default_rng(0).integers(2**64, size=100, dtype=np.uint64)
-    hashed = sampler.scrambled(device.send(values.view(np.int64))).cpu().numpy()
+    hashed = device_sampler.scrambled(device.send(values.view(np.int64))).cpu().numpy()
     assert np.array_equal(hashed.view(np.uint64), arrays.scrambled(values))
 
 
 def drawn(settings, triples, device, steps, weights=None):
     """Of each step: (anchors, relations, answers) by triple, negatives by chunk, and the floats."""
-    layout = Layout(settings, ScoreSpec.of(settings.model).tables(30, 4))
-    source, size = sampler.DeviceSampler(triples, weights, settings, layout, device), layout.triples
+    layout = StepLayout(settings, ScoreSpec.of(settings.model).tables(30, 4))
+    source, size = (
+        device_sampler.DeviceSampler(triples, weights, settings, layout, device),
+        layout.triples,
+    )
     for step in steps:
         words, floats = (each.cpu() for each in source.batch(step))
         entities, relations = (ids.numpy() for ids in layout.unpack(words)[0].values())
@@ -256,6 +260,6 @@ def test_a_batch_follows_from_the_seed_and_the_step(device, monkeypatch):
         return [*drawn(settings, random_triples(100, 30, 4), on, steps)][-1][:2]
 
     first = batch([0, 300, 7])
-    monkeypatch.setattr(sampler, "_MOST_STEPS", 2)
+    monkeypatch.setattr(device_sampler, "_MOST_STEPS", 2)
     assert all(map(np.array_equal, batch([7], Device()), first))
     assert not any(map(np.array_equal, batch([7], seed=1), first))

@@ -8,17 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from kgtrain.gpu import kernels, updates
-from kgtrain.gpu.layout import Merged, Runs, Update
-from kgtrain.gpu.tables import DeviceTable
-from kgtrain.scoring import scores
-from kgtrain.store.gradients import NO_PENALTY, Penalty
+from kgtrain.kernels import scores
+from kgtrain.kernels.cuda import choice, updates
+from kgtrain.kernels.cuda.updates import DeviceTable, Merged, Runs, Update
+from kgtrain.storage.gradients import NO_PENALTY, Penalty
 from tests.gpu.test_step import check_updates
+from tests.heads.link.test_heads import TERMS, VARIANTS
 from tests.support import assert_close, settings_for
-from tests.test_heads import TERMS, VARIANTS
 
 pytest.importorskip("triton")
-from kgtrain.gpu import triton_pairs, triton_rows
+from kgtrain.kernels.cuda import triton_pairs, triton_rows
 
 
 def noise(device, *shape):
@@ -114,12 +113,12 @@ def broken(*_):
         ),
         (triton_rows, "adagrad", lambda *_: None, "update disagrees"),
         (triton_rows, "merge", broken, "update cannot be built"),
-        (kernels, "import_module", broken, "update cannot be built"),
+        (choice, "import_module", broken, "update cannot be built"),
     ],
 )
 def test_a_faulty_kernel_gives_way(triton_device, monkeypatch, caplog, module, name, fake, message):
     monkeypatch.setattr(module, name, fake)
-    kernels._note_once.cache_clear()
+    choice._note_once.cache_clear()
     for _ in range(2):
         check_updates(settings_for("TransE_l1", batch_size=13), triton_device, steps=1)
     assert caplog.text.count(message) == 1 and "the plain one is used" in caplog.text

@@ -1,0 +1,98 @@
+"""Building a memory, and adding facts to it."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from kgtrain.api.predict import count_of
+from kgtrain.core import files
+from kgtrain.core.errors import log, require
+from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.holdout import among, with_ancestor
+from kgtrain.data.loading import triples_of
+from kgtrain.data.reading import DESCRIBING, NAMES, Reading
+from kgtrain.heads.memory.building import coverage, target_arrays
+from kgtrain.heads.memory.datastore import Datastore, Keys, KnnSettings, in_order
+from kgtrain.heads.memory.folder import locked, require_place, write_memory
+from kgtrain.heads.memory.teaching import require_overlap
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model_folder import find_model
+
+_MOST_NEIGHBOURS = 1024
+
+
+def facts_of(source: Any, reading: Reading) -> Graph:
+    reading.note_unused([*DESCRIBING, "label_columns", "weight_column"], "a memory")
+    data = triples_of(source, reading, "train")
+    data.split("train", "a memory")
+    return data
+
+
+def add_facts(path: Path, source: Any, reading: Reading) -> int:
+
+    require(not find_model(path), f"{path} holds a model or a decoder: only a memory takes facts")
+    with locked(path, to_write=True) as memory:
+        data = facts_of(source, reading)
+        given = len(data.splits["train"])
+        if others := [split for split in data.splits if split != "train"]:
+            log.warning(f"the data's {' and '.join(others)} triples stay out")
+        count = memory.add(data.renumbered("train", memory.graph, strict=True, owner="memory"))
+    rest = f" It had the other {given - count:,}, or they repeat." * (count < given)
+    log.info(f"Added {count:,} fact{'s' * (count != 1)} to {path}.{rest}")
+    return count
+
+
+def build(model: StoredModel, flags: Mapping[str, Any], reading: Reading) -> None:
+
+    count, heat = count_of(flags, "neighbours", KnnSettings().neighbours), flags["temperature"]
+    require(count <= _MOST_NEIGHBOURS, f"--neighbours must be at most {_MOST_NEIGHBOURS}")
+    heat = KnnSettings().temperature if heat is None else heat
+    is_valid = isinstance(heat, numbers.Real) and 0 < float(heat) < math.inf
+    require(is_valid, f"--temperature must be a number above 0, not {heat!r}")
+    require_place(folder := flags["output"].resolve(), flags["overwrite"])
+    model.verify()
+    splits = _splits(model, flags["data"], reading)
+    train, reach = in_order(splits["train"]), KnnSettings(count, float(heat))
+    store = Datastore(Keys.of_model(model), [train])
+    with files.writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tqdm(total=2 * len(train), unit="answer", leave=False, delay=1, disable=None) as bar:
+            targets = target_arrays(store, reach, flags["exact"], folder.parent, bar.update)
+    graph = Graph(model.graph.entities, model.graph.relations, {"train": train})
+    graph = with_ancestor(graph, model.graph) if model.graph.trained else graph  # in the keys
+    write_memory(folder, graph, store.keys, reach, targets, flags["overwrite"])
+    log.info(
+        f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
+        f"{flags['output']}. Their targets drop {targets['dropped'].mean():.0%} of the chance."
+    )
+    for split in ("train", "valid"):
+        if len(splits.get(split, ())):
+            share, chance = coverage(store, reach, splits[split])
+            log.info(
+                f"{split}: {share:.0%} of answers get a vote, at a mean chance of {chance:.3f}"
+            )
+
+
+def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]:
+
+    graph = model.graph
+    if source is None:
+        require("train" in graph.splits, "the model's folder holds no triples: give DATA")
+        reading.note_unused(NAMES, "the triples that are kept with the model")
+        return graph.splits
+    data = facts_of(source, reading)
+    train = data.renumbered("train", graph, strict=True)
+    require_overlap(graph, train, "the model and the data")
+    own, held = graph.trained, [graph.splits.get(name, train[:0]) for name in SPLITS[1:]]
+    # What the model was validated on must stay unknown, to fit a mixture on.
+    if (is_held := among(graph, train, *held) & ~among(graph, train, *own)).any():
+        log.info(f"{is_held.sum():,} triples stay out, since the model has them held out.")
+    require(not is_held.all(), "the model has all those triples held out: give its training data")
+    valid = graph.splits.get("valid", train[:0])
+    if "valid" in data.splits.keys() - graph.splits.keys():
+        valid = data.renumbered("valid", graph, strict=False)
+    return {"train": train[~is_held], "valid": valid[~among(graph, valid, *own)]}

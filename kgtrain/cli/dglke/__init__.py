@@ -1,1 +1,0 @@
-"""DGL-KE's commands."""

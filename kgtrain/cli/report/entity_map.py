@@ -1,0 +1,109 @@
+"""Some entities on a plane, by t-SNE (van der Maaten and Hinton, 2008) of their cosines."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from kgtrain.cli.report.quality import shown
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core.arrays import Floats, Ids, blocks_of
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.data.graph import Graph
+from kgtrain.inference.model import StoredModel
+
+_POINTS, _HUBS, _KINDS = 1000, 200, 9
+_PERPLEXITY, _STEPS, _EARLY, _EXAGGERATION = 30, 400, 100, 8
+_NAMED, _NAME_LENGTH = 18, 22
+_LETTER, _LINE = 0.017, 0.05  # of a name, as shares of the map
+
+
+@dataclass(frozen=True)
+class EntityMap:
+    points: list[tuple[float, float, str, int]]  # x and y within 0 to 1, the name, and its kind
+    named: list[tuple[float, float, str]]
+    kinds: list[str]  # a point whose kind is beyond these is of another
+    kinds_are: str
+    entities: int
+
+
+def entity_map(model: StoredModel) -> EntityMap:
+    """Of the entities with the most triples, and a random sample of the rest."""
+    graph, random = model.graph, generator(0, Stream.REPORT)
+    order = np.argsort(-graph.degrees, kind="stable")
+    rest = random.choice(order[_HUBS:], min(len(order[_HUBS:]), _POINTS - _HUBS), replace=False)
+    ids = np.concatenate([order[:_HUBS], rest])
+    places = tsne(model.vectors[ENTITIES][ids], random)
+    places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-9)
+    kinds, kinds_are = _kinds(graph, ids)
+    listed = [kind for kind, _ in Counter(filter(None, kinds)).most_common(_KINDS)]
+    numbers = [listed.index(kind) if kind in listed else _KINDS for kind in kinds]
+    points = [
+        (float(x), float(y), shown(graph, entity), number)
+        for (x, y), entity, number in zip(places, ids, numbers, strict=True)
+    ]
+    return EntityMap(points, _named(points), listed, kinds_are, len(graph.entities))
+
+
+def _kinds(graph: Graph, ids: Ids) -> tuple[list[str], str]:
+    if graph.types is not None:
+        return graph.types.take(ids).to_pylist(), "type"
+    places = np.full(len(graph.entities), -1)
+    places[ids] = np.arange(len(ids))
+    counts = np.zeros((len(ids), 2 * len(graph.relations)), np.int32)
+    for block in blocks_of(graph.splits.get("train", ())):
+        for end, column in enumerate((0, 2)):
+            own = block[places[block[:, column]] >= 0]
+            np.add.at(counts, (places[own[:, column]], 2 * own[:, 1] + end), 1)
+    roles = (divmod(int(row.argmax()), 2) if row.any() else None for row in counts)
+    words = "head", "tail"
+    names = [f"{words[r[1]]} of {graph.relations[r[0]].as_py()}" if r else "" for r in roles]
+    return names, "commonest role"
+
+
+def _named(points: list[tuple[float, float, str, int]]) -> list[tuple[float, float, str]]:
+    """The first whose names are clear of each other, and of the edge."""
+    named: list[tuple[float, float, str]] = []
+    for x, y, name, _ in points:
+        name = name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
+        x = min(max(x, _LETTER * len(name) / 2), 1 - _LETTER * len(name) / 2)
+        if len(named) < _NAMED and all(
+            abs(y - b) > _LINE or abs(x - a) > _LETTER * (len(name) + len(other) + 2) / 2
+            for a, b, other in named
+        ):
+            named.append((x, y, name))
+    return named
+
+
+def _affinities(vectors: Floats) -> Floats:
+    units = np.nan_to_num(vectors, posinf=0, neginf=0).astype(float)
+    units /= np.maximum(np.linalg.norm(units, axis=1, keepdims=True), 1e-30)
+    gaps = 1 - units @ units.T
+    np.fill_diagonal(gaps, 1e9)
+    gaps -= gaps.min(axis=1, keepdims=True)
+    wanted, heats = np.log(min(_PERPLEXITY, max(1, len(gaps) / 3))), np.full((len(gaps), 1), 100.0)
+    for halvings in range(14):  # a search in the logarithm, for each point's own width
+        shares = np.exp(-gaps * heats)
+        total = shares.sum(axis=1, keepdims=True)
+        entropy = np.log(total) + heats * (gaps * shares).sum(axis=1, keepdims=True) / total
+        heats *= np.exp(np.sign(entropy - wanted) * 4 / 2**halvings)
+    shares /= total
+    return ((shares + shares.T) / (2 * len(gaps))).astype(np.float32)
+
+
+def tsne(vectors: Floats, random: np.random.Generator) -> Floats:
+    """(n, 2). It takes time and memory as n squared."""
+    places = random.normal(0, 1e-4, (len(vectors), 2)).astype(np.float32)
+    if len(vectors) < 3:
+        return places
+    wanted, speed = _affinities(vectors), np.zeros_like(places)
+    for step in range(_STEPS):
+        x, y = places.T
+        near = 1 / (1 + np.square(x[:, None] - x) + np.square(y[:, None] - y))
+        np.fill_diagonal(near, 0)
+        boost = _EXAGGERATION if step < _EARLY else 1
+        pulls = (boost * wanted - near / near.sum()) * near
+        slope = pulls.sum(axis=1, keepdims=True) * places - pulls @ places
+        speed = 0.8 * speed - len(places) / boost * slope
+        places = places + speed
+    return places

@@ -1,0 +1,1 @@
+"""Typed settings, what goes together, recipes, and the cost model."""

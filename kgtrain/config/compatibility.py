@@ -1,0 +1,95 @@
+"""Settings that can have no effect beside those of other groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kgtrain.config.settings import Settings
+from kgtrain.core.launcher import is_rank, ranks_on_host
+
+
+def unused_flags(settings: Settings, given: Mapping[str, Any]) -> list[str]:
+    """A line for each setting in `given` that can have no effect."""
+    unused: dict[str, str] = {}
+    if settings.compute.num_proc == 1:
+        unused |= dict.fromkeys(("force_sync_interval", "sharded"), "with one worker")
+        if not (settings.compute.gpus and settings.compute.mix_cpu_gpu):
+            unused["rel_part"] = "with one worker"
+    elif settings.shards.sharded:
+        unused["force_sync_interval"] = "on sharded tables, whose ranks move in step"
+    if settings.compute.gpus:
+        unused |= _on_gpus(settings)
+    if not is_rank():
+        unused["peer_timeout"] = "without a launcher such as torchrun"
+    validation = settings.validation
+    if validation.valid and not validation.keep_best and validation.eval_interval > settings.rounds:
+        unused["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
+    if given.get("epochs") == 0:
+        unused["epochs"] = "at 0, which leaves the length to --steps"
+    score = settings.model.score
+    if settings.train.init_size and score.is_product:
+        unused["gamma"] = f"on {score.name} with --init_size"
+    if score.comparator == "l1" and not (
+        score.is_projected or settings.shards.sharded or settings.retrieves
+    ):
+        unused["precision"] = f"on {score.name}, which has no products"
+    if not settings.is_fused:
+        plain = f"on {score.name}" if settings.compute.fused else "with --no_fused"
+        unused["precision"] = f"{plain}, which is always float32"
+        unused["gradient_samples"] = f"{plain}, which is always exact"
+    if not (validation.valid or settings.train.test):
+        unused |= dict.fromkeys(vars(settings.eval), "without --valid or --test")
+    if not settings.variance.is_on:
+        unused["vr_from_epoch"] = "without --variance_reduction scsg"
+        if not settings.watching.diagnostics:
+            names = "megabatch_size", "recalibration_interval"
+            unused |= dict.fromkeys(names, "without --variance_reduction scsg or --diagnostics")
+    elif settings.variance.sizes(0) == (1, 1):
+        unused["variance_reduction"] = "with --megabatch_size 1"
+    if settings.rounds < 2:
+        unused["diagnostics"] = "in a run of under two steps a worker"
+    unused |= _by_objective(settings)
+    notes = [
+        f"--{'no_' * (given[name] is False)}{name} has no effect {why}"
+        for name, why in unused.items()
+        if name in given
+    ]
+    rest = {name: value for name, value in given.items() if name not in unused}
+    return notes + [note for part in vars(settings).values() for note in part.unused_flags(rest)]
+
+
+def _by_objective(settings: Settings) -> dict[str, str]:
+    unused: dict[str, str] = {}
+    if not (settings.links and settings.retrieves):
+        unused |= dict.fromkeys(vars(settings.joint), "without --objective link retrieval")
+    if not settings.retrieves:
+        unused |= dict.fromkeys(vars(settings.text), "without --objective retrieval")
+    if settings.distils:
+        unused["num_thread"] = "on a decoder's steps: use --num_proc"
+    else:
+        unused |= dict.fromkeys(vars(settings.decoder), "without --objective memory")
+    if not settings.links:
+        names = [*vars(settings.model), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
+        names += [
+            "optimizer",
+            "init_size",
+            "async_update",
+            "force_sync_interval",
+            "mix_cpu_gpu",
+        ]
+        names = [name for name in names if name not in ("objective", "has_edge_importance")]
+        unused |= dict.fromkeys(names, "without --objective link")
+    return unused
+
+
+def _on_gpus(settings: Settings) -> dict[str, str]:
+    unused = {"gradient_samples": "on a GPU, whose gradients are exact"}
+    if settings.compute.num_proc == 1 and not settings.compute.mix_cpu_gpu:
+        unused["async_update"] = "on one GPU's own tables"
+    if (score := settings.model.score).is_projected:
+        if settings.numerics.precision == "bfloat16":
+            unused["precision"] = f"beyond auto's on {score.name} on a GPU"
+    elif score.comparator in ("l1", "modulus"):
+        unused["precision"] = f"on {score.name} on a GPU, which has no products"
+    if 0 < (ranks := ranks_on_host()) < len(settings.compute.gpus):
+        unused["gpu"] = f"past its first {ranks}: a host has only so many ranks"
+    return unused

@@ -1,0 +1,238 @@
+"""What a run will take. The times are nominal, never measured, so that a seeded run repeats."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kgtrain.config.options import MOST_TARGETS
+from kgtrain.config.settings import Settings
+
+# With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
+LEAST_VALID = 100
+PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
+_RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
+_RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
+_UNIT_BYTES, _ATTENTION_BYTES = 64, 0.25  # held for a token, by a float of an encoder layer's width
+START_SECONDS = 5  # for workers to load their libraries
+_STEP_SECONDS = 5e-4  # Python's share
+_ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
+_SCORE_SECONDS = 1.5e-9  # to take one score through the loss
+_DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
+_WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
+SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
+_KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
+_TEXT_STEP_SECONDS = 1e-2  # autograd's share, and Adam's
+_TEXT_LAYER_FLOPS = 3000  # for one float of a text's features, through one layer and back
+_AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
+DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
+# The same for a recent GPU. These are estimates from its published rates.
+_GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
+_GPU_FLOPS, _GPU_DISTANCE_FLOPS = 1e14, 2e13
+_STAGING_SECONDS = 1.5e-3  # for the host to plan a step whose rows travel
+_HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one float
+
+
+class TextFacts(NamedTuple):
+    tokens: float = 32  # of a mean text
+    width: int = 384
+    weights: int = 0  # of an encoder, that fine-tuning changes
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """The defaults describe no real run. They serve to check flags before the data is read."""
+
+    entities: int = 1000
+    relations: int = 10
+    train: int = 10_000
+    valid: int = 1000  # as many as the user's flags let a validation rank
+    has_test: bool = True
+    cores: int = 1
+    memory: int = 2**34  # bytes
+    flops: float = 1e11  # of one core, in matrix products
+    text: TextFacts = TextFacts()  # noqa: RUF009
+
+
+def step_seconds(settings: Settings, facts: RunFacts) -> float:
+    batch, loss, model = settings.batch, settings.loss, settings.model
+    width, triples = model.entity_dim, batch.triples
+    negatives = settings.negatives(facts.entities)
+    # A row that recurs is updated once, and a target's takes no part in the matrix products.
+    rows = 4 * triples + triples // batch.chunk * negatives + _target_rows(settings) // 4
+    scores = negatives + batch.neg_deg_sample * batch.chunk
+    if loss.relation_prediction:
+        rows += 3 * triples + 2 * facts.relations
+        scores += 2 * facts.relations
+    # A distance has no bfloat16 form, and takes two or three operations where a product takes one.
+    flops = (2 if loss.gradient_samples else 6 if model.score.is_product else 20) * width
+    if not model.score.fused:
+        flops *= _AUTOGRAD_SLOWDOWN
+    if model.score.has_matrices or model.score.is_projected:
+        rows += (triples // 4 + min(triples, facts.relations)) * width
+    if settings.compute.gpus:
+        return _gpu_seconds(settings, rows * width, triples * scores)
+    draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
+    by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
+    seconds = _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
+    if settings.shards.sharded:
+        most = _step_rows(settings, facts.entities, facts.relations)
+        seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
+    return seconds * (SCSG_SLOWDOWN if settings.variance.is_on else 1)
+
+
+def retrieval_seconds(settings: Settings, facts: RunFacts) -> float:
+    """For a step of that head on a frozen encoder."""
+    queries, negatives = (
+        2 * settings.retrieval.retrieval_batch_size,
+        settings.retrieval.retrieval_neg_sample_size,
+    )
+    texts = min(facts.entities, queries + (facts.entities if negatives < 0 else negatives))
+    flops = _TEXT_LAYER_FLOPS * (2 * texts + 3 * queries) + 6 * queries * texts
+    return _TEXT_STEP_SECONDS + flops * facts.text.width / facts.flops
+
+
+def _target_rows(settings: Settings) -> int:
+    return settings.batch.triples * MOST_TARGETS * settings.distils
+
+
+def _gpu_seconds(settings: Settings, floats: int, scores: int) -> float:
+    model, compute = settings.model, settings.compute
+    has_products = model.score.comparator in ("dot", "l2")
+    by_float = 6 / _GPU_FLOPS if has_products else 20 / _GPU_DISTANCE_FLOPS
+    seconds = _GPU_STEP_SECONDS + floats * _GPU_ROW_SECONDS
+    seconds += scores * (_GPU_SCORE_SECONDS + model.entity_dim * by_float)
+    if compute.mix_cpu_gpu:
+        return seconds + _STAGING_SECONDS + floats * _HOST_ROW_SECONDS
+    return seconds + _STAGING_SECONDS * settings.shards.sharded
+
+
+def device_bytes(settings: Settings, entities: int, relations: int, edges: int) -> int:
+    """The least that a GPU needs if it holds the tables, or its shard of them."""
+    ranks = settings.compute.num_proc
+    tables = table_bytes(settings, -(-entities // ranks), relations)[1]
+    return (
+        DEVICE_BYTES + tables + (12 + 4 * settings.loss.has_edge_importance) * edges * (ranks == 1)
+    )
+
+
+def run_seconds(settings: Settings, facts: RunFacts) -> float:
+    return settings.rounds * step_seconds(settings, facts)
+
+
+def ranking_seconds(settings: Settings, facts: RunFacts) -> float:
+    """For one triple and one candidate, on one core or GPU. Ranking is not in bfloat16."""
+    width = settings.model.entity_dim
+    if settings.compute.gpus:
+        return 2 * (2 * width / _GPU_DISTANCE_FLOPS + _GPU_SCORE_SECONDS)
+    return 2 * (4 * width / facts.flops + _SCORE_SECONDS)
+
+
+def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
+    """An estimate that follows the batch, not the tables."""
+    batch, model, negatives = settings.batch, settings.model, settings.negatives(entities)
+    width, chunks = max(model.entity_dim, model.relation_dim), batch.triples // batch.chunk
+    matrices = model.score.has_matrices + 2 * model.score.is_projected
+    rows = 4 * batch.triples + chunks * negatives + _target_rows(settings)
+    gradients = min(rows, 2 * entities) * width
+    gradients += min(batch.triples, 2 * relations) * (width + matrices * width**2)
+    candidates = negatives + batch.neg_deg_sample * batch.chunk
+    scores = batch.chunk * (candidates + bool(settings.loss.relation_prediction) * 2 * relations)
+    if settings.is_fused:
+        threads = min(settings.compute.num_thread, chunks)
+        working = threads * (3 * scores + (6 * batch.chunk + 4 * negatives) * width)
+    else:
+        pairs = scores * (1 if model.score.is_product else width)
+        working = 6 * (
+            pairs + (batch.chunk + negatives) * width + batch.chunk * matrices * width**2
+        )
+    drawn = 200 * batch.triples + 50 * chunks * negatives
+    held = 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
+    return PROCESS_BYTES + held + _snapshot_bytes(settings, entities, relations, 4 * gradients)
+
+
+def keeps_gradients(gradient_bytes: float, model_bytes: int) -> bool:
+    """Whether a snapshot holds its batches' gradients, or else a copy of the model."""
+    return gradient_bytes <= max(model_bytes, _KEPT_GRADIENT_BYTES)
+
+
+def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int) -> int:
+    if not settings.variance.is_on:
+        return 0
+    model, _ = table_bytes(settings, entities, relations)
+    gradients = step * settings.variance.sizes(2**32)[0]
+    return min(gradients, model) + (gradients if keeps_gradients(gradients, model) else model)
+
+
+def retrieval_bytes(settings: Settings, entities: int, facts: TextFacts) -> int:
+    """For a worker's step of the retrieval head."""
+    own, text = settings.retrieval, settings.text
+    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
+    texts = min(
+        entities, queries + (entities if negatives < 0 else negatives) + text.hard_negatives
+    )
+    logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
+    held = min(text.encode_chunk_size or texts, texts) * text.tuned
+    # A layer has 12 weights for each float of its width squared. Attention grows with the text.
+    units = facts.weights / (12 * facts.width)
+    token = units * (_UNIT_BYTES + _ATTENTION_BYTES * facts.tokens)
+    copies = 16 * facts.weights * text.tuned  # with their gradients and two moments
+    on_device = int(logits + copies + held * facts.tokens * token)
+    return PROCESS_BYTES + on_device * (not settings.compute.gpus)
+
+
+def _relation_width(settings: Settings) -> int:
+    """The floats of one relation's row, in all tables."""
+    model = settings.model
+    matrix = model.entity_dim * model.relation_dim
+    own = matrix if model.score.has_matrices else model.relation_dim
+    return own + matrix * model.score.is_projected
+
+
+def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
+    """Of the model, and of all that training holds: the optimiser's state too."""
+    if not settings.links:
+        return 0, 0
+    relations *= 1 + settings.model.inverse_relations
+    floats = entities * settings.model.entity_dim + relations * _relation_width(settings)
+    state = entities + relations if settings.train.row_wise else floats
+    return 4 * floats, 4 * (floats + state)
+
+
+def wire_bytes(settings: Settings, ends: float, negatives: float, relations: float) -> float:
+    """What a rank sends in a step of so many distinct rows, where they are dealt out in turn."""
+    floats = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
+    # A row goes out and its gradient comes back. Three words go with them.
+    sent = 2 * floats * (2 if settings.halves_rows else 4) + 12 * (ends + negatives + relations)
+    return sent * (1 - 1 / settings.compute.num_proc)
+
+
+def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, int, int]:
+    """The most distinct ends, negatives and relations in a step."""
+    batch = settings.batch
+    ends = min(2 * batch.triples, entities)
+    drawn = batch.triples // batch.chunk * settings.negatives(entities)
+    negatives = min(drawn + _target_rows(settings), entities - ends)
+    return ends, negatives, min(batch.triples, relations)
+
+
+def rank_bytes(
+    settings: Settings, entities: int, relations: int, splits: Mapping[str, int], targets: int
+) -> dict[str, int]:
+    """The memory of one rank of a sharded run, by its use. `splits` counts the triples."""
+    ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
+    validation, edges = settings.validation, splits["train"]
+    ranked += validation.valid * settings.eval.ranked(splits.get("valid", 0), validation.valid_size)
+    ranks, own = settings.compute.num_proc, -(-entities // settings.compute.num_proc)
+    has_degrees = settings.loss.softmax and settings.batch.neg_deg_sample
+    # Two messages, and copies of the rows in them, which are twice as large.
+    messages = 4 * int(wire_bytes(settings, *_step_rows(settings, entities, relations)))
+    return {
+        "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
+        "edges": (12 + 4 * settings.loss.has_edge_importance) * -(-edges // ranks),
+        **({"the memory's targets": targets} if targets else {}),
+        "counts of the entities' edges": 8 * entities * has_degrees,
+        "triples to rank": _RANKED_BYTES * ranked,
+        "libraries and a step's buffers": (
+            worker_bytes(settings, entities, relations) + _RANK_BYTES + messages
+        ),
+    }

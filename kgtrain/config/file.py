@@ -1,0 +1,118 @@
+"""Settings in a TOML file, under the names of their flags."""
+
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from kgtrain.config.sections import ITEMS, Numbers, Strings, check
+from kgtrain.config.settings import SECTIONS, Settings
+from kgtrain.core.errors import KgtrainError, nearest, require
+from kgtrain.data import reading
+
+_FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text in quotes",
+    Numbers: "a list of whole numbers",
+    Strings: "a list of names in quotes",
+}
+# What people may call a setting: its name, or its short flags.
+_SPELLINGS = {
+    **{flag.lstrip("-"): name for name, each in _FIELDS.items() for flag in each.metadata["short"]},
+    **{name: name for name in _FIELDS},
+}
+_FLAGS_ONLY = (
+    "data",
+    "output",
+    "overwrite",
+    "recipe",
+    "config",
+    "resume",
+    "init_from",
+    "mappings",
+    *reading.TEXTS,
+)
+_MOST_BYTES = 50_000_000  # a list of candidates may be long
+
+
+def to_toml(settings: Settings) -> str:
+    # JSON and TOML spell these values alike, but for one control character.
+    values = settings.flat().items()
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
+    return "".join(lines).replace("\x7f", r"\u007f")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise KgtrainError(f"a settings file has at most {_MOST_BYTES:,} bytes")
+        values = tomllib.loads(content.decode("utf-8-sig"))
+        for key, value in values.items():
+            _check(key, value)
+        if values.get("epochs") and "steps" in values:
+            raise KgtrainError("steps and epochs both give the length: remove one")
+    except UnicodeDecodeError:
+        raise KgtrainError(f"{path} is not UTF-8 text: save it as that") from None
+    except tomllib.TOMLDecodeError as error:
+        raise KgtrainError(f"{path} is not TOML, with lines like `lr = 0.1`: {error}") from None
+    except KgtrainError as error:
+        raise KgtrainError(f"{path}: {error}") from None
+    return values
+
+
+def check_keywords(values: Mapping[str, Any], others: Iterable[str]) -> None:
+    _check_names(values, others)
+    for name, value in values.items():
+        check(_FIELDS[name], value, f"--{name}")
+
+
+def _check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
+    """That each is a setting. A mistaken one may have been meant for one of the `others`."""
+    for name in names:
+        if name not in _FIELDS:
+            require(not name.startswith("no_"), f"there is no {name}: give {name[3:]} as false")
+            spellings = _SPELLINGS | {other: other for other in others}
+            meant = spellings[nearest(name, spellings) or name]
+            raise KgtrainError(f"there is no setting {name!r}; the nearest is {meant}")
+
+
+def _check(key: str, value: Any) -> None:
+    if key in (*_FLAGS_ONLY, *reading.NAMES):
+        raise KgtrainError(f"{key} belongs on the command line")
+    if isinstance(value, dict):
+        raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
+    _check_names([key])
+    setting = _FIELDS[key]
+    kind: Any = setting.type
+    if (choices := setting.metadata.get("choices")) and kind not in ITEMS:
+        if value not in (*choices, *setting.metadata.get("unlisted", ())):
+            meant = nearest(str(value), choices)
+            raise KgtrainError(f'{key} cannot be {value!r}; the nearest choice is "{meant}"')
+    elif type(value) not in ([list] if kind in ITEMS else [kind, int if kind is float else kind]):
+        recast = _recast(value, kind)
+        hint = f"write it like {key} = {json.dumps(recast)}"
+        if recast is None:
+            hint = f"its meaning: {setting.metadata['help']}"
+        raise KgtrainError(f"{key} must be {_KINDS[kind]}, not {value!r}; {hint}")
+    check(setting, value, key)
+
+
+def _recast(value: Any, kind: type) -> Any:
+    """The valid value that is nearest to one of the wrong type, or None."""
+    if kind is bool:
+        return str(value).lower() in ("true", "yes", "on", "1")
+    if kind is Strings:
+        return [str(value)]
+    try:
+        if kind is Numbers:
+            return [int(word) for word in str(value).replace(",", " ").split()]
+        return kind(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,454 @@
+"""Every setting, by section. Its default and help stand here once, and its flag comes from them.
+
+The defaults are DGL-KE's. `kgtrain.recipes` lays other choices over them.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from kgtrain.config.custom import CUSTOM, OWN_MODEL
+from kgtrain.config.sections import Numbers, Section, Strings, option
+from kgtrain.core.errors import require
+from kgtrain.core.score_models import BY_NAME, MODEL_NAMES
+from kgtrain.core.score_models.parts import ScoreModel
+
+DECODERS = ("ComplEx", "DistMult")
+LINK, RETRIEVAL, MEMORY = OBJECTIVES = "link", "retrieval", "memory"
+MOST_TARGETS = 32  # that a memory keeps for a query, beside its known answers
+SUPPORT_WIDTH = MOST_TARGETS + 2  # a decoder scores those, and the triple's answer and anchor
+BRIEF_SNAPSHOT = 100  # steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Section):
+    """Model"""
+
+    objective: Strings = option(
+        (LINK,), "the heads: of tables, of text, both, or a decoder of --memory", choices=OBJECTIVES
+    )
+    model_name: str = option(
+        "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=[CUSTOM]
+    )
+    hidden_dim: int = option(400, "floats in a row", least=1)
+    gamma: float = option(
+        12.0, "offset of distances; rows start within (gamma + 2) / hidden_dim", "-g", above=-2
+    )
+    double_ent: bool = option(False, "make entity rows twice as wide", "-de")
+    double_rel: bool = option(False, "make relation rows twice as wide", "-dr")
+    inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
+
+    @property
+    def score(self) -> ScoreModel:
+        return BY_NAME.get(self.model_name, OWN_MODEL)
+
+    @property
+    def has_tables(self) -> bool:
+        """A decoder's are like those of a link head, and score alike."""
+        return self.objective != (RETRIEVAL,)
+
+    @property
+    def entity_dim(self) -> int:
+        return self.hidden_dim * (1 + self.double_ent)
+
+    @property
+    def relation_dim(self) -> int:
+        return self.hidden_dim * (1 + self.double_rel)
+
+    @property
+    def init_range(self) -> float:
+        return (self.gamma + 2) / self.hidden_dim
+
+    def _check_together(self) -> None:
+        require(bool(self.objective), f"--objective must name some of {OBJECTIVES}")
+        object.__setattr__(self, "objective", tuple(sorted({*self.objective})))
+        name = self.model_name
+        if MEMORY in self.objective:
+            require(len(self.objective) == 1, "--objective memory takes no other head beside it")
+            require(name in DECODERS, f"a decoder is {' or '.join(DECODERS)}, not {name}")
+        if self.score.has_angles:
+            require(self.double_ent, f"{name} needs --double_ent: its entities are complex")
+            require(not self.double_rel, f"{name}'s relations are angles: drop --double_rel")
+        elif not (self.score.is_projected or name == CUSTOM):
+            require(
+                self.double_ent == self.double_rel,
+                f"{name} needs rows of one width: give both --double_ent and --double_rel, "
+                "or neither",
+            )
+        if self.score.has_halves:
+            require(self.entity_dim % 2 == 0, f"{name} halves its rows: make --hidden_dim even")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings(Section):
+    """Loss"""
+
+    loss_genre: str = option(
+        "Logsigmoid",
+        "Logsigmoid, Logistic and BCE are one loss",
+        choices=("Logsigmoid", "Logistic", "BCE", "Hinge", "Softmax"),
+    )
+    pairwise: bool = option(False, "take the loss of score differences", "-pw")
+    margin: float = option(1.0, "margin of the Hinge loss", "-m")
+    neg_adversarial_sampling: bool = option(
+        False, "weight negatives by a softmax of their scores", "-adv"
+    )
+    adversarial_temperature: float = option(1.0, "scale of scores in that softmax", "-a", least=0)
+    gradient_samples: int = option(
+        0, "negatives of a triple that get a softmax's gradient; 0 for all", least=0, most=2**20
+    )
+    regularizer: str = option("Lp", "the penalty on rows", choices=("Lp", "N3", "DURA"))
+    regularization_coef: float = option(2e-6, "weight of the penalty on rows", "-rc", least=0)
+    regularization_norm: int = option(
+        3, "power of the Lp penalty; 0 for none", "-rn", least=0, most=16
+    )
+    relation_prediction: float = option(
+        0.0, "weight of a second loss, for telling a triple's relation from its ends", least=0
+    )
+    has_edge_importance: bool = option(False, "a fourth column weights each triple")
+    normalize_weights: bool = option(False, "scale those to a mean of 1, and clip outliers")
+
+    @property
+    def hinge(self) -> bool:
+        return self.loss_genre == "Hinge"
+
+    @property
+    def softmax(self) -> bool:
+        return self.loss_genre == "Softmax"
+
+    @property
+    def penalised(self) -> bool:
+        has_power = self.regularization_norm > 0 or self.regularizer != "Lp"
+        return self.regularization_coef > 0 and has_power
+
+    def _check_together(self) -> None:
+        require(
+            not (self.softmax and self.neg_adversarial_sampling),
+            "--loss_genre Softmax weights its negatives itself: drop --neg_adversarial_sampling",
+        )
+        if self.pairwise:
+            require(
+                self.loss_genre in ("Hinge", "Logistic"),
+                "--pairwise needs --loss_genre Hinge or --loss_genre Logistic",
+            )
+            require(
+                not self.neg_adversarial_sampling,
+                "--pairwise cannot weight its negatives: drop --neg_adversarial_sampling",
+            )
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        yield "margin", not self.hinge, "without --loss_genre Hinge"
+        yield "adversarial_temperature", not self.neg_adversarial_sampling, "without -adv"
+        yield "normalize_weights", not self.has_edge_importance, "without --has_edge_importance"
+        yield "gradient_samples", not self.softmax, "without --loss_genre Softmax"
+        coefficient, norm = self.regularization_coef, self.regularization_norm
+        if self.regularizer == "Lp":
+            yield "regularization_coef", coefficient > 0 == norm, "with --regularization_norm 0"
+            yield "regularization_norm", norm > 0 == coefficient, "with --regularization_coef 0"
+        else:
+            yield "regularization_norm", True, f"with --regularizer {self.regularizer}"
+            yield "regularizer", coefficient == 0, "with --regularization_coef 0"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(Section):
+    """Batches"""
+
+    batch_size: int = option(
+        1024, "triples in one worker's step, rounded up to whole chunks", least=1, most=2**24
+    )
+    neg_sample_size: int = option(
+        256, "negatives that a chunk of triples shares; -1 for all entities", least=-1, most=2**31
+    )
+    chunk_size: int = option(
+        0, "triples in a chunk; 0 for one a negative, up to the batch", least=0, most=2**24
+    )
+    neg_deg_sample: bool = option(False, "add the chunk's own answers to its negatives")
+    typed_negatives: bool = option(False, "take negatives of the types that the relation takes")
+
+    @property
+    def chunk(self) -> int:
+        wanted = self.chunk_size or self.neg_sample_size
+        return wanted if 0 < wanted < self.batch_size else self.batch_size
+
+    @property
+    def triples(self) -> int:
+        """Triples in a step."""
+        return -(-self.batch_size // self.chunk) * self.chunk
+
+    def _check_together(self) -> None:
+        require(
+            self.chunk_size <= self.batch_size,
+            f"--chunk_size ({self.chunk_size}) cannot exceed --batch_size ({self.batch_size})",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Section):
+    """Training"""
+
+    steps: int = option(80000, "steps of all workers together", least=0)
+    epochs: float = option(
+        0.0,
+        "instead of --steps: times that each end of each triple is asked for",
+        least=0,
+        most=1e6,
+    )
+    time_limit: float = option(0.0, "seconds by which the run ends; 0 for no limit", least=0)
+    optimizer: str = option(
+        "RowAdagrad",
+        "a sum of squares for each row, or each float",
+        choices=("RowAdagrad", "Adagrad"),
+    )
+    lr: float = option(0.01, "the learning rate", least=0)
+    lr_decay: float = option(0.0, "share of --lr that is lost, evenly, by the end", least=0, most=1)
+    init_size: float = option(0.0, "rows start within this; 0 to go by --gamma", least=0)
+    freeze_known: bool = option(False, "with --init_from, train the rows of new names only")
+    log_interval: int = option(1000, "a worker's steps between loss lines", "-log", least=1)
+    test: bool = option(False, "rank the test split at the end")
+    rel_part: bool = option(False, "give each relation to one worker, where that is balanced")
+    async_update: bool = option(False, "apply a step's update while the next one computes")
+    # A worker that falls behind ends the run alone, and pulls the model toward its own edges.
+    force_sync_interval: int = option(1000, "a worker's steps between barriers; -1 for none")
+
+    @property
+    def row_wise(self) -> bool:
+        return self.optimizer == "RowAdagrad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Section):
+    """The retrieval head"""
+
+    encoder: str = option(
+        "sentence-transformers/all-MiniLM-L6-v2", "a Hugging Face encoder, by name or folder"
+    )
+    max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
+    hard_negatives: int = option(0, "mined for a step, beside the others", least=0, most=2**16)
+    head_dropout: float = option(0.15, "in the head's own layers", least=0, most=0.9)
+    fine_tune: bool = option(False, "train the encoder too")
+    warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
+    encoder_lr: float = option(2e-4, "the encoder's learning rate", least=0)
+    encoder_dropout: bool = option(False, "train the encoder with its dropout")
+    separate_encoders: bool = option(False, "train one copy for queries, and one for entities")
+    encode_chunk_size: int = option(0, "texts whose activations are held; 0 for all", least=0)
+
+    @property
+    def tuned(self) -> int:
+        """The number of encoders that are."""
+        return self.fine_tune * (1 + self.separate_encoders)
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        names = [*vars(self)]
+        for name in names[names.index("fine_tune") + 1 :]:
+            yield name, not self.fine_tune, "without --fine_tune"
+
+
+@dataclass(frozen=True, kw_only=True)
+class JointSettings(Section):
+    """Both heads: the other groups' batches and rates are then the link head's"""
+
+    link_weight: float = option(1.0, "scales that head's loss, and its steps", above=0)
+    retrieval_weight: float = option(1.0, "likewise", above=0)
+    retrieval_interval: int = option(1, "a worker's steps for each of that head's", least=1)
+    retrieval_batch_size: int = option(512, "its --batch_size", least=1, most=2**24)
+    retrieval_neg_sample_size: int = option(1024, "its --neg_sample_size", least=-1, most=2**31)
+    retrieval_lr: float = option(0.003, "its --lr", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSettings(Section):
+    """The memory decoder"""
+
+    distillation: float = option(
+        0.5, "share of the loss that follows the memory, and not the triple", least=0, most=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VarianceSettings(Section):
+    """Variance reduction"""
+
+    variance_reduction: str = option(
+        "none", "correct each gradient by a snapshot's", choices=("none", "scsg")
+    )
+    megabatch_size: int = option(
+        10, "batches in a snapshot's mean; -1 for an epoch, which is SVRG", least=-1, most=2**24
+    )
+    recalibration_interval: int = option(
+        0, "a worker's steps for each snapshot; 0 for one a batch", least=0, most=2**24
+    )
+    vr_from_epoch: int = option(1, "the first epoch that is corrected", least=1, most=10**6)
+
+    @property
+    def is_on(self) -> bool:
+        return self.variance_reduction != "none"
+
+    @property
+    def is_svrg(self) -> bool:
+        return self.megabatch_size < 0
+
+    def sizes(self, epoch: int) -> tuple[int, int]:
+        """The batches and the steps of a snapshot, where an epoch has so many."""
+        batches = epoch if self.is_svrg else self.megabatch_size
+        return batches, self.recalibration_interval or batches
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether a stop can wait for the next snapshot."""
+        return not self.is_svrg and max(self.sizes(0)) <= BRIEF_SNAPSHOT
+
+    @property
+    def stride(self) -> int:
+        """A run pauses, and looks at the clock, only after multiples of so many rounds."""
+        return self.sizes(0)[1] if self.is_on and self.is_brief else 1
+
+    def _check_together(self) -> None:
+        require(self.megabatch_size != 0, "--megabatch_size must be positive, or -1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnosticSettings(Section):
+    """Diagnostics"""
+
+    diagnostics: bool = option(False, "measure the gradients' variance while training, and advise")
+    diagnostics_interval: int = option(10, "epochs between measurements, after the first", least=1)
+    diagnostics_repeats: int = option(
+        4, "megabatches that a measurement averages", least=2, most=10_000
+    )
+    exact_gradient: bool = option(False, "take the full gradient over all triples, which is slow")
+    tensorboard: bool = option(False, "log the run's measurements in its folder, for TensorBoard")
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        for name in ("diagnostics_interval", "diagnostics_repeats", "exact_gradient"):
+            yield name, not self.diagnostics, "without --diagnostics"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationSettings(Section):
+    """Validation"""
+
+    valid: bool = option(False, "rank the validation split while training")
+    eval_interval: int = option(10000, "a worker's steps between validations", least=1)
+    valid_size: int = option(0, "the most triples that a validation ranks; 0 for all", least=0)
+    neg_sample_size_valid: int = option(
+        0, "entities that a validation samples; 0 to follow --neg_sample_size_eval", least=0
+    )
+    keep_best: bool = option(
+        False, "save the best validation's model, if the last is clearly worse"
+    )
+    patience: int = option(0, "validations without a gain that end the run; 0 for no end", least=0)
+    refit: bool = option(False, "then train again, on the validation triples too")
+
+    @property
+    def decides(self) -> bool:
+        """Whether the scores bear on the model, or are only shown."""
+        return self.valid and (self.keep_best or self.patience > 0)
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        for name in vars(self).keys() - {"valid"}:
+            yield name, not self.valid, "without --valid"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings(Section):
+    """Checkpoints"""
+
+    checkpoints: bool = option(True, "keep checkpoints, to resume or extend the run from")
+    checkpoint_seconds: float = option(
+        0.0, "seconds between them; 0 for 120, or more if they are slow to write", least=0
+    )
+    checkpoint_interval: int = option(
+        0, "also take one after so many steps of a worker; 0 for none", least=0
+    )
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        for name in ("checkpoint_seconds", "checkpoint_interval"):
+            yield name, not self.checkpoints, "with --no_checkpoints"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(Section):
+    """Evaluation"""
+
+    eval_filter: bool = option(True, "leave known triples out of the candidates")
+    eval_percent: float = option(1.0, "fraction of the split to rank", above=0, most=1)
+    neg_sample_size_eval: int = option(-1, "candidates to sample; -1 for all entities")
+    batch_size_eval: int = option(8, "triples that share their sampled candidates", least=1)
+    neg_deg_sample_eval: bool = option(False, "add those triples' answers to the sample")
+    typed_eval: bool = option(
+        False, "rank among the types that the relation takes [as --typed_negatives]", both_ways=True
+    )
+    eval_relations: Strings = option((), "rank only the triples of these relations")
+    eval_side: str = option("both", "the end that is asked for", choices=("both", "tail", "head"))
+    eval_candidates: Strings = option((), "rank among the entities that this lists", is_file=True)
+
+    def ranked(self, triples: int, most: int = 0) -> int:
+        """How many are ranked of a split of so many triples, if at most `most` or, for 0, all."""
+        return min(max(1, int(triples * self.eval_percent)), most or triples, triples)
+
+    def _check_together(self) -> None:
+        require(self.neg_sample_size_eval != 0, "--neg_sample_size_eval must be positive, or -1")
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        for name in ("batch_size_eval", "neg_deg_sample_eval"):
+            yield name, self.neg_sample_size_eval < 0, "when all entities are ranked"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeSettings(Section):
+    """Computation"""
+
+    num_proc: int = option(1, "worker processes", least=1, most=1024)
+    num_thread: int = option(1, "threads in each worker", least=1, most=1024)
+    fused: bool = option(True, "use the fused kernels (plain PyTorch is the slow reference)")
+    seed: int = option(0, "seed of every random choice; training draws one if not given", least=0)
+    hang_timeout: float = option(
+        600.0, "seconds without progress after which a worker counts as hung", least=1
+    )
+
+    gpu: Numbers = option((), "the GPUs to compute on, from 0; -1 for the CPU", least=-1, most=1023)
+    mix_cpu_gpu: bool = option(False, "keep the tables in host memory, and compute on the GPUs")
+
+    @property
+    def gpus(self) -> Numbers:
+        return tuple(number for number in self.gpu if number >= 0)
+
+    def for_score(self, score: ScoreModel) -> Self:
+        """On the CPU, one that has no kernel takes the plain formulas."""
+        return self if self.gpus or score.fused else replace(self, fused=False)
+
+    def _check_together(self) -> None:
+        require(self.gpus in ((), self.gpu), "--gpu -1 is the CPU, which cannot join the GPUs")
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        yield "hang_timeout", self.num_proc == 1, "with one worker"
+        yield "mix_cpu_gpu", self.mix_cpu_gpu and not self.gpus, "on the CPU"
+        yield "num_thread", bool(self.gpus) and not self.mix_cpu_gpu, "on a GPU's own tables"
+
+    def unused_in_ranking(self, given: Mapping[str, Any]) -> list[str]:
+        notes = self.unused_flags(given)
+        if self.gpus and self.mix_cpu_gpu and "num_thread" in given:
+            notes.append("--num_thread has no effect on a GPU's ranking")
+        return notes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardSettings(Section):
+    """Sharding"""
+
+    sharded: bool = option(False, "give each worker a part of the tables, as torchrun does")
+    peer_timeout: float = option(
+        60.0, "seconds of silence after which a rank under torchrun counts as lost", least=2
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionSettings(Section):
+    """Precision"""
+
+    precision: str = option(
+        "auto",
+        "of a fused step's products, and of rows between ranks; auto goes by the CPU or GPU",
+        choices=("auto", "float32", "bfloat16"),
+    )

@@ -1,0 +1,122 @@
+"""What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from kgtrain.config.custom import CUSTOM, OwnScore
+from kgtrain.config.options import RETRIEVAL, ModelSettings
+from kgtrain.core.arrays import Ids, Side
+from kgtrain.core.errors import require
+from kgtrain.core.score_models.parts import Comparator, ScoreModel
+
+ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
+
+
+def require_function(model: ModelSettings) -> None:
+    require(
+        model.model_name != CUSTOM or isinstance(model.model_name, OwnScore),
+        "the model scores by a function of its user's, which no folder holds: in Python, give "
+        "it as score= to kgtrain.load or kgtrain.train",
+    )
+
+
+def sample_scores(model: ModelSettings) -> list[float]:
+    """Those of a user's function on fixed rows. None for any other model."""
+    if not isinstance(name := model.model_name, OwnScore):
+        return []
+    from kgtrain.config.custom_checks import scores_of_samples
+
+    return scores_of_samples(name.function, model.entity_dim, model.relation_dim)
+
+
+def require_same_function(model: ModelSettings, stored: Sequence[float], owner: object) -> None:
+    """That a user's function gives the `sample_scores` that were stored, if any were."""
+    if stored and isinstance(name := model.model_name, OwnScore):
+        from kgtrain.config.custom_checks import are_alike, check_function
+
+        check_function(name.function, model.entity_dim, model.relation_dim)
+        require(
+            are_alike(sample_scores(model), stored),
+            f"score is not the function that {owner} was trained with: it gives other scores",
+        )
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    rows: int
+    width: int
+    init_range: float  # values start uniform within plus and minus this
+
+
+@dataclass(frozen=True)
+class ScoreSpec:
+    """score = clamp(offset + comparator(query(anchor, relation), candidate), ±limit).
+
+    A comparator that is a distance is negated, so higher is always better.
+    """
+
+    model: ScoreModel
+    inverse: bool  # the second half of each table of relations asks for heads
+    entity_dim: int
+    relation_dim: int
+    init_range: float  # also the stored value that stands for half a turn in a rotation
+    offset: float
+    own: OwnScore | None = field(default=None, compare=False)  # in the place of all that
+    has_link: bool = True  # which is the head that the rest describes
+    has_text: bool = False
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> Self:
+        return cls(
+            model.score,
+            inverse=model.inverse_relations,
+            entity_dim=model.entity_dim,
+            relation_dim=model.relation_dim,
+            init_range=model.init_range,
+            offset=0.0 if model.score.is_product else float(model.gamma),
+            own=model.model_name if isinstance(model.model_name, OwnScore) else None,
+            has_link=model.has_tables,
+            has_text=RETRIEVAL in model.objective,
+        )
+
+    @property
+    def comparator(self) -> Comparator:
+        return self.model.comparator
+
+    @property
+    def projected(self) -> bool:
+        return self.model.is_projected
+
+    @property
+    def query_dim(self) -> int:
+        return self.relation_dim if self.projected else self.entity_dim
+
+    @property
+    def dura_weights(self) -> tuple[float, float]:
+        """Of the squared norms of a triple's entities, and of its queries, as DURA published."""
+        return (1.0, 1.0) if self.model.has_matrices else (0.5, 1.5)
+
+    def directed(self, side: Side, relations: Ids, rows: int) -> tuple[Side, Ids]:
+        """The operator's side and the relations' rows, out of `rows`, that ask for `side`."""
+        if self.inverse and side == "head":
+            return "tail", relations + rows // 2
+        return side, relations
+
+    def tables(self, entities: int, relations: int, init_size: float = 0) -> dict[str, TableSpec]:
+        """Of the link head."""
+        if not self.has_link:
+            return {}
+        relations *= 1 + self.inverse
+        size = init_size or self.init_range
+        matrix = self.entity_dim * self.relation_dim
+        relation_width = matrix if self.model.has_matrices else self.relation_dim
+        tables = {
+            ENTITIES: TableSpec(entities, self.entity_dim, size),
+            RELATIONS: TableSpec(
+                relations, relation_width, self.init_range if self.model.has_angles else size
+            ),
+        }
+        if self.projected:
+            tables[PROJECTIONS] = TableSpec(relations, matrix, 1.0)
+        return tables

@@ -1,0 +1,1 @@
+"""What every package needs: errors, arrays, files, the machine, and the score models."""

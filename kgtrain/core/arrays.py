@@ -1,0 +1,207 @@
+"""Array types and helpers, arrays that may not fit in memory, and arrays that workers share."""
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from kgtrain.core.errors import KgtrainError
+from kgtrain.core.system import IS_WINDOWS, Handed
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+# (n, 3): head, relation, tail. Half the size of Ids, since a graph's edges rival its tables.
+Triples = NDArray[np.int32]
+# The end of a triple that is asked for: its *answer*. The other end is its *anchor*.
+Side = Literal["tail", "head"]
+SIDES: tuple[Side, Side] = ("tail", "head")
+OTHER_SIDE: dict[Side, Side] = {"tail": "head", "head": "tail"}
+ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
+ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
+SIDE_OF = {column: side for side, column in ANSWER_COLUMN.items()}
+RELATION_COLUMN = 1
+ROWS_AT_ONCE = 1 << 18
+_MOST_IN_MEMORY = 1 << 22  # triples
+
+
+class Sliced(Protocol):
+    """An array, or a stand-in for one that lies elsewhere, to be read and written by slices."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Any: ...
+
+    def __setitem__(self, rows: slice, values: Any, /) -> None: ...
+
+    def min(self) -> Any: ...
+
+    def max(self) -> Any: ...
+
+
+class Rows(NamedTuple):
+    """Some rows of a table, in place: row i is `table[ids[i]]`."""
+
+    table: Floats
+    ids: Ids
+
+    def part(self, positions: slice | Ids) -> "Rows":
+        return Rows(self.table, self.ids[positions])
+
+
+def answered(queries: Triples, column: int, answers: ArrayLike) -> Triples:
+    triples = queries.copy()
+    triples[:, column] = answers
+    return triples
+
+
+def runs(values: Ids) -> Ids:
+    """The bounds of each run of equal values: run k is `values[bounds[k] : bounds[k + 1]]`."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return np.concatenate([[0], changes, [len(values)]])
+
+
+def spans(starts: Ids, counts: Ids) -> tuple[Ids, Ids]:
+    """Every (k, place) with the place among the `counts[k]` from `starts[k]` on."""
+    places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    return np.repeat(np.arange(len(starts)), counts), places
+
+
+def matches(ordered: Ids, values: Ids) -> tuple[Ids, Ids]:
+    """Every (k, place) at which a sorted array has `values[k]`."""
+    starts = np.searchsorted(ordered, values)
+    return spans(starts, np.searchsorted(ordered, values, "right") - starts)
+
+
+def scrambled(values: np.ndarray) -> np.ndarray:
+    """A hash of each uint64: SplitMix64's. Checkpoints rely on its staying the same."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
+
+
+def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
+    """The place of each value in a sorted array, and whether it is there."""
+    places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
+    return places, ordered[places] == values
+
+
+def first_true(mask: ArrayLike) -> int | None:
+    places = np.flatnonzero(np.asarray(mask))
+    return int(places[0]) if len(places) else None
+
+
+def blocks_of(array: Any, rows: int = ROWS_AT_ONCE) -> Iterator[Any]:
+    """Slices in order. Of a mapped file, only the current one stays resident."""
+    mapping = array
+    while isinstance(mapping, np.ndarray):
+        mapping = mapping.base
+    for start in range(0, len(array), rows):
+        yield array[start : start + rows]
+        if isinstance(mapping, mmap.mmap) and not (array.flags.writeable or IS_WINDOWS):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def mapped(path: Path, is_raw: bool = False) -> Any:
+    """A .npy file's array, or any file's bytes, read-only.
+
+    Windows could neither replace nor remove a mapped file, so there it is read.
+    """
+    array = np.memmap(path, mode="r") if is_raw else np.lib.format.open_memmap(path, mode="r")
+    return np.array(array) if IS_WINDOWS else array
+
+
+def joined(blocks: Iterable[Triples]) -> Triples:
+    """Blocks of triples as one array. A large one is read-only, and maps a nameless file."""
+    first, blocks, count = [np.empty((0, 3), np.int32)], iter(blocks), 0
+    for block in blocks:
+        first.append(block)
+        if (count := count + len(block)) > _MOST_IN_MEMORY:
+            break
+    else:
+        return np.concatenate(first)
+    with tempfile.TemporaryFile() as file:
+        for block in chain(first, blocks):
+            try:
+                file.write(np.ascontiguousarray(block, np.int32).data)
+                file.flush()
+            except OSError as error:
+                raise KgtrainError(
+                    f"cannot keep the triples in {tempfile.gettempdir()}: {error.strerror}; "
+                    "set TMPDIR to a folder with room for 12 bytes a triple"
+                ) from error
+        return np.asarray(np.memmap(file, dtype=np.int32, mode="r")).reshape(-1, 3)
+
+
+class SharedArray:
+    """An array in a nameless file. Given to a starting process, it is mapped there, not copied.
+
+    Having no name, it leaves nothing behind when a job is killed. Nor does it lie in /dev/shm,
+    whose size a container may limit.
+    """
+
+    def __init__(
+        self,
+        descriptor: int,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        header: int = 0,
+        is_private: bool = False,
+    ) -> None:
+        """A file with a `header`, of so many bytes, is a .npy file, and is only read."""
+        self._descriptor, self._header = descriptor, header
+        weakref.finalize(self, os.close, descriptor)
+        access = mmap.ACCESS_READ if header else mmap.ACCESS_WRITE
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY if is_private else access)
+        self.array: NDArray[Any] = np.ndarray(shape, dtype, mapping, header)
+
+    @classmethod
+    def of_file(cls, path: Path) -> Self:
+        """It stays as it is if the file is then replaced, which on Windows takes a copy."""
+        array = np.lib.format.open_memmap(path, mode="r")
+        if IS_WINDOWS or not array.flags.c_contiguous:
+            return cls.copy_of(array)
+        return cls(os.open(path, os.O_RDONLY), array.shape, array.dtype, array.offset)
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("kgtrain")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, max(1, math.prod(shape) * np.dtype(dtype).itemsize))
+        return cls(descriptor, shape, dtype)
+
+    @classmethod
+    def copy_of(cls, values: NDArray[Any]) -> Self:
+        shared = cls.zeros(values.shape, values.dtype)
+        shared.array[...] = values
+        return shared
+
+    def private(self) -> Self:
+        """A copy that costs only the pages written to it. The original must stand still."""
+        shape, dtype = self.array.shape, self.array.dtype
+        return type(self)(os.dup(self._descriptor), shape, dtype, self._header, is_private=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        handle = Handed(self._descriptor)
+        return _attach, (handle, self.array.shape, self.array.dtype, self._header)
+
+
+def _attach(handle: Handed, shape: tuple[int, ...], dtype: DTypeLike, header: int) -> SharedArray:
+    return SharedArray(handle.descriptor(), shape, dtype, header)

@@ -1,0 +1,175 @@
+"""Replacing files and folders, so that a failure or a signal leaves the old ones as they were.
+
+What is new is written in a hidden staging folder beside its place, and then renamed.
+"""
+
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from kgtrain.core.errors import KgtrainError, log
+from kgtrain.core.files import flush_folder, link, writing
+from kgtrain.core.system import LOCK, exchange, flush, lock, signals_deferred, unwinding_on_signals
+
+_STAGING = ".kgtrain-aside-"
+# In a staging folder: what is to come, what has left, and a mark for each name that may have come.
+_NEW, _OLD, _COMING = "new", "old", "coming"
+
+
+def is_staging(path: Path) -> bool:
+    return path.name.startswith(_STAGING)
+
+
+@contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    """It is locked while it is in use, so that one which a killed process left can be told."""
+    clear_staging(parent)
+    with unwinding_on_signals(), ExitStack() as stack:
+        with signals_deferred():
+            folder = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
+            stack.callback(_discard, folder)
+            descriptor = os.open(folder / LOCK, os.O_CREAT | os.O_RDWR)
+            stack.callback(os.close, descriptor)
+        with suppress(OSError):  # a file system without locks, where nothing is cleared
+            lock(descriptor, waits=True)
+        for name in (_OLD, _COMING, _NEW):
+            (folder / name).mkdir()
+        yield folder
+
+
+def _discard(staging: Path) -> None:
+    """What was moved out of the way goes back first, unless all that was to replace it came."""
+    with signals_deferred():
+        if waiting := {path.name for path in staging.glob(f"{_NEW}/*")}:
+            for name in {path.name for path in staging.glob(f"{_COMING}/*")} - waiting:
+                (staging.parent / name).rename(staging / _NEW / name)
+            for old in [*staging.glob(f"{_OLD}/*")]:
+                if not os.path.lexists(place := staging.parent / old.name):  # or a newer has come
+                    old.rename(place)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def clear_staging(parent: Path) -> None:
+    """Undo what killed processes left half done in a folder."""
+    for staging in parent.glob(_STAGING + "*"):
+        with suppress(OSError):  # such as that its lock is held
+            if (staging / _NEW).exists():  # which is made once it is locked
+                with open(staging / LOCK, "a") as file:
+                    lock(file.fileno(), waits=False)
+                _discard(staging)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole."""
+    with writing(path):
+        if is_stream(path):
+            yield path
+            return
+        path = path.resolve()
+        with _staging(path.parent) as staging:
+            yield (new := staging / _NEW / path.name)
+            flush(new)
+            _keep_mode(path, new)
+            new.replace(path)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device, or names one of this process's open files."""
+    is_open_file = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_open_file or (path.exists() and not (path.is_file() or path.is_dir()))
+
+
+@contextmanager
+def new_files(folder: Path, removed: Callable[[], Sequence[Path]] = tuple) -> Iterator[Path]:
+    """A folder to fill, whose entries then go into `folder`, and replace those of their names.
+
+    All the old ones leave before any new one comes, so a reader never finds some of each. With
+    them go those that `removed` lists at that time.
+    """
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with _staging(folder) as staging:
+            yield (new := staging / _NEW)
+            flush_folder(new)
+            names, gone = sorted(path.name for path in new.iterdir()), [*removed()]
+            for name in names:
+                if (folder / name).is_dir() and folder / name not in gone:
+                    raise KgtrainError(f"{folder / name} is a folder, and is in the way: move it")
+                _keep_mode(folder / name, new / name)
+                (staging / _COMING / name).touch()
+            with signals_deferred():
+                for path in dict.fromkeys([*gone, *(folder / name for name in names)]):
+                    if os.path.lexists(path):
+                        path.rename(staging / _OLD / path.name)
+                for name in names:
+                    (new / name).rename(folder / name)
+            flush(folder)
+
+
+@contextmanager
+def new_folder(folder: Path, own: Callable[[], Collection[str]] | None = None) -> Iterator[Path]:
+    """One to fill, which then takes the place of `folder`.
+
+    Of an old one, only the files that `own` lists by their relative paths are lost. The others
+    pass into the new one. Without `own`, the caller has made sure that there are no others.
+    """
+    with writing(folder), _staging(folder.parent) as staging:
+        (new := staging / _NEW / folder.name).mkdir()
+        yield new
+        flush_folder(new)
+        if own and folder.is_dir():
+            _carry(folder, new, {folder / name for name in own()})
+        _keep_mode(folder, new)
+        with signals_deferred():
+            if not os.path.lexists(folder):
+                new.rename(folder)
+            elif not exchange(new, folder):
+                folder.rename(staging / _OLD / folder.name)
+                new.rename(folder)
+        flush(folder.parent)
+
+
+def _carry(old: Path, new: Path, own: Collection[Path]) -> None:
+    """Give the rest of `old` second names in `new`."""
+    for path in old.iterdir():
+        target, is_folder = new / path.name, path.is_dir() and not path.is_symlink()
+        if is_staging(path) or (path in own and not is_folder):
+            continue
+        if os.path.lexists(target) and not (is_folder and target.is_dir()):
+            target = _backup_name(path, new)
+            log.warning(f"{path} has the name of a new file, and is kept as {target.name}")
+        if is_folder:
+            target.mkdir(exist_ok=True)
+            _carry(path, target, own)
+            _keep_mode(path, target)
+            if path in own and not any(target.iterdir()):
+                target.rmdir()
+        elif path.is_symlink():
+            target.symlink_to(os.readlink(path))
+        else:
+            link(path, target)
+
+
+def _keep_mode(old: Path, new: Path) -> None:
+    """What its owner has made private, or has shared, stays so. The owner may still write it."""
+    if old.exists():
+        new.chmod(stat.S_IMODE(old.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+
+
+def keep_backup(path: Path) -> Path:
+    """Give a user's file that is about to go a second name, NAME.N.bak, which is returned."""
+    link(path.resolve(), backup := _backup_name(path, path.parent))
+    return backup
+
+
+def _backup_name(path: Path, folder: Path) -> Path:
+    """In `folder`. It is free both there and beside the file."""
+    names = (f"{path.name}.{number}.bak" for number in count(1))
+    taken = {*os.listdir(folder), *os.listdir(path.parent)}
+    return folder / next(name for name in names if name not in taken)

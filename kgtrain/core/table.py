@@ -1,0 +1,100 @@
+"""Rows on standard output: a table for a terminal, TSV for a pipe, or JSON."""
+
+import io
+import json
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kgtrain.core.messages import for_terminal, for_tsv
+
+Row = Mapping[str, Any]
+
+_TEXTS = ("name", "label", "type", "note", "head", "relation", "tail")
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> Iterator[str]:
+    rows = [[*map(for_terminal, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'<' if k in left else '>'}{widths[k]}}" for k, cell in enumerate(row))
+        yield "  ".join(cells).rstrip()
+
+
+def print_rows(
+    rows: Iterable[Row], columns: Sequence[str], as_json: bool, labels: Any = None
+) -> None:
+    """`labels` gives a dict of those of some names, for the paths of a table."""
+    if as_json:
+        lead = "["
+        for row in rows:
+            print(lead, json.dumps(row), sep="\n", end="")
+            lead = ","
+        print("[]" if lead == "[" else "\n]")
+    elif sys.stdout.isatty():
+        print(*_table([*rows], labels), sep="\n")
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
+        print(*columns, sep="\t")
+        for row in rows:
+            print("\t".join(_field(row, column) for column in columns))
+
+
+def _field(row: Row, column: str) -> str:
+    value = row[column]
+    if column == "paths":
+        value = " | ".join(_spelled(row["head"], path, {}) for path in value)
+    elif column == "support":
+        value = " | ".join(_spelled(fact[0], [fact], {}) for fact in value)
+    if isinstance(value, str):
+        return for_tsv(value)
+    return "" if value is None else json.dumps(value)
+
+
+def _spelled(start: str, path: Sequence[Sequence[str]], labels: Mapping[str, str]) -> str:
+    words = [labels.get(start) or start]
+    for head, relation, tail in path:
+        arrow, start = (f"-[{relation}]->", tail) if head == start else (f"<-[{relation}]-", head)
+        words += [arrow, labels.get(start) or start]
+    return " ".join(words)
+
+
+def _table(rows: Sequence[Row], labels: Any) -> Iterator[str]:
+    """Without the columns that would say nothing."""
+    if not rows:
+        yield "No candidate is left."
+        return
+    cells = [_cells(row) for row in rows]
+    columns = {name: [each[name] for each in cells] for name in cells[0]}
+    unused = {name for name, values in columns.items() if not any(values)}
+    for name in columns.keys() & {"query", "head", "relation", "tail"}:
+        if len({*columns[name]}) == 1 or columns[name] == columns["name"]:
+            unused.add(name)
+    names = [name for name in columns if name not in unused]
+    left = {place for place, name in enumerate(names) if name in _TEXTS}
+    header, *lines = aligned([names, *([each[name] for name in names] for each in cells)], left)
+    lists = (own for row in rows for own in [*row.get("paths", ()), row.get("support", ())])
+    ends = {end for facts in lists for fact in facts for end in fact[::2]}
+    known = labels([*ends]) if ends and labels else {}
+    yield header
+    for row, line in zip(rows, lines, strict=True):
+        yield line
+        if "paths" in row:
+            paths = [_spelled(row["head"], path, known) for path in row["paths"]]
+            yield from (f"        {for_terminal(p)}" for p in paths or ["no path of up to 3 facts"])
+        for fact in row.get("support", ()):
+            yield f"        similar: {for_terminal(_spelled(fact[0], [fact], known))}"
+
+
+def _cells(row: Row) -> dict[str, str]:
+    notes = [f"known ({row['known']})"] if row.get("known") else []
+    if row.get("known_reversed") and not notes:
+        notes.append(f"known reversed ({row['known_reversed']})")
+    notes += ["no training facts"] if row["untrained"] else []
+    forms = {"score": ".3f", "probability": ".2g", "degree": ","}
+    return {
+        name: "" if value is None else format(value, forms.get(name, ""))
+        for name, value in row.items()
+        if name not in ("known", "known_reversed", "untrained", "paths", "support")
+    } | {"note": ", ".join(notes)}

@@ -1,0 +1,75 @@
+"""`dglke_convert`."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from kgtrain.cli.entry import command
+from kgtrain.cli.flags import introduction
+from kgtrain.core.errors import log, require
+from kgtrain.dglke.flags import check_data, data_paths, read_data
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command("dglke_convert"):
+        parser = argparse.ArgumentParser(
+            "dglke_convert",
+            **introduction(
+                "Turn triples of names into triples of ids, with DGL-KE's flags. The "
+                "mappings go to --data_path, as entities.tsv and relations.tsv.",
+                "dglke_convert --data_path folder --data_files train.tsv valid.tsv test.tsv",
+            ),
+        )
+        parser.add_argument("--data_path", default="data", help="the data folder [data]")
+        parser.add_argument("--data_files", nargs="+", required=True, help="train [valid test]")
+        parser.add_argument("--delimiter", default="\t", help="between the columns [a tab]")
+        parser.add_argument(
+            "--input_format",
+            dest="format",
+            metavar="FORMAT",
+            default="raw_udd_hrt",
+            help="raw_udd_XYZ, where XYZ orders h, r and t [raw_udd_hrt]",
+        )
+        parser.add_argument(
+            "--output_format", metavar="FORMAT", default="udd_hrt", help="udd_XYZ [udd_hrt]"
+        )
+        parser.add_argument("--output_path", default="data", help="for SPLIT_output.txt [data]")
+        parser.set_defaults(dataset="")
+        flags = parser.parse_args(argv)
+        check_data(flags)
+        for flag, value, kind in [
+            ("input", flags.format, "raw_udd"),
+            ("output", flags.output_format, "udd"),
+        ]:
+            require(
+                bool(re.fullmatch(f"{kind}_[hrt]{{3}}", value)) and len({*value[-3:]}) == 3,
+                f"--{flag}_format {value} is not {kind}_XYZ, where XYZ is an order of h, r and t",
+            )
+        _convert(flags)
+
+
+def _convert(flags: argparse.Namespace) -> None:
+    from kgtrain.core.atomic import new_files
+    from kgtrain.core.files import writing
+    from kgtrain.data.writing import in_blocks, write_rows
+    from kgtrain.dglke.outputs import copy_to_data, write_mappings
+
+    graph, _ = read_data(flags, weighted=False)
+    folder = Path(flags.output_path)
+    targets = {split: folder / f"{split}_output.txt" for split in graph.splits}
+    read = {path.resolve() for path in data_paths(flags)}
+    for target in targets.values():
+        require(
+            target.resolve() not in read, f"{target} is one of --data_files: change --output_path"
+        )
+    with new_files(folder) as new:
+        for split, triples in graph.splits.items():
+            columns = (triples[:, "hrt".index(letter)] for letter in flags.output_format[-3:])
+            write_rows(new / targets[split].name, in_blocks(*columns), flags.delimiter)
+        for path in write_mappings(new, graph, flags.delimiter):
+            with writing(Path(flags.data_path, path.name)):
+                copy_to_data(path, flags)
+            path.unlink()
+    for split, target in targets.items():
+        log.info(f"Wrote {len(graph.splits[split]):,} triples to {target}.")

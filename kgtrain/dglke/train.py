@@ -1,0 +1,115 @@
+"""`dglke_train`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from kgtrain.cli.entry import as_rank, command
+from kgtrain.cli.flags import given
+from kgtrain.config.compatibility import unused_flags
+from kgtrain.config.options import TrainSettings
+from kgtrain.config.recipes import Plan, arranged, resolve
+from kgtrain.config.settings import SECTIONS, Settings
+from kgtrain.core.errors import KgtrainError, log, warn
+from kgtrain.core.launcher import is_rank
+from kgtrain.dglke.flags import Parser, check_data, data_paths, read_data
+from kgtrain.training.request import LaunchedJob
+
+
+def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Namespace, Settings]:
+    """`launched` is for a job that is yet to be started, with so many ranks on each host."""
+    example = "--model_name ComplEx --dataset FB15k --max_step 1000 -adv --test"
+    parser = Parser("dglke_train", "Train a model, with DGL-KE's flags.", example, SECTIONS)
+    steps = TrainSettings().steps
+    parser.add_argument("--max_step", type=int, default=steps, help=f"for each process [{steps}]")
+    parser.add_argument("--save_path", default="ckpts", help="parent of the run folder [ckpts]")
+    parser.add_argument("--no_save_emb", action="store_true", help="write no run folder")
+    flags = parser.parse_args(argv)
+    check_data(flags)
+    if not 0 <= flags.max_step < 2**50:
+        raise KgtrainError(f"--max_step cannot be {flags.max_step}")
+    typed = given(flags, SECTIONS)
+    values = arranged(typed, shards=False, launched=launched)
+    total = flags.max_step * max(1, values.get("num_proc", 1))
+    settings = resolve("dglke", {**values, "steps": total}).settings
+    if flags.no_save_emb:
+        unused = vars(settings.saving).keys() & typed.keys() - {"checkpoints"}
+        warn([f"--{name} has no effect with --no_save_emb" for name in sorted(unused)])
+    if not is_rank():  # whose number is yet to be set
+        warn(unused_flags(settings, typed))
+    return flags, settings
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command("dglke_train"):
+        start = monotonic()
+        flags, settings = parse(argv)
+        if is_rank():
+            common = vars(flags) | {"data_path": None, "save_path": None}  # which may differ
+            files = data_paths(flags)
+            as_rank(
+                "dglke_train", common, files, ([], None), partial(_train, flags, settings, start)
+            )
+        else:
+            _train(flags, settings, start, None)
+
+
+def _train(
+    flags: argparse.Namespace, settings: Settings, start: float, job: LaunchedJob | None
+) -> None:
+    from kgtrain.data.partition_folder import read_partition_book
+    from kgtrain.dglke.folder import MAPPINGS, new_run_folder
+    from kgtrain.dglke.log import TrainingLog, print_sizes
+    from kgtrain.dglke.outputs import write_outputs
+    from kgtrain.distributed.events import Event, Saved
+    from kgtrain.training.checkpoints import RunState
+    from kgtrain.training.preflight import check_gpus
+    from kgtrain.training.progress import Bar
+    from kgtrain.training.run_folder import RunFolder
+    from kgtrain.training.trainer import train
+
+    if job:
+        launched = job.settings(vars(flags))
+        settings = settings.changed(**launched, steps=flags.max_step * launched["num_proc"])
+        warn(unused_flags(settings, given(flags, SECTIONS)))
+    check_gpus(settings.compute)
+    graph, mappings = read_data(flags, settings.loss.has_edge_importance)
+    if settings.shards.sharded:
+        cut = Path(flags.data_path, flags.dataset)
+        graph = replace(graph, parts=read_partition_book(cut, len(graph.entities)))
+        if graph.parts is not None:
+            log.info(f"Entities are placed by the partition in {cut}.")
+    evaluates = settings.validation.valid or settings.train.test
+    print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
+
+    origin = {
+        "data": os.path.abspath(flags.data_path),
+        "recipe": "dglke",
+        "fingerprints": graph.fingerprints(),
+        "dglke": vars(flags) | dict(zip(MAPPINGS, mappings, strict=True)),
+    }
+    state = RunState(Plan(settings), origin)
+
+    def make_folder() -> RunFolder:
+        parent, name = Path(flags.save_path), settings.model.model_name
+        return RunFolder(new_run_folder(parent, name, flags.dataset))
+
+    with closing(Bar()) as bar:
+        lines = TrainingLog(bar, start)
+
+        def report(event: Event) -> None:
+            if isinstance(event, Saved):
+                write_outputs(state, graph, Path(event.folder))
+            lines(event)
+
+        folder = None if flags.no_save_emb else make_folder
+        train(graph, state, folder, report, start, job.ranks if job else None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The variance of gradients: measuring it, and what to do about it."""

@@ -1,0 +1,194 @@
+"""What workers report. It reaches the parent as JSON, and most of it goes to metrics.jsonl."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True)
+class Event:
+    # Whether the workers wait, and leave the tables alone, until the parent has dealt with it.
+    is_awaited: ClassVar[bool] = False
+
+    def to_json(self) -> str:
+        return json.dumps({"event": type(self).__name__.lower(), **vars(self)})
+
+
+def from_json(text: bytes) -> Event:
+    values = json.loads(text)
+    kinds = {kind.__name__.lower(): kind for kind in Event.__subclasses__()}
+    return kinds[values.pop("event")](**values)
+
+
+Report = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """Every worker is ready for its first step."""
+
+    workers: int
+    steps: int
+    triples_per_step: int
+    precision: str
+    first: int  # the steps that were taken before a checkpoint
+
+    def rate(self, interval: "Interval") -> float:
+        """Triples a second, if every worker keeps that one's pace."""
+        return self.workers * interval.steps * self.triples_per_step / interval.seconds
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """A few times a second, for a progress bar."""
+
+    worker: int
+    step: int
+    of: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Interval(Event):
+    """A worker's mean losses over its last `steps` steps, and the seconds that they took."""
+
+    worker: int
+    step: int
+    of: int
+    steps: int
+    seconds: float
+    losses: dict[str, float]
+    phases: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """One worker has taken its last step."""
+
+    worker: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Exchanged(Event):
+    """Over its `seconds` of training, a rank `sent` so many bytes and `waited` for the others."""
+
+    worker: int
+    seconds: float
+    sent: int
+    waited: float
+
+
+@dataclass(frozen=True)
+class Improved(Event):
+    """The tables are the best so far, after so many steps of all workers together."""
+
+    is_awaited = True
+    steps: int
+
+
+@dataclass(frozen=True)
+class Paused(Event):
+    """The tables stand still for a checkpoint, at this `TrainerState`."""
+
+    is_awaited = True
+    position: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpointed(Event):
+    """The checkpoint after so many steps of all workers together is on the disk."""
+
+    steps: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Trained(Event):
+    """The tables are final, after so many steps of all workers together."""
+
+    seconds: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    folder: str
+
+
+@dataclass(frozen=True)
+class Evaluated(Event):
+    split: str
+    step: int
+    seconds: float
+    metrics: dict[str, float]
+    protocol: dict[str, Any] = field(default_factory=dict)  # where it is not the standard one
+
+
+@dataclass(frozen=True)
+class Revalidated(Event):
+    """The saved model's validation metrics, with the filter and the candidates of the test."""
+
+    seconds: float
+    metrics: dict[str, float]
+    protocol: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Diagnosed(Event):
+    """The noise of one head's gradients, after so many steps of all workers together."""
+
+    steps: int
+    epoch: int
+    seconds: float
+    found: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tried(Event):
+    """A small model was trained, to judge these values of some settings by its validation MRR."""
+
+    values: dict[str, float]
+    seconds: float
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Chosen(Event):
+    """What the trials came to."""
+
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Stalled(Event):
+    """Validation has stopped gaining, so the run will end at step `end`."""
+
+    step: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Kept(Event):
+    """The tables go back to their best validation, after so many steps of all workers together."""
+
+    is_awaited = True
+    steps: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    """A worker's last word. `expected` marks a KgtrainError; anything else has its traceback."""
+
+    message: str
+    expected: bool
+
+
+@dataclass(frozen=True)
+class Logged(Event):
+    """A worker's message, for the parent's log."""
+
+    level: int
+    message: str

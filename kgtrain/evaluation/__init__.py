@@ -1,1 +1,0 @@
-"""Link-prediction metrics: which triples are ranked, against which candidates."""

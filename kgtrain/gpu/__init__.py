@@ -1,1 +1,0 @@
-"""The step on a GPU. It is ordinary PyTorch on static shapes, so it runs on the CPU too."""

@@ -1,0 +1,119 @@
+"""Batches drawn on the device. One follows from (seed, step) alone, on any kind of device.
+
+Nothing is sorted or stored for a pass. A *walk* over n things starts at a random one, and takes a
+random stride that shares no factor with n, so it meets each once. A pass walks the shuffled edges,
+and a softmax's distinct negatives are the start of a walk over the entities.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, ROWS_AT_ONCE, SIDES, Floats, Triples
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.data.edges import EdgeOrder
+from kgtrain.heads.link.device_layout import StepLayout
+from kgtrain.kernels.cuda.devices import Device
+
+_STRIDES = 1 << 14  # that are tried; at least a seventh share no factor
+# A draw takes some hundred launches, so it serves many steps.
+_WORDS_PER_DRAW, _MOST_STEPS = 1 << 21, 128
+
+
+def scrambled(values: Tensor) -> Tensor:
+    """`arrays.scrambled`, on signed integers, whose shifts bring in the sign."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        values = (values ^ (values >> shift & (1 << 64 - shift) - 1)) * (factor - 2**64)
+    return values ^ (values >> 31 & (1 << 33) - 1)
+
+
+class _Walks:
+    def __init__(self, count: int, random: np.random.Generator, device: Device) -> None:
+        strides = random.integers(1, count + 1, _STRIDES)
+        self._count, self._strides = count, device.send(strides[np.gcd(strides, count) == 1])
+
+    def at(self, keys: Tensor, steps: Tensor) -> Tensor:
+        """Where the walk of each key is after so many steps."""
+        strides = self._strides[scrambled(2 * keys) % len(self._strides)]
+        return (scrambled(2 * keys + 1) % self._count + strides * steps) % self._count
+
+
+class DeviceSampler:
+    def __init__(
+        self,
+        triples: Triples,
+        weights: Floats | None,
+        settings: Settings,
+        layout: StepLayout,
+        device: Device,
+    ) -> None:
+        self._layout, self._place, seed = layout, device.place, settings.compute.seed
+        self._softmax, self._in_chunk = settings.loss.softmax, settings.batch.neg_deg_sample
+        self._entities, count = layout.specs[ENTITIES].rows, len(triples)
+        self._triples = device.zeros(count, 3, dtype=torch.int32)
+        self._weights = None if weights is None else device.zeros(count)
+        # How many edges have each entity for their answer, if a softmax needs to know.
+        self._degrees = device.zeros(
+            2, self._entities * (self._softmax and self._in_chunk), dtype=torch.int32
+        )
+        order = EdgeOrder(count, seed)
+        for start in range(0, count, ROWS_AT_ONCE):
+            positions = order.positions(start, min(ROWS_AT_ONCE, count - start))
+            part = slice(start, start + len(positions))
+            block = device.send(triples[positions], self._triples[part])
+            if weights is not None and self._weights is not None:
+                device.send(weights[positions], self._weights[part])
+            for side, degrees in zip(SIDES, self._degrees, strict=True):
+                if len(degrees):
+                    answers = block[:, ANSWER_COLUMN[side]].contiguous()
+                    degrees.index_add_(0, answers, torch.ones_like(answers))
+        random = generator(seed, Stream.NEGATIVES)
+        self._keys = random.integers(2**60, size=(2, 2)).tolist()  # by turn: passes, negatives
+        self._passes, self._samples = (_Walks(n, random, device) for n in (count, self._entities))
+        self._steps = min(max(1, _WORDS_PER_DRAW // layout.words), _MOST_STEPS)
+        self._drawn: dict[int, tuple[int, Tensor, Tensor]] = {}
+
+    def batch(self, step: int) -> tuple[Tensor, Tensor]:
+        """The words and floats of the layout."""
+        position, turn = divmod(step, 2)
+        draw, index = divmod(position, self._steps)
+        if turn not in self._drawn or self._drawn[turn][0] != draw:
+            self._drawn[turn] = draw, *self._draw(turn, draw * self._steps)
+        _, words, floats = self._drawn[turn]
+        return words[index], floats[index]
+
+    def _numbers(self, first: int, *shape: int) -> Tensor:
+        """(steps, *shape): a number for each place of each step, counted from the run's start."""
+        size = int(np.prod(shape))
+        numbers = torch.arange(self._steps * size, device=self._place) + first * size
+        return numbers.view(self._steps, *shape)
+
+    def _draw(self, turn: int, first: int) -> tuple[Tensor, Tensor]:
+        layout, side, edges = self._layout, SIDES[turn], len(self._triples)
+        pass_key, negatives_key = self._keys[turn]
+        numbers = self._numbers(first, layout.triples)
+        positions = self._passes.at(numbers // edges + pass_key, numbers % edges)
+        columns = self._triples[positions].long().unbind(-1)
+        anchors, answers = columns[ANCHOR_COLUMN[side]], columns[ANSWER_COLUMN[side]]
+        floats = torch.ones(self._steps, layout.floats, device=self._place)
+        if self._weights is not None:
+            floats[:, : layout.triples] = self._weights[positions]
+        if self._softmax:
+            keys = self._numbers(first, layout.chunks, 1) + negatives_key
+            negatives = self._samples.at(keys, torch.arange(layout.negatives, device=self._place))
+            floats[:, layout.triples :] = self._shifts(turn, answers, negatives)
+        else:
+            keys = self._numbers(first, layout.chunks, layout.negatives) + negatives_key
+            negatives = scrambled(keys) % self._entities
+        return layout.pack(layout.ids(turn, anchors, columns[1], answers, negatives)), floats
+
+    def _shifts(self, turn: int, answers: Tensor, negatives: Tensor) -> Tensor:
+        """As `sampling.negatives` has them."""
+        expected = torch.full((), self._layout.negatives / self._entities, device=self._place)
+        if self._in_chunk:
+            answers = answers.unflatten(1, (self._layout.chunks, -1))
+            degrees = self._degrees[turn][torch.cat([answers, negatives], -1).flatten(1)]
+            expected = expected + (answers.shape[-1] - 1) / len(self._triples) * degrees
+        return -expected.log()

@@ -1,0 +1,273 @@
+"""The fused link loss, for models whose candidates are the entities' rows as they stand."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from kgtrain.config.options import LossSettings
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec, TableSpec
+from kgtrain.core.arrays import OTHER_SIDE, Floats, Ids, Rows, Side
+from kgtrain.core.timers import Timers
+from kgtrain.heads.link.loss import (
+    NEGATIVES,
+    POSITIVES,
+    RELATION_ROWS,
+    LinkLoss,
+    Losses,
+    Operands,
+    Shared,
+)
+from kgtrain.heads.link.sampler import ANCHOR_TYPE
+from kgtrain.kernels.buffers import Scratch, Threads, matrix
+from kgtrain.kernels.cpu import bilinear, comparators
+from kgtrain.kernels.cpu.distances import matched, matched_backward
+from kgtrain.kernels.cpu.losses import (
+    ABSENT,
+    loss_and_gradient,
+    sampled_backward,
+    softmax_and_gradient,
+    strike,
+    strike_types,
+)
+from kgtrain.kernels.cpu.queries import by_relation, make_queries, vector_queries_backward
+from kgtrain.kernels.cpu.rows import gather, scale
+from kgtrain.storage.gradients import NO_PENALTY, Gradients, Penalty
+
+NO_COLUMNS = np.empty(0, np.int64)
+
+
+class ScoreGradients(NamedTuple):
+    """The gradients of a chunk's scores."""
+
+    answers: Floats  # (m,)
+    anchors: Floats  # (m,): of each triple with its anchor for an answer. Only a softmax has them.
+    candidates: Floats  # (m, n)
+
+
+class ChunkLoss:
+    """Scores a chunk, and leaves the gradients of those scores. One serves one thread."""
+
+    def __init__(self, spec: ScoreSpec, loss: LossSettings, bfloat16: bool) -> None:
+        self.comparator = comparators.for_training(spec, bfloat16)
+        self.term = comparators.TERMS[spec.comparator]
+        self._spec, self._softmax = spec, loss.softmax
+        self._samples = loss.gradient_samples if loss.softmax else 0
+        temperature = loss.adversarial_temperature if loss.neg_adversarial_sampling else 0.0
+        self._loss = loss.hinge, float(loss.margin), loss.pairwise, float(temperature)
+        self._own, self._negatives = Scratch(), Scratch()
+
+    def __call__(
+        self,
+        triples: Operands,
+        shared: Shared,
+        queries: Floats,
+        anchors: Floats,
+        answers: Floats,
+        candidates: Floats,
+        own_columns: Ids,
+    ) -> tuple[tuple[float, float], ScoreGradients]:
+        """Returns the (positive, negative) losses, and the gradients of the scores.
+
+        queries, anchors, answers: (m, d). candidates: (n, d), where answer i is at
+        `own_columns[i]`, or that is NO_COLUMNS.
+        """
+        spec, own = self._spec, self._own(2, len(queries))
+        scores = ScoreGradients(own[0], own[1], self._negatives(len(queries), len(candidates)))
+        matched(self.term, queries, answers, spec.offset, scores.answers)
+        if self._softmax:
+            matched(self.term, queries, anchors, spec.offset, scores.anchors)
+        self.comparator.forward(queries, candidates, scores.candidates)
+
+        clamped = []
+        if math.isfinite(spec.model.limit):
+            clamped = [(part, np.abs(part) > spec.model.limit) for part in scores]
+        for part, _ in clamped:
+            comparators.clamp(part, spec.model.limit)
+        if triples.takes is not None and shared.types is not None:
+            strike_types(scores.candidates, triples.takes, shared.types)
+            scores.anchors[~triples.takes[:, ANCHOR_TYPE]] = ABSENT
+        if self._softmax:
+            loss = _softmax(triples, shared, scores)
+            losses = loss, loss
+        else:
+            losses = loss_and_gradient(
+                scores.answers, scores.candidates, triples.weights, own_columns, *self._loss
+            )
+        for gradients, outside in clamped:
+            gradients[outside] = 0
+        return losses, scores
+
+    def backward(
+        self, triples: Operands, q: Floats, c: Floats, slopes: Floats, dq: Floats, dc: Floats
+    ) -> None:
+        """Write the gradients of the last call's queries and candidates, from their scores'."""
+        if self._samples:
+            sampled_backward(self._samples, triples.dither, q, c, slopes, dq, dc)
+        else:
+            self.comparator.backward(q, c, slopes, dq, dc)
+
+
+def _softmax(triples: Operands, shared: Shared, scores: ScoreGradients) -> float:
+    """A triple's answer and anchor count once each, whether or not they were drawn."""
+    order = np.argsort(shared.candidates, kind="stable")
+    ordered = shared.candidates[order]
+    for ids in (triples.answers.ids, triples.anchors.ids):
+        bounds = np.searchsorted(ordered, ids), np.searchsorted(ordered, ids, side="right")
+        strike(scores.candidates, order, *bounds)
+    scores.anchors[triples.anchors.ids == triples.answers.ids] = ABSENT
+    return softmax_and_gradient(*scores, shared.shifts, triples.weights)
+
+
+class FusedLinkLoss(LinkLoss):
+    def __init__(
+        self, settings: Settings, tables: Mapping[str, TableSpec], timers: Timers, bfloat16: bool
+    ) -> None:
+        super().__init__(settings, tables, timers)
+        spec, triples, size = self._spec, settings.batch.triples, self._chunk
+        self._threads = Threads(settings.compute.num_thread)
+        # A chunk for each thread stays in cache. RESCAL's matrices never do, so there it is better
+        # to read each of them once for the whole batch.
+        whole_batch = spec.model.has_matrices
+        self._span = triples if whole_batch else min(triples, self._threads.count * size)
+        self._lanes = min(self._threads.count, self._span // size)
+        self._losses = [ChunkLoss(spec, self._loss, bfloat16) for _ in range(self._lanes)]
+        self._queries, self._d_queries = (matrix(self._span, spec.entity_dim) for _ in range(2))
+        # A chunk's anchors, answers and negatives, so in-chunk negatives are just a longer run.
+        shape = 2 * size + self._negatives, spec.entity_dim
+        self._entities = [matrix(*shape) for _ in range(self._lanes)]
+        self._d_entities = [matrix(*shape) for _ in range(self._span // size)]
+
+        softmax = LossSettings(loss_genre="Softmax", gradient_samples=self._loss.gradient_samples)
+        self._relation_loss = ChunkLoss(spec, softmax, bfloat16)
+        self._by_triple = [Scratch() for _ in range(4)]
+        self._by_relation = [Scratch() for _ in range(2)]
+
+    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+        self._timers.enter("forward")
+        queries = self._queries[: len(span)]
+        make_queries(self._spec, span.side, span.anchors, span.relations, queries)
+        size = self._chunk
+        chunks = [span.part(slice(start, start + size)) for start in range(0, len(span), size)]
+        lanes = self._threads.map(partial(self._compare, chunks, shared), range(self._lanes))
+        positive, negative = map(sum, zip(*(part for lane in lanes for part in lane), strict=True))
+
+        d_anchors, penalty = self._queries_backward(
+            *(span.side, span.anchors, span.relations, self._d_queries[: len(span)], queries),
+            *(self._penalties[RELATION_ROWS], out),
+        )
+        for number, chunk in enumerate(chunks):
+            own, d = d_anchors[number * size : (number + 1) * size], self._d_entities[number]
+            penalty += self._merge(POSITIVES, chunk.anchors, own, out)
+            penalty += self._merge(POSITIVES, chunk.answers, d[size : 2 * size], out)
+            penalty += self._merge(NEGATIVES, shared[number].negatives, d[2 * size :], out)
+            if self._loss.softmax:
+                out[POSITIVES].add(chunk.anchors, d[:size])
+        return Losses(positive, negative, penalty)
+
+    def _compare(
+        self, chunks: list[Operands], shared: list[Shared], lane: int
+    ) -> list[tuple[float, float]]:
+        """One thread's chunks, from their queries to the gradients of queries and candidates."""
+        size, loss, entities = self._chunk, self._losses[lane], self._entities[lane]
+        anchors, answers = entities[:size], entities[size : 2 * size]
+        candidates = slice(size if self._in_chunk else 2 * size, None)
+        own_columns = np.arange(size) if self._in_chunk else NO_COLUMNS
+        losses = []
+        for number in range(lane, len(chunks), self._lanes):
+            self._timers.enter("forward")
+            chunk, at = chunks[number], slice(number * size, (number + 1) * size)
+            queries, d_queries = self._queries[at], self._d_queries[at]
+            if self._loss.softmax:
+                gather(*chunk.anchors, anchors)
+            gather(*chunk.answers, answers)
+            gather(*shared[number].negatives, entities[2 * size :])
+            part, slopes = loss(
+                chunk, shared[number], queries, anchors, answers, entities[candidates], own_columns
+            )
+            losses.append(part)
+
+            self._timers.enter("backward")
+            d = self._d_entities[number]
+            loss.backward(
+                chunk, queries, entities[candidates], slopes.candidates, d_queries, d[candidates]
+            )
+            backward = partial(matched_backward, loss.term, queries)
+            backward(answers, slopes.answers, d_queries, d[size : 2 * size], self._in_chunk)
+            if self._loss.softmax:
+                backward(anchors, slopes.anchors, d_queries, d[:size], False)
+        return losses
+
+    def _queries_backward(
+        self,
+        side: Side,
+        anchors: Rows,
+        relations: Rows,
+        d_queries: Floats,
+        spare: Floats,
+        penalty: Penalty,
+        out: Gradients,
+    ) -> tuple[Floats, float]:
+        """Merge the relations' gradients. Returns the anchors', and the relations' penalty."""
+        block = out[RELATION_ROWS]
+        if not self._spec.model.has_matrices:
+            d_relations = spare[:, : self._spec.relation_dim]
+            vector_queries_backward(self._spec, side, anchors, relations, d_queries, d_relations)
+            return d_queries, block.add(relations, d_relations, penalty)
+        return spare, bilinear.backward(
+            side == "tail",
+            *anchors,
+            *relations,
+            *by_relation(relations.ids),
+            d_queries,
+            spare,
+            penalty.coefficient,
+            penalty.norm,
+            *block.claim(relations.ids),
+            block.sums,
+            block.squares,
+        )
+
+    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+        queries, spare = (each(len(batch), self._spec.entity_dim) for each in self._by_triple[:2])
+        penalty = 0.0
+        for side, ends in [(batch.side, batch.anchors), (OTHER_SIDE[batch.side], batch.answers)]:
+            make_queries(self._spec, side, ends, batch.relations, queries)
+            penalty += weight * scale(queries, 2 * weight)
+            d_ends, _ = self._queries_backward(
+                side, ends, batch.relations, queries, spare, NO_PENALTY, out
+            )
+            out[POSITIVES].add(ends, d_ends)
+        return penalty
+
+    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+        """A score is linear in its relation, so its gradient there is a query for relations."""
+        self._timers.enter("forward")
+        spec, loss, side = self._spec, self._relation_loss, batch.side
+        pairs, d_pairs, rows, d_rows = (s(len(batch), spec.entity_dim) for s in self._by_triple)
+        relations, d_relations = (s(len(every.ids), spec.entity_dim) for s in self._by_relation)
+        gather(*batch.answers, rows)
+        vector_queries_backward(spec, side, batch.anchors, batch.relations, rows, pairs)
+        gather(*batch.relations, rows)
+        gather(*every, relations)
+        weights = batch.weights * np.float32(self._loss.relation_prediction)
+        asked = replace(batch, anchors=batch.relations, answers=batch.relations, weights=weights)
+        shared = Shared(every, every.ids, np.zeros(len(every.ids), np.float32))
+        (value, _), slopes = loss(asked, shared, pairs, rows, rows, relations, NO_COLUMNS)
+
+        self._timers.enter("backward")
+        loss.backward(batch, pairs, relations, slopes.candidates, d_pairs, d_relations)
+        matched_backward(loss.term, pairs, rows, slopes.answers, d_pairs, d_rows, False)
+        out[RELATION_ROWS].add(batch.relations, d_rows)
+        out[RELATION_ROWS].add(every, d_relations)
+        # And with d_pairs for its relation, each end's gradient is the query from the other end.
+        mixed = Rows(d_pairs, np.arange(len(batch)))
+        make_queries(spec, side, batch.anchors, mixed, d_rows)
+        out[POSITIVES].add(batch.answers, d_rows)
+        make_queries(spec, OTHER_SIDE[side], batch.answers, mixed, d_rows)
+        out[POSITIVES].add(batch.anchors, d_rows)
+        return value

@@ -1,0 +1,131 @@
+"""The link head and the decoder, by autograd on the plain formulas. It serves any model, slowly."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.core.arrays import OTHER_SIDE, Rows
+from kgtrain.heads.link.loss import (
+    NEGATIVE_PROJECTIONS,
+    NEGATIVES,
+    POSITIVE_PROJECTIONS,
+    POSITIVES,
+    RELATION_ROWS,
+    LinkLoss,
+    Losses,
+    Operands,
+    Shared,
+)
+from kgtrain.heads.link.sampler import ANCHOR_TYPE
+from kgtrain.kernels.losses import distilled_losses, power_sum, softmax_losses, triple_losses
+from kgtrain.kernels.scores import compare, project, query, scored
+from kgtrain.storage.gradients import NO_PENALTY, Gradients, Penalty
+
+
+class _Leaves:
+    """One leaf for each occurrence of a row, since row-wise Adagrad wants their gradients apart."""
+
+    def __init__(self) -> None:
+        self._leaves: list[tuple[str, Rows, Tensor, Penalty]] = []
+
+    def __call__(self, block: str, rows: Rows, penalty: Penalty = NO_PENALTY) -> Tensor:
+        leaf = torch.from_numpy(rows.table[rows.ids]).requires_grad_()
+        self._leaves.append((block, rows, leaf, penalty))
+        return leaf
+
+    def backward(self, loss: Tensor, out: Gradients) -> float:
+        """Add the gradients of the loss and of the leaves' penalties, which are returned."""
+        penalties = torch.zeros(())
+        for _, _, leaf, (coefficient, norm, once, is_complex) in self._leaves:
+            if coefficient and not once:
+                penalties = penalties + coefficient * power_sum(leaf, norm, is_complex)
+        leaves = [leaf[2] for leaf in self._leaves]
+        gradients = torch.autograd.grad(loss + penalties, leaves, materialize_grads=True)
+        total = penalties.item()
+        for (block, rows, _, penalty), gradient in zip(self._leaves, gradients, strict=True):
+            # Only the block can tell a row's first occurrence in the batch.
+            rest = penalty if penalty.once else NO_PENALTY
+            total += out[block].add(rows, gradient.contiguous().numpy(), rest)
+        return total
+
+
+class PlainLinkLoss(LinkLoss):
+    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+        self._timers.enter("forward")
+        spec, leaves, (chunk,) = self._spec, _Leaves(), shared
+        anchors, answers, negatives, relations = (
+            leaves(block, rows, self._penalties[block])
+            for block, rows in [
+                (POSITIVES, span.anchors),
+                (POSITIVES, span.answers),
+                (NEGATIVES, chunk.negatives),
+                (RELATION_ROWS, span.relations),
+            ]
+        )
+
+        def score(candidates: Tensor, projection_block: str) -> Tensor:
+            """(size, m) scores of candidates (m, d), or of each triple's own (size, m, d)."""
+            own = anchors.unsqueeze(1)
+            if spec.projected:
+                matrices = leaves(projection_block, span.projections)
+                own, candidates = project(own, matrices), project(candidates, matrices)
+            return scored(spec, own, relations.unsqueeze(1), candidates, span.side).squeeze(1)
+
+        positive, loop = score(torch.stack([answers, anchors], 1), POSITIVE_PROJECTIONS).unbind(1)
+        candidates = torch.cat([answers, negatives]) if self._in_chunk else negatives
+        negative = score(candidates, NEGATIVE_PROJECTIONS)
+        admitted = torch.ones(len(span), 1 + len(candidates), dtype=torch.bool)
+        if span.takes is not None and chunk.types is not None:
+            admitted = torch.from_numpy(span.takes[:, np.append(ANCHOR_TYPE, chunk.types)])
+        if support := chunk.support:
+            rows = leaves(NEGATIVES, Rows(chunk.negatives.table, support.entities.ravel()))
+            losses = distilled_losses(
+                score(rows.view(*support.entities.shape, -1), NEGATIVE_PROJECTIONS),
+                torch.from_numpy(support.chances),
+                negative + torch.from_numpy(chunk.shifts),
+                torch.from_numpy(np.hstack([support.counted, support.rivals])),
+                self._distillation,
+            )
+            parts = losses, losses
+        elif self._loss.softmax:
+            ids, anchor, answer = map(
+                torch.from_numpy,
+                (chunk.candidates, span.anchors.ids[:, None], span.answers.ids[:, None]),
+            )
+            rivals = torch.cat([loop.unsqueeze(1), negative + torch.from_numpy(chunk.shifts)], 1)
+            counted = torch.cat([anchor != answer, (ids != anchor) & (ids != answer)], 1)
+            losses = softmax_losses(positive, rivals, counted & admitted)
+            parts = losses, losses
+        else:
+            is_own = torch.eye(len(span), len(candidates), dtype=torch.bool) & self._in_chunk
+            parts = triple_losses(self._loss, positive, negative, ~is_own & admitted[:, 1:])
+        positive_loss, negative_loss = (torch.from_numpy(span.weights) @ part for part in parts)
+
+        self._timers.enter("backward")
+        penalty = leaves.backward((positive_loss + negative_loss) / 2, out)
+        return Losses(positive_loss.item(), negative_loss.item(), penalty)
+
+    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+        leaves, penalty = _Leaves(), torch.zeros(())
+        for side, ends in [(batch.side, batch.anchors), (OTHER_SIDE[batch.side], batch.answers)]:
+            rows = leaves(POSITIVES, ends), leaves(RELATION_ROWS, batch.relations)
+            penalty = penalty + weight * query(self._spec, *rows, side).square().sum()
+        leaves.backward(penalty, out)
+        return penalty.item()
+
+    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+        leaves = _Leaves()
+        anchors, answers = (
+            leaves(POSITIVES, r).unsqueeze(1) for r in (batch.anchors, batch.answers)
+        )
+
+        def score(relations: Tensor) -> Tensor:
+            queries = query(self._spec, anchors, relations, batch.side)
+            return compare(self._spec, queries, answers).squeeze(2)
+
+        positive = score(leaves(RELATION_ROWS, batch.relations).unsqueeze(1)).squeeze(1)
+        counted = torch.from_numpy(every.ids != batch.relations.ids[:, None])
+        losses = softmax_losses(positive, score(leaves(RELATION_ROWS, every)), counted)
+        loss = self._loss.relation_prediction * torch.from_numpy(batch.weights) @ losses
+        leaves.backward(loss, out)
+        return loss.item()

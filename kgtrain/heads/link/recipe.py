@@ -1,0 +1,332 @@
+"""The link head's automatic recipe: the largest model that graph, time and memory have room for."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kgtrain.config import cost
+from kgtrain.config.cost import LEAST_VALID, RunFacts
+from kgtrain.config.custom import CUSTOM, OWN_MODEL
+from kgtrain.config.options import BatchSettings, ComputeSettings, ValidationSettings
+from kgtrain.config.settings import Settings
+from kgtrain.core.score_models import BY_NAME, PRODUCTS
+
+Values = dict[str, Any]
+_SECONDS = 360  # for the run itself, unless even the smallest size needs more
+_SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
+SHARE_OF_MEMORY = 0.8
+_SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
+_VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
+_CANDIDATES = 2**16, 2**19  # the fewest and the most that a validation ranks
+_LEAST_STEPS, _MOST_EPOCHS = 1500, 10_000
+SEARCH_SHARE = 0.35  # the most that trials take of a time limit
+WEIGHTS = (0.003, 0.01, 0.033, 0.11)  # about evenly spaced in their logarithms
+# (width, steps), from the best on. Narrow rows mislead less than a short training does.
+_LADDER = (128, 1500), (64, 1500), (32, 1500), (32, 750), (32, 375)
+_NEGATIVES, _EPOCHS = 125, (1.5, 20.0)
+_LEAST_STEPS_FOR_TRIALS = 100  # of a run that has trials
+_TRIAL_VALID_SIZE = 2000
+_SHORT_RUN = 30  # seconds: trials are worth this much however short the run is
+_SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
+# A wider model overfits sooner. Its best weight grows as about this power of its width.
+_WIDTH_POWER = 1 / 6
+# A trial has sizes of its own. It takes the user's other settings, which say what is trained.
+_SIZES = (
+    "hidden_dim", "batch_size", "chunk_size", "neg_sample_size", "neg_deg_sample",
+    "steps", "epochs", "eval_interval", "log_interval", "valid_size",
+)  # fmt: skip
+
+
+class Size(NamedTuple):
+    width: int  # floats in a row
+    negatives: int  # that are sampled; a chunk's own answers are as many again
+    epochs: int
+
+
+# From the cheapest on.
+SIZES = [
+    Size(32, 125, 2),
+    Size(64, 125, 3),
+    Size(128, 250, 3),
+    Size(256, 250, 3),
+    Size(256, 250, 6),
+    Size(400, 250, 6),
+    Size(400, 250, 10),
+    Size(512, 500, 12),
+    Size(512, 500, 20),
+    Size(800, 500, 20),
+    Size(1000, 500, 25),
+    Size(1000, 1000, 40),
+]
+_LEAST = Size(256, 250, 6)  # a time limit may lead below this one, and the memory to less width
+
+
+def choose(given: Mapping[str, Any], facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
+    no_length = {key: value for key, value in given.items() if key not in ("steps", "epochs")}
+    for size in reversed(sizes):
+        if given.get("time_limit"):
+            settings = at_size(size, given, facts)
+            # The limit will cut a greater length short, so that is no reason for narrower rows.
+            runs, seconds = [settings, at_size(size, no_length, facts)], _allowed_seconds(settings)
+        else:
+            settings = at_size(size._replace(epochs=max(size.epochs, _LEAST.epochs)), given, facts)
+            runs, seconds = [settings], _SECONDS if size > _LEAST else math.inf
+        _, held = cost.table_bytes(settings, facts.entities, facts.relations)
+        is_in_time = any(cost.run_seconds(run, facts) <= seconds for run in runs)
+        if is_in_time and held <= facts.memory * SHARE_OF_MEMORY:
+            break
+    return settings
+
+
+def _allowed_seconds(settings: Settings) -> float:
+    limit = settings.train.time_limit or math.inf
+    return limit * _SHARE_OF_LIMIT / (1 + settings.validation.refit)
+
+
+def _likely_rounds(settings: Settings, facts: RunFacts) -> int:
+    allowed = _allowed_seconds(settings) / cost.step_seconds(settings, facts)
+    return math.ceil(min(settings.rounds, allowed))
+
+
+def at_size(size: Size, given: Mapping[str, Any], facts: RunFacts) -> Settings:
+    name = given.get("model_name", "ComplEx")
+    asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
+    softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
+    family = _own if name == CUSTOM else _softmax if softmax and name in PRODUCTS else _margins
+    values = {"model_name": name, "lr_decay": 1.0, **family(name, size, given, facts)}
+    is_asked = any(given.get(name) for name in vars(ValidationSettings()))
+    values |= {"test": facts.has_test, "valid": facts.valid >= (1 if is_asked else LEAST_VALID)}
+    if "steps" not in given:
+        batch = BatchSettings.pick({**values, **given}).triples
+        # The ranks of a sharded run make one update of their steps.
+        ranks = given.get("num_proc", 1) if given.get("sharded") else 1
+        enough = min(_LEAST_STEPS * ranks * batch / (2 * facts.train), _MOST_EPOCHS)
+        values["epochs"] = max(values["epochs"], enough)
+    else:
+        del values["epochs"]
+    wishes = {key: value for key, value in given.items() if key != "epochs" or value}
+    settings = Settings.pick(values | wishes).in_steps(facts.train)
+    settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
+    later = _intervals(settings, facts) | _validation(settings, given, facts)
+    return settings.changed(**{key: value for key, value in later.items() if key not in given})
+
+
+def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Values:
+    (width, negatives, epochs), has_matrices = size, BY_NAME[name].has_matrices
+    # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
+    width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
+    batch = given.get("batch_size", max(given.get("chunk_size", 0), _batch(facts)))
+    is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
+    # A chunk's own answers are candidates too, so a chunk follows the number that is sampled.
+    wanted = max(given.get("neg_sample_size") or negatives, SIZES[0].negatives)
+    chunk = batch if is_whole else _divisor(batch, wanted)
+    negatives = given.get("neg_sample_size", -1 if is_whole else negatives)
+    is_lp = given.get("regularizer", "Lp" if "regularization_norm" in given else "") == "Lp"
+    candidates = facts.entities if is_whole else negatives + chunk
+    row_bytes = 4 * facts.entities * given.get("hidden_dim", width)
+    return {
+        "hidden_dim": width,
+        "inverse_relations": True,
+        "loss_genre": "Softmax",
+        "gradient_samples": 8 * (candidates >= 250 and not ComputeSettings.pick(given).gpus),
+        "regularizer": "Lp" if is_lp else "DURA" if has_matrices else "N3",
+        "regularization_coef": 2e-6 if is_lp else _penalty(facts),
+        "batch_size": batch,
+        "neg_sample_size": negatives,
+        "chunk_size": chunk,
+        "neg_deg_sample": not is_whole,
+        "epochs": epochs,
+        # Where memory is short, a second copy of the tables is better spent on wider rows.
+        "optimizer": "Adagrad" if 3 * row_bytes < facts.memory else "RowAdagrad",
+        "lr": 0.3,
+        "init_size": 0.0 if "gamma" in given else 0.002,
+    }
+
+
+def _margins(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Values:
+    usual, gamma, lr, coefficient = BY_NAME[name].starting_point
+    width = min(usual, size.width)
+    # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
+    # product has no other use for gamma. A distance has, so there the rate gives way instead.
+    narrowing = usual / max(1, given.get("hidden_dim", width))
+    if name in PRODUCTS:
+        gamma = (gamma + 2) / narrowing - 2
+    else:
+        lr *= narrowing
+    batch = given.get("batch_size", max(1000, given.get("chunk_size", 0)))
+    is_softmax = given.get("loss_genre") == "Softmax"
+    return {
+        "hidden_dim": width,
+        "gamma": gamma,
+        "double_ent": BY_NAME[name].has_angles,
+        "neg_adversarial_sampling": not (given.get("pairwise") or is_softmax),
+        "regularization_coef": coefficient if given.get("regularizer", "Lp") == "Lp" else 0.01,
+        "batch_size": batch,
+        "neg_sample_size": 200,
+        "epochs": size.epochs,
+        "lr": lr,
+    }
+
+
+def _own(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Values:
+    """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
+    asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
+    return {
+        "hidden_dim": min(size.width, OWN_MODEL.starting_point.hidden_dim),
+        "loss_genre": "Logistic" if asks_for_margins else "Softmax",
+        "batch_size": max(_batch(facts), given.get("chunk_size", 0)),
+        "neg_sample_size": 50,
+        "epochs": size.epochs,
+        "optimizer": "Adagrad",
+        "lr": OWN_MODEL.starting_point.lr,
+        "init_size": 0.0 if "gamma" in given else 0.1,
+    }
+
+
+def _power_of_two(count: float) -> int:
+    return 2 ** max(4, math.ceil(math.log2(count)))
+
+
+def _divisor(batch: int, wanted: int) -> int:
+    """A chunk of about the wanted size, for which the batch need not be rounded up."""
+    return next(
+        batch // parts for parts in range(max(1, batch // wanted), 0, -1) if not batch % parts
+    )
+
+
+def _batch(facts: RunFacts) -> int:
+    return 1000 if facts.train >= 50_000 else 500 if facts.train >= 10_000 else 250
+
+
+def _penalty(facts: RunFacts) -> float:
+    """Where trials cannot choose it. A graph too large for them has no time to overfit."""
+    return 0.02 if facts.train < 10**6 else 0.005
+
+
+def _workers(settings: Settings, facts: RunFacts) -> int:
+    _, tables = cost.table_bytes(settings, facts.entities, facts.relations)
+    each = cost.worker_bytes(settings, facts.entities, facts.relations)
+    limits = (
+        facts.cores // settings.compute.num_thread,
+        min(cost.run_seconds(settings, facts), _allowed_seconds(settings)) / _SECONDS_A_WORKER,
+        facts.train / (8 * settings.batch.triples),  # or each would work on stale rows
+        (0.95 * facts.memory - tables) / each,
+    )
+    return max(1, int(min(limits)))
+
+
+def sync_interval(rounds: int) -> int:
+    return max(1, min(200, rounds // 10))
+
+
+def _intervals(settings: Settings, facts: RunFacts) -> Values:
+    rounds = _likely_rounds(settings, facts)
+    values = {"log_interval": max(1, rounds // _VALIDATIONS)}
+    if settings.compute.num_proc > 1 and not settings.shards.sharded:
+        values["force_sync_interval"] = sync_interval(rounds)
+    return values
+
+
+def _validation(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Values:
+    """As many triples and candidates as a small share of the run's time pays for."""
+    if not settings.validation.valid:
+        return {}
+    rounds = _likely_rounds(settings, facts)
+    steps = rounds * settings.compute.num_proc
+    seconds = steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
+    pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings, facts)
+    size = min(_VALID_SIZE, max(2000, int(pairs / facts.entities) // 500 * 500))
+    fewest, most = _CANDIDATES
+    candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)
+    interval, decides = max(1, math.ceil(rounds / _VALIDATIONS)), facts.valid >= LEAST_VALID
+    # Validating more often must not end the run sooner.
+    patience = _PATIENCE * math.ceil(interval / given.get("eval_interval", interval))
+    return {
+        "eval_interval": interval,
+        "valid_size": size if size < facts.valid else 0,
+        "neg_sample_size_valid": candidates if candidates < facts.entities else 0,
+        "keep_best": decides,
+        "patience": patience * decides,
+    }
+
+
+# The settings whose default depends on the recipe.
+CHOSEN = frozenset(
+    {"model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"}
+    | {"normalize_weights"}
+    | _softmax("ComplEx", SIZES[0], {}, RunFacts()).keys()
+    | _margins("ComplEx", SIZES[0], {}, RunFacts()).keys()
+    | _intervals(Settings.pick({}), RunFacts()).keys()
+    | _validation(Settings.pick({"valid": True}), {}, RunFacts()).keys()
+)
+
+
+@dataclass(frozen=True)
+class Search:
+    trial: Settings
+    widening: float  # from a trial's rows to the run's
+
+    def choose(self, scores: Sequence[float]) -> dict[str, float]:
+        """From the validation MRR at each of WEIGHTS, which is 0 for a trial that did not run."""
+        if not all(scores):  # the best may be among the missing
+            return {}
+        best = max(range(len(scores)), key=scores.__getitem__)
+        weight = WEIGHTS[best]
+        if 0 < best < len(scores) - 1:  # the top of the parabola through it and its neighbours
+            below, at, above = scores[best - 1 : best + 2]
+            offset = (above - below) / (2 * at - below - above) / 2
+            weight *= math.sqrt(WEIGHTS[best + 1] / WEIGHTS[best - 1]) ** offset
+        weight = min(max(weight * self.widening**_WIDTH_POWER, WEIGHTS[0]), WEIGHTS[-1])
+        return {"regularization_coef": float(f"{weight:.2g}")}
+
+
+def plan_search(
+    settings: Settings, given: Mapping[str, Any], facts: RunFacts
+) -> tuple[Search | None, str]:
+    """The largest trials that pay. Where a weight is left open without any, the text says why."""
+    if "regularization_coef" in given or settings.loss.regularizer == "Lp":
+        return None, ""
+    if not (settings.validation.valid and facts.valid >= LEAST_VALID):
+        return None, "there is no validation to judge them by"
+    epochs = settings.train.steps / settings.epoch_steps(facts.train)
+    if epochs < _EPOCHS[0] or settings.train.steps < _LEAST_STEPS_FOR_TRIALS:
+        return None, "the run is too short to overfit"
+    trials = [_trial(settings, given, facts, epochs, *size) for size in _LADDER]
+    workers = min(settings.compute.num_proc, len(WEIGHTS))
+    _, held = cost.table_bytes(trials[0], facts.entities, facts.relations)
+    _, own = cost.table_bytes(settings, facts.entities, facts.relations)
+    is_small = workers * held <= max(own, _SMALL_BYTES)
+    if not is_small or workers * (held + cost.PROCESS_BYTES) > facts.memory * SHARE_OF_MEMORY:
+        return None, "they would take too much memory"
+    worth = max(cost.run_seconds(settings, facts), _SHORT_RUN)
+    share = (settings.train.time_limit or math.inf) * SEARCH_SHARE
+    allowed = min(worth, (share - cost.START_SECONDS * (workers > 1)) / 2)
+    for trial in trials:
+        if math.ceil(len(WEIGHTS) / workers) * cost.run_seconds(trial, facts) <= allowed:
+            return Search(trial, settings.model.entity_dim / trial.model.entity_dim), ""
+    cause = "much of --time_limit" if allowed < worth else "long beside the run"
+    return None, f"they would take too {cause}"
+
+
+def _trial(
+    settings: Settings,
+    given: Mapping[str, Any],
+    facts: RunFacts,
+    epochs: float,
+    width: int,
+    steps: int,
+) -> Settings:
+    """It is no longer than the run's `epochs`: a longer training wants a greater weight."""
+    kept = {name: value for name, value in given.items() if name not in _SIZES}
+    size = Size(min(width, settings.model.hidden_dim), _NEGATIVES, epochs=0)
+    trial = at_size(size, kept | {"num_proc": 1, "hidden_dim": size.width}, facts)
+    fewest, most = (trial.epoch_steps(facts.train) * min(each, epochs) for each in _EPOCHS)
+    steps = math.ceil(max(min(steps, most), fewest))
+    once = {
+        "steps": steps,
+        "eval_interval": steps,
+        "valid_size": _TRIAL_VALID_SIZE,
+        "keep_best": True,
+    }
+    return trial.changed(**once, test=False, refit=False, time_limit=0.0, diagnostics=False)

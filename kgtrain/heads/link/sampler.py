@@ -1,0 +1,173 @@
+"""Batches of edges with their negatives. One follows from (seed, partition, step) alone."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kgtrain.config.settings import Settings
+from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Mask, Side
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.data.domains import Domains
+from kgtrain.data.edges import EdgeOrder, EdgeSampler
+
+_EDGES_AT_ONCE = 1 << 16
+# A draw has a fixed cost, so it serves as many steps as fit in this many edges.
+_EDGES_PER_DRAW = 32768
+ANCHOR_TYPE = -1  # stands for that of a triple's own anchor, which rivals its answer in a softmax
+
+
+class Negatives:
+    """With `domains`, each negative is drawn from the domain of a random triple of its chunk."""
+
+    def __init__(
+        self, edges: EdgeSampler, entities: int, settings: Settings, domains: Domains | None = None
+    ) -> None:
+        self._entities, self._count = entities, settings.negatives(entities)
+        self._softmax, self._in_chunk = settings.loss.softmax, settings.batch.neg_deg_sample
+        self._edges = len(edges)
+        self._domains = None if self._softmax and self._count == entities else domains
+        # How many of the partition's edges have each entity for their answer.
+        self._degrees = {side: np.zeros(entities, np.int32) for side in SIDES}
+        for start in (
+            range(0, len(edges), _EDGES_AT_ONCE) if self._softmax and self._in_chunk else ()
+        ):
+            triples, _ = edges.draw(np.arange(start, min(start + _EDGES_AT_ONCE, len(edges))))
+            for side, degrees in self._degrees.items():
+                np.add.at(degrees, triples[ANSWER_COLUMN[side]], np.int32(1))
+
+    def draw(self, random: np.random.Generator, side: Side, relations: Ids) -> Ids:
+        """(chunks, n) for relations (chunks, m). Without domains, a softmax gets distinct ones."""
+        chunks, size = relations.shape
+        if self._domains:
+            triples = random.integers(size, size=(chunks, self._count))
+            asked = self._domains.asked(side, np.take_along_axis(relations, triples, axis=1))
+            return self._domains.members(asked, random.integers(self._domains.sizes[asked]))
+        if not self._softmax:
+            return random.integers(self._entities, size=(chunks, self._count))
+        samples = [random.choice(self._entities, self._count, replace=False) for _ in range(chunks)]
+        return np.sort(samples)
+
+    def shifts(self, side: Side, relations: Ids, answers: Ids, negatives: Ids) -> Floats:
+        """For each candidate of each chunk, -log(how often a triple expects it among them).
+
+        Added to the scores, this makes their sum of exponentials an unbiased estimate of that over
+        all entities. Other losses take no notice of it.
+        """
+        candidates = np.concatenate([answers, negatives], axis=1) if self._in_chunk else negatives
+        if not self._softmax:
+            return np.zeros(candidates.shape, np.float32)
+        expected = np.full(candidates.shape, self._count / self._entities, np.float32)
+        if domains := self._domains:
+            for row, asked, ids in zip(
+                expected, domains.asked(side, relations), candidates, strict=True
+            ):
+                chances = (domains.sets[asked] / domains.sizes[asked, None]).mean(axis=0)
+                row[:] = self._count * chances[domains.types[ids]]
+        if self._in_chunk:
+            expected += (answers.shape[1] - 1) / self._edges * self._degrees[side][candidates]
+        return -np.log(expected)
+
+
+class Support(NamedTuple):
+    """For a decoder. The w columns are a triple's answer, its anchor, and its targets."""
+
+    entities: Ids  # (B, w)
+    chances: Floats  # (B, w): each row sums to 1
+    counted: Mask  # (B, w): not padding, nor another known answer
+    rivals: Mask  # (B, n): the chunk's candidates that are neither here nor known answers
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B triples in C chunks of m. The triples of a chunk share its n negatives."""
+
+    side: Side  # the end that negatives replace
+    anchors: Ids  # (B,)
+    relations: Ids  # (B,)
+    answers: Ids  # (B,)
+    weights: Floats  # (B,)
+    dither: Floats  # (B,): uniform in [0, 1), to sample gradients with
+    negatives: Ids  # (C, n)
+    shifts: Floats  # (C, n), or (C, m + n) with the chunk's answers first: see Negatives.shifts
+    # With typed negatives, a triple's loss has only the candidates of types that it takes.
+    takes: Mask | None = None  # (B, types + 1): the last is ANCHOR_TYPE
+    types: Ids | None = None  # of the candidates, which are shaped like the shifts
+    support: Support | None = None
+
+
+class Sampler:
+    """Even steps corrupt tails and odd steps heads, each side on its own order of the edges."""
+
+    def __init__(
+        self,
+        edges: EdgeSampler,
+        entities: int,
+        settings: Settings,
+        partition: int,
+        domains: Domains | None = None,
+    ) -> None:
+        batch, seed = settings.batch, settings.compute.seed
+        self._edges, self._seed, self._partition = edges, seed, partition
+        self._size, self._chunk = batch.triples, batch.chunk
+        self._domains, self._in_chunk = (
+            domains if batch.typed_negatives else None,
+            batch.neg_deg_sample,
+        )
+        self._negatives = Negatives(edges, entities, settings, self._domains)
+        # Sorted, a relation's matrix meets few chunks' negatives. But in-chunk negatives would
+        # turn into the answers of the same relation.
+        self._by_relation = settings.model.score.is_projected and not batch.neg_deg_sample
+        ids = max(self._size, self._size // self._chunk * settings.negatives(entities))
+        self._batches_per_draw = max(1, _EDGES_PER_DRAW // ids)
+        self._orders = [EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
+        self.epoch = 2 * -(-len(edges) // self._size)  # steps that ask for both ends of every edge
+        variance = settings.variance
+        self._svrg_from = (
+            variance.vr_from_epoch - 1 if variance.is_on and variance.is_svrg else None
+        )
+        self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
+
+    def batch(self, step: int) -> Batch:
+        position, turn = divmod(step, 2)
+        draw, index = divmod(position, self._batches_per_draw)
+        if self._drawn[turn][0] != draw:
+            self._drawn[turn] = draw, self._draw(turn, draw)
+        return self._drawn[turn][1][index]
+
+    def _draw(self, turn: int, draw: int) -> list[Batch]:
+        count = self._batches_per_draw * self._size
+        places = np.arange(draw * count, (draw + 1) * count, dtype=np.uint64)
+        if self._svrg_from is not None:  # each of its epochs begins with a pass, and so holds it
+            epochs, rest = np.divmod(places, self.epoch // 2 * self._size)
+            places = np.where(epochs >= self._svrg_from, epochs * len(self._edges) + rest, places)
+        random = generator(self._seed, Stream.NEGATIVES, self._partition, turn, draw)
+        return self.of_edges(SIDES[turn], *self._edges.draw(self._orders[turn].at(places)), random)
+
+    def of_edges(
+        self, side: Side, triples: Ids, weights: Floats | None, random: np.random.Generator
+    ) -> list[Batch]:
+        """Of triples (3, n) that fill whole batches."""
+        count: int = triples.shape[1]
+        columns = (
+            triples[ANCHOR_COLUMN[side]],
+            triples[1],
+            triples[ANSWER_COLUMN[side]],
+            np.ones(count, np.float32) if weights is None else weights,
+            random.random(count, np.float32),
+        )
+        by_batch: list[np.ndarray] = [column.reshape(-1, self._size) for column in columns]
+        if self._by_relation:
+            order = np.argsort(by_batch[1], kind="stable")
+            by_batch = [np.take_along_axis(column, order, axis=1) for column in by_batch]
+        relations, answers = (column.reshape(-1, self._chunk) for column in by_batch[1:3])
+        negatives = self._negatives.draw(random, side, relations)
+        shifts = self._negatives.shifts(side, relations, answers, negatives)
+        by_batch += [np.stack(np.split(x, count // self._size)) for x in (negatives, shifts)]
+        if domains := self._domains:
+            takes = domains.sets[domains.asked(side, by_batch[1])]
+            own = np.take_along_axis(takes, domains.types[by_batch[0]][..., None], axis=2)
+            types = domains.types[np.hstack([answers] * self._in_chunk + [negatives])]
+            by_chunk = np.split(types.astype(np.int64), count // self._size)
+            by_batch += [np.concatenate([takes, own], axis=2), np.stack(by_chunk)]
+        return [Batch(side, *batch) for batch in zip(*by_batch, strict=True)]

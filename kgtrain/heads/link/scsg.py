@@ -1,0 +1,190 @@
+"""Steps on the CPU whose gradients are corrected by a snapshot's: SCSG, and SVRG."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from kgtrain.config.cost import keeps_gradients
+from kgtrain.config.options import VarianceSettings
+from kgtrain.core.arrays import Floats, Ids, Rows
+from kgtrain.core.timers import Timers
+from kgtrain.heads.link.loss import BatchLoss
+from kgtrain.heads.link.sampler import Batch
+from kgtrain.heads.steps import HostSteps
+from kgtrain.kernels.cpu.variance import correct
+from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpec, allocate, cleared
+from kgtrain.storage.tables import Store
+
+ByTable = dict[str, GradientBlock]
+# Adds the gradients of the megabatch's batch of that number.
+Slope = Callable[[int, Gradients], object]
+_BATCHES_KEPT = 32
+
+
+def folded(gradients: Gradients) -> ByTable:
+    """Move all of each table's gradients into its last block."""
+    last = {block.spec.table: block for block in gradients.values()}
+    for block in gradients.values():
+        if block is not last[block.spec.table]:
+            last[block.spec.table].absorb(block)
+            block.clear()
+    return last
+
+
+def _last(blocks: Mapping[str, GradientSpec]) -> dict[str, GradientSpec]:
+    return {spec.table: spec for spec in blocks.values()}
+
+
+def gradient_bytes(blocks: Mapping[str, GradientSpec]) -> int:
+    return sum(4 * spec.capacity * spec.width for spec in _last(blocks).values())
+
+
+class Total:
+    """The sum of up to `count` gradients, for tables of so many `rows`."""
+
+    def __init__(
+        self, blocks: Mapping[str, GradientSpec], rows: Mapping[str, int], count: int
+    ) -> None:
+        self.sums: ByTable = {
+            table: GradientBlock(replace(spec, capacity=min(rows[table], count * spec.capacity)))
+            for table, spec in _last(blocks).items()
+        }
+        # Of the gradients that touch each row of the sums.
+        self.counts = {t: np.zeros(b.spec.capacity, np.float32) for t, b in self.sums.items()}
+
+    def clear(self) -> None:
+        for table, block in self.sums.items():
+            block.clear()
+            self.counts[table].fill(0)
+
+    def add(self, gradient: ByTable) -> None:
+        for table, block in gradient.items():
+            self.counts[table][self.sums[table].absorb(block)] += 1
+
+    def slots(self, table: str, ids: Ids) -> Ids:
+        return self.sums[table].claim(ids)[0]
+
+
+class Snapshot:
+    """v = g(x) - g(snapshot) + the mean of g(snapshot) over the batches that touch the row.
+
+    Unless it `keeps` each batch's gradient, it computes that again when it is needed.
+    """
+
+    def __init__(
+        self, blocks: dict[str, GradientSpec], rows: Mapping[str, int], count: int, keeps: bool
+    ) -> None:
+        self.total, self._count, self._keeps = Total(blocks, rows, count), count, keeps
+        spare, last = allocate(blocks), {spec.table: name for name, spec in blocks.items()}
+        self._rooms = [
+            spare | {name: GradientBlock(blocks[name]) for name in last.values()}
+            for _ in range(count if keeps else 1)
+        ]
+
+    def take(self, slope: Slope) -> None:
+        """Unless it keeps them, `slope` must give the same gradients until the next call."""
+        self._slope, self._kept = slope, []
+        self.total.clear()
+        for number in range(self._count):
+            self._kept.append(self._computed(number))
+            self.total.add(self._kept[-1])
+
+    def _computed(self, number: int) -> ByTable:
+        self._slope(number, room := cleared(self._rooms[number * self._keeps]))
+        return folded(room)
+
+    def correct(self, number: int, gradients: Gradients) -> None:
+        """Those of the batch of that number, in place."""
+        if self._count == 1:  # nothing would change, but that a row's updates became one
+            return
+        then = self._kept[number] if self._keeps else self._computed(number)
+        for table, block in folded(gradients).items():
+            assert np.array_equal(block.ids, then[table].ids), "a batch meets its rows in one order"
+            sums, slots = self.total.sums[table].sums, self.total.slots(table, block.ids)
+            counts = self.total.counts[table]
+            correct(block.sums, block.squares, then[table].sums, sums, slots, counts)
+
+
+class Scsg:
+    """One worker's snapshots, of its own batches, of which an `epoch` has so many."""
+
+    def __init__(
+        self,
+        settings: VarianceSettings,
+        tables: Mapping[str, Floats],
+        blocks: dict[str, GradientSpec],
+        epoch: int,
+        beat: Callable[[], None],
+    ) -> None:
+        self._tables, self._beat = tables, beat
+        self.count, self._interval = settings.sizes(epoch)
+        unit = 1 if settings.is_svrg else self._interval
+        self.first = -(-(settings.vr_from_epoch - 1) * epoch // unit) * unit
+        model_bytes = sum(table.nbytes for table in tables.values())
+        self._keeps = keeps_gradients(self.count * gradient_bytes(blocks), model_bytes)
+        rows = {name: len(table) for name, table in tables.items()}
+        self.snapshot = Snapshot(blocks, rows, self.count, self._keeps)
+        self._copies: dict[str, Floats] = {}
+
+    def place(self, step: int) -> tuple[int, range, int]:
+        """The step's snapshot, the sampler's steps that make its megabatch, and its own place.
+
+        Places go on across snapshots, or a short interval would only ever take the same side.
+        """
+        number = (taken := step - self.first) // self._interval
+        start = self.first + number * self.count
+        return number, range(start, start + self.count), taken % self.count
+
+    def take(self, head: BatchLoss, batch_of: Callable[[int], Batch]) -> None:
+        if not self._keeps:
+            self._copies.clear()
+            self._copies |= {name: table.copy() for name, table in self._tables.items()}
+        tables = self._copies or self._tables
+
+        def slope(number: int, out: Gradients) -> None:
+            needs = head.needs(batch := batch_of(number))
+            head.step(batch, {name: Rows(tables[name], ids) for name, ids in needs.items()}, out)
+            self._beat()
+
+        self.snapshot.take(slope)
+
+
+class ScsgSteps(HostSteps):
+    """A batch follows from its number, so its negatives are the same at both points."""
+
+    def __init__(
+        self,
+        batches: Callable[[int], Batch],
+        store: Store,
+        head: BatchLoss,
+        timers: Timers,
+        precision: str,
+        scsg: Scsg,
+    ) -> None:
+        # Each is asked for twice, and a megabatch may span two of the sampler's draws.
+        super().__init__(
+            lru_cache(min(scsg.count, _BATCHES_KEPT))(batches), store, head, timers, precision
+        )
+        self._scsg, self._taken = scsg, -1
+
+    def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
+        if step is None or step < self._scsg.first:
+            return super().take(step, upcoming, lr)
+        store, head = self._store, self._head
+        number, megabatch, place = self._scsg.place(step)
+        if number != self._taken:
+            store.flush()
+            self._scsg.take(head, lambda k: self._batch(megabatch[k]))
+            self._taken = number
+        batch, gradients = self._batch(megabatch[place]), store.blank()
+        self._losses = head.step(batch, store.pull(head.needs(batch)), gradients)
+        self._timers.enter("update")
+        self._scsg.snapshot.correct(place, gradients)
+        self._timers.enter("update")  # again, if that has computed a gradient
+        store.push(gradients, lr)
+
+    def _batch(self, step: int) -> Batch:
+        self._timers.enter("sample")
+        return self._batches(step)

@@ -1,0 +1,212 @@
+"""The retrieval head's batches, and its loss and gradients over the candidates of all workers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kgtrain.core.arrays import SIDES, Floats, Ids, Triples, find
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.core.timers import Timers
+from kgtrain.data.edges import EdgeOrder, EdgeSampler
+from kgtrain.data.graph import degrees_of
+from kgtrain.data.known import KnownAnswers, query_keys
+from kgtrain.distributed.group import Group, all_gather
+from kgtrain.heads.text import network as text
+from kgtrain.heads.text.encoder import halved
+
+# Of some entities: their features as candidates, and as anchors if the flag asks for those too.
+Features = Callable[[Ids, bool, np.random.Generator], tuple[Tensor, Tensor]]
+_MINED_RANKS = 3, 30  # the very first are often true, and only missing from the graph
+_MINED_AMONG = 1 << 16
+
+
+@dataclass(frozen=True)
+class ContrastiveBatch:
+    """Each triple asks for both its ends. All ends and all negatives are every query's rivals."""
+
+    triples: Ids  # (B, 3), where B may be 0
+    weights: Floats  # (B,)
+    negatives: Ids
+    random: np.random.Generator  # for mining and dropout
+
+
+class ContrastiveSampler:
+    """Only entities that training has are drawn: the others must not be learned to be no answer."""
+
+    def __init__(
+        self, edges: EdgeSampler, train: Triples, entities: int, seed: int, partition: int
+    ) -> None:
+        self._edges, self._seed, self._partition = edges, seed, partition
+        degrees = degrees_of(train, entities)
+        self.trained, self._shares = np.flatnonzero(degrees), degrees / len(train)
+
+    def batch(
+        self, step: int | None, size: int, negatives: int, stage: int = 0
+    ) -> ContrastiveBatch:
+        """Empty for no step. Each `stage` of a run has batches of its own."""
+        if step is None:
+            step = size = negatives = 0
+        order = EdgeOrder(len(self._edges), self._seed, self._partition, 2 + stage)
+        triples, weights = self._edges.draw(order.positions(step * size, max(size, 1)))
+        random = generator(self._seed, Stream.RETRIEVAL, self._partition, stage, step)
+        weights = np.ones(size, np.float32) if weights is None else weights[:size]
+        return ContrastiveBatch(
+            triples.T[:size], weights, self.negatives(negatives, random), random
+        )
+
+    def negatives(self, count: int, random: np.random.Generator) -> Ids:
+        pool = self.trained
+        return random.choice(pool, count, replace=False) if 0 <= count < len(pool) else pool
+
+    def shifts(self, entities: Ids, triples: int, negatives: int) -> np.ndarray:
+        """Minus the log of the chance that each is among the rivals, of so many as all ranks drew.
+
+        Without it, a softmax would learn that a frequent entity is seldom the answer.
+        """
+        undrawn = max(0.0, 1 - negatives / len(self.trained))
+        return -np.log1p(-undrawn * np.exp(-triples * self._shares[entities]))
+
+
+class RetrievalLoss:
+    """`tables` are on the device. It changes no weight, but notes the vectors that it meets."""
+
+    def __init__(
+        self,
+        tables: Mapping[str, Tensor],
+        train: Triples,
+        sampler: ContrastiveSampler,
+        group: Group,
+        timers: Timers,
+        bfloat16: bool,
+        dropout: float = 0.0,
+    ) -> None:
+        self._dropped = round(256 * dropout)  # of the values of a byte
+        self._tables, self._sampler, self._group, self._timers = tables, sampler, group, timers
+        self._known = [KnownAnswers([train], side) for side in SIDES]
+        self._place, self._bfloat16 = tables[text.VECTORS].device, bfloat16
+        self._columns = np.full(len(tables[text.VECTORS]), -1, np.int32)  # of a step's candidates
+
+    def step(self, batch: ContrastiveBatch, features: Features, hard_negatives: int) -> float:
+        """Every worker calls it. Their gradients sum to those of the loss, the mean over them all.
+
+        The gradients reach the head's weights, and the tensors that `features` gives.
+        """
+        counts = np.array([len(batch.triples), len(batch.negatives)])
+        self._group.sum(counts)
+        ends, places = np.unique(batch.triples[:, ::2].T, return_inverse=True)
+        anchors, answers = ends[places].ravel(), ends[places[::-1]].ravel()  # tails are asked first
+        known = self._known_answers(batch.triples)
+        ids, vectors = ends, self._tables[text.VECTORS][:0]
+        if len(ends):
+            as_entities, as_anchors = features(ends, True, batch.random)
+            queries, loops = self._queries(
+                as_anchors.index_select(0, self._sent(places.ravel())), batch
+            )
+            mined = self._mined(queries, known, hard_negatives, batch.random)
+            if len(others := np.setdiff1d(np.append(batch.negatives, mined), ends)):
+                as_entities = torch.cat([as_entities, features(others, False, batch.random)[0]])
+            with halved(self._place, self._bfloat16):
+                vectors = text.entity_vectors(
+                    as_entities, self._tables[text.LAYERS], self._dropout(batch)
+                )
+            ids = np.append(ends, others)
+
+        # An entity that several workers bring competes once, by the first one's vector.
+        every, mine = all_gather(self._group, vectors.detach().cpu().numpy())
+        ids, firsts = np.unique(all_gather(self._group, ids)[0], return_index=True)
+        candidates = self._sent(every[firsts]).requires_grad_()
+        self._tables[text.VECTORS].index_copy_(0, self._sent(ids), candidates.detach())
+        total, gradients = np.zeros(1), np.zeros_like(every)
+        if len(ends):
+            shifts = self._sent(self._sampler.shifts(ids, *counts.tolist())).to(queries.dtype)
+            logits = torch.addmm(shifts, queries, candidates.T)
+            self._columns[ids] = np.arange(len(ids))
+            losses = self._losses(logits, loops, shifts, anchors, answers, known)
+            self._columns[ids] = -1
+            loss = (losses * self._sent(np.tile(batch.weights, 2))).sum() / (2 * counts[0])
+            self._timers.enter("backward")
+            by_candidate, *own = torch.autograd.grad(loss, [candidates, queries, loops])
+            total[0], gradients[firsts] = loss.item(), by_candidate.cpu().numpy()
+        self._group.sum(gradients)  # a candidate's comes from the queries of all workers
+        self._group.sum(total)
+        if len(ends):
+            torch.autograd.backward([vectors, queries, loops], [self._sent(gradients[mine]), *own])
+        return float(total[0])
+
+    def _sent(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._place)
+
+    def _dropout(self, batch: ContrastiveBatch) -> text.Dropout:
+        def dropped(values: Tensor) -> Tensor:
+            noise = batch.random.integers(256, size=values.shape, dtype=np.uint8)
+            kept = self._sent((noise >= self._dropped).view(np.uint8)).to(values.dtype)
+            return values * kept.mul_(256 / (256 - self._dropped))
+
+        return dropped if self._dropped else lambda values: values
+
+    def _known_answers(self, triples: np.ndarray) -> tuple[Ids, Ids]:
+        """(queries, their answers in training)."""
+        pairs = zip(self._known, SIDES, strict=True)
+        (first, tails), (second, heads) = (own.of(query_keys(triples, side)) for own, side in pairs)
+        return np.append(first, second + len(triples)), np.append(tails, heads)
+
+    def _queries(self, anchors: Tensor, batch: ContrastiveBatch) -> tuple[Tensor, Tensor]:
+        tables, relations = self._tables, self._sent(batch.triples[:, 1].copy())
+        phrases = tables[text.PHRASES].index_select(0, relations)
+        rows = torch.cat([relations, relations + len(tables[text.PHRASES])])
+        steers = tables[text.STEERS].index_select(0, rows)
+        with halved(self._place, self._bfloat16):
+            return text.query_vectors(
+                anchors,
+                torch.cat([phrases, -phrases]),
+                steers,
+                tables[text.LAYERS],
+                tables[text.SCALE],
+                self._dropout(batch),
+            )
+
+    @torch.no_grad()
+    def _mined(
+        self, queries: Tensor, known: tuple[Ids, Ids], count: int, random: np.random.Generator
+    ) -> Ids:
+        """For so many of the queries, a wrong answer that scored high when it was last met."""
+        pool, (first, last) = self._sampler.trained, _MINED_RANKS
+        if not count or len(pool) <= last:
+            return pool[:0]
+        start = random.integers(max(1, len(pool) - _MINED_AMONG + 1))
+        pool = pool[start : start + _MINED_AMONG]  # whose rows lie together, and need no copy
+        asked = np.sort(random.permutation(len(queries))[:count])
+        rows = self._tables[text.VECTORS][pool[0] : pool[-1] + 1]
+        scores = (rows @ queries[self._sent(asked)].T).index_select(0, self._sent(pool - pool[0])).T
+        (queried, is_asked), (columns, is_pooled) = find(asked, known[0]), find(pool, known[1])
+        is_struck = is_asked & is_pooled
+        scores[self._sent(queried[is_struck]), self._sent(columns[is_struck])] = -torch.inf
+        best = scores.topk(last).indices.cpu().numpy()
+        each = np.resize(np.arange(len(asked)), count)
+        return pool[best[each, random.integers(first, last, count)]]
+
+    def _losses(
+        self,
+        logits: Tensor,
+        loops: Tensor,
+        shifts: Tensor,
+        anchors: Ids,
+        answers: Ids,
+        known: tuple[Ids, Ids],
+    ) -> Tensor:
+        """Of each query, with its other known answers left out."""
+        rows, columns = known[0], self._columns[known[1]].astype(np.int64)
+        is_struck = (columns >= 0) & (known[1] != answers[rows])
+        own, labels = (self._sent(self._columns[e].astype(np.int64)) for e in (anchors, answers))
+        places = (
+            self._sent(np.append(np.arange(len(anchors)), rows[is_struck])),
+            torch.cat([own, self._sent(columns[is_struck])]),
+        )
+        # An anchor is a rival for certain, and so has no shift.
+        changes = torch.cat([loops - shifts[own], loops.new_full([is_struck.sum()], -torch.inf)])
+        logits.index_put_(places, changes, accumulate=True)
+        return functional.cross_entropy(logits, labels, reduction="none")

@@ -1,0 +1,141 @@
+"""The retrieval head's scores, on PyTorch's tensors or NumPy's arrays.
+
+*Features* are an encoder's mean token states, scaled to a root mean square of 1. A small network
+makes an entity's vector of them, and another, which a relation steers, a query's.
+"""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+import numpy as np
+
+from kgtrain.core.arrays import Floats, Ids, Side, matches
+from kgtrain.core.score_models.parts import Array
+
+Dropout = Callable[[Array], Array]
+
+HIDDEN = 512
+
+VECTORS = "text_entities"  # as candidates, of length 1
+ANCHORS = "text_anchors"  # the entities' features, as queries take them
+PHRASES = "text_phrases"  # the relations' features
+STEERS = "text_relations"  # the second half asks for heads
+LAYERS = "text_layers"
+SCALE = "text_scale"  # the logarithm of 1 / temperature
+MIX = "text_mix"  # beside a link head: its share, and the offset
+HAS_ROW = "text_has_row"  # beside a link head: 1 for an entity that training had
+LEARNED = (LAYERS, STEERS, SCALE)
+TABLES = (VECTORS, ANCHORS, PHRASES, *LEARNED, MIX, HAS_ROW)
+
+_FIRST_SCALE = 20.0
+
+
+def shapes(entities: int, relations: int, width: int, is_mixed: bool) -> dict[str, tuple[int, int]]:
+    return {
+        VECTORS: (entities, width),
+        ANCHORS: (entities, width),
+        PHRASES: (relations, width),
+        STEERS: (2 * relations, 2 * width + 2 * HIDDEN + 1),
+        LAYERS: (5 * width + 1, HIDDEN),
+        SCALE: (1, 1),
+    } | ({MIX: (1, 2), HAS_ROW: (entities, 1)} if is_mixed else {})
+
+
+def randomise(tables: Mapping[str, Floats], random: np.random.Generator) -> None:
+    """Of zeros. The output layers stay so, and an untrained head gives the encoder's cosine."""
+    width = tables[VECTORS].shape[1]
+    inputs, shifts = tables[LAYERS][: 3 * width], _steers(tables[STEERS], width)[3]
+    inputs[...] = random.uniform(-1, 1, inputs.shape) / width**0.5
+    _layer(tables[LAYERS], 2)[...] *= 0.3
+    shifts[...] = random.normal(0, 0.3, shifts.shape)
+    tables[SCALE][...] = np.log(_FIRST_SCALE)
+
+
+def _layer(layers: Array, number: int) -> Array:
+    """Inputs of entities, anchors and phrases; outputs of entities and queries; a row of biases."""
+    width = len(layers) // 5
+    return layers[number * width : (number + 1) * width]
+
+
+def _steers(rows: Array, width: int) -> list[Array]:
+    """The gates and shifts of the features, those of the hidden units, and the loop's bias."""
+    sizes = [width, width, HIDDEN, HIDDEN, 1]
+    if isinstance(rows, np.ndarray):
+        return np.split(rows, np.cumsum(sizes[:-1]), 1)
+    return rows.split(sizes, 1)
+
+
+def unit(rows: Array) -> Array:
+    return rows * (rows * rows).sum(-1)[:, None].clip(min=1e-24) ** -0.5
+
+
+def _whole(values: Array) -> Array:
+    return values
+
+
+def _gelu(values: Array) -> Array:
+    """In its form by tanh."""
+    if isinstance(values, np.ndarray):
+        return (
+            values
+            / 2
+            * (1 + np.tanh((2 / np.pi) ** 0.5 * (values + 0.044715 * values * values**2)))
+        )
+    return import_module("torch").nn.functional.gelu(values, approximate="tanh")
+
+
+def entity_vectors(features: Array, layers: Array, dropped: Dropout = _whole) -> Array:
+    hidden = _gelu(features @ _layer(layers, 0) + _layer(layers, 5))
+    return unit(features + dropped(hidden) @ _layer(layers, 3).T)
+
+
+def query_vectors(
+    anchors: Array,
+    phrases: Array,
+    steers: Array,
+    layers: Array,
+    scale: Array,
+    dropped: Dropout = _whole,
+) -> tuple[Array, Array]:
+    """A score is the first times an entity's vector, plus the second if that is the anchor itself.
+
+    No text is nearer to a query than its anchor's, so a product alone could not put that low.
+    `phrases` are negated to ask for heads.
+    """
+    gate, shift, hidden_gate, hidden_shift, loop = _steers(steers, anchors.shape[1])
+    hidden = (anchors @ _layer(layers, 1)) * (1 + hidden_gate) + phrases @ _layer(layers, 2)
+    output = dropped(_gelu(hidden + hidden_shift)) @ _layer(layers, 4).T
+    factor = np.e**scale
+    return unit(anchors * (1 + gate) + shift + output) * factor, (loop * factor)[:, 0]
+
+
+def stored_queries(
+    tables: Mapping[str, Floats], side: Side, anchors: Ids, relations: Ids, dtype: type
+) -> tuple[Array, Array]:
+    """`query_vectors` of a model's tables."""
+    is_turned = side == "head"
+    operands = (
+        tables[ANCHORS][anchors],
+        tables[PHRASES][relations] * (-1 if is_turned else 1),
+        tables[STEERS][relations + len(tables[PHRASES]) * is_turned],
+        tables[LAYERS],
+        tables[SCALE],
+    )
+    arrays: list[Array] = [each.astype(dtype, copy=False) for each in operands]
+    return query_vectors(*arrays)
+
+
+def add_loops(scores: Floats, loops: Floats, anchors: Ids, candidates: Ids) -> None:
+    """To the (queries, candidates) scores, wherever a candidate is the query's anchor."""
+    order = np.argsort(anchors)
+    columns, places = matches(anchors[order], candidates)
+    scores[order[places], columns] += loops[order[places]]
+
+
+def mixed(
+    tables: Mapping[str, Floats], link: Array, text: Array, anchors: Ids, answers: Ids | slice
+) -> Array:
+    """The two heads' scores of anchors and answers, which broadcast."""
+    (share, offset), has_row = tables[MIX][0], tables[HAS_ROW][:, 0]
+    is_linked = (has_row[anchors] > 0) & (has_row[answers] > 0)
+    return np.where(is_linked, text + share * (link - text) - offset, text)

@@ -1,0 +1,110 @@
+"""The automatic recipe for a retrieval head: frozen on a CPU, and fine-tuned on a GPU."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kgtrain.config import cost
+from kgtrain.config.cost import LEAST_VALID, RunFacts
+from kgtrain.config.options import ComputeSettings, JointSettings, ValidationSettings
+from kgtrain.config.settings import Settings
+from kgtrain.core.launcher import ranks_on_host
+
+
+class _Size(NamedTuple):
+    batch: int  # triples of all workers together
+    negatives: int
+    epochs: float  # the most
+    steps: int  # likewise, on two cores or one GPU
+    validations: int
+
+
+_USUAL = JointSettings()
+_FROZEN = _Size(_USUAL.retrieval_batch_size, _USUAL.retrieval_neg_sample_size, 6, 800, 4)
+# A validation encodes every text again, which takes a CPU as long as dozens of steps.
+_TUNED = _Size(128, 0, 3, 1000, 1)
+_TUNED_ON_GPUS = _Size(1024, 256, 10, 20_000, 4)
+_LEAST_STEPS, _WARMUP_STEPS, _WARMUP_EPOCHS = 100, 600, 3
+_WARMUP_STEPS_A_SECOND = 1  # of a time limit, which leaves them about a tenth of it
+_VALID_SIZE, _VALID_CANDIDATES, _LINES = 2000, 2**17, 12
+_CHUNKS = {False: 64, True: 256}  # by whether it is on a GPU
+
+
+def _sized(given: Mapping[str, Any], facts: RunFacts) -> tuple[_Size, dict[str, Any]]:
+    gpus = ComputeSettings.pick(given).gpus
+    if not given.get("fine_tune", bool(gpus)):
+        return _FROZEN, {"fine_tune": False}
+    warmup = min(_WARMUP_STEPS, math.ceil(_WARMUP_EPOCHS * facts.train / _FROZEN.batch))
+    if limit := given.get("time_limit"):
+        warmup = min(warmup, int(limit * _WARMUP_STEPS_A_SECOND))
+    size = _TUNED_ON_GPUS if gpus else _TUNED
+    return size, {"fine_tune": True, "warmup_steps": warmup, "hard_negatives": size.batch // 8}
+
+
+def _rounds(size: _Size, batch: int, given: Mapping[str, Any], facts: RunFacts) -> int:
+    """For `batch` triples in a round."""
+    most = size.steps * size.batch / batch
+    if given.get("time_limit"):  # which will cut the run short, if it must
+        most = math.inf
+    return math.ceil(max(min(size.epochs * facts.train / batch, most), _LEAST_STEPS))
+
+
+def _chunked(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Settings:
+    """Chunks take a third more time, so a CPU has them only if memory is short."""
+    needed = settings.compute.num_proc * cost.retrieval_bytes(settings, facts.entities, facts.text)
+    on_gpu = bool(settings.compute.gpus)
+    if settings.text.fine_tune and (on_gpu or 3 * needed > facts.memory):
+        return settings.changed(encode_chunk_size=given.get("encode_chunk_size", _CHUNKS[on_gpu]))
+    return settings
+
+
+def alone(given: Mapping[str, Any], facts: RunFacts) -> Settings:
+    size, values = _sized(given, facts)
+    compute = ComputeSettings.pick(given)
+    workers = compute.num_proc
+    batch = given.get("batch_size", min(size.batch, facts.train // 4 + 1) // workers or 1)
+    is_asked = any(given.get(name) for name in vars(ValidationSettings()))
+    values |= {
+        "batch_size": batch,
+        "neg_sample_size": size.negatives // workers,
+        "lr": _USUAL.retrieval_lr,
+        "lr_decay": 1.0,
+        "steps": workers * _rounds(size, workers * batch, given, facts),
+        "num_thread": 1 if compute.gpus else max(1, facts.cores // (ranks_on_host() or workers)),
+        "test": facts.has_test,
+        "valid": facts.valid >= (1 if is_asked else LEAST_VALID),
+    }
+    settings = Settings.pick(values | dict(given)).in_steps(facts.train)
+    later: dict[str, Any] = {"log_interval": max(1, settings.rounds // _LINES)}
+    if settings.validation.valid:
+        later |= {
+            "eval_interval": max(1, math.ceil(settings.rounds / size.validations)),
+            "valid_size": _VALID_SIZE * (facts.valid > _VALID_SIZE),
+            "neg_sample_size_valid": _VALID_CANDIDATES * (facts.entities > _VALID_CANDIDATES),
+            "keep_best": facts.valid >= LEAST_VALID,
+        }
+    settings = settings.changed(**{key: value for key, value in later.items() if key not in given})
+    return _chunked(settings, given, facts)
+
+
+def beside(link: Settings, given: Mapping[str, Any], facts: RunFacts) -> Settings:
+    """The link head keeps its own recipe, and the other's steps are spread over that run."""
+    (size, values), workers = _sized(given, facts), link.compute.num_proc
+    batch = given.get("retrieval_batch_size", min(size.batch, facts.train // 4 + 1) // workers or 1)
+    rounds = _rounds(size, workers * batch, {}, facts)
+    values |= {
+        "retrieval_batch_size": batch,
+        "retrieval_neg_sample_size": size.negatives // workers,
+        "retrieval_interval": max(1, round(link.rounds / rounds)),
+    }
+    if link.validation.valid:  # each fits the mix, too
+        values["eval_interval"] = max(1, math.ceil(link.rounds / size.validations))
+    values = {key: value for key, value in values.items() if key not in given}
+    return _chunked(link.changed(objective=given["objective"], **values), given, facts)
+
+
+# The settings whose default depends on this recipe, beside those of the link head's.
+CHOSEN = frozenset(
+    {"fine_tune", "warmup_steps", "encode_chunk_size", "retrieval_interval"}
+    | {"retrieval_batch_size", "retrieval_neg_sample_size", "hard_negatives"}
+)

@@ -1,0 +1,220 @@
+"""The steps of the retrieval head: its sampler, its encoders and its dense weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.config.options import JointSettings
+from kgtrain.config.settings import Settings
+from kgtrain.core.arrays import Floats, Ids, Triples
+from kgtrain.core.errors import log
+from kgtrain.core.timers import Timers
+from kgtrain.distributed.group import Group, all_gather, broadcast_rows
+from kgtrain.heads.steps import Steps
+from kgtrain.heads.text import network as text
+from kgtrain.heads.text.corpus import TUNED, Corpus
+from kgtrain.heads.text.encoder import Encoder, Tuner, encoded
+from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, RetrievalLoss
+from kgtrain.storage.dense import DenseStore
+
+BEGUN = "text_begun"  # of the state: whether the texts have been encoded
+
+RATES = {text.LAYERS: 1.0, text.STEERS: 10.0, text.SCALE: 10.0}  # rows meet few of the queries
+_RATE_BESIDE_ENCODER = 0.2  # of the head's, whose batches are then smaller
+_ENTITIES_AT_ONCE = 1 << 11  # for each worker. A stop waits for them.
+_SECONDS_BETWEEN_LINES = 20
+
+
+def rates(settings: Settings, lr: float) -> tuple[float, float]:
+    """Of the head and of the encoder, which fall as the run's `lr` does."""
+    own, first = settings.retrieval, settings.train.lr
+    share = own.retrieval_weight * (lr / first if first else 1.0)
+    rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if settings.text.fine_tune else 1.0)
+    return rate, share * settings.text.encoder_lr
+
+
+@dataclass(frozen=True)
+class TextWork:
+    """What one worker has to train on, and where."""
+
+    corpus: Corpus
+    train: Triples  # of all workers
+    sampler: ContrastiveSampler
+    values: Mapping[str, Floats]
+    states: Mapping[str, Floats]
+    writes: bool  # whether it is the one to write these two, of the workers that share them
+    place: torch.device
+    bfloat16: bool
+
+
+class RetrievalSteps(Steps):
+    """Workers take each together. The host's tables hold the weights once they are published."""
+
+    def __init__(self, settings: Settings, work: TextWork, group: Group, timers: Timers) -> None:
+        self._settings, self._work, self._group, self._timers = settings, work, group, timers
+        self.precision = "bfloat16" if work.bfloat16 else "float32"
+        # On the CPU these are the host's own. All workers write them alike, and at the same time.
+        self._tables = {
+            name: torch.from_numpy(work.values[name]).to(work.place)
+            for name in (text.VECTORS, text.ANCHORS, text.PHRASES, *text.LEARNED)
+        }
+        self._stores = {
+            name: DenseStore([self._tables[name]], work.values[name], work.states[name])
+            for name in text.LEARNED
+        }
+        self._head = RetrievalLoss(
+            self._tables,
+            work.train,
+            work.sampler,
+            group,
+            timers,
+            work.bfloat16,
+            settings.text.head_dropout,
+        )
+        self._tuners: list[Tuner] = []  # for entities, and last for queries
+        self._loss, self._is_fresh = 0.0, False
+
+    @cached_property
+    def _pretrained(self) -> Encoder:
+        return self._loaded()
+
+    def _loaded(self) -> Encoder:
+        encoder = Encoder.of(self._work.corpus.files)
+        encoder.model.to(self._work.place)
+        return encoder
+
+    def begin(self, rounds: int) -> None:
+        work, settings = self._work, self._settings.text
+        is_begun = bool(work.states[BEGUN].all())
+        if not is_begun:
+            phrases = encoded(self._pretrained, work.corpus.relations, work.bfloat16)
+            self._tables[text.PHRASES].copy_(
+                self._sent(broadcast_rows(self._group, phrases.cpu().numpy()))
+            )
+            self._renew([self._pretrained])
+        if settings.fine_tune:
+            if not is_begun:
+                self._warm_up()
+            self._tune(is_begun)
+        vars(self).pop("_pretrained", None)
+        self._group.barrier()
+        work.states[BEGUN][...] = 1
+
+    def _warm_up(self) -> None:
+        """A head that knows nothing yet would send the encoder gradients that only harm it."""
+        steps, usual = self._settings.text.warmup_steps, JointSettings()
+        if steps and self._group.rank == 0:
+            log.info(f"The head first takes {steps:,} steps on the frozen encoder.")
+        rounds = -(-steps // self._group.size)
+        for step in range(rounds):
+            sizes = usual.retrieval_batch_size, usual.retrieval_neg_sample_size
+            rate = self._settings.retrieval.retrieval_lr * (1 - step / rounds)
+            self._learn(self._work.sampler.batch(step, *sizes, stage=1), rate)
+        if rounds:
+            self._renew([])
+
+    def _tune(self, is_begun: bool) -> None:
+        work, settings = self._work, self._settings.text
+        encoders = [self._pretrained, *(self._loaded() for _ in range(settings.tuned - 1))]
+        values, moments = (
+            np.split(own[TUNED], len(encoders)) for own in (work.values, work.states)
+        )
+        for number, encoder in enumerate(encoders):
+            encoder.model.train(settings.encoder_dropout)
+            own = values[number], moments[number]
+            self._stores[f"{TUNED}{number}"] = DenseStore(encoder.tunable(), *own, is_set=is_begun)
+            beat = self._group.heartbeat.beat
+            self._tuners.append(Tuner(encoder, settings.encode_chunk_size, work.bfloat16, beat))
+
+    def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
+        own, (rate, encoder_rate) = self._settings.retrieval, rates(self._settings, lr)
+        self._timers.enter("sample")
+        batch = self._work.sampler.batch(
+            step, own.retrieval_batch_size, own.retrieval_neg_sample_size
+        )
+        self._learn(batch, rate, encoder_rate, self._settings.text.hard_negatives)
+
+    def _learn(
+        self, batch: ContrastiveBatch, rate: float, encoder_rate: float = 0.0, mined: int = 0
+    ) -> None:
+        self._timers.enter("forward")
+        self._loss = self._head.step(batch, self._features, mined)
+        for tuner in self._tuners:
+            tuner.backward()
+        self._timers.enter("update")
+        for name, store in self._stores.items():
+            store.apply(self._group, rate * RATES[name] if name in RATES else encoder_rate)
+        self._timers.enter(None)
+        self._group.heartbeat.beat()
+        self._is_fresh = False
+
+    def _features(
+        self, ids: Ids, are_anchors: bool, random: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        if not self._tuners:
+            found = [self._tables[text.ANCHORS].index_select(0, self._sent(ids))]
+        else:
+            tuners, tokens = self._tuners[: 1 + are_anchors], self._work.corpus.entities[ids]
+            found = [tuner.features(tokens, random) for tuner in tuners]
+        return found[0], found[-1]
+
+    def losses(self) -> dict[str, float]:
+        return {"loss": self._loss}
+
+    def publish(self) -> None:
+        if self._work.writes:
+            for store in self._stores.values():
+                store.publish()
+            for name in (text.VECTORS, text.ANCHORS, text.PHRASES):
+                if self._tables[name].is_cuda:
+                    torch.from_numpy(self._work.values[name]).copy_(self._tables[name])
+
+    def refresh(self, is_cancelled: Callable[[], bool] = bool) -> bool:
+        if not self._is_fresh:
+            self._renew([tuner.encoder for tuner in self._tuners], is_cancelled)
+        self.publish()
+        return self._is_fresh
+
+    @torch.no_grad()
+    def _renew(self, encoders: list[Encoder], is_cancelled: Callable[[], bool] = bool) -> None:
+        """Every entity's vector, from its text or, with no encoders, from its features."""
+        start = said = perf_counter()
+        anchors, vectors, layers = (
+            self._tables[k] for k in (text.ANCHORS, text.VECTORS, text.LAYERS)
+        )
+        if says := bool(encoders) and self._group.rank == 0:
+            log.info(f"Encoding the texts of {len(anchors):,} entities.")
+        for whole, mine in self._blocks(len(anchors)):
+            self._group.sum(cancelled := np.array([is_cancelled()], np.int64))
+            if cancelled[0]:
+                return
+            if says and perf_counter() - said > _SECONDS_BETWEEN_LINES:
+                said = perf_counter()
+                log.info(f"  {whole.start:,} in {said - start:.0f} s")
+            tokens, beat = self._work.corpus.entities[mine], self._group.heartbeat.beat
+            found = [encoded(e, tokens, self._work.bfloat16, beat) for e in encoders if len(tokens)]
+            found = found or [anchors[mine]]
+            own = torch.cat([text.entity_vectors(found[0], layers), found[-1]], 1)
+            every = self._sent(all_gather(self._group, own.cpu().numpy())[0])
+            vectors[whole], anchors[whole] = every.chunk(2, 1)
+        self._group.barrier()  # none reads a row that another is yet to write
+        self._is_fresh = True
+        if encoders:
+            each = (perf_counter() - start) / len(encoders)
+            self.refresh_seconds = each * self._settings.text.tuned
+
+    def _blocks(self, count: int) -> Iterator[tuple[slice, slice]]:
+        """Of the entities, each with this worker's part."""
+        rank, size = self._group.rank, self._group.size
+        for start in range(0, count, _ENTITIES_AT_ONCE * size):
+            length = min(_ENTITIES_AT_ONCE * size, count - start)
+            first, last = (start + length * number // size for number in (rank, rank + 1))
+            yield slice(start, start + length), slice(first, last)
+
+    def _sent(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._work.place)

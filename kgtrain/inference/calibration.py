@@ -1,0 +1,201 @@
+"""From an answer's score and rank to the probability that it is a held-out fact.
+
+The log odds are linear in the score and in the logarithm of the rank. A score alone would not do:
+a softmax leaves each query free to shift all of its scores.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from kgtrain.config.cost import LEAST_VALID
+from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, answered
+from kgtrain.core.errors import KgtrainError, log
+from kgtrain.core.files import reading
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.data.known import TripleIndex
+from kgtrain.data.tables import TRIPLE
+from kgtrain.inference import sidecars
+from kgtrain.inference.context import Grounds, mask_loops
+
+_BANDS = 60  # of ranks, each of which stands as one weighted candidate. The first hold one each.
+# The precisions of the priors on the intercept, the score and the rank: of the common weights, and
+# of a relation's departure from those.
+_COMMON, _OWN = np.array([0.01, 0.1, 0.1]), np.array([2.0, 8.0, 8.0])
+_ROUNDS = 25
+_FEWEST, _MOST = 200, 1000  # queries that a curve is fitted on
+_WORK = 1e11  # multiplications, which bound their number: about three seconds
+_FITTING = threading.Lock()  # one for all, since a model's sources share its calibration
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    common: list[float]
+    by_relation: Mapping[int, list[float]]
+
+    @classmethod
+    def of_json(cls, found: Mapping[str, Any]) -> Self:
+        weights = np.array([found["common"], *found["by_relation"].values()], float)
+        if weights.shape[1:] != (3,) or not np.isfinite(weights).all():
+            raise ValueError("a curve has three finite weights")
+        common, *own = weights.tolist()
+        return cls(common, dict(zip(map(int, found["by_relation"]), own, strict=True)))
+
+    def probabilities(self, relations: np.ndarray, scores: Floats, ranks: Ids) -> np.ndarray:
+        weights = np.array([self.by_relation.get(each, self.common) for each in relations.tolist()])
+        intercept, by_score, by_rank = weights.reshape(-1, 3).T
+        return _logistic(intercept + by_score * scores + by_rank * np.log(ranks))
+
+
+def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
+    """Each query has a relation (or -1), its candidates' scores, and the places of its facts.
+
+    Those that are no candidates score minus infinity.
+    """
+    relations, scores, ranks, counts, facts = np.concatenate([_bands(*q) for q in queries], axis=1)
+    centre, spread = scores.mean(), scores.std() or 1.0
+    features = np.stack([np.ones(len(scores)), (scores - centre) / spread, np.log(ranks)], axis=1)
+    (common,) = _regression(features, counts, facts, np.zeros(len(scores), int), 0, _COMMON)
+    ids, groups = np.unique(relations.astype(int), return_inverse=True)
+    weights = np.vstack([common, _regression(features, counts, facts, groups, common, _OWN)])
+    weights[:, 1] /= spread
+    weights[:, 0] -= centre * weights[:, 1]
+    first, *own = ([float(f"{each:.7g}") for each in row] for row in weights)
+    return Calibrator(
+        first, {id: row for id, row in zip(ids.tolist(), own, strict=True) if id >= 0}
+    )
+
+
+def _bands(relation: int, scores: Floats, facts: Ids) -> np.ndarray:
+    """(5, bands): the relation, the middle score and rank, the candidates, and the facts."""
+    falling = np.sort(-scores[scores > -np.inf])
+    edges = np.unique(np.geomspace(1, len(falling) + 1, _BANDS).round().astype(int)) - 1
+    middles, counts = (edges[:-1] + edges[1:] - 1) // 2, np.diff(edges)
+    # Facts that tie with others are spread evenly over those places.
+    starts, stops = (np.searchsorted(falling, -scores[facts], side) for side in ("left", "right"))
+    passed = ((edges[:, None] - starts) / np.maximum(stops - starts, 1)).clip(0, 1)
+    hits = np.diff(passed[:, stops > starts].sum(axis=1))
+    return np.stack([np.full(len(counts), relation), -falling[middles], middles + 1, counts, hits])
+
+
+def _logistic(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def _regression(
+    features: np.ndarray,
+    counts: np.ndarray,
+    facts: np.ndarray,
+    groups: Ids,
+    prior: Any,
+    precision: np.ndarray,
+) -> np.ndarray:
+    """(groups, 3) weights, by Newton's method. A step that does not gain is halved."""
+    count = groups.max() + 1
+
+    def summed(values: np.ndarray) -> np.ndarray:
+        return np.stack([np.bincount(groups, each, count) for each in values.T], axis=1)
+
+    weights = np.zeros((count, 3)) + prior
+    steps, losses = np.zeros((count, 3)), np.full(count, np.inf)
+    squares = (features[:, :, None] * features[:, None]).reshape(-1, 9)
+    for _ in range(_ROUNDS):
+        tried = weights + steps
+        logits = np.einsum("ij,ij->i", features, tried[groups])
+        loss = np.bincount(groups, counts * np.logaddexp(0, logits) - facts * logits, count)
+        loss += (tried - prior) ** 2 @ precision / 2
+        chances, gains = _logistic(logits), loss < losses
+        slopes = summed(features * (facts - counts * chances)[:, None])
+        slopes -= (tried - prior) * precision
+        bends = summed(squares * (counts * chances * (1 - chances))[:, None]).reshape(-1, 3, 3)
+        newton = np.linalg.solve(bends + np.diag(precision), slopes[..., None])[..., 0]
+        weights[gains], losses[gains] = tried[gains], loss[gains]
+        if np.abs(steps := np.where(gains[:, None], newton, steps / 2)).max() < 1e-4:
+            break
+    return weights
+
+
+class Chances:
+    def __init__(self, grounds: Grounds) -> None:
+        self._grounds, model = grounds, grounds.model
+        is_own = model.calibration.get("stamp") == sidecars.fingerprint(model.arrays)
+        self._curves: dict[int, Calibrator | None] = {}
+        for column, role in enumerate(TRIPLE):
+            if is_own and role in model.calibration:
+                with reading(f"the model's {model.calibration_file}"):
+                    self._curves[column] = Calibrator.of_json(model.calibration[role])
+
+    def curve(self, column: int) -> Calibrator | None:
+        """None if there is too little to fit one on."""
+        if column not in self._curves:
+            with _FITTING:
+                if column not in self._curves:  # or another thread has fitted it meanwhile
+                    self._find(column)
+        return self._curves[column]
+
+    def _find(self, column: int) -> None:
+        if not self._can_fit:
+            self._curves[column] = None
+            log.warning(
+                f"there are no probabilities: they take {LEAST_VALID} validation triples that "
+                "were not trained on"
+            )
+            return
+        log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
+        self._fit(column)
+
+    def prepare(self) -> None:
+        """Fit those of heads and tails now, if that is quick."""
+        for column in (2, 0):
+            if self._can_fit and column not in self._curves and self._afforded(column) >= _FEWEST:
+                self._fit(column)
+
+    @property
+    def _can_fit(self) -> bool:
+        return bool(self._grounds.learned) and len(self._grounds.unseen) >= LEAST_VALID
+
+    def _afforded(self, column: int) -> int:
+        """Going by how much slower than a matrix product each way of scoring is."""
+        links = self._grounds.links
+        spec = links.spec
+        if column == RELATION_COLUMN or spec.own:
+            slowness = 1000
+        else:
+            slowness = 1 if spec.comparator in ("dot", "l2") else 8
+        work = links.count(column) * spec.query_dim * (slowness + spec.entity_dim * spec.projected)
+        return int(_WORK / work)
+
+    def _fit(self, column: int) -> None:
+        self._grounds.model.verify()
+        self._curves[column] = fit(self._queries(column))
+        if not (model := self._grounds.model).graph.splits:  # but DATA, which may change
+            return
+        curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
+        model.calibration.update(sidecars.with_fingerprint(curves, model.arrays))
+        if model.folder and model.is_in_folder:
+            try:
+                sidecars.write_sidecar(model.folder / model.calibration_file, model.calibration)
+            except (KgtrainError, OSError) as error:
+                log.warning(f"the calibration is not kept for the next time: {error}")
+
+    def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
+        """The test split has no part in this, not even as a filter."""
+        grounds, valid = self._grounds, TripleIndex(self._grounds.unseen)
+        queries = np.unique(answered(grounds.unseen, column, 0), axis=0)
+        count = min(max(self._afforded(column), _FEWEST), _MOST)
+        queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
+        has_loops = grounds.loops_among(
+            [*(facts.triples for facts in grounds.learned), valid.triples]
+        )
+        for part, scores in grounds.scans(column, queries):
+            for learned in grounds.learned:
+                scores[learned.answers(column, queries[part])] = -np.inf
+            grounds.hold_to_types(column, queries[part], scores)
+            mask_loops(column, queries[part], scores, has_loops)
+            rows, answers = valid.answers(column, queries[part])
+            for row, relation in enumerate(queries[part, 1].tolist()):
+                facts = np.unique(answers[rows == row])
+                yield -1 if column == RELATION_COLUMN else relation, scores[row], facts

@@ -1,0 +1,111 @@
+"""A model's two indexes, for `predict` and for `similar`, and their files."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core import atomic, files
+from kgtrain.core.arrays import SIDES, Floats, Ids, blocks_of
+from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.seeds import Stream, generator
+from kgtrain.inference import sidecars
+from kgtrain.inference.model import StoredModel
+from kgtrain.kernels.index import AnnIndex, library
+from kgtrain.kernels.scan import Scan
+from kgtrain.kernels.top import best
+
+_FEWEST_ENTITIES, _TOP = 1000, 10
+_QUERIES = 200  # that tune an index, and as many others that measure it
+_SCORES_AT_ONCE = 1 << 25
+
+
+class Indexes:
+    def __init__(self, model: StoredModel) -> None:
+        self._model, self._open = model, dict[str, AnnIndex | None]()
+        self._lock = threading.Lock()
+
+    def __getitem__(self, use: str) -> AnnIndex | None:
+        """One that cannot be used gets a note, since exact search does as well."""
+        with self._lock:
+            if use not in self._open:
+                try:
+                    self._open[use] = self._read(use)
+                except KgtrainError as error:
+                    self._open[use] = None
+                    log.warning(f"the search is exact, as the index is of no use: {error}")
+            return self._open[use]
+
+    def _read(self, use: str) -> AnnIndex | None:
+        if not (folder := self._model.folder):
+            return None
+        if use not in (note := sidecars.read_sidecar(folder / sidecars.INDEX)):
+            return None
+        faiss, again = library(), "build it again with `kgtrain index`"
+        with files.reading(path := folder / sidecars.INDEX_FILES[use]):
+            is_own = note["stamp"] == sidecars.fingerprint(self._model.arrays)
+            require(is_own, f"it is another model's; {again}")
+            own = note[use]
+            require(files.checksum(path) == own["crc"], f"it is damaged; {again}")
+            try:
+                with open(path, "rb") as file:  # on Windows, faiss opens only ASCII paths
+                    lists = faiss.read_index(faiss.PyCallbackIOReader(file.read))
+            except RuntimeError:
+                raise KgtrainError(f"this faiss cannot read it; {again}") from None
+            log.info(f"The search is by an index, with a recall@{_TOP} of {own['recall']:.3f}.")
+            return AnnIndex(lists, own["measure"], int(own["probes"]), int(own["depth"]))
+
+    def build(self) -> dict[str, float]:
+        """Returns the recall of each."""
+        model, faiss, rows = self._model, library(), self._model.vectors[ENTITIES]
+        if not (model.folder and model.is_in_folder):
+            raise KgtrainError(
+                "an index is kept in the model's folder: save the model, and load that"
+            )
+        require(
+            len(rows) >= _FEWEST_ENTITIES,
+            f"an index takes {_FEWEST_ENTITIES:,} entities or more; exact search is quick on fewer",
+        )
+        sidecars.require_own(model.folder, sidecars.INDEX, *sidecars.INDEX_FILES.values())
+        model.verify()
+        random, note = generator(0, Stream.INDEX), dict[str, Any]()
+        with atomic.new_files(model.folder) as new:
+            for use, measure, vectors in self._uses(random):
+                log.info(f"Building the index for {use}.")
+                found = _best(Scan(rows, measure), vectors, use == "similar")
+                index = AnnIndex.of(rows, measure, random).tuned(vectors[::2], found[::2])
+                crc = files.write(
+                    new / sidecars.INDEX_FILES[use], [faiss.serialize_index(index.lists)]
+                )
+                note[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
+                note[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
+            files.write(
+                new / sidecars.INDEX,
+                files.json_blocks(sidecars.with_fingerprint(note, model.arrays)),
+            )
+        with self._lock:
+            self._open.clear()
+        return {use: own["recall"] for use, own in note.items()}
+
+    def _uses(self, random: np.random.Generator) -> Iterator[tuple[str, str, Floats]]:
+        """With the measure, and vectors like those that will be asked for."""
+        graph, links = self._model.graph, self._model.links()
+        sizes = len(graph.entities), len(graph.relations), len(graph.entities)
+        triples = drawn = random.integers(sizes, size=(2 * _QUERIES, 3), dtype=np.int32)
+        if (train := graph.splits.get("train")) is not None:
+            triples = train[random.integers(len(train), size=2 * _QUERIES)]
+        if not links.is_search:
+            log.warning("this model's scores are no search among its rows, so predict stays exact")
+        else:
+            halves = zip(SIDES, np.split(triples, 2), strict=True)
+            vectors = np.concatenate([links.vectors(*half) for half in halves])
+            yield "predict", links.scan.measure, vectors
+        yield "similar", "cosine", self._model.vectors[ENTITIES][drawn[:, 0]]
+
+
+def _best(scan: Scan, vectors: Floats, finds_itself: bool) -> Ids:
+    blocks = blocks_of(vectors, max(1, _SCORES_AT_ONCE // len(scan.rows)))
+    rows = (row for block in blocks for row in scan.scores(block, None))
+    return np.stack([best(row, _TOP + finds_itself)[-_TOP:] for row in rows])

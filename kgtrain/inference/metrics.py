@@ -1,0 +1,101 @@
+"""Metrics from ranks: overall, by side and by relation, each with its uncertainty."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from kgtrain.core.arrays import SIDES, Ids, Triples, runs
+from kgtrain.data.graph import Names
+
+Metrics = dict[str, float]
+
+_Z = 1.96  # for 95%
+_BATCHES = 30
+# Student's t for a one-sided 1%, shared among a dozen comparisons: their best owes a part to luck.
+_T_OF_BEST = 3.47
+
+
+def _values(ranks: Ids) -> dict[str, np.ndarray]:
+    return {"MRR": 1 / ranks, "MR": ranks, **{f"HITS@{k}": ranks <= k for k in (1, 3, 10)}}
+
+
+def metrics_of(ranks: Ids) -> Metrics:
+    """A rank of 0 was not asked for."""
+    return {name: float(np.mean(values)) for name, values in _values(ranks[ranks > 0]).items()}
+
+
+def _variance(values: np.ndarray, ranks: Ids) -> float:
+    """Of the mean of a value for each of (sides, n) ranks. The two of a triple go together."""
+    units = np.nonzero(ranks)[1]
+    gaps, count = np.bincount(units, values - np.mean(values)), len(np.unique(units))
+    return float(gaps @ gaps) / len(values) ** 2 * count / max(count - 1, 1)
+
+
+def paired(ranks: Ids, base: Ids) -> dict[str, Any] | None:
+    """Two rankings of the same queries, with the interval of their difference in MRR."""
+    if not ranks.any():
+        return None
+    own, theirs = 1 / ranks[ranks > 0], 1 / base[ranks > 0]
+    gain, half = float(np.mean(own - theirs)), _Z * _variance(own - theirs, ranks) ** 0.5
+    both = {"queries": len(own), "base_MRR": float(theirs.mean()), "MRR": float(own.mean())}
+    return both | {"gain": gain, "interval": [gain - half, gain + half]}
+
+
+def batch_means(ranks: Ids, triples: Triples) -> list[float]:
+    """The MRR of each of some even parts of the triples, which is enough for a paired test.
+
+    Like queries are lucky together, as when unknown facts outrank their answers. So they share one.
+    """
+    order = np.lexsort((triples[:, 0], triples[:, 1]))
+    parts = np.array_split(order, min(_BATCHES, len(order)))
+    return [metrics_of(ranks[:, part])["MRR"] for part in parts]
+
+
+def is_significantly_worse(batches: Sequence[float], best: Sequence[float]) -> bool:
+    """By a paired test on the `batch_means` of two rankings of the same queries."""
+    if len(batches) != len(best) or len(best) < 2:  # no test can be made, so the best stands
+        return True
+    gaps = np.subtract(best, batches)
+    return bool(gaps.mean() > _T_OF_BEST * gaps.std(ddof=1) / len(gaps) ** 0.5)
+
+
+def _intervals(ranks: Ids) -> dict[str, list[float]]:
+    found, count = {}, np.count_nonzero(ranks.any(axis=0))
+    for name, values in _values(ranks[ranks > 0]).items():
+        mean, variance = float(np.mean(values)), _variance(values, ranks)
+        if name == "MR":
+            found[name] = [max(1.0, mean - _Z * variance**0.5), mean + _Z * variance**0.5]
+            continue
+        # Wilson's interval, at the number of tosses that would have this variance.
+        tosses = mean * (1 - mean) / variance if variance > 1e-20 else count
+        pull = _Z**2 / tosses
+        half = (pull * mean * (1 - mean) + pull**2 / 4) ** 0.5
+        found[name] = [min(max((mean + pull / 2 + h) / (1 + pull), 0), 1) for h in (-half, half)]
+    return found
+
+
+def report(
+    ranks: Ids, baselines: Mapping[str, Ids], relations: np.ndarray, names: Names
+) -> dict[str, Any]:
+    """In types that JSON has. The ranks are (2, n), and `relations` are those of the n triples."""
+
+    def summary(part: Any) -> dict[str, Any]:
+        return {
+            **metrics_of(ranks[part]),
+            "queries": int(np.count_nonzero(ranks[part])),
+            "intervals": _intervals(ranks[part]),
+            "baselines": {name: metrics_of(theirs[part]) for name, theirs in baselines.items()},
+        }
+
+    order = np.argsort(relations, kind="stable")
+    groups = [order[start:stop] for start, stop in pairwise(runs(relations[order]))]
+    return {
+        **summary(np.s_[:]),
+        "sides": {side: summary([k]) for k, side in enumerate(SIDES) if ranks[k].any()},
+        "relations": {
+            names[relations[group[0]]].as_py(): summary(np.s_[:, group])
+            for group in sorted(groups, key=len, reverse=True)
+        },
+    }

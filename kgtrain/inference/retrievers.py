@@ -1,0 +1,185 @@
+"""What a live memory or a decoder says of queries, in the ids of the model that it serves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from kgtrain.config.options import MEMORY
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core.arrays import (
+    ANCHOR_COLUMN,
+    RELATION_COLUMN,
+    SIDE_OF,
+    Floats,
+    Ids,
+    Triples,
+    blocks_of,
+)
+from kgtrain.core.errors import require
+from kgtrain.core.files import CONFIG
+from kgtrain.data.domains import Domains
+from kgtrain.data.graph import Graph, Renaming
+from kgtrain.heads.memory.datastore import (
+    QUERIES_AT_ONCE,
+    KnnSettings,
+    NeighbourWeights,
+    QueryGroup,
+)
+from kgtrain.heads.memory.folder import INDEX, MemoryFolder, is_memory, locked
+from kgtrain.heads.memory.teaching import require_overlap
+from kgtrain.inference import sidecars
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model_folder import find_model, load_model
+
+# Of one query: the log chance of every entity, or None if it has nothing to say.
+Opinion = Callable[[KnnSettings], Floats | None]
+
+_MOST_KEPT = 1 << 26  # floats of one shelf's keys, for the next queries
+
+
+def log_softmax(scores: Floats, temperature: float, known: Ids) -> Floats:
+    """The `known` have no part in the sum, but get a value too."""
+    logits = scores / np.float32(temperature)
+    rest = logits.copy()
+    rest[known] = -np.inf
+    if (peak := rest.max()) == -np.inf:
+        peak, rest = logits.max(), logits
+    return logits - (peak + np.log(np.exp(rest - peak).sum()))
+
+
+class Retriever(ABC):
+    """`facts` are the triples that it was made from. `trained` adds those that shaped its keys."""
+
+    kind: str
+    identity: str
+    additions: list[int]  # a checksum for each time that facts were added
+    reaches: Sequence[KnnSettings]  # that are worth trying. The first serves if none can be tried.
+
+    def __init__(self, path: Path, own: Graph, parts: Sequence[Triples], base: Graph) -> None:
+        whose = f"the model and the {self.kind} {path}"
+        self._there = Renaming(base, own, f"{whose} are not of one graph")
+        self._back = Renaming(own, base, "")
+        self.facts, self._entities = [*map(self._back.triples, parts)], len(base.entities)
+        self.trained = [*self.facts, *map(self._back.triples, own.trained[1:])]
+        require_overlap(base, self.facts[0], whose)
+
+    @abstractmethod
+    def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
+        """Each query's `known` answers are left out of its chances' sum."""
+
+
+class LiveMemory(Retriever):
+    kind = "memory"
+
+    def __init__(self, folder: MemoryFolder, base: Graph) -> None:
+        self._store = folder.datastore()
+        self.identity, self.additions = folder.identity, folder.additions
+        super().__init__(folder.path, folder.graph, self._store.parts, base)
+        self.reaches = [KnnSettings(k, heat) for k in (64, 16) for heat in (0.1, 0.05, 0.15, 0.3)]
+        self._kept: tuple[QueryGroup, list[Floats]] | None = None
+
+    def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
+        for (ballot, _), own in zip(self._ballots(column, queries), known, strict=True):
+            entities = self._back.ids(column, ballot.entities)
+            yield partial(self._log_chances, ballot, entities, ~np.isin(entities, own))
+
+    def _log_chances(
+        self, ballot: NeighbourWeights, entities: Ids, is_open: np.ndarray, reach: KnnSettings
+    ) -> Floats | None:
+        chances = ballot.chances(reach)
+        if not (total := chances[is_open].sum()):
+            return None
+        row, is_voted = np.full(self._entities, -np.inf, np.float32), chances > 0
+        row[entities[is_voted]] = np.log(chances[is_voted]) - np.log(total)
+        return row
+
+    def support(
+        self, column: int, triples: Triples, reach: KnnSettings, most: int
+    ) -> list[Triples]:
+        """For each, the facts of similar queries that have its answer, the weightiest first."""
+        found = []
+        pairs = zip(self._there.triples(triples), self._ballots(column, triples), strict=True)
+        for triple, (ballot, anchors) in pairs:
+            votes = ballot.votes(reach) * (ballot.entities[ballot.choices] == triple[column])
+            order = np.argsort(-votes, kind="stable")[: min(most, np.count_nonzero(votes))]
+            facts = np.tile(triple, (len(order), 1))
+            facts[:, 2 - column] = anchors[ballot.voters[order]]
+            found.append(self._back.triples(facts))
+        return found
+
+    def _ballots(self, column: int, queries: Triples) -> Iterator[tuple[NeighbourWeights, Ids]]:
+        """With the anchors of the neighbours. A hub's ballot is long, so they come one by one."""
+        queries, side = self._there.triples(queries), SIDE_OF[column]
+        count, found = max(reach.neighbours for reach in self.reaches), {}
+        for relation in np.unique(queries[:, RELATION_COLUMN]).tolist():
+            for part in blocks_of(np.flatnonzero(queries[:, 1] == relation), QUERIES_AT_ONCE):
+                shelf, keys = self._shelf(column, relation)
+                anchors = queries[part, ANCHOR_COLUMN[side]].astype(np.int64)
+                for place, *row in zip(part, *shelf.search(anchors, count, keys), strict=True):
+                    found[place] = shelf, row
+        for shelf, (distances, places) in map(found.pop, range(len(queries))):
+            yield shelf.ballot(distances, places), shelf.anchors[places]
+
+    def _shelf(self, column: int, relation: int) -> tuple[QueryGroup, Iterable[Floats]]:
+        side, kept = SIDE_OF[column], self._kept
+        if not (kept and (kept[0].side, kept[0].relation) == (side, relation)):
+            shelf = self._store.shelf(side, relation)
+            if len(shelf.anchors) * self._store.keys.tables[ENTITIES].shape[1] > _MOST_KEPT:
+                return shelf, shelf.key_blocks()
+            self._kept = kept = shelf, [*shelf.key_blocks()]
+        return kept
+
+
+class Decoder(Retriever):
+    kind = "decoder"
+
+    def __init__(self, path: Path, model: StoredModel, base: Graph) -> None:
+        super().__init__(path, model.graph, [model.graph.split("train", "a decoder")], base)
+        self._links, self.identity, self.additions = (
+            model.links(),
+            sidecars.fingerprint(model.arrays),
+            [],
+        )
+        self._domains = None
+        if model.trained_with.get("typed_eval"):  # so it may not have learned to put others low
+            self._domains = Domains.of(model.graph, model.graph.splits["train"], "the decoder")
+        self.reaches = [KnnSettings(0, heat) for heat in (1.0, 0.7, 1.4, 2.0)]
+
+    def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
+        scores = self._links.scores(column, queries := self._there.triples(queries), None)
+        if self._domains:
+            self._domains.strike(SIDE_OF[column], queries[:, RELATION_COLUMN], scores)
+        for row, own in zip(scores, known, strict=True):
+            yield partial(self._log_chances, self._there.in_our_order(column, row), own)
+
+    @staticmethod
+    def _log_chances(scores: Floats, known: Ids, reach: KnnSettings) -> Floats | None:
+        return log_softmax(scores, reach.temperature, known) if scores.max() > -np.inf else None
+
+
+def version_of(path: Path) -> object:
+    """It changes when the folder is replaced, or facts are added."""
+    model = None if is_memory(path) else find_model(path)
+    index = model / CONFIG if model else path / INDEX
+    return index.is_file() and (path.resolve(), index.stat().st_mtime_ns, index.read_bytes())
+
+
+def open_retriever(path: Path, base: Graph) -> Retriever:
+    """`base` has the triples that are known to the model."""
+    if is_memory(path):
+        with locked(path) as folder:
+            return LiveMemory(folder, base)
+    require(
+        bool(find_model(path)),
+        f"{path} is neither a memory, with its {INDEX}, nor the finished run of a decoder",
+    )
+    model = load_model(path)
+    require(
+        MEMORY in model.settings.objective,
+        f"{path} is a model, not a memory: make one with `kgtrain memory build`",
+    )
+    model.verify()
+    return Decoder(path, model, base)

@@ -1,0 +1,1 @@
+"""The plain formulas, fused in numba."""

@@ -1,0 +1,105 @@
+"""Compiles kernels from their annotations for this CPU, and caches them on disk.
+
+The choices here follow from its features and never from a timing, so a seeded run repeats.
+"""
+
+import atexit
+import hashlib
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, get_args
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import codegen, config
+from numpy.typing import NDArray
+
+from kgtrain.core.arrays import Floats, Ids
+from kgtrain.core.errors import log
+from kgtrain.core.system import cache_folder
+
+# numba's own override is honoured, which lets the tests run the kernels of a lesser CPU.
+_listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = frozenset(name[1:] for name in _listed.split(",") if name.startswith("+"))
+# Floats in one vector register.
+LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4
+REGISTERS = 32 if LANES == 16 or platform.machine() in ("arm64", "aarch64") else 16
+HAS_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
+# The instruction doubles the rate of products on AMD, which alone has SSE4a. No gain has been
+# measured on Intel, where fast bfloat16 means another unit (AMX).
+BFLOAT16_IS_FASTER = HAS_BFLOAT16 and "sse4a" in FEATURES
+# Rows may lie at any stride, but vector loads take the floats of a row to be adjacent.
+Matrix = Annotated[Floats, types.Array(types.float32, 2, "A", readonly=True)]
+OutMatrix = Annotated[Floats, types.Array(types.float32, 2, "A")]
+Vector = Annotated[Floats, types.Array(types.float32, 1, "C", readonly=True)]
+OutVector = Annotated[Floats, types.Array(types.float32, 1, "C")]
+Index = Annotated[Ids, types.Array(types.int64, 1, "C", readonly=True)]
+OutIndex = Annotated[Ids, types.Array(types.int64, 1, "C")]
+IndexMatrix = Annotated[Ids, types.Array(types.int64, 2, "C", readonly=True)]
+OutIndexMatrix = Annotated[Ids, types.Array(types.int64, 2, "C")]
+NarrowIndex = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
+OutMaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C")]
+Mask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C", readonly=True)]
+MaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C", readonly=True)]
+OutMask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C")]
+_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
+# Kernels allocate nothing, so taking a row need not count references (_nrt).
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def nominal_flops(bfloat16: bool) -> float:
+    """What one core of this kind does in matrix products, roughly."""
+    # Some CPUs with AVX2 take each vector in two halves, and nothing in their features says so.
+    return 1.8e11 if bfloat16 and BFLOAT16_IS_FASTER else {16: 9e10, 8: 5e10, 4: 3e10}[LANES]
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function on import, so that a parent has cached it before its workers start."""
+    signature = tuple(
+        _SCALARS.get(annotation) or get_args(annotation)[1]
+        for name, annotation in function.__annotations__.items()
+        if name != "return"
+    )
+    users_folder = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = _kernel_cache()
+    try:
+        return cast(Function, numba.njit(signature, cache=True, nogil=True, **_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = users_folder
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into the kernels that call it. It may take and return tiles."""
+    compiler = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return cast(Function, compiler(function))
+
+
+@cache
+def _kernel_cache() -> str:
+    # numba notices a change in a kernel's own file only, so the folder is named for all of them.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
+    folder = root / hashlib.sha256(sources).hexdigest()[:16]
+    is_new = not os.path.isdir(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        log.warning(
+            f"cannot write {folder}, so every run compiles its kernels again; "
+            "set KGTRAIN_CACHE to a writable folder"
+        )
+        # Workers inherit the variable, and with it the parent's work.
+        os.environ["NUMBA_CACHE_DIR"] = temporary = tempfile.mkdtemp(prefix="kgtrain-kernels-")
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        return str(Path(temporary) / folder.name)
+    if is_new:
+        log.info("Compiling kernels for this CPU. This takes up to a minute, once.")
+    return str(folder)

@@ -1,0 +1,173 @@
+"""The register-blocked loop over every pair of a row and a column, and matrix products by it.
+
+Matrix products and distances differ only in that term. Each sum runs in order of depth, so a
+pair gets the same bits wherever it stands, which is what lets ranking see true ties.
+"""
+
+from kgtrain.core.arrays import Floats
+from kgtrain.kernels.buffers import Scratch
+from kgtrain.kernels.cpu.jit import LANES, REGISTERS, Matrix, OutMatrix, inline, kernel
+from kgtrain.kernels.cpu.tile_math import (
+    fma,
+    fma_pairs,
+    pair_lanes,
+    pair_neighbours,
+    rsqrt_estimate,
+    sqrt,
+)
+from kgtrain.kernels.cpu.tiles import (
+    Tile,
+    across,
+    down,
+    keep_rolled,
+    load,
+    load_tile,
+    store,
+    store_tile,
+    transposed,
+    zero,
+    zeros_of,
+)
+
+# PAIRS is DOT on bfloat16 pairs. ROUGH_MODULUS takes the CPU's estimate of each root.
+DOT, PAIRS, L1, L2, MODULUS, ROUGH_MODULUS = range(6)
+# Added to a squared modulus, so that the root of zero has a (zero) gradient.
+TINY = 1e-30
+_ROWS = 8 if REGISTERS == 32 else 5
+_wide, _narrow = zeros_of(_ROWS, 2), zeros_of(_ROWS, 1)
+_square = zeros_of(LANES, 1)
+
+
+@inline
+def _product(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> Tile:
+    if term == PAIRS:
+        for k in range(len(b)):
+            total = fma_pairs(down(total, a, i, k), across(total, b, k, j), total)
+    else:
+        for k in range(len(b)):
+            keep_rolled(total)
+            total = fma(down(total, a, i, k), across(total, b, k, j), total)
+    return total
+
+
+@kernel
+def multiply(term: int, a: Matrix, b: Matrix, out: OutMatrix, add: bool) -> None:
+    """out (m, n) = a (m, k) @ b (k, n), or `+=`. `a` may be a transposed view."""
+    rows, columns = out.shape
+    edge = columns - columns % (2 * LANES)
+    for j in range(0, edge, 2 * LANES):
+        for i in range(0, rows, _ROWS):
+            wide = load_tile(_wide(), out, i, j) if add else _wide()
+            store_tile(out, i, j, _product(wide, term, a, b, i, j))
+    for j in range(edge, columns, LANES):
+        for i in range(0, rows, _ROWS):
+            narrow = load_tile(_narrow(), out, i, j) if add else _narrow()
+            store_tile(out, i, j, _product(narrow, term, a, b, i, j))
+
+
+@inline
+def _distance(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> Tile:
+    if term == L1:
+        for k in range(len(b)):
+            total += abs(down(total, a, i, k) - across(total, b, k, j))
+        return total
+    if term == L2:
+        for k in range(len(b)):
+            gap = down(total, a, i, k) - across(total, b, k, j)
+            total = fma(gap, gap, total)
+        return sqrt(total)
+    half = len(b) // 2
+    for k in range(half):
+        real = down(total, a, i, k) - across(total, b, k, j)
+        imaginary = down(total, a, i, half + k) - across(total, b, half + k, j)
+        square = fma(real, real, fma(imaginary, imaginary, TINY))
+        inverse = rsqrt_estimate(square)
+        if term == ROUGH_MODULUS:
+            total = fma(square, inverse, total)
+        else:  # one Newton step, which is twice the root
+            root = square * inverse
+            total = fma(root, fma(-root, inverse, 3.0), total)
+    return total if term == ROUGH_MODULUS else 0.5 * total
+
+
+@kernel
+def distances(term: int, a: Matrix, b: Matrix, offset: float, out: OutMatrix) -> None:
+    """out (m, n) = offset - the distance from each row of a (m, k) to each column of b (k, n)."""
+    rows, columns = out.shape
+    for j in range(0, columns, LANES):
+        for i in range(0, rows, _ROWS):
+            store_tile(out, i, j, offset - _distance(_narrow(), term, a, b, i, j))
+
+
+@kernel
+def transpose(a: Matrix, out: OutMatrix) -> None:
+    for i in range(0, a.shape[0], LANES):
+        for j in range(0, a.shape[1], LANES):
+            store_tile(out, j, i, transposed(load_tile(_square(), a, i, j)))
+
+
+@kernel
+def _multiply_turned(
+    term: int, a: Matrix, b: Matrix, panel: OutMatrix, out: OutMatrix, add: bool
+) -> None:
+    """`multiply` by b.T, which is turned a panel at a time, so that it never leaves the cache."""
+    for start in range(0, len(b), panel.shape[1]):
+        rows = b[start : start + panel.shape[1]]
+        turned = panel[:, : len(rows)]
+        transpose(rows, turned)
+        multiply(term, a, turned, out[:, start : start + len(rows)], add)
+
+
+@kernel
+def _pair_columns(a: Matrix, out: OutMatrix) -> None:
+    for i in range(len(a)):
+        for k in range(0, out.shape[1], LANES):
+            store(out[i], k, pair_neighbours(load(a[i], 2 * k), load(a[i], 2 * k + LANES)))
+
+
+@kernel
+def _pair_rows(a: Matrix, out: OutMatrix) -> None:
+    for i in range(len(out)):
+        for k in range(0, a.shape[1], LANES):
+            second = load(a[2 * i + 1], k) if 2 * i + 1 < len(a) else zero()
+            store(out[i], k, pair_lanes(load(a[2 * i], k), second))
+
+
+class Products:
+    """Products for one thread. Sums and results are float32 at either precision."""
+
+    def __init__(self, bfloat16: bool) -> None:
+        self.bfloat16 = bfloat16
+        self._term = PAIRS if bfloat16 else DOT
+        self._left, self._right, self._panel = Scratch(), Scratch(), Scratch()
+
+    def a_b(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
+        """out = a @ b."""
+        left, right = self._by_column(a, self._left), self._by_row(b, self._right)
+        multiply(self._term, left, right, out, add)
+
+    def at_b(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
+        """out = a.T @ b."""
+        left, right = self._by_row(a, self._left), self._by_row(b, self._right)
+        multiply(self._term, left.T, right, out, add)
+
+    def a_bt(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
+        """out = a @ b.T."""
+        a, b = self._by_column(a, self._left), self._by_column(b, self._right)
+        _multiply_turned(self._term, a, b, self._panel(b.shape[1], 2 * LANES), out, add)
+
+    def _by_column(self, a: Floats, scratch: Scratch) -> Floats:
+        """An operand whose columns are summed over."""
+        if not self.bfloat16:
+            return a
+        pairs = scratch(a.shape[0], (a.shape[1] + 1) // 2)
+        _pair_columns(a, pairs)
+        return pairs
+
+    def _by_row(self, a: Floats, scratch: Scratch) -> Floats:
+        """An operand whose rows are summed over."""
+        if not self.bfloat16:
+            return a
+        pairs = scratch((a.shape[0] + 1) // 2, a.shape[1])
+        _pair_rows(a, pairs)
+        return pairs

@@ -1,0 +1,123 @@
+"""The kernels of a run. A fused one must first agree with the plain one, on this device."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec
+from kgtrain.core.errors import log
+from kgtrain.heads.link.device_layout import StepLayout
+from kgtrain.kernels import scores
+from kgtrain.kernels.cuda import products, updates
+from kgtrain.kernels.cuda.devices import Device, first_line
+from kgtrain.kernels.cuda.updates import DeviceTable, Merged, Runs, Update
+
+Pairwise = Callable[[str, Tensor, Tensor], Tensor]
+
+_WIDEST = 1088  # of a checked row: more than a kernel takes at once
+_ROWS = 9  # of a checked table
+
+
+class Kernels(NamedTuple):
+    precision: str  # of products
+    pairwise: Pairwise
+    rows: Any  # `gpu.updates`, or a module like it
+
+
+def choose(settings: Settings, layout: StepLayout, device: Device) -> Kernels:
+    spec, wanted = ScoreSpec.of(settings.model), settings.numerics.precision
+    by_products: Pairwise = partial(products.pairwise, torch.bmm)
+    has_products = spec.comparator in ("dot", "l2")
+    if not settings.compute.fused:
+        return Kernels("float32", scores.pairwise, updates)
+    may_round = wanted != "float32" and (has_products or spec.projected)
+    precision = "TF32" if may_round and device.has_tensor_cores else "float32"
+    pairwise = by_products if has_products else distances(spec, device)
+    if wanted == "bfloat16" and has_products:
+        rounded = partial(products.pairwise, products.in_bfloat16)
+        trial = partial(_compared, spec, device)
+        if _agrees("bfloat16 product", lambda: trial(rounded), trial(by_products), 0.05):
+            precision, pairwise = "bfloat16", rounded
+    rows, update = updates, partial(_updated, layout, settings.train.row_wise, device)
+    if device.has_triton and _agrees("update", lambda: update(_triton("rows")), update(updates)):
+        rows = _triton("rows")
+    return Kernels(precision, pairwise, rows)
+
+
+def distances(spec: ScoreSpec, device: Device) -> Pairwise:
+    """For the L1 and modulus comparators."""
+    trial, name = partial(_compared, spec, device), f"{spec.comparator} comparator"
+    if device.has_triton and _agrees(
+        name, lambda: trial(_triton("pairs").pairwise), trial(scores.pairwise)
+    ):
+        return _triton("pairs").pairwise
+    return scores.pairwise
+
+
+def _triton(name: str) -> Any:
+    return import_module(f"kgtrain.kernels.cuda.triton_{name}")
+
+
+def _agrees(
+    name: str, fused: Callable[[], Iterable[Tensor]], plain: Sequence[Tensor], share: float = 1e-3
+) -> bool:
+    try:
+        pairs = zip(fused(), plain, strict=True)
+        if all((got - right).abs().max() <= share * right.abs().max() for got, right in pairs):
+            return True
+        reason = "disagrees with the plain formula on this device"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing Triton or C compiler, an old driver, an old GPU
+        reason = f"cannot be built ({first_line(error)})"
+    _note_once(f"the fused {name} {reason}, so the plain one is used, which is slower")
+    return False
+
+
+@cache
+def _note_once(message: str) -> None:
+    log.warning(message)
+
+
+def _narrowed(width: int) -> int:
+    """Triton compiles anew for a width that 16 does not divide, or whose half it does not."""
+    return min(width, _WIDEST + width % 32)
+
+
+def _noise(device: Device) -> Callable[..., Tensor]:
+    random = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=random).to(device.place)
+
+
+def _compared(spec: ScoreSpec, device: Device, pairwise: Pairwise) -> list[Tensor]:
+    """Scores and both gradients, at sizes that fill no tile."""
+    noise, width = _noise(device), _narrowed(spec.query_dim)
+    queries, candidates = (noise(2, count, width).requires_grad_() for count in (35, 19))
+    result = pairwise(spec.comparator, queries, candidates)
+    with torch.autograd.set_multithreading_enabled(False):  # as in a step
+        gradients = torch.autograd.grad(result, [queries, candidates], noise(2, 35, 19))
+    return [result.detach(), *gradients]
+
+
+def _updated(layout: StepLayout, row_wise: bool, device: Device, kernels: Any) -> list[Tensor]:
+    """A small table after each of the run's kinds of update."""
+    noise, results = _noise(device), []
+    ids = torch.tensor([7, 1, 1, 4, 1, 1, 0, 1, 7, 1, 2], device=device.place)
+    runs, lr = Runs.of(ids, _ROWS), device.zeros() + 0.5
+    frozen = (torch.arange(_ROWS, device=device.place) == 4).to(torch.uint8)
+    for each in layout.updates:
+        width = _narrowed(layout.specs[each.table].width)
+        state = (noise(_ROWS) if row_wise else noise(_ROWS, width)).square() + 1
+        table = DeviceTable(noise(_ROWS, width), state, frozen)
+        out = Merged(device.zeros(_ROWS, width), device.zeros(_ROWS), device.zeros(_ROWS))
+        penalty = each.penalty._replace(coefficient=0.3 * bool(each.penalty.coefficient))
+        update = Update(each.table, slice(0, len(ids)), each.once, penalty, 9, 5)
+        kernels.merge(update, noise(len(ids), width), table.values[ids] / 3, runs, out)
+        kernels.adagrad(table, runs.ids, out, lr)
+        results += [table.values, table.state, out.penalties]
+    return results

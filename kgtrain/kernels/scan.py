@@ -1,0 +1,96 @@
+"""A few vectors against many rows, in NumPy, which is there at once."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kgtrain.core.arrays import Floats, Ids
+from kgtrain.core.machine import allowed_cores
+from kgtrain.kernels.scores import matched, pairwise
+
+# Higher is more alike. Beside the comparators, these follow from a product and two norms.
+_BY_NORMS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "l2": lambda xy, xx, yy: -np.sqrt((xx + yy - 2 * xy).clip(min=0)),
+    "cosine": lambda xy, xx, yy: xy / (np.sqrt(xx) * np.sqrt(yy)).clip(min=1e-30),
+    "ext_jaccard": lambda xy, xx, yy: xy / (xx + yy - xy).clip(min=1e-30),
+}
+_BY_COORDINATES = ("l1", "modulus")
+_FLOATS_AT_ONCE, _FLOATS_IN_CACHE = 1 << 22, 1 << 16
+_WORTH_A_KERNEL = 1 << 29  # terms, which take NumPy about as long as numba takes to load
+
+
+def _squares(rows: Floats) -> Floats:
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def exactly(measure: str, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Each query with its own row, in float64, and free of cancellation."""
+    queries, rows = np.asarray(queries, float), np.asarray(rows, float)
+    if measure in ("cosine", "ext_jaccard"):
+        return _BY_NORMS[measure](matched("dot", queries, rows), _squares(queries), _squares(rows))
+    return matched(measure, queries, rows)
+
+
+class Scan:
+    """In float32, and L2 through products. So what is shown is scored again, `exactly`."""
+
+    def __init__(self, rows: Floats, measure: str) -> None:
+        self.rows, self.measure = rows, measure
+        self._terms = 0  # that have been asked for
+
+    @cached_property
+    def _squares(self) -> Floats:
+        return _squares(self.rows)
+
+    def scores(
+        self,
+        queries: Floats,
+        candidates: Ids | None,
+        projected: Callable[[Floats], Floats] | None = None,
+    ) -> Floats:
+        """(m, n), against these rows or all."""
+        count = len(self.rows if candidates is None else candidates)
+        scores = np.empty((len(queries), count), np.float32)
+        self._terms += scores.size * queries.shape[1]
+
+        def fill(parts: Iterator[slice], compare: Callable[[Floats, Floats, Floats], None]) -> None:
+            for part in parts:
+                rows = self.rows[part if candidates is None else candidates[part]]
+                compare(queries, projected(rows) if projected else rows, scores[:, part])
+
+        if self.measure in _BY_COORDINATES:
+            cores, size = allowed_cores(), max(64, _FLOATS_IN_CACHE // queries.shape[1])
+            shares = (_parts(count, size, core, cores) for core in range(cores))
+            with ThreadPoolExecutor(cores) as threads:
+                [*threads.map(fill, shares, [self._by_coordinates() for _ in range(cores)])]
+            return scores
+        # Only rows that are gathered are copied.
+        width = len(queries) if candidates is None else max(queries.shape)
+        for part in _parts(count, max(1, _FLOATS_AT_ONCE // width)):
+            rows = self.rows[part if candidates is None else candidates[part]]
+            products = np.matmul(queries, rows.T, out=scores[:, part])
+            if self.measure in _BY_NORMS:
+                squares = self._squares[part] if candidates is None else _squares(rows)
+                products[...] = _BY_NORMS[self.measure](
+                    products, _squares(queries)[:, None], squares
+                )
+        return scores
+
+    def _by_coordinates(self) -> Callable[[Floats, Floats, Floats], None]:
+        if self._terms > _WORTH_A_KERNEL:
+            from kgtrain.kernels.cpu.comparators import TERMS, Distance
+
+            return Distance(TERMS[self.measure], 0.0).forward
+
+        def compare(queries: Floats, rows: Floats, out: Floats) -> None:
+            for part in _parts(len(queries), max(1, _FLOATS_IN_CACHE // rows.size)):
+                out[part] = pairwise(self.measure, queries[part], rows)
+
+        return compare
+
+
+def _parts(count: int, size: int, first: int = 0, every: int = 1) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(first * size, count, every * size))

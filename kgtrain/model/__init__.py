@@ -1,1 +1,0 @@
-"""A trained model, and the folders that hold one."""

@@ -1,1 +1,0 @@
-"""Recipes: the values of the settings that the user left alone."""

@@ -1,1 +1,0 @@
-"""Edge partitions, and the samplers that draw batches from them."""

@@ -1,1 +1,0 @@
-"""Scores, losses and penalties in plain PyTorch: the definitions that fused kernels must equal."""

@@ -1,1 +1,0 @@
-"""Queries against blocks of candidates, in bounded memory."""

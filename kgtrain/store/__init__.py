@@ -1,1 +1,0 @@
-"""Tables and their sparse optimiser. Nothing else writes a parameter."""

@@ -1,1 +1,0 @@
-"""What people see: notes, progress and tables."""

@@ -1,0 +1,190 @@
+"""A new run of `kgtrain train`: its data, its settings, and what the user is told of them."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kgtrain.config import cost
+from kgtrain.config.compatibility import unused_flags
+from kgtrain.config.cost import LEAST_VALID, RunFacts
+from kgtrain.config.recipes import Plan, arranged, resolve
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import sample_scores
+from kgtrain.core.errors import log, require, warn
+from kgtrain.core.machine import allowed_cores, available_bytes
+from kgtrain.data.descriptions import or_else, texts_of
+from kgtrain.data.graph import Graph
+from kgtrain.data.holdout import cut_validation, first_occurrences, with_held_out
+from kgtrain.data.loading import load_data
+from kgtrain.data.partition_folder import partition_method
+from kgtrain.data.reading import TEXTS, Weights
+from kgtrain.data.sources import text_files
+from kgtrain.heads.link.steps import uses_bfloat16
+from kgtrain.heads.memory.teaching import in_memorys_ids, with_targets
+from kgtrain.heads.text.corpus import Corpus
+from kgtrain.inference.scope import Scope
+from kgtrain.kernels.cpu.jit import nominal_flops
+from kgtrain.training.checkpoints import RunState
+from kgtrain.training.preflight import check_gpus, check_score
+from kgtrain.training.progress import as_flags
+from kgtrain.training.request import LaunchedJob, Request
+from kgtrain.training.run_folder import RunFolder
+from kgtrain.training.warm_start import Base
+
+_ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
+
+
+def planned(
+    folder: RunFolder | None,
+    request: Request,
+    typed: Mapping[str, Any],
+    job: LaunchedJob | None,
+) -> tuple[Graph, RunState]:
+    """Read the data of a new run, and choose its settings."""
+    recipe, flags = request.recipe or "auto", request.flags
+    base = Base(request.init_from, typed, request.mappings) if request.init_from else None
+    require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
+    values = (base.inherited(typed) if base else {}) | dict(typed)
+    origin = request.origin() | {"recipe": recipe}
+    if origin["data"] and partition_method(Path(origin["data"])) == "relation":
+        values.setdefault("rel_part", True)
+    values = arranged(values | (launched := job.settings(flags) if job else {}), shards=True)
+    if base and request.config and typed.keys() & {"steps", "epochs", "lr"}:
+        log.info("The given length and rate replace the gentler ones that growth would choose.")
+    draft = resolve(recipe, values).settings  # checks them before the data is read
+    check_score(draft.model)
+    if base:
+        base.require_same_function(draft.model)
+    if scores := sample_scores(draft.model):
+        origin["sample_scores"] = scores
+    require(draft.distils == bool(request.memory), "--objective memory and --memory go together")
+    device_memory = _device_memory(draft)  # and that the GPUs are there
+    if folder:
+        folder.check_free()
+    if draft.retrieves:
+        from kgtrain.heads.text.encoder import library
+
+        library()
+    weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
+    graph = load_data(request.data, request.reading, weights)
+    log.info(
+        f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
+        + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
+    )
+    graph = base.extended(graph, draft.train.freeze_known, request.path) if base else graph
+    graph = in_memorys_ids(graph, request.memory) if request.memory else graph
+    origin |= {"fingerprints": graph.fingerprints(), "knows_ancestors": True}
+    graph = with_targets(graph, request.memory) if request.memory else graph
+    # A cut would take triples that the earlier model or the memory has, or the new facts.
+    may_cut = not (base or request.memory)
+    validates = draft.validation.valid and (may_cut or len(graph.splits.get("valid", ())) > 0)
+    scope = Scope.of(graph, draft.eval, None)
+    if validates and not len(graph.splits.get("valid", ())):
+        graph = _with_validation(graph, scope)
+    graph = with_held_out(graph)
+    facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
+    if corpus := _corpus(graph, draft, request):
+        facts = replace(facts, text=corpus.facts)
+    plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
+    if validates and facts.valid < LEAST_VALID:
+        _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
+    _explain(plan, {**typed, **launched})
+    # A run's own file lists every setting, and only those that were changed are wishes.
+    warn(unused_flags(plan.settings, _changed(typed) | dict(flags)))
+    if graph.parts is not None and not plan.settings.shards.sharded:
+        log.warning("the partition has no effect without --sharded, or torchrun")
+    if not len(graph.splits.get("test", ())):
+        log.info("There is no test split to rank. `kgtrain split` makes one.")
+    for split, triples in graph.held_out.items():
+        if len(graph.splits[split]) > 0 == len(triples):
+            log.warning(f"every {split} triple is trained on, so none is ranked")
+    return graph, RunState(plan, origin, base.growth if base else None, corpus=corpus)
+
+
+def _corpus(graph: Graph, settings: Settings, request: Request) -> Corpus | None:
+    if not settings.retrieves:
+        warn([f"--{name} has no effect without --objective retrieval" for name in request.texts])
+        return None
+    is_folder = isinstance(request.data, str | os.PathLike) and Path(request.data).is_dir()
+    sources = (text_files(Path(request.data)) if is_folder else {}) | request.texts
+    if TEXTS[0] not in sources:
+        own = "names" if graph.labels is None else "labels"
+        log.warning(f"there is no --{TEXTS[0]}, so the entities' {own} are their texts")
+    kinds = {"entities": or_else(graph.labels, graph.entities), "relations": graph.relations}
+    for flag, kind in zip(TEXTS, kinds, strict=True):
+        if flag in sources:
+            found = texts_of(getattr(graph, kind), sources[flag], request.reading.encoding, kind)
+            kinds[kind] = or_else(found, kinds[kind])
+    text = settings.text
+    return Corpus.of_texts(
+        text.encoder, kinds["entities"], kinds["relations"], text.max_tokens, text.fine_tune
+    )
+
+
+def _with_validation(graph: Graph, scope: Scope) -> Graph:
+    among = None if scope.is_whole else scope.positions(graph.splits["train"])
+    graph = cut_validation(graph, LEAST_VALID, among)
+    if count := len(first_occurrences(graph, graph.to_rank("valid"))):
+        log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
+    return graph
+
+
+def _say_too_few(count: int, has_split: bool, is_ranked: bool, scope: Scope) -> None:
+    cause = f"there are {count} to rank" if has_split else "the data cannot spare so many"
+    cause += " within --eval_relations and --eval_candidates" * (not scope.is_whole)
+    text = f"too few triples to validate on: that takes {LEAST_VALID}, and {cause}"
+    require(count > 0 or not is_ranked, f"{text}; leave --valid out")
+    outcome = "no setting is tuned, and the last model is kept"
+    log.warning(f"{text}, so {'the scores will be mostly noise' if is_ranked else outcome}")
+
+
+def _device_memory(settings: Settings) -> float:
+    """What the GPUs have for the tables, if they are to hold them."""
+    compute = settings.compute
+    memory = check_gpus(compute)
+    if not compute.gpus or compute.mix_cpu_gpu:
+        return math.inf
+    return max(memory - cost.DEVICE_BYTES, 0) * compute.num_proc
+
+
+def _facts(
+    graph: Graph,
+    scope: Scope,
+    draft: Settings,
+    valid_size: int,
+    job: LaunchedJob | None,
+    device_memory: float,
+) -> RunFacts:
+    train, test = len(graph.splits["train"]), len(graph.to_rank("test"))
+    valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), valid_size)
+    memory = available_bytes()
+    if job:  # what the ranks have for their tables
+        memory = job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
+    machine = allowed_cores(), int(min(memory, device_memory)), nominal_flops(uses_bfloat16(draft))
+    return RunFacts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
+
+
+def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = Settings.pick({}).flat()
+    plain = {name: tuple(own) if type(own) is list else own for name, own in values.items()}
+    return {name: value for name, value in values.items() if plain[name] != defaults[name]}
+
+
+def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
+    searched = ["regularization_coef"] if plan.search else []
+    values = plan.settings.flat()
+    always = _ALWAYS_SHOWN if plan.settings.links else ("batch_size", "neg_sample_size", "lr")
+    shown = {*_changed(values), *always, *["encoder", "fine_tune"] * plan.settings.retrieves}
+    chosen = [(name, value) for name, value in values.items() if name in shown]
+    if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
+        log.info(f"The recipe chose {as_flags(rest)}")
+    if searched:
+        log.info("Small trials will choose --regularization_coef.")
+    elif plan.why_no_search:
+        log.info(
+            f"--regularization_coef is {values['regularization_coef']:g} by rule. No trials choose "
+            f"it, since {plan.why_no_search}."
+        )

@@ -1,0 +1,179 @@
+"""A training run as its user sees it on standard error."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from time import perf_counter
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from kgtrain.core.table import aligned
+from kgtrain.diagnostics import tables
+from kgtrain.distributed.events import (
+    Checkpointed,
+    Chosen,
+    Diagnosed,
+    Evaluated,
+    Event,
+    Exchanged,
+    Interval,
+    Kept,
+    Progress,
+    Revalidated,
+    Saved,
+    Stalled,
+    Started,
+    Trained,
+    Tried,
+)
+from kgtrain.inference.scope import Protocol, in_words
+
+
+class Bar:
+    """Rate, loss and time left, on a terminal only."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+        self._steps: dict[int, int] = {}
+        self._ends: dict[int, int] = {}
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Started) and sys.stderr.isatty():
+            self._bar = tqdm(
+                total=event.steps, initial=event.first, unit="step", leave=False, dynamic_ncols=True
+            )
+            self._steps = dict.fromkeys(range(event.workers), event.first // event.workers)
+            self._ends = dict.fromkeys(range(event.workers), event.steps // event.workers)
+        elif isinstance(event, Progress) and self._bar is not None:
+            self._steps[event.worker], self._ends[event.worker] = event.step, event.of
+            self._bar.total = sum(self._ends.values())  # a run may be cut short
+            self._bar.set_postfix_str(f"loss {event.loss:.4f}", refresh=False)
+            self._bar.update(sum(self._steps.values()) - self._bar.n)
+        elif isinstance(event, Trained):
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def write(self, text: str, file: TextIO) -> None:
+        """Print above the bar."""
+        if self._bar is None:  # tqdm's lock would start a helper process
+            print(text, file=file)
+        else:
+            self._bar.write(text, file)
+        file.flush()
+
+
+class ProgressLines:
+    """`kgtrain train`'s account of a run. It speaks for all workers through the first."""
+
+    def __init__(self, bar: Bar) -> None:
+        self._bar = bar
+        self._findings: dict[str, dict[str, Any]] = {}  # the latest of each head
+
+    def __call__(self, event: Event) -> None:
+        self._bar(event)
+        if line := self._line(event):
+            self._bar.write(line, sys.stderr)
+
+    def _line(self, event: Event) -> str | None:
+        match event:
+            case Started():
+                self._run, self._start = event, perf_counter()
+                self._exchanges: list[Exchanged] = []
+                return (
+                    f"Training for {event.steps:,} steps of {event.triples_per_step:,} triples on "
+                    f"{event.workers} worker{'s' * (event.workers > 1)}, in {event.precision}"
+                    + (f", from step {event.first:,}." if event.first else ".")
+                )
+            case Interval(worker=0):
+                run = self._run
+                rate = run.rate(event)
+                taken = event.step - run.first // run.workers
+                left = (perf_counter() - self._start) * (event.of - event.step) / taken
+                phases = ", ".join(f"{name} {time:.2f}" for name, time in event.phases.items())
+                return (
+                    f"step {self._total(event.step):,}/{run.steps:,}  "
+                    f"loss {event.losses['loss']:.4f}  {rate:,.0f} triples/s  "
+                    f"{tqdm.format_interval(left)} left  ({phases} s)"
+                )
+            case Evaluated(split="valid"):
+                scores = in_a_line(event.metrics, event.protocol)
+                return f"step {self._total(event.step):,}  validation  {scores}"
+            case Revalidated():
+                scores = in_a_line(event.metrics, event.protocol)
+                return f"Validation, ranked as the test is:  {scores}"
+            case Diagnosed(found=found):
+                self._findings[found["head"]] = found
+                ratios = (
+                    f"{name} {own['mean_ratio'][0]:.2f}" for name, own in found["parts"].items()
+                )
+                return (
+                    f"step {event.steps:,}  diagnostics of epoch {event.epoch:,}, in "
+                    f"{event.seconds:.1f} s  corrected over plain error: {', '.join(ratios)}"
+                )
+            case Tried():
+                scores = in_a_line(event.metrics)
+                return f"trial  {scores} in {event.seconds:.0f} s  {as_flags(event.values)}"
+            case Chosen():
+                return f"The trials chose {as_flags(event.values) or 'nothing, for lack of time'}."
+            case Stalled():
+                end = self._total(event.end)
+                return f"Validation has stopped gaining: the run ends at step {end:,}."
+            case Kept():
+                step, mrr = event.steps, event.metrics["MRR"]
+                return f"Keeping the model of step {step:,}, with running validation MRR {mrr:.4f}."
+            case Checkpointed():
+                return f"step {event.steps:,}  checkpoint, in {event.seconds:.1f} s"
+            case Exchanged():
+                self._exchanges.append(event)
+            case Trained():
+                steps = event.steps - self._run.first
+                took = (
+                    f"Trained for {steps:,} steps in {event.seconds:.1f} s.{self._traffic(steps)}"
+                )
+                advice = ("\n".join(["", *lines(f, False), ""]) for f in self._findings.values())
+                return "\n".join([took, *advice])
+            case Saved():
+                return f"Saved the run in {event.folder}"
+        return None
+
+    def _traffic(self, steps: int) -> str:
+        if not (self._exchanges and steps):
+            return ""
+        sent = sum(each.sent for each in self._exchanges) / (steps * self._run.triples_per_step)
+        waited = sum(each.waited / each.seconds for each in self._exchanges) / len(self._exchanges)
+        return f" Ranks sent {sent:,.0f} bytes a triple, and waited for {waited:.0%} of the time."
+
+    def _total(self, step: int) -> int:
+        return min(step * self._run.workers, self._run.steps)
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    def flag(name: str, value: Any) -> str:
+        if isinstance(value, bool):
+            return f"--{'no_' * (not value)}{name}"
+        return " ".join(map(str, [f"--{name}", *(value if isinstance(value, tuple) else [value])]))
+
+    return " ".join(flag(*each) for each in values.items())
+
+
+def in_a_line(metrics: dict[str, float], protocol: Protocol | None = None) -> str:
+    figures = (f"{name} {value:.4f}" for name, value in metrics.items())
+    return "  ".join([*figures, in_words(protocol or {})]).rstrip()
+
+
+def print_metrics(metrics: dict[str, float], protocol: Protocol) -> None:
+    for name, value in metrics.items():
+        print(f"{name:<8} {value:.4f}  {in_words(protocol)}".rstrip())
+
+
+def lines(found: Mapping[str, Any], by_position: bool = True) -> Iterator[str]:
+    yield tables.title(found)
+    positions = [tables.by_position(found, part) for part in found["parts"] if by_position]
+    for rows in [*positions, tables.by_part(found), tables.by_change(found)]:
+        yield ""
+        yield from aligned([*rows], left={0})
+    yield ""
+    yield found["advice"]["text"]

@@ -1,0 +1,194 @@
+"""`kgtrain train --resume`: what a run's checkpoint comes to with the flags beside it."""
+
+import argparse
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kgtrain.config.compatibility import unused_flags
+from kgtrain.config.options import DiagnosticSettings
+from kgtrain.config.recipes import arranged, carried
+from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec, require_function, require_same_function
+from kgtrain.core.atomic import is_stream
+from kgtrain.core.errors import KgtrainError, log, require, warn
+from kgtrain.data.domains import Domains
+from kgtrain.data.files import map_array
+from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.holdout import with_held_out
+from kgtrain.data.loading import load_data
+from kgtrain.data.reading import DESCRIBING, Reading, Weights
+from kgtrain.dglke.flags import data_paths, read_data
+from kgtrain.distributed.group import Group
+from kgtrain.heads.link import recipe
+from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.metrics import batch_means, metrics_of
+from kgtrain.inference.scope import Scope
+from kgtrain.training.checkpoints import BEST, Checkpoints, RunState
+from kgtrain.training.request import Request
+from kgtrain.training.run_folder import RunFolder
+from kgtrain.training.state import Ranking
+
+# The others say what is trained, and a run that changed one would be another run.
+CHANGEABLE = (
+    "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
+    "log_interval", "eval_interval", "patience", "test", "hang_timeout",
+    "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout", "gpu", "mix_cpu_gpu",
+    *vars(DiagnosticSettings()),
+)  # fmt: skip
+
+
+def resumed(
+    folder: RunFolder,
+    request: Request,
+    typed: Mapping[str, Any],
+    launched: Mapping[str, Any],
+) -> tuple[Graph, RunState]:
+    """`launched` are the settings that a launcher has decided."""
+    state = folder.resume()
+    if request.init_from:
+        require(
+            bool(state.growth and state.growth.model == os.path.abspath(request.init_from)),
+            f"{folder.path} did not start from {request.init_from}: drop --init_from or --resume",
+        )
+    if request.recipe not in (None, state.origin["recipe"]):
+        log.warning("--recipe has no effect on a run that has its settings")
+    graph = folder.checkpoints.read_graph()
+    if "dglke" not in state.origin:  # whose commands rank a split as it is given
+        graph = migrated_graph(with_held_out(graph), state)
+    state = _changed(state, {**typed, **launched}, graph)
+    scores = state.origin.get("sample_scores", ())
+    require_same_function(state.plan.settings.model, scores, folder.path)
+    state = migrated_state(state, graph, folder.checkpoints)
+    warn(unused_flags(state.plan.settings, typed))
+    for name in request.texts:
+        log.info(f"The run keeps its texts, so --{name} is not read.")
+    if request.memory:
+        require(state.plan.settings.distils, f"{folder.path} trains no decoder: drop --memory")
+        log.info("The run keeps its targets, so --memory is not read.")
+    stored = state.origin.get("reading", {})
+    again = request.reading.given()
+    for name in again.keys() & {*DESCRIBING, "label_columns"}:
+        if again[name] != stored.get(name):
+            log.warning(f"--{name} has no effect on a run that has its graph")
+    if request.data is not None or again:
+        require("dglke" not in state.origin, "a run of dglke_train finds its own data: drop DATA")
+        now = request.origin() if request.data is not None else {}
+        state = replace(state, origin=state.origin | now | {"reading": stored | again})
+    _check_data(state, graph, folder.path, request.data)
+    if state.position is None:
+        log.info("No checkpoint had been due, so training starts from its first step.")
+    elif state.position.steps == state.position.end:
+        taken, planned = state.position.steps, state.plan.settings.train.steps
+        if taken < planned and not state.is_refitting:
+            log.info(
+                f"The run ended early, at step {taken:,} of {planned:,}. Another --patience, "
+                "--time_limit or number of --steps takes it further."
+            )
+        else:
+            log.info(f"The run has taken its {taken:,} steps. A greater --steps extends it.")
+    return graph, state
+
+
+def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunState:
+    """A flag that repeats what the run has is no change, so its first command may be reused."""
+    old = state.plan.settings
+    require(not (typed.get("epochs") and "steps" in typed), "give --steps or --epochs, not both")
+    for name, value in typed.items():
+        value = sorted({*value}) if name == "objective" else value
+        require(
+            name in CHANGEABLE
+            or old.flat()[name] == (tuple(value) if type(value) is list else value),
+            f"the run has {name} = {old.flat()[name]!s:.200}, which --resume cannot change: "
+            "drop that flag, or start a new run with --output, from noise or by --init_from",
+        )
+    triples = len(graph.splits["train"])
+    new = Settings.pick(arranged(carried(old.flat(), typed) | dict(typed), shards=True))
+    new = new.in_steps(triples)
+    if "eval_interval" not in typed:  # patience must stand for as many triples as before
+        spacing = old.validation.eval_interval * old.compute.num_proc / new.compute.num_proc
+        new = new.changed(eval_interval=math.ceil(spacing))
+    if old.compute.num_proc == 1 < new.compute.num_proc and state.origin["recipe"] == "auto":
+        interval = typed.get("force_sync_interval", recipe.sync_interval(new.rounds))
+        new = new.changed(force_sync_interval=interval)
+    position = state.position
+    # A refit has a length of its own, which only another length replaces.
+    ends = ["steps"] if state.is_refitting else ["steps", "time_limit", "patience"]
+    if position and any(new.flat()[name] != old.flat()[name] for name in ends):
+        require(
+            new.train.steps >= position.steps,
+            f"the run has taken {position.steps:,} steps: it cannot end at {new.train.steps:,}",
+        )
+        if new.train.steps != old.train.steps and "time_limit" not in typed:
+            new = new.changed(time_limit=0.0)  # it was meant for the old length
+        position = position.replanned(new.train)
+    return replace(state, plan=replace(state.plan, settings=new), position=position)
+
+
+def _check_data(state: RunState, graph: Graph, run: Path, named: Any) -> None:
+    """The run goes on with its own copy, which must not be mistaken for newer data."""
+    origin, weighted = state.origin, state.plan.settings.loss.has_edge_importance
+    if (source := origin["data"] if named is None else named) is None:  # it was an object
+        return
+    if named is None and os.path.isabs(source) and not os.path.exists(source):
+        log.warning(f"{source} is gone, so the run goes on with its own copy, unchecked")
+        return
+    flags = argparse.Namespace(**origin.get("dglke", {}) | {"data_path": source})
+    paths = data_paths(flags) if "dglke" in origin else [Path(origin["data"] or "")]
+    if named is None and (stream := next(filter(is_stream, paths), None)):
+        log.info(f"{stream} cannot be read again, so the run goes on with its own copy.")
+        return
+    if "dglke" in origin:
+        data, _ = read_data(flags, weighted)
+    else:
+        reading = Reading.pick(origin.get("reading", {}) | dict.fromkeys(DESCRIBING))
+        data = load_data(source, reading, Weights.READ if weighted else Weights.REFUSED)
+    now, then = data.after(graph).fingerprints(), origin["fingerprints"]
+    if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
+        raise KgtrainError(
+            f"{origin['data'] or 'the data'} has changed since the run began, in its "
+            f"{', '.join(changed)} triples: put the old ones back, or train on these in a new run, "
+            f"with --init_from {run}"
+        )
+
+
+def migrated_graph(graph: Graph, state: RunState) -> Graph:
+    """It may rank a split that is all trained on, and may have grown a model without a record."""
+    settings, found = state.plan.settings, graph.held_out
+    scope = Scope.of(graph, settings.eval, None)
+    is_ranked = {"valid": settings.validation.valid, "test": settings.train.test}
+    kept = {s: own for s, own in found.items() if len(scope.within(own)) or not is_ranked[s]}
+    is_unknown = bool(state.growth and not state.origin.get("knows_ancestors"))
+    return replace(
+        graph, held_out=kept, has_unknown_ancestor=graph.has_unknown_ancestor or is_unknown
+    )
+
+
+def migrated_state(state: RunState, graph: Graph, checkpoints: Checkpoints) -> RunState:
+    """Its best score has no batches, and may be of other triples than today's."""
+    position, settings = state.position, state.plan.settings
+    if not (position and position.best) or position.best_batches:
+        return state
+    if not settings.validation.keep_best:  # so only patience goes by it, which starts afresh
+        return replace(state, position=replace(position, best={}, stalls=0))
+    require_function(settings.model)
+    checkpoints.verify(BEST)
+    tables = {path.stem: map_array(path) for path in checkpoints.checksums(BEST)}
+    ranking = Ranking.of(settings, "valid")
+    evaluator = Evaluator(
+        ScoreSpec.of(settings.model),
+        tables,
+        graph.to_rank("valid"),
+        [graph.splits[name] for name in ranking.known if name in graph.splits],
+        ranking.settings,
+        replace(ranking.compute, gpu=()),
+        Group(),
+        ranking.most,
+        scope=Scope.of(graph, settings.eval, Domains.for_run(graph, settings)),
+    )
+    ranks = evaluator.ranks()
+    best, batches = metrics_of(ranks), batch_means(ranks, evaluator.triples)
+    return replace(state, position=replace(position, best=best, best_batches=batches))

@@ -1,1 +1,0 @@
-"""The noise of gradients: measuring it, reducing it, and what to do about it."""

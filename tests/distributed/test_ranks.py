@@ -1,0 +1,179 @@
+"""Ranks as real processes, started as a launcher starts them: how they meet, and how they end."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.distributed.test_workers import PATIENCE, endless_run
+from tests.support import events, package_copy, random_triples, write_splits
+
+FLAGS = "--hidden_dim 8 --batch_size 50 --neg_sample_size 10 -rc 0.01 --no_valid"
+ENDLESS = f"train graph --output run {FLAGS} --steps 1000000000 --checkpoint_interval 20"
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def start(cli):
+    """Starts a process, and ends it and its children with the test."""
+    write_splits(Path("graph"), train=random_triples(900, 40, 3), test=random_triples(9, 40, 3, 1))
+
+    def kill(process):
+        with suppress(psutil.NoSuchProcess):
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+
+    def started(line, cwd=".", **variables):
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = psutil.Popen([sys.executable, *line.split()], cwd=cwd, env=environment, **pipes)
+        stack.enter_context(process)
+        stack.callback(kill, process)
+        return process
+
+    with ExitStack() as stack:
+        yield started
+
+
+@pytest.fixture
+def rank(start, port):
+    def started(number, size, line, **more):
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        return start(f"-m kgtrain {line}", RANK=number, WORLD_SIZE=size, **place, **more)
+
+    return started
+
+
+def wait_for(process, text):
+    said = []
+    assert any(text in (said.append(line) or line) for line in process.stdout), "".join(said)
+
+
+def ending(process, status=1):
+    said = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == status and "Traceback" not in said, said
+    return said
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "message"),
+    [
+        (1, signal.SIGKILL, r"rank 1 ("),
+        (1, signal.SIGSTOP, "silent for 10 s (--peer_timeout)"),
+        (0, signal.SIGKILL, "on the host of rank 0"),
+        (0, signal.SIGSTOP, "silent for 10 s (--peer_timeout)"),
+    ],
+)
+def test_a_lost_rank_ends_the_others_and_the_run_resumes(cli, rank, victim, number, message):
+    flags = "--peer_timeout 10" + " --async_update" * (number == signal.SIGSTOP)
+    ranks = [rank(k, 3, f"{ENDLESS} {flags}") for k in range(3)]
+    wait_for(ranks[0], "checkpoint, in")
+    ranks[victim].send_signal(number)
+    for other in ranks[:victim] + ranks[victim + 1 :]:
+        said = ending(other)
+        assert message in said and f"rank {victim} (" in said
+    ranks[victim].kill()
+    ranks[victim].wait()
+    steps = events("run", "checkpointed")[-1]["steps"]
+    cli(f"kgtrain train --resume run --num_proc 1 --steps {steps + 100}")
+    assert events("run", "started")[-1]["first"] >= steps > 0
+
+
+def test_the_rank_with_the_data_leads_and_a_signal_to_another_saves(rank):
+    Path("bare").mkdir()
+    ranks = [rank(0, 2, ENDLESS, cwd="bare"), rank(1, 2, ENDLESS)]
+    wait_for(ranks[1], "Training for")
+    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in ranks[0].net_connections()}
+    assert addresses == {"127.0.0.1"}
+    ranks[0].terminate()
+    assert "ranks of: kgtrain train --resume run" in ending(
+        ranks[1], 143
+    ) and "interrupted" in ending(ranks[0], 143)
+    assert Path("run/model").exists() and not any(Path("bare").iterdir())
+
+
+def test_the_furthest_checkpoint_leads_though_it_is_older_and_has_no_data(cli, rank):
+    cli(f"kgtrain train graph --output early {FLAGS} --steps 10")
+    shutil.copytree("early", "bare/run")
+    cli("kgtrain train --resume bare/run --steps 20")
+    shutil.copytree("early", "run", copy_function=shutil.copyfile)
+    line = "train graph --resume run --steps 30"
+    for process in [rank(0, 2, line), rank(1, 2, line, cwd="bare")]:
+        ending(process, 0)
+    assert events("bare/run", "started")[-1]["first"] == 20 and len(events("run", "started")) == 1
+
+
+def test_a_platforms_variables_for_one_process_change_nothing(cli, monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "", "MASTER_PORT": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    assert "num_proc = 2\n" in cli("kgtrain train sample --dry_run --num_proc 2").out
+
+
+@pytest.mark.parametrize(
+    "what", ["value of lr", "value of overwrite", "data", "version of kgtrain"]
+)
+def test_ranks_that_differ_are_refused(rank, what):
+    shutil.copytree("graph", "other/graph")
+    if what == "data":
+        write_splits(Path("other/graph"), test=random_triples(9, 40, 3, 2))
+    if what == "version of kgtrain":
+        (package_copy("other") / "patch.py").write_text("# changed\n")
+    other = ENDLESS + {"value of lr": " --lr 0.2", "value of overwrite": " --overwrite"}.get(
+        what, ""
+    )
+    for process in [rank(0, 2, ENDLESS), rank(1, 2, other, cwd="other")]:
+        assert f"the ranks differ in their {what}: rank 0" in ending(process)
+    assert not Path("run").exists()
+
+
+def test_the_leads_refusal_reaches_every_rank(rank):
+    Path("graph/train.tsv").write_text("a\tr\tb\nb\tr\tc\none\tfield\n")
+    for process in [rank(k, 2, ENDLESS) for k in range(2)]:
+        assert "train.tsv, line 3: expected 3 fields" in ending(process)
+
+
+def test_a_busy_port_is_named(rank, port):
+    with socket.create_server(("127.0.0.1", port)):
+        assert f"port {port} of 127.0.0.1 is busy" in ending(rank(0, 2, ENDLESS))
+
+
+def test_torchrun_restarts_a_job_from_its_checkpoint_but_takes_up_no_other_run(start, port):
+    line = f"-m torch.distributed.run --master_addr 127.0.0.1 --master_port {port} "
+    line += f"--nproc_per_node 2 --max_restarts 1 -m kgtrain {ENDLESS}"
+    agent = start(f"{line} --overwrite")
+    wait_for(agent, "checkpoint, in")
+    agent.children()[1].kill()
+    wait_for(agent, ", from step")
+    time.sleep(0.5)
+    agent.terminate()
+    said = agent.communicate(timeout=PATIENCE)[0]
+    assert events("run", "trained")[-1]["steps"] > events("run", "started")[1]["first"] > 0, said
+    said = start(line).communicate(timeout=PATIENCE)[0]
+    assert "run holds a run" in said and len(events("run", "started")) == 2
+
+
+@pytest.mark.parametrize(
+    ("number", "message"),
+    [(signal.SIGKILL, "worker 2 died of signal 9"), (signal.SIGSTOP, "worker 2 (process")],
+)
+def test_ranks_of_one_host_listen_on_loopback_and_end_together(tmp_path, number, message):
+    flags = "--sharded --num_proc 3 --hang_timeout 15 --async_update"
+    with endless_run(tmp_path / "run", flags) as (lead, others):
+        sockets = [s for p in [psutil.Process(lead.pid), *others] for s in p.net_connections()]
+        assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        others[1].send_signal(number)
+        _, errors = lead.communicate(timeout=PATIENCE)
+    assert lead.returncode == 1 and message in errors and "Traceback" not in errors

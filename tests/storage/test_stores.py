@@ -1,0 +1,108 @@
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from kgtrain.config.options import TrainSettings
+from kgtrain.config.spec import TableSpec
+from kgtrain.core.arrays import Rows
+from kgtrain.core.timers import Timers
+from kgtrain.distributed.group import Group
+from kgtrain.heads.steps import HostSteps
+from kgtrain.storage import tables
+from kgtrain.storage.gradients import GradientSpec
+from kgtrain.storage.tables import EmbeddingTable
+from kgtrain.training.loop import Every, Meter, run_loop
+from kgtrain.training.schedule import Schedule, TrainerState
+
+STEPS = 12
+
+
+class OneRowAStep:
+    """A sampler and a head. Step k pushes row k, so the table shows which updates are in."""
+
+    def __init__(self, table):
+        self.table, self.seen = table, []
+
+    def batch(self, step):
+        return np.array([step])
+
+    def needs(self, batch):
+        return {"entities": batch}
+
+    def step(self, batch, rows, out):
+        self.seen.append(np.count_nonzero(self.table.state.array))
+        out["only"].add(Rows(*rows["entities"]), np.full((1, 4), batch[0] + 1, np.float32))
+        return {"loss": 0.0}
+
+
+def run(store_class, interval=STEPS + 1):
+    """The table, and how many updates it held at each step and at each periodic task."""
+    table, timers, at_tasks = EmbeddingTable.random(TableSpec(STEPS, 4, 1.0), 0, 0), Timers(), []
+    store = store_class({"entities": table}, {"only": GradientSpec("entities", 1, 4)})
+    head = OneRowAStep(table)
+    task = Every(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
+    settings = TrainSettings(steps=STEPS, lr=0.1)
+    schedule = Schedule(Group(), settings, TrainerState.first(settings))
+    steps = HostSteps(head.batch, store, head, timers, "float32")
+    run_loop(
+        steps, schedule, [task], Meter(steps, Group(), schedule, 1, timers, lambda _: None), timers
+    )
+    return table, head.seen, at_tasks
+
+
+@pytest.fixture
+def updaters(monkeypatch):
+    """Slows each update down. Lists the threads that made them."""
+    threads, adagrad = [], tables.row_adagrad
+
+    def slowly(*arguments):
+        threads.append(threading.current_thread())
+        time.sleep(0.01)
+        adagrad(*arguments)
+
+    monkeypatch.setattr(tables, "row_adagrad", slowly)
+    return threads
+
+
+def test_an_asynchronous_update_is_at_most_one_step_stale_and_never_lost(updaters):
+    table, seen, _ = run(tables.AsyncStore)
+    state, values = table.state.array.copy(), table.values.array.copy()
+    assert threading.current_thread() not in updaters
+    assert all(step - 1 <= updates <= step for step, updates in enumerate(seen))
+    expected, in_step, _ = run(tables.LocalStore)
+    assert in_step == list(range(STEPS))
+    assert np.array_equal(values, expected.values.array)
+    assert state.tolist() == [(step + 1) ** 2 for step in range(STEPS)]
+
+
+@pytest.mark.usefixtures("updaters")
+def test_a_periodic_task_sees_every_update_before_it():
+    assert run(tables.AsyncStore, interval=4)[2] == [4, 8, 12]
+
+
+def test_rows_start_uniform_within_their_range():
+    values = EmbeddingTable.random(TableSpec(1000, 100, 0.3), 0, 0).values.array
+    quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
+    assert quartiles == pytest.approx([-0.3, -0.15, 0, 0.15, 0.3], abs=0.003)
+
+
+def test_a_step_is_damped_by_what_a_rows_occurrences_have_in_common():
+    random = np.random.default_rng(0)
+    table, ids = EmbeddingTable.random(TableSpec(3, 21, 1.0), 0, 0), np.array([0, 0, 0, 1, 2, 2])
+    gradients = (random.normal(size=(6, 21)) + 1).astype(np.float32)
+    gradients[5] = -gradients[4] / 2
+    before = table.values.array.copy()
+    store = tables.LocalStore(
+        {"relations": table}, {"r": GradientSpec("relations", 3, 21, damping=8)}
+    )
+    (out := store.blank())["r"].add(Rows(table.values.array, ids), gradients)
+    store.push(out, 0.1)
+    for row in range(3):
+        own = gradients[ids == row].astype(float)
+        pairs = own @ own.T / 21
+        state, common = np.trace(pairs), max(pairs.sum() - np.trace(pairs), 0)
+        assert table.state.array[row] == pytest.approx(state, rel=1e-5)
+        moved = before[row] - 0.1 * own.sum(0) / (state + 8 * common) ** 0.5
+        assert table.values.array[row] == pytest.approx(moved, abs=1e-6)
