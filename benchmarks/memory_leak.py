@@ -5,7 +5,7 @@ target from the model that lacked it, and another from a model that had it.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,8 +22,7 @@ from kgtrain.config.spec import ENTITIES, RELATIONS
 from kgtrain.core.arrays import SharedArray, scrambled
 from kgtrain.data.graph import Graph, Renaming
 from kgtrain.data.targets import Targets
-from kgtrain.heads.link import steps
-from kgtrain.heads.link.sampler import Batch, Sampler, Support
+from kgtrain.heads.link.sampler import Batch, Support
 from kgtrain.heads.memory.building import coverage, target_arrays
 from kgtrain.heads.memory.datastore import Datastore, Keys, KnnSettings, in_order
 from kgtrain.heads.memory.decoder import collated
@@ -65,19 +64,13 @@ def _targets(graph: Graph, fold: int, work: Path, penalty: float) -> Targets:
 
 
 def _by_fold(
-    graph: Graph, targets: Sequence[Targets], shift: int, sampler: Sampler, *_: object
-) -> Callable[[int], Batch]:
-    def batch(step: int) -> Batch:
-        plain = sampler.batch(step)
-        triples = np.stack([plain.anchors, plain.relations, plain.answers], 1)
-        folds = _folds(graph, triples if plain.side == "tail" else triples[:, ::-1])
-        each: list[Any] = [collated(plain, own, len(graph.entities)).support for own in targets]
-        picks = (folds + shift) % _FOLDS, np.arange(len(folds))
-        return replace(
-            plain, support=Support(*(np.stack(p)[picks] for p in zip(*each, strict=True)))
-        )
-
-    return batch
+    graph: Graph, targets: Sequence[Targets], shift: int, plain: Batch, *_: object
+) -> Batch:
+    triples = np.stack([plain.anchors, plain.relations, plain.answers], 1)
+    folds = _folds(graph, triples if plain.side == "tail" else triples[:, ::-1])
+    each: list[Any] = [collated(plain, own, len(graph.entities)).support for own in targets]
+    picks = (folds + shift) % _FOLDS, np.arange(len(folds))
+    return replace(plain, support=Support(*(np.stack(p)[picks] for p in zip(*each, strict=True))))
 
 
 def leak(data: Path, work: Path) -> Table:
@@ -89,7 +82,7 @@ def leak(data: Path, work: Path) -> Table:
         same = {name: decoder.trained_with[name] for name in ("regularization_coef", "steps")}
         same |= {"objective": "memory", "memory": work / "memory", "seed": 1, "num_proc": 1}
         for shift, run in enumerate(runs):
-            with patch.object(steps, "collating", partial(_by_fold, graph, targets, shift)):
+            with patch(f"{collated.__module__}.collated", partial(_by_fold, graph, targets, shift)):
                 kgtrain.train(data, output=run, overwrite=True, **same)
     yield HEADER
     for run in (work / "base", dglke_run("ComplEx", data, work)):

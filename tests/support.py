@@ -24,10 +24,11 @@ from kgtrain.core.timers import Timers
 from kgtrain.data.graph import Graph
 from kgtrain.heads.link.loss import gradient_blocks
 from kgtrain.heads.link.sampler import Batch
-from kgtrain.heads.link.steps import make_loss
+from kgtrain.heads.link.steps import LINKS, make_loss
+from kgtrain.heads.memory.decoder import Distillation
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import copy_model
-from kgtrain.storage.tables import EmbeddingTable, LocalStore
+from kgtrain.storage.tables import LocalStore, SharedTables
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
 
@@ -78,19 +79,23 @@ def random_batch(settings, side, entities=30, relations=4, seed=0):
     return batch_of(triples, negatives, side, weights, shifts)
 
 
+def objective_of(settings):
+    """For batches that have been collated."""
+    is_decoder = "memory" in settings.model.objective
+    return Distillation(None, settings.decoder.distillation) if is_decoder else LINKS
+
+
 class Trainer:
     """A head and a store over copies of some tables."""
 
     def __init__(self, settings, tables, store=LocalStore):
         specs = {name: TableSpec(*values.shape, 1.0) for name, values in tables.items()}
-        self.tables = {
-            name: EmbeddingTable.random(spec, 0, 0, settings.train.row_wise)
-            for name, spec in specs.items()
-        }
+        self.tables = SharedTables(specs, settings.train.row_wise, 0).tables
         for name, values in tables.items():
             self.values[name][...] = values
-        self.store = store(self.tables, gradient_blocks(specs, settings))
-        self.head = make_loss(settings, specs, Timers())
+        objective = objective_of(settings)
+        self.store = store(self.tables, gradient_blocks(specs, settings, objective.support_width))
+        self.head = make_loss(settings, specs, Timers(), objective)
 
     @property
     def values(self):

@@ -1,16 +1,18 @@
 """What the loop asks of a worker's steps, and how they are taken on the CPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+from kgtrain.core.arrays import Ids, Rows
 from kgtrain.core.timers import Timers
-from kgtrain.heads.link.loss import BatchLoss
-from kgtrain.heads.link.sampler import Batch
+from kgtrain.storage.gradients import Gradients
 from kgtrain.storage.tables import Needs, Store
 
 
 class Steps(ABC):
-    """A sampler, a store and a head at work together."""
+    """A sampler, a store and a loss at work together."""
 
     precision: str  # of products
     is_queued = False  # a device takes them later, so to ask for their losses is to wait
@@ -47,31 +49,35 @@ class Steps(ABC):
         return None
 
 
+class BatchLoss(Protocol):
+    def needs(self, batch: Any) -> dict[str, Ids]:
+        """The ids that the batch reads in each table."""
+
+    def step(self, batch: Any, rows: Mapping[str, Rows], out: Gradients) -> dict[str, float]:
+        """Add the batch's gradients into `out`. Returns named losses, "loss" among them."""
+
+
+@dataclass(eq=False)
 class HostSteps(Steps):
-    def __init__(
-        self,
-        batches: Callable[[int], Batch],
-        store: Store,
-        head: BatchLoss,
-        timers: Timers,
-        precision: str,
-    ) -> None:
-        self._batches, self._store, self._head, self._timers = batches, store, head, timers
-        self.precision = precision
+    batches: Callable[[int], Any]  # by step
+    store: Store
+    loss: BatchLoss
+    timers: Timers
+    precision: str
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
-        batches, store, head, timers = self._batches, self._store, self._head, self._timers
+        batches, store, loss, timers = self.batches, self.store, self.loss, self.timers
 
         def later() -> Needs:
-            return {} if upcoming is None else head.needs(batches(upcoming))
+            return {} if upcoming is None else loss.needs(batches(upcoming))
 
         timers.enter("sample")
         batch = None if step is None else batches(step)
-        needs = {} if batch is None else head.needs(batch)
+        needs = {} if batch is None else loss.needs(batch)
         timers.enter("update")
         rows, gradients = store.pull(needs, later), store.blank()
         timers.enter("forward")
-        self._losses = {} if batch is None else head.step(batch, rows, gradients)
+        self._losses = {} if batch is None else loss.step(batch, rows, gradients)
         timers.enter("update")
         store.push(gradients, lr)
 
@@ -79,8 +85,8 @@ class HostSteps(Steps):
         return self._losses
 
     def flush(self) -> None:
-        self._store.flush()
+        self.store.flush()
 
     @property
     def traffic(self) -> tuple[int, float] | None:
-        return getattr(self._store, "traffic", None)
+        return self.store.traffic

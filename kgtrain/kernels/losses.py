@@ -35,18 +35,6 @@ def softmax_losses(positive: Tensor, negative: Tensor, counted: Tensor) -> Tenso
     return scores.logsumexp(-1) - positive
 
 
-def distilled_losses(
-    own: Tensor, chances: Tensor, negative: Tensor, counted: Tensor, distillation: float
-) -> Tensor:
-    """(n,): that share of the divergence from `chances`, and the rest of the cross-entropy.
-
-    own, chances: (n, w), with the answer first. `counted` (n, w + m) covers `negative` too.
-    """
-    total = torch.cat([own, negative], -1).masked_fill(~counted, -torch.inf).logsumexp(-1)
-    divergence = (torch.xlogy(chances, chances) - chances * own).sum(-1) + total
-    return distillation * divergence + (1 - distillation) * (total - own[:, 0])
-
-
 def power_sum(rows: Tensor, norm: int, is_complex: bool) -> Tensor:
     """The sum of |x| ** norm over real coordinates, or over complex ones."""
     return (torch.complex(*rows.chunk(2, -1)) if is_complex else rows).abs().pow(norm).sum()

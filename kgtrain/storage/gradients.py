@@ -1,5 +1,6 @@
 """The gradients of one step: for each block, distinct ids and their summed gradients."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -97,9 +98,10 @@ class GradientBlock:
 
 # By name, in the order in which they are applied.
 Gradients = dict[str, GradientBlock]
+GradientSpecs = Mapping[str, GradientSpec]
 
 
-def allocate(blocks: dict[str, GradientSpec]) -> Gradients:
+def allocate(blocks: GradientSpecs) -> Gradients:
     return {name: GradientBlock(spec) for name, spec in blocks.items()}
 
 

@@ -1,225 +1,185 @@
 """The parameter server: every rank trains, and serves and updates the rows that it owns.
 
-The first says how long the second is. The second brings each owner the last step's gradients and
-the next step's requests. The owner updates its rows, and the third takes back those asked for.
+A round has three exchanges. The first says how long the second is. The second brings each owner
+the last step's gradients and the next step's requests. The owner updates its rows, and the third
+takes back those asked for.
 
 A round's gradients are summed over the ranks, and Adagrad takes the sum as one update.
 """
 
-from collections.abc import Callable, Mapping
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core import files
 from kgtrain.core.arrays import Floats, Ids, Rows
-from kgtrain.distributed.group import Group, all_to_all_counts
+from kgtrain.distributed.group import (
+    Group,
+    all_to_all,
+    all_to_all_counts,
+    broadcast_object,
+    broadcast_rows,
+)
 from kgtrain.kernels.cpu.rows import pack, unpack
-from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpec, allocate
-from kgtrain.storage.shards import Shard
-from kgtrain.storage.tables import LocalStore, Needs
+from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpecs, allocate
+from kgtrain.storage.shards import RANKING_BUFFER, Placement, Replica, Route, Shard
+from kgtrain.storage.tables import IsFrozen, LocalStore, Needs, Specs, Store, Tables, randomise
 
+Shards = Mapping[str, Shard]
+_Update = tuple[Gradients, float]  # with its rate
 _HEADER = 2  # words before a gradient: its row's place, and its sum of mean(g²)
-_NO_IDS = np.empty(0, np.int64)
-_Update = tuple[Gradients, float]
-
-
-class _Records(NamedTuple):
-    """Foreign rows, in the order of their owners."""
-
-    counts: Ids  # for each rank
-    places: Ids  # at the owner
-    rows: Ids  # here: of the gradient to send, or for the copy to come
+NO_IDS = np.empty(0, np.int64)
 
 
 class _Message:
     """Rank by rank, and for each rank section by section, `counts[rank, section]` records."""
 
-    def __init__(self, counts: Ids, strides: Ids, buffer: "_Buffer") -> None:
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.float32)
+
+    def lay_out(self, counts: Ids, strides: Ids) -> list[Ids]:
+        """Returns the starts of each section's records."""
         words = counts * strides
         firsts = words.cumsum().reshape(words.shape) - words
         self.sizes = words.sum(axis=1)
-        self.floats = buffer(int(self.sizes.sum()))
-        self.ints = self.floats.view(np.int32)
-        self.starts = [  # of each section's records
+        if (size := int(self.sizes.sum())) > len(self._memory):
+            self._memory = np.empty(size + size // 4, np.float32)
+        self.floats, self.ints = self._memory[:size], self._memory[:size].view(np.int32)
+        return [
             np.repeat(first - (count.cumsum() - count) * stride, count)
             + np.arange(count.sum()) * stride
             for count, first, stride in zip(counts.T, firsts.T, strides, strict=True)
         ]
 
 
-class _Buffer:
-    def __init__(self) -> None:
-        self._words = np.empty(0, np.float32)
-
-    def __call__(self, size: int) -> Floats:
-        if size > len(self._words):
-            self._words = np.empty(size + size // 4, np.float32)
-        return self._words[:size]
-
-
-class Courier:
-    """Every rank makes one alike, and calls it at the same points. `blocks` are those it pushes."""
-
-    def __init__(
-        self,
-        shards: Mapping[str, Shard],
-        blocks: Mapping[str, GradientSpec],
-        group: Group,
-        halved: bool,
-    ) -> None:
-        self._shards, self._blocks, self._group, self._halved = shards, blocks, group, halved
-        words = {name: -(-shard.spec.width // (1 + halved)) for name, shard in shards.items()}
-        self._row_strides = np.array([*words.values()])
-        pushed = [_HEADER + words[block.table] for block in blocks.values()]
-        self._strides = np.array([1] * len(shards) + pushed)
-        self._outgoing, self._incoming = _Buffer(), _Buffer()
-        self._none = _Records(np.zeros(group.size, np.int64), _NO_IDS, _NO_IDS)
-        self.sent, self.waited = 0, 0.0  # bytes and seconds
-
-    def trade(
-        self,
-        needs: Mapping[str, Ids],
-        room: int,
-        gradients: Gradients | None = None,
-        update: Callable[[], None] = lambda: None,
-    ) -> dict[str, Rows]:
-        """Add each rank's `gradients` into their owners', call `update`, and pull the `needs`."""
-        # Pushes first: they are of copies that the pulls may evict.
-        pushes = [self._push(gradients[name]) if gradients else self._none for name in self._blocks]
-        rows, pulls = {}, []
-        for name, shard in self._shards.items():
-            places, records = self._pull(shard, needs.get(name, _NO_IDS), room)
-            rows[name] = Rows(shard.values, places)
-            pulls.append(records)
-        counts = np.stack([records.counts for records in pulls + pushes], axis=1)
-        blocks, tables = [gradients[name] for name in self._blocks] if gradients else [], len(pulls)
-
-        out = _Message(counts, self._strides, self._outgoing)
-        for records, starts in zip(pulls + pushes, out.starts, strict=True):
-            out.ints[starts] = records.places
-        for block, records, starts in zip(blocks, pushes, out.starts[tables:], strict=False):
-            out.floats[starts + 1] = block.squares[records.rows]
-            pack(block.sums, records.rows, self._halved, out.floats, starts + _HEADER)
-        start = perf_counter()
-        due = all_to_all_counts(self._group, counts)
-        self.waited += perf_counter() - start
-        came = self._exchange(out, _Message(due, self._strides, self._incoming))
-        for block, starts in zip(blocks, came.starts[tables:], strict=False):
-            self._merge(came, starts, block)
-        update()
-
-        asked = [came.ints[starts].astype(np.int64) for starts in came.starts[:tables]]
-        out = _Message(due[:, :tables], self._row_strides, self._outgoing)
-        for shard, places, starts in zip(self._shards.values(), asked, out.starts, strict=True):
-            pack(shard.values, places, self._halved, out.floats, starts)
-        came = self._exchange(out, _Message(counts[:, :tables], self._row_strides, self._incoming))
-        for shard, records, starts in zip(self._shards.values(), pulls, came.starts, strict=True):
-            every = np.ones(len(starts), np.bool_)
-            unpack(came.floats, starts, self._halved, shard.values, records.rows, every)
-        return rows
-
-    def _pull(self, shard: Shard, ids: Ids, room: int) -> tuple[Ids, _Records]:
-        """The place here of each id, and the distinct foreign ones."""
-        owners, places = shard.placement.owners(ids), shard.places(ids).copy()
-        is_foreign = owners != shard.rank
-        keys, copies = np.unique((owners << 32 | ids)[is_foreign], return_inverse=True)
-        foreign = keys & 0xFFFFFFFF
-        lodged = shard.lodge(foreign, room)
-        places[is_foreign] = lodged[copies]
-        counts = np.bincount(keys >> 32, minlength=self._group.size)
-        return places, _Records(counts, shard.places(foreign), lodged)
-
-    def _push(self, block: GradientBlock) -> _Records:
-        shard = self._shards[block.spec.table]
-        slots = np.flatnonzero(shard.is_foreign[block.ids])
-        ids = shard.copied_at(block.ids[slots])
-        owners = shard.placement.owners(ids)
-        order = np.argsort(owners.astype(np.int16), kind="stable")
-        counts = np.bincount(owners, minlength=self._group.size)
-        return _Records(counts, shard.places(ids[order]), slots[order])
-
-    def _merge(self, message: _Message, starts: Ids, block: GradientBlock) -> None:
-        block.make_room(len(starts))
-        slots, first = block.claim(message.ints[starts].astype(np.int64))
-        block.squares[slots[first]] = 0
-        np.add.at(block.squares, slots, message.floats[starts + 1])
-        unpack(message.floats, starts + _HEADER, self._halved, block.sums, slots, first)
-
-    def _exchange(self, out: _Message, incoming: _Message) -> _Message:
-        start = perf_counter()
-        self._group.exchange(out.floats, out.sizes, incoming.floats, incoming.sizes)
-        self.waited += perf_counter() - start
-        self.sent += out.floats.nbytes
-        return incoming
-
-
 class ShardedStore(LocalStore):
     """In step: a round sees every update before it. An update travels with the next pull."""
 
-    def __init__(
-        self,
-        shards: Mapping[str, Shard],
-        blocks: dict[str, GradientSpec],
-        group: Group,
-        halved: bool,
-    ) -> None:
+    def __init__(self, shards: Shards, blocks: GradientSpecs, group: Group, bfloat16: bool) -> None:
         super().__init__({name: shard.table for name, shard in shards.items()}, blocks)
-        pushed = {name: blocks[name] for name in self._folded(self._gradients)}
-        self._courier = Courier(shards, pushed, group, halved)
+        self._shards, self._group, self._bfloat16 = shards, group, bfloat16
+        words = {name: -(-shard.spec.width // (1 + bfloat16)) for name, shard in shards.items()}
+        pushed = [_HEADER + words[b.spec.table] for b in self._folded(self._gradients).values()]
+        self._row_strides = np.array([*words.values()])
+        self._strides = np.array([1] * len(shards) + pushed)
+        self._outgoing, self._incoming = _Message(), _Message()
         self._held: _Update | None = None
+        self._sent, self._waited = 0, 0.0
 
     @property
     def traffic(self) -> tuple[int, float]:
-        """The bytes sent so far, and the seconds for which training has waited for other ranks."""
-        return self._courier.sent, self._courier.waited
+        return self._sent, self._waited
 
     def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
-        return self._trade(self._take(), needs, 0)
+        return self.exchange(self._take(), needs, 0)
 
     def push(self, gradients: Gradients, lr: float) -> None:
         self._held = gradients, lr
 
     def flush(self) -> None:
         if self._held:
-            self._trade(self._take(), {}, 0)
+            self.exchange(self._take(), {}, 0)
 
     def _take(self) -> _Update | None:
         held, self._held = self._held, None
         return held
 
-    def _trade(self, update: _Update | None, needs: Needs, room: int) -> dict[str, Rows]:
-        if update is None:
-            return self._courier.trade(needs, room)
-        gradients, lr = self._folded(update[0]), update[1]
-        return self._courier.trade(needs, room, gradients, lambda: self._update(gradients, lr))
+    def exchange(self, update: _Update | None, needs: Needs, buffer: int) -> dict[str, Rows]:
+        """Apply the sum of every rank's `update`, and pull the `needs` into that buffer."""
+        out, came, tables = self._outgoing, self._incoming, len(self._shards)
+        gradients = self._folded(update[0]) if update else {}
+        blocks = [*gradients.values()]
+        # Pushes first: they are of copies that the pulls may evict.
+        pushes, rows, pulls = [*map(self._foreign, blocks)], {}, []
+        for name, shard in self._shards.items():
+            keys = shard.keys(ids := needs.get(name, NO_IDS))
+            is_foreign, places = keys >> 32 != shard.rank, shard.places(ids).copy()
+            foreign, copies = np.unique(keys[is_foreign], return_inverse=True)
+            cached = shard.cache(foreign, buffer)
+            places[is_foreign] = cached[copies]
+            rows[name] = Rows(shard.values, places)
+            pulls.append((Route.of(foreign, self._group.size), cached))
+
+        counts = np.stack([route.counts for route, _ in pulls + pushes], axis=1)
+        strides = self._strides[: counts.shape[1]]
+        sections = out.lay_out(counts, strides)
+        for (route, _), starts in zip(pulls + pushes, sections, strict=True):
+            out.ints[starts] = route.places
+        for block, (_, slots), starts in zip(blocks, pushes, sections[tables:], strict=True):
+            out.floats[starts + 1] = block.squares[slots]
+            pack(block.sums, slots, self._bfloat16, out.floats, starts + _HEADER)
+        start = perf_counter()
+        due = all_to_all_counts(self._group, counts)
+        self._waited += perf_counter() - start
+        sections = self._send(due, strides)
+        for block, starts in zip(blocks, sections[tables:], strict=True):
+            self._merge(starts, block)
+        if update:
+            self._update(gradients, update[1])
+
+        replies = out.lay_out(due[:, :tables], self._row_strides)
+        for shard, asked, starts in zip(self._shards.values(), sections, replies, strict=False):
+            places = came.ints[asked].astype(np.int64)
+            pack(shard.values, places, self._bfloat16, out.floats, starts)
+        replies = self._send(counts[:, :tables], self._row_strides)
+        for shard, (_, cached), starts in zip(self._shards.values(), pulls, replies, strict=True):
+            every = np.ones(len(starts), np.bool_)
+            unpack(came.floats, starts, self._bfloat16, shard.values, cached, every)
+        return rows
+
+    def _foreign(self, block: GradientBlock) -> tuple[Route, Ids]:
+        """The way of the gradients that other ranks own, and their slots in the block."""
+        shard = self._shards[block.spec.table]
+        slots = np.flatnonzero(shard.is_foreign[block.ids])
+        keys = shard.cached_at(block.ids[slots])
+        order = np.argsort((keys >> 32).astype(np.int16), kind="stable")
+        return Route.of(keys[order], self._group.size), slots[order]
+
+    def _merge(self, starts: Ids, block: GradientBlock) -> None:
+        came = self._incoming
+        block.make_room(len(starts))
+        slots, first = block.claim(came.ints[starts].astype(np.int64))
+        block.squares[slots[first]] = 0
+        np.add.at(block.squares, slots, came.floats[starts + 1])
+        unpack(came.floats, starts + _HEADER, self._bfloat16, block.sums, slots, first)
+
+    def _send(self, due: Ids, strides: Ids) -> list[Ids]:
+        """Send the outgoing message. Returns the sections of the one that comes in."""
+        out, came = self._outgoing, self._incoming
+        sections, start = came.lay_out(due, strides), perf_counter()
+        self._group.exchange(out.floats, out.sizes, came.floats, came.sizes)
+        self._waited += perf_counter() - start
+        self._sent += out.floats.nbytes
+        return sections
 
 
 class OverlappedStore(ShardedStore):
-    """A thread trades while a round computes, so a round lacks at most the one before it."""
+    """A thread exchanges while a round computes, so a round lacks at most the one before it."""
 
-    def __init__(
-        self,
-        shards: Mapping[str, Shard],
-        blocks: dict[str, GradientSpec],
-        group: Group,
-        halved: bool,
-    ) -> None:
-        super().__init__(shards, blocks, group, halved)
-        self._spare, self._room, self._waited = allocate(blocks), 0, 0.0
-        self._trader = ThreadPoolExecutor(1, thread_name_prefix="kgtrain-trader")
+    def __init__(self, shards: Shards, blocks: GradientSpecs, group: Group, bfloat16: bool) -> None:
+        super().__init__(shards, blocks, group, bfloat16)
+        self._spare, self._buffer, self._stalled = allocate(blocks), 0, 0.0
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="kgtrain-exchange")
         self._next: Future[dict[str, Rows]] | None = None
 
     @property
     def traffic(self) -> tuple[int, float]:
-        return self._courier.sent, self._waited
+        return self._sent, self._stalled
 
     def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
         later = upcoming()
-        rows = self._arrived() or self._trade(None, needs, self._room)
-        self._room = 1 - self._room
-        self._next = self._trader.submit(self._trade, self._take(), later, self._room)
+        rows = self._arrived() or self.exchange(None, needs, self._buffer)
+        self._buffer = 1 - self._buffer
+        self._next = self._thread.submit(self.exchange, self._take(), later, self._buffer)
         return rows
 
     def push(self, gradients: Gradients, lr: float) -> None:
@@ -233,5 +193,131 @@ class OverlappedStore(ShardedStore):
     def _arrived(self) -> dict[str, Rows] | None:
         start = perf_counter()
         rows = self._next.result() if self._next else None
-        self._waited += perf_counter() - start
+        self._stalled += perf_counter() - start
         return rows
+
+
+class ShardedTables(Tables):
+    """Every rank makes them at the same point. The first sees them whole, while the rest `obey`.
+
+    The entities are sharded, and a pull may ask for `buffer_rows` of them. The rest are replicated.
+    """
+
+    def __init__(
+        self,
+        specs: Specs,
+        row_wise: bool,
+        seed: int,
+        is_frozen: IsFrozen | None,
+        placements: Mapping[str, Placement],
+        buffer_rows: int,
+        group: Group,
+    ) -> None:
+        self.specs, self._seed, self._group = specs, seed, group
+        self.shards: dict[str, Shard] = {}
+        for name, spec in specs.items():
+            kind, rows = (Shard, buffer_rows) if name == ENTITIES else (Replica, 0)
+            rows = min(rows, spec.rows - placements[name].count(group.rank))
+            self.shards[name] = shard = kind(spec, placements[name], group.rank, row_wise, rows)
+            if is_frozen:
+                shard.freeze(partial(is_frozen, name))
+        self._ranking = ShardedStore(self.shards, {}, group, bfloat16=False)
+
+    @property
+    def values(self) -> dict[str, "WholeTable"]:
+        return {name: WholeTable(self, name, "values") for name in self.shards}
+
+    @property
+    def states(self) -> dict[str, "WholeTable"]:
+        return {name: WholeTable(self, name, "state") for name in self.shards}
+
+    def randomise(self) -> None:
+        self.order(["randomise"])
+
+    @contextmanager
+    def edited(self) -> Iterator[Mapping[str, Floats]]:
+        """In mapped files, which need not fit in memory."""
+        with tempfile.TemporaryDirectory(prefix="kgtrain-") as folder:
+            paths = {name: Path(folder, f"{name}.npy") for name in self.shards}
+            with files.writing(Path(folder)):
+                for name, path in paths.items():
+                    files.write(path, files.array_blocks(self.values[name]))
+            yield {name: np.asarray(np.load(path, "r+")) for name, path in paths.items()}
+            for name, path in paths.items():
+                files.read_into(path, self.values[name])
+
+    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> Store:
+        kind = OverlappedStore if overlaps else ShardedStore
+        return kind(self.shards, blocks, self._group, bfloat16)
+
+    def pull(self, needs: Needs) -> dict[str, Rows]:
+        """Exact rows, for ranking, which last until the next call. Every rank makes that call."""
+        return self._ranking.exchange(None, needs, RANKING_BUFFER) if self.shards else {}
+
+    def order(self, order: list[str], ids: Ids = NO_IDS, rows: Floats | None = None) -> Any:
+        """Of the first rank. The others must await a `broadcast_object`, and `obey` it."""
+        return self.obey(broadcast_object(self._group, order), ids, rows)
+
+    def obey(self, order: list[str], ids: Ids = NO_IDS, rows: Floats | None = None) -> Any:
+        """This rank's part in one of the first rank's orders."""
+        group = self._group
+        match order:
+            case ["randomise"]:
+                for number, shard in enumerate(self.shards.values()):
+                    randomise(shard.trained, shard.spec, self._seed, number, group.rank)
+            case ["extremes", name]:
+                own = self.shards[name].trained
+                ends = np.array([own.min(initial=0), own.max(initial=0)])
+                return all_to_all(group, ends, np.zeros(2, np.int16))
+            case ["read" | "write" as verb, name, part]:
+                shard, ids = self.shards[name], broadcast_rows(group, ids)
+                array = getattr(shard.table, part).array
+                places, owners = shard.places(shard.own_among(ids)), shard.placement.owners(ids)
+                if verb == "read":
+                    by_rank = all_to_all(group, array[places], np.zeros(len(places), np.int16))
+                    return by_rank[owners[: len(by_rank)].argsort(kind="stable").argsort()]
+                rows, owners = (array[:0], owners[:0]) if rows is None else (rows, owners)
+                array[places] = all_to_all(group, rows, owners)
+        return None
+
+
+class WholeTable:
+    """A table's values or state, by slices or ids. Rows travel from or to their owners."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, tables: ShardedTables, name: str, part: str) -> None:
+        self._order, self._name, self._part = tables.order, name, part
+        own = getattr(tables.shards[name].table, part).array
+        self.shape: tuple[int, ...] = tables.specs[name].rows, *own.shape[1:]
+        self.nbytes = self.dtype.itemsize * math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | Ids) -> Floats:
+        ids = self._ids(rows)
+        found = self._order(["read", self._name, self._part], ids.ravel())
+        return found.reshape(ids.shape + self.shape[1:])
+
+    def __setitem__(self, rows: slice, values: Floats) -> None:
+        self._order(["write", self._name, self._part], self._ids(rows), values)
+
+    def min(self) -> float:
+        return self._order(["extremes", self._name]).min()
+
+    def max(self) -> float:
+        return self._order(["extremes", self._name]).max()
+
+    def _ids(self, rows: slice | Ids) -> Ids:
+        if isinstance(rows, slice):
+            return np.arange(*rows.indices(len(self)))
+        ids = np.asarray(rows).astype(np.int64, casting="same_kind")
+        if ((ids < 0) | (ids >= len(self))).any():  # before any other rank hears of them
+            raise IndexError(f"{self._name} has only the rows 0 to {len(self) - 1}")
+        return ids
+
+
+class Courier:  # SHIM
+    def __init__(self, shards: Shards, blocks: GradientSpecs, group: Group, halved: bool) -> None:
+        self.trade = partial(ShardedStore(shards, blocks, group, halved).exchange, None)

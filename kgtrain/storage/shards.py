@@ -1,24 +1,38 @@
-"""A rank's part of a table: which rows it owns, and room for copies of the others'.
+"""A rank's part of a table: which rows it owns, and buffers for copies of the others'.
 
 Both lie in one array, so a step reads its own rows in place, and kernels cannot tell them apart.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kgtrain.config.spec import TableSpec
-from kgtrain.core.arrays import ROWS_AT_ONCE, Floats, Ids, SharedArray, blocks_of
+from kgtrain.core.arrays import ROWS_AT_ONCE, Floats, Ids, Mask, SharedArray, blocks_of
 from kgtrain.storage.tables import EmbeddingTable
 
-# Rooms for copies. Steps take the first two in turn, so that one fills while the other is read.
-ROOMS, RANKING_ROOM = 3, 2
+# Steps take the first two buffers in turn, so that one fills while the other is read.
+_BUFFERS, RANKING_BUFFER = 3, 2
+RANKING_ROOM = RANKING_BUFFER  # SHIM
+
+
+class Route(NamedTuple):
+    """Rows that travel between this rank and the others, rank by rank."""
+
+    counts: Ids  # for each rank
+    places: Ids  # in their owners' arrays
+
+    @classmethod
+    def of(cls, keys: Ids, ranks: int) -> Self:
+        """To the owners of the rows with these `Shard.keys`, which are in their order."""
+        return cls(np.bincount(keys >> 32, minlength=ranks), keys & 0xFFFFFFFF)
 
 
 class Placement:
-    """Rows are dealt out in turn, which takes no memory and spreads the frequent ones.
+    """Rows go to the ranks in turn, which takes no memory and spreads the frequent ones.
 
     Under any placement, a rank keeps its rows in the order of their ids.
     """
@@ -45,8 +59,8 @@ class ListedPlacement(Placement):
         self._counts = np.zeros(ranks, np.int64)
         for block, places in zip(blocks_of(owners), blocks_of(self._places), strict=True):
             counts = np.bincount(block, minlength=ranks)
-            shifts = np.repeat(self._counts - (counts.cumsum() - counts), counts)
-            places[np.argsort(block, kind="stable")] = np.arange(len(block)) + shifts
+            offsets = np.repeat(self._counts - (counts.cumsum() - counts), counts)
+            places[np.argsort(block, kind="stable")] = np.arange(len(block)) + offsets
             self._counts += counts
 
     def owners(self, ids: Ids) -> Ids:
@@ -60,14 +74,14 @@ class ListedPlacement(Placement):
 
 
 class Shard:
-    """The rank's own rows, and then rooms of `room` rows each."""
+    """The rank's own rows, and then buffers of `buffer_rows` each."""
 
     def __init__(
-        self, spec: TableSpec, placement: Placement, rank: int, row_wise: bool, room: int
+        self, spec: TableSpec, placement: Placement, rank: int, row_wise: bool, buffer_rows: int
     ) -> None:
         self.spec, self.placement, self.rank = spec, placement, rank
-        self._own, self._room = placement.count(rank), room
-        self._copied = np.zeros(ROOMS * room, np.int64)
+        self._own, self._buffer_rows = placement.count(rank), buffer_rows
+        self._cached = np.zeros(_BUFFERS * buffer_rows, np.int64)  # the copies' keys
         rows = self._height()
         self.is_foreign = np.ones(rows, np.bool_)
         for ids in self._own_ids():
@@ -79,7 +93,7 @@ class Shard:
         )
 
     def _height(self) -> int:
-        return self._own + len(self._copied)
+        return self._own + len(self._cached)
 
     @property
     def values(self) -> Floats:
@@ -94,20 +108,24 @@ class Shard:
         """Where these rows lie in their owners' arrays."""
         return self.placement.places(ids)
 
-    def lodge(self, ids: Ids, room: int) -> Ids:
-        """Places in this array for copies of foreign rows. They evict the room's last ones."""
-        start = room * self._room
-        self._copied[start : start + self._room][: len(ids)] = ids
-        return self._own + start + np.arange(len(ids))
+    def keys(self, ids: Ids) -> Ids:
+        """Each row's owner and its place there, as one number that sorts by them."""
+        return self.placement.owners(ids) << 32 | self.places(ids)
 
-    def copied_at(self, places: Ids) -> Ids:
-        """The ids of the copies in these places."""
-        return self._copied[places - self._own]
+    def cache(self, keys: Ids, buffer: int) -> Ids:
+        """Places in this array for copies of foreign rows. They evict the buffer's last ones."""
+        start = buffer * self._buffer_rows
+        self._cached[start : start + self._buffer_rows][: len(keys)] = keys
+        return self._own + start + np.arange(len(keys))
+
+    def cached_at(self, places: Ids) -> Ids:
+        """The keys of the copies in these places."""
+        return self._cached[places - self._own]
 
     def own_among(self, ids: Ids) -> Ids:
         return ids[self.placement.owners(ids) == self.rank]
 
-    def freeze(self, is_frozen: Callable[[Ids], NDArray[np.bool_]]) -> None:
+    def freeze(self, is_frozen: Callable[[Ids], Mask]) -> None:
         for ids in self._own_ids():
             self.table.frozen.array[self.places(ids)] = is_frozen(ids)
 
@@ -130,8 +148,8 @@ class Replica(Shard):
     def places(self, ids: Ids) -> Ids:
         return ids
 
-    def lodge(self, ids: Ids, room: int) -> Ids:
-        return ids
+    def cache(self, keys: Ids, buffer: int) -> Ids:
+        return Route.of(keys, self.placement.ranks).places
 
-    def copied_at(self, places: Ids) -> Ids:
-        return places
+    def cached_at(self, places: Ids) -> Ids:
+        return self.keys(places)

@@ -1,19 +1,23 @@
-"""Tables in host memory with their Adagrad state, and the stores that read and update them."""
+"""Where rows live: `Tables` holds them, and gives each worker a `Store` to pull and push by."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol, Self
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from kgtrain.config.spec import TableSpec
-from kgtrain.core.arrays import Floats, Ids, Rows, SharedArray
+from kgtrain.core.arrays import Floats, Ids, Mask, Rows, SharedArray, Sliced
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.kernels.cpu.rows import adagrad, row_adagrad
-from kgtrain.storage.gradients import Gradients, GradientSpec, allocate, cleared
+from kgtrain.storage.gradients import Gradients, GradientSpecs, allocate, cleared
 
 Needs = Mapping[str, Ids]  # by table
+Specs = Mapping[str, TableSpec]
+IsFrozen = Callable[[str, Ids], Mask]  # which of these rows of a table no update may change
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,13 @@ class EmbeddingTable:
             SharedArray.zeros((0,), np.bool_),
         )
 
-    @classmethod
-    def random(cls, spec: TableSpec, seed: int, number: int, row_wise: bool = True) -> Self:
-        table = cls.zeros(spec, row_wise)
-        randomise(table.values.array, spec, seed, number)
-        return table
-
     def private(self) -> Self:
         return type(self)(self.values.private(), self.state.private(), self.frozen)
 
     def update(
         self, ids: Ids, sums: Floats, squares: Floats, once: bool, damping: float, lr: float
     ) -> None:
-        """Adagrad on distinct rows, from the merged gradients of a `Block`."""
+        """Adagrad on distinct rows, from the merged gradients of a `GradientBlock`."""
         values, state, frozen = self.values.array, self.state.array, self.frozen.array
         if state.ndim == 1:
             row_adagrad(values, state, frozen, ids, sums, squares, once, damping, lr)
@@ -57,30 +55,35 @@ def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:
     values *= 2 * spec.init_range
 
 
-class Store(Protocol):
+class Store(ABC):
     """Every worker calls `pull`, `blank` and `push` in each round, with a step or without."""
 
+    @abstractmethod
     def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
         """The rows with these ids. `upcoming` gives the next round's, to fetch ahead."""
 
+    @abstractmethod
     def blank(self) -> Gradients:
         """Empty gradients for the next step to fill."""
 
+    @abstractmethod
     def push(self, gradients: Gradients, lr: float) -> None:
         """Update the tables, now or by the next round but one."""
 
-    def flush(self) -> None:
+    def flush(self) -> None:  # noqa: B027
         """Return when every update is in the tables."""
 
+    @property
+    def traffic(self) -> tuple[int, float] | None:
+        """Of a rank: the bytes sent so far, and the seconds spent waiting for the others."""
+        return None
 
-class LocalStore:
+
+class LocalStore(Store):
     """Tables in this host's memory, which all its workers read and write without locks."""
 
-    def __init__(
-        self, tables: Mapping[str, EmbeddingTable], blocks: dict[str, GradientSpec]
-    ) -> None:
-        self._tables = tables
-        self._gradients = allocate(blocks)
+    def __init__(self, tables: Mapping[str, EmbeddingTable], blocks: GradientSpecs) -> None:
+        self._tables, self._gradients = tables, allocate(blocks)
 
     def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
         return {name: Rows(self._tables[name].values.array, ids) for name, ids in needs.items()}
@@ -90,9 +93,6 @@ class LocalStore:
 
     def push(self, gradients: Gradients, lr: float) -> None:
         self._update(self._folded(gradients), lr)
-
-    def flush(self) -> None:
-        pass
 
     def _folded(self, gradients: Gradients) -> Gradients:
         """The blocks that are updates. Adagrad by coordinate takes a table's last, as their sum."""
@@ -115,9 +115,7 @@ class LocalStore:
 class AsyncStore(LocalStore):
     """Hands each update to a thread, so a step lacks at most the one update before it."""
 
-    def __init__(
-        self, tables: Mapping[str, EmbeddingTable], blocks: dict[str, GradientSpec]
-    ) -> None:
+    def __init__(self, tables: Mapping[str, EmbeddingTable], blocks: GradientSpecs) -> None:
         super().__init__(tables, blocks)
         self._spare = allocate(blocks)
         self._updater = ThreadPoolExecutor(1, thread_name_prefix="kgtrain-updater")
@@ -131,3 +129,63 @@ class AsyncStore(LocalStore):
     def flush(self) -> None:
         if self._pending is not None:
             self._pending.result()
+
+
+class Tables(ABC):
+    """A run's tables. Each worker takes a store, and the rest is for the run folder's process."""
+
+    specs: Specs
+
+    @property
+    @abstractmethod
+    def values(self) -> Mapping[str, Sliced]: ...
+
+    @property
+    @abstractmethod
+    def states(self) -> Mapping[str, Sliced]: ...
+
+    @abstractmethod
+    def randomise(self) -> None: ...
+
+    @abstractmethod
+    def edited(self) -> AbstractContextManager[Mapping[str, Floats]]:
+        """The values as plain arrays, to change in any order."""
+
+    @abstractmethod
+    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> Store:
+        """For steps on the CPU. One that `overlaps` a step lets it lack the update before it.
+
+        Rows that travel between ranks may do so in `bfloat16`.
+        """
+
+
+class SharedTables(Tables):
+    """In one host's memory. Given to a starting worker, they are mapped there, not copied."""
+
+    def __init__(
+        self, specs: Specs, row_wise: bool, seed: int, is_frozen: IsFrozen | None = None
+    ) -> None:
+        self.specs, self._seed = specs, seed
+        self.tables = {name: EmbeddingTable.zeros(spec, row_wise) for name, spec in specs.items()}
+        for name, spec in specs.items():
+            if is_frozen:
+                frozen = SharedArray.copy_of(is_frozen(name, np.arange(spec.rows)))
+                self.tables[name] = replace(self.tables[name], frozen=frozen)
+
+    @property
+    def values(self) -> dict[str, Floats]:
+        return {name: table.values.array for name, table in self.tables.items()}
+
+    @property
+    def states(self) -> dict[str, Floats]:
+        return {name: table.state.array for name, table in self.tables.items()}
+
+    def randomise(self) -> None:
+        for number, (name, spec) in enumerate(self.specs.items()):
+            randomise(self.values[name], spec, self._seed, number)
+
+    def edited(self) -> AbstractContextManager[Mapping[str, Floats]]:
+        return nullcontext(self.values)
+
+    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> Store:
+        return (AsyncStore if overlaps else LocalStore)(self.tables, blocks)

@@ -134,7 +134,7 @@ def test_an_overlapped_step_lacks_the_last_update_and_none_is_lost(cli, ranks_as
     line = f"{TRAIN} {flags} -rc 0 --relation_prediction 1 --lr_decay 0 --init_size 1e-9"
     with (
         patch.object(DeviceLoss, "losses", losses),
-        patch("kgtrain.training.schedule.Pauses.is_due", lambda *_: False),
+        patch("kgtrain.training.schedule.CheckpointTrigger.is_due", lambda *_: False),
     ):
         cli(f"{line} --async_update --steps {ranks * rounds} --output run")
     after = -0.05 * np.cumsum([0, *np.arange(1, rounds + 1) ** -0.5])

@@ -8,15 +8,22 @@ from kgtrain.config.options import TrainSettings
 from kgtrain.config.spec import TableSpec
 from kgtrain.core.arrays import Rows
 from kgtrain.core.timers import Timers
-from kgtrain.distributed.group import Group
+from kgtrain.distributed.group import Group, broadcast_object
 from kgtrain.heads.steps import HostSteps
 from kgtrain.storage import tables
 from kgtrain.storage.gradients import GradientSpec
-from kgtrain.storage.tables import EmbeddingTable
+from kgtrain.storage.sharded import ShardedTables
+from kgtrain.storage.shards import Placement
 from kgtrain.training.loop import Every, Meter, run_loop
 from kgtrain.training.schedule import Schedule, TrainerState
+from tests import threads
 
 STEPS = 12
+
+
+def random_table(*spec):
+    (held := tables.SharedTables({"only": TableSpec(*spec)}, True, 0)).randomise()
+    return held.tables["only"]
 
 
 class OneRowAStep:
@@ -39,7 +46,7 @@ class OneRowAStep:
 
 def run(store_class, interval=STEPS + 1):
     """The table, and how many updates it held at each step and at each periodic task."""
-    table, timers, at_tasks = EmbeddingTable.random(TableSpec(STEPS, 4, 1.0), 0, 0), Timers(), []
+    table, timers, at_tasks = random_table(STEPS, 4, 1.0), Timers(), []
     store = store_class({"entities": table}, {"only": GradientSpec("entities", 1, 4)})
     head = OneRowAStep(table)
     task = Every(interval, lambda _: at_tasks.append(np.count_nonzero(table.state.array)))
@@ -83,14 +90,14 @@ def test_a_periodic_task_sees_every_update_before_it():
 
 
 def test_rows_start_uniform_within_their_range():
-    values = EmbeddingTable.random(TableSpec(1000, 100, 0.3), 0, 0).values.array
+    values = random_table(1000, 100, 0.3).values.array
     quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
     assert quartiles == pytest.approx([-0.3, -0.15, 0, 0.15, 0.3], abs=0.003)
 
 
 def test_a_step_is_damped_by_what_a_rows_occurrences_have_in_common():
     random = np.random.default_rng(0)
-    table, ids = EmbeddingTable.random(TableSpec(3, 21, 1.0), 0, 0), np.array([0, 0, 0, 1, 2, 2])
+    table, ids = random_table(3, 21, 1.0), np.array([0, 0, 0, 1, 2, 2])
     gradients = (random.normal(size=(6, 21)) + 1).astype(np.float32)
     gradients[5] = -gradients[4] / 2
     before = table.values.array.copy()
@@ -106,3 +113,55 @@ def test_a_step_is_damped_by_what_a_rows_occurrences_have_in_common():
         assert table.state.array[row] == pytest.approx(state, rel=1e-5)
         moved = before[row] - 0.1 * own.sum(0) / (state + 8 * common) ** 0.5
         assert table.values.array[row] == pytest.approx(moved, abs=1e-6)
+
+
+SPECS = {"entities": TableSpec(11, 3, 1.0), "relations": TableSpec(4, 2, 1.0)}
+
+
+def is_odd(name, ids):
+    return ids % 2 == 1
+
+
+class Rank:
+    """The first rank does the `work`, and the others obey it or join its pulls."""
+
+    def __init__(self, specs, work):
+        self.specs, self.work = specs, work
+
+    def run(self, group, _):
+        placements = {name: Placement(spec.rows, group.size) for name, spec in self.specs.items()}
+        held = ShardedTables(self.specs, True, 0, is_odd, placements, 20, group)
+        if group.rank == 0:
+            self.work(held)
+            broadcast_object(group, None)
+        while group.rank and (order := broadcast_object(group)):
+            held.obey(order)
+        return held.pull({name: np.array([3, 1, 2, 1]) for name in self.specs})
+
+
+@pytest.mark.parametrize("specs", [SPECS, {}])
+def test_sharded_tables_are_read_and_edited_as_shared_ones(specs):
+    (shared := tables.SharedTables(specs, True, 0, is_odd)).randomise()
+
+    def work(held):
+        held.randomise()
+        with held.edited() as arrays:
+            for name, array in arrays.items():
+                assert array.all()
+                array[...] = shared.values[name]
+        assert held.values.keys() == held.states.keys() == specs.keys()
+        for name, table in held.values.items():
+            expected = shared.values[name]
+            for rows in (slice(1, 9), np.array([3, 0, 3, 1]), np.array([[2], [1]]), np.arange(0)):
+                assert np.array_equal(table[rows], expected[rows])
+            assert table.nbytes == expected.nbytes
+            assert name != "entities" or table.max() == expected.max()  # a replica has old copies
+            assert held.states[name].shape == shared.states[name].shape
+            with pytest.raises(IndexError):
+                table[np.array([len(table)])]
+
+    with threads.leading(rank := Rank(specs, work), 3) as group:
+        pulled = rank.run(group, None)
+    for name, values in shared.values.items():
+        assert np.array_equal(pulled[name].table[pulled[name].ids], values[[3, 1, 2, 1]])
+        assert shared.tables[name].frozen.array.tolist()[:3] == [False, True, False]

@@ -21,7 +21,6 @@ class StepLayout:
 
     def __init__(self, settings: Settings, specs: Mapping[str, TableSpec]) -> None:
         require(not settings.batch.typed_negatives, "--typed_negatives is for the CPU: drop --gpu")
-        require(not settings.distils, "a decoder is trained on the CPU: drop --gpu")
         batch, self.specs = settings.batch, specs
         self._spec = ScoreSpec.of(settings.model)
         self.triples, self.chunks = batch.triples, batch.triples // batch.chunk

@@ -1,7 +1,6 @@
 """The fused link loss, for models whose candidates are the entities' rows as they stand."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from kgtrain.config.options import LossSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ScoreSpec, TableSpec
+from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import OTHER_SIDE, Floats, Ids, Rows, Side
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.loss import (
@@ -37,6 +36,7 @@ from kgtrain.kernels.cpu.losses import (
 from kgtrain.kernels.cpu.queries import by_relation, make_queries, vector_queries_backward
 from kgtrain.kernels.cpu.rows import gather, scale
 from kgtrain.storage.gradients import NO_PENALTY, Gradients, Penalty
+from kgtrain.storage.tables import Specs
 
 NO_COLUMNS = np.empty(0, np.int64)
 
@@ -124,9 +124,7 @@ def _softmax(triples: Operands, shared: Shared, scores: ScoreGradients) -> float
 
 
 class FusedLinkLoss(LinkLoss):
-    def __init__(
-        self, settings: Settings, tables: Mapping[str, TableSpec], timers: Timers, bfloat16: bool
-    ) -> None:
+    def __init__(self, settings: Settings, tables: Specs, timers: Timers, bfloat16: bool) -> None:
         super().__init__(settings, tables, timers)
         spec, triples, size = self._spec, settings.batch.triples, self._chunk
         self._threads = Threads(settings.compute.num_thread)

@@ -2,31 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgtrain.config.options import SUPPORT_WIDTH, LossSettings
+from kgtrain.config.options import LossSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec, TableSpec
+from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.core.arrays import Floats, Ids, Mask, Rows, Side
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.sampler import Batch, Support
 from kgtrain.storage.gradients import NO_PENALTY, Gradients, GradientSpec, Penalty
+from kgtrain.storage.tables import Specs
 
 # The blocks of a step's update, in DGL-KE's order.
 POSITIVES, NEGATIVES, RELATION_ROWS = "positives", "negatives", "relations"
 POSITIVE_PROJECTIONS, NEGATIVE_PROJECTIONS = "positive projections", "negative projections"
-
-
-class BatchLoss(Protocol):
-    def needs(self, batch: Batch) -> dict[str, Ids]:
-        """The ids that the batch reads in each table."""
-
-    def step(self, batch: Batch, rows: Mapping[str, Rows], out: Gradients) -> dict[str, float]:
-        """Add the batch's gradients into `out`. Returns named losses, "loss" among them."""
+# `Objective.support_losses`, on tensors.
+SupportLosses = Callable[[Any, Any, Any, Any], Any]
 
 
 def damping(table: str, settings: Settings) -> float:
@@ -40,8 +35,10 @@ def damping(table: str, settings: Settings) -> float:
     return 0.0 if table == ENTITIES else (steps**2 - 1) / summed**2
 
 
-def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict[str, GradientSpec]:
-    """The last block of each table has room for the rows of all its blocks."""
+def gradient_blocks(
+    tables: Specs, settings: Settings, support_width: int = 0
+) -> dict[str, GradientSpec]:
+    """The last block of each table can hold the rows of all its blocks."""
 
     def block(table: str, occurrences: int, once: bool = False) -> GradientSpec:
         rows, width = min(occurrences, tables[table].rows), tables[table].width
@@ -49,7 +46,7 @@ def gradient_blocks(tables: Mapping[str, TableSpec], settings: Settings) -> dict
 
     triples = settings.batch.triples
     negatives = triples // settings.batch.chunk * settings.negatives(tables[ENTITIES].rows)
-    negatives += triples * SUPPORT_WIDTH * settings.distils
+    negatives += triples * support_width
     relations = tables[RELATIONS].rows if settings.loss.relation_prediction else triples
     blocks = {
         POSITIVES: block(ENTITIES, 2 * triples, once=True),
@@ -128,13 +125,12 @@ class Losses(NamedTuple):
 
 
 class LinkLoss(ABC):
-    def __init__(self, settings: Settings, tables: Mapping[str, TableSpec], timers: Timers) -> None:
+    def __init__(self, settings: Settings, tables: Specs, timers: Timers) -> None:
         self._spec, self._loss, self._timers = ScoreSpec.of(settings.model), settings.loss, timers
         self._chunk, self._in_chunk = settings.batch.chunk, settings.batch.neg_deg_sample
         self._negatives = settings.negatives(tables[ENTITIES].rows)
         self._relation_rows = tables[RELATIONS].rows
         self._penalties = row_penalties(self._spec, settings)
-        self._distillation = settings.decoder.distillation
         self._span = self._chunk  # triples computed at a time: whole chunks
 
     def needs(self, batch: Batch) -> dict[str, Ids]:

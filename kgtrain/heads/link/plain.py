@@ -1,10 +1,12 @@
-"""The link head and the decoder, by autograd on the plain formulas. It serves any model, slowly."""
+"""The link loss by autograd on the plain formulas. It serves any model, slowly."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import OTHER_SIDE, Rows
+from kgtrain.core.timers import Timers
 from kgtrain.heads.link.loss import (
     NEGATIVE_PROJECTIONS,
     NEGATIVES,
@@ -15,11 +17,13 @@ from kgtrain.heads.link.loss import (
     Losses,
     Operands,
     Shared,
+    SupportLosses,
 )
 from kgtrain.heads.link.sampler import ANCHOR_TYPE
-from kgtrain.kernels.losses import distilled_losses, power_sum, softmax_losses, triple_losses
+from kgtrain.kernels.losses import power_sum, softmax_losses, triple_losses
 from kgtrain.kernels.scores import compare, project, query, scored
 from kgtrain.storage.gradients import NO_PENALTY, Gradients, Penalty
+from kgtrain.storage.tables import Specs
 
 
 class _Leaves:
@@ -50,6 +54,12 @@ class _Leaves:
 
 
 class PlainLinkLoss(LinkLoss):
+    def __init__(
+        self, settings: Settings, tables: Specs, timers: Timers, support_losses: SupportLosses
+    ) -> None:
+        super().__init__(settings, tables, timers)
+        self._support_losses = support_losses
+
     def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
         self._timers.enter("forward")
         spec, leaves, (chunk,) = self._spec, _Leaves(), shared
@@ -79,12 +89,11 @@ class PlainLinkLoss(LinkLoss):
             admitted = torch.from_numpy(span.takes[:, np.append(ANCHOR_TYPE, chunk.types)])
         if support := chunk.support:
             rows = leaves(NEGATIVES, Rows(chunk.negatives.table, support.entities.ravel()))
-            losses = distilled_losses(
+            losses = self._support_losses(
                 score(rows.view(*support.entities.shape, -1), NEGATIVE_PROJECTIONS),
                 torch.from_numpy(support.chances),
                 negative + torch.from_numpy(chunk.shifts),
                 torch.from_numpy(np.hstack([support.counted, support.rivals])),
-                self._distillation,
             )
             parts = losses, losses
         elif self._loss.softmax:

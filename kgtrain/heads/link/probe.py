@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +12,18 @@ from kgtrain.core.arrays import SIDES, Floats, Ids, Mask
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import EdgeSampler
-from kgtrain.data.targets import Targets
-from kgtrain.heads.link.loss import BatchLoss, gradient_blocks
+from kgtrain.heads.link.loss import gradient_blocks
 from kgtrain.heads.link.sampler import Batch, Sampler
-from kgtrain.heads.link.steps import make_loss
-from kgtrain.heads.memory.decoder import collated
+from kgtrain.heads.link.steps import LINKS, Objective, make_loss
 from kgtrain.heads.probes import Point, Probe, Random
+from kgtrain.heads.steps import BatchLoss
 from kgtrain.storage.gradients import Gradients
 from kgtrain.storage.tables import EmbeddingTable, LocalStore
 
 
 class LinkProbe(Probe):
+    """`weight` scales the run's rate."""
+
     turns = len(SIDES)
 
     def __init__(
@@ -30,44 +32,51 @@ class LinkProbe(Probe):
         tables: Mapping[str, EmbeddingTable],
         edges: EdgeSampler,
         domains: Domains | None,
-        targets: Targets | None,
+        head: Any,
+        weight: float = 1.0,
+        objective: Objective = LINKS,
     ) -> None:
+        if not isinstance(head, str):  # SHIM: it is then the targets, and is to be typed str
+            from kgtrain.heads.memory.decoder import Distillation
+
+            objective = Distillation(head, settings.decoder.distillation) if head else LINKS
+            head = settings.model.objective[0]
+            weight = settings.joint.link_weight if len(settings.model.objective) > 1 else 1.0
         specs = {name: TableSpec(*t.values.array.shape, 0.0) for name, t in tables.items()}  # type: ignore[call-arg]
-        self.head, self.settings, self.edges = settings.model.objective[0], settings, edges
+        self.head, self.settings, self.edges = head, settings, edges
         self.entities, self.triples = specs[ENTITIES].rows, settings.batch.triples
-        self.blocks = gradient_blocks(specs, settings)
+        self.blocks = gradient_blocks(specs, settings, objective.support_width)
         self.rows = {name: spec.rows for name, spec in specs.items()}
         self._frozen = {n: t.frozen.array for n, t in tables.items() if len(t.frozen.array)}
         trained = (n for n in specs if not (n in self._frozen and self._frozen[n].all()))
         self.parts = {name: name if name == ENTITIES else RELATIONS for name in trained}
-        self._tables, self._targets = tables, targets
+        self._tables, self._weight, self._objective = tables, weight, objective
         self._sampler = Sampler(edges, self.entities, settings, 0, domains)
-        self._head = make_loss(settings, specs, Timers())
+        self._loss = make_loss(settings, specs, Timers(), objective)
 
     def batch(
         self, turn: int, triples: Ids, weights: Floats, negatives: Random, rest: Random
     ) -> Batch:
         (batch,) = self._sampler.of_edges(SIDES[turn], triples, weights, negatives)
         batch = replace(batch, dither=rest.random(self.triples, np.float32))
-        return collated(batch, self._targets, self.entities) if self._targets else batch
+        return self._objective.collate(batch, self.entities)
 
     def point(self) -> Point:
         tables = {name: table.private() for name, table in self._tables.items()}
         values = {name: table.values.array for name, table in tables.items()}
-        weight = self.settings.joint.link_weight if self.settings.retrieves else 1.0
-        return _LinkPoint(values, LocalStore(tables, {}), self._head, weight, self._frozen)
+        return _LinkPoint(values, LocalStore(tables, {}), self._loss, self._weight, self._frozen)
 
 
 @dataclass(frozen=True)
 class _LinkPoint:
     values: Mapping[str, Floats]
     store: LocalStore
-    head: BatchLoss
+    loss: BatchLoss
     weight: float
     frozen: Mapping[str, Mask]
 
     def slope(self, batch: Batch, out: Gradients) -> None:
-        self.head.step(batch, self.store.pull(self.head.needs(batch)), out)
+        self.loss.step(batch, self.store.pull(self.loss.needs(batch)), out)
         for block in out.values():
             if block.spec.table in self.frozen:
                 block.sums[np.flatnonzero(self.frozen[block.spec.table][block.ids])] = 0

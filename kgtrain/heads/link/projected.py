@@ -3,7 +3,6 @@
 The triples of a chunk that share a relation form a *group*, and share those projections.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from kgtrain.config.options import LossSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ScoreSpec, TableSpec
+from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import Floats, Ids, Rows, runs
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.fused import NO_COLUMNS, ChunkLoss
@@ -32,6 +31,7 @@ from kgtrain.kernels.cpu.products import Products
 from kgtrain.kernels.cpu.queries import make_queries, vector_queries_backward
 from kgtrain.kernels.cpu.rows import accumulate, gather
 from kgtrain.storage.gradients import Gradients
+from kgtrain.storage.tables import Specs
 
 
 class _Lane:
@@ -50,9 +50,7 @@ class _Lane:
 
 
 class ProjectedLinkLoss(LinkLoss):
-    def __init__(
-        self, settings: Settings, tables: Mapping[str, TableSpec], timers: Timers, bfloat16: bool
-    ) -> None:
+    def __init__(self, settings: Settings, tables: Specs, timers: Timers, bfloat16: bool) -> None:
         super().__init__(settings, tables, timers)
         self._threads, self._span = Threads(settings.compute.num_thread), settings.batch.triples
         spec, self._own = self._spec, self._in_chunk * self._chunk  # candidates that are answers

@@ -70,7 +70,7 @@ class Negatives:
 
 
 class Support(NamedTuple):
-    """For a decoder. The w columns are a triple's answer, its anchor, and its targets."""
+    """Soft labels: w candidates of each triple's own, of which the first is its answer."""
 
     entities: Ids  # (B, w)
     chances: Floats  # (B, w): each row sums to 1

@@ -1,7 +1,7 @@
 """Steps on the CPU whose gradients are corrected by a snapshot's: SCSG, and SVRG."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -9,13 +9,10 @@ import numpy as np
 from kgtrain.config.cost import keeps_gradients
 from kgtrain.config.options import VarianceSettings
 from kgtrain.core.arrays import Floats, Ids, Rows
-from kgtrain.core.timers import Timers
-from kgtrain.heads.link.loss import BatchLoss
 from kgtrain.heads.link.sampler import Batch
-from kgtrain.heads.steps import HostSteps
+from kgtrain.heads.steps import BatchLoss, HostSteps
 from kgtrain.kernels.cpu.variance import correct
 from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpec, allocate, cleared
-from kgtrain.storage.tables import Store
 
 ByTable = dict[str, GradientBlock]
 # Adds the gradients of the megabatch's batch of that number.
@@ -151,40 +148,33 @@ class Scsg:
         self.snapshot.take(slope)
 
 
+@dataclass(eq=False)
 class ScsgSteps(HostSteps):
     """A batch follows from its number, so its negatives are the same at both points."""
 
-    def __init__(
-        self,
-        batches: Callable[[int], Batch],
-        store: Store,
-        head: BatchLoss,
-        timers: Timers,
-        precision: str,
-        scsg: Scsg,
-    ) -> None:
+    scsg: Scsg
+
+    def __post_init__(self) -> None:
         # Each is asked for twice, and a megabatch may span two of the sampler's draws.
-        super().__init__(
-            lru_cache(min(scsg.count, _BATCHES_KEPT))(batches), store, head, timers, precision
-        )
-        self._scsg, self._taken = scsg, -1
+        self.batches = lru_cache(min(self.scsg.count, _BATCHES_KEPT))(self.batches)
+        self._taken = -1
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
-        if step is None or step < self._scsg.first:
+        if step is None or step < self.scsg.first:
             return super().take(step, upcoming, lr)
-        store, head = self._store, self._head
-        number, megabatch, place = self._scsg.place(step)
+        store, loss = self.store, self.loss
+        number, megabatch, place = self.scsg.place(step)
         if number != self._taken:
             store.flush()
-            self._scsg.take(head, lambda k: self._batch(megabatch[k]))
+            self.scsg.take(loss, lambda k: self._batch(megabatch[k]))
             self._taken = number
         batch, gradients = self._batch(megabatch[place]), store.blank()
-        self._losses = head.step(batch, store.pull(head.needs(batch)), gradients)
-        self._timers.enter("update")
-        self._scsg.snapshot.correct(place, gradients)
-        self._timers.enter("update")  # again, if that has computed a gradient
+        self._losses = loss.step(batch, store.pull(loss.needs(batch)), gradients)
+        self.timers.enter("update")
+        self.scsg.snapshot.correct(place, gradients)
+        self.timers.enter("update")  # again, if that has computed a gradient
         store.push(gradients, lr)
 
     def _batch(self, step: int) -> Batch:
-        self._timers.enter("sample")
-        return self._batches(step)
+        self.timers.enter("sample")
+        return self.batches(step)

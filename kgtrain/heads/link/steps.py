@@ -1,27 +1,32 @@
-"""The steps that a worker takes, by where its tables lie and what computes."""
+"""The link head's steps, on the CPU or on a device, wherever its tables lie."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, cast
 
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ENTITIES, PROJECTIONS, TableSpec
+from kgtrain.config.spec import ENTITIES, PROJECTIONS
 from kgtrain.core.arrays import Floats, Triples
-from kgtrain.core.errors import log
+from kgtrain.core.errors import log, require
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import edge_sampler
-from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import Group
 from kgtrain.heads.link.fused import FusedLinkLoss
-from kgtrain.heads.link.loss import BatchLoss, gradient_blocks
+from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
 from kgtrain.heads.link.projected import ProjectedLinkLoss
 from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
-from kgtrain.heads.memory.decoder import FusedDecoderLoss, collating
-from kgtrain.heads.steps import HostSteps, Steps
+from kgtrain.heads.steps import BatchLoss, HostSteps, Steps
 from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
-from kgtrain.storage.sharded import OverlappedStore, ShardedStore
+from kgtrain.storage.sharded import ShardedTables
 from kgtrain.storage.shards import Shard
-from kgtrain.storage.tables import AsyncStore, EmbeddingTable, LocalStore, Store
+from kgtrain.storage.tables import (
+    EmbeddingTable,
+    SharedTables,
+    Specs,
+    Tables,
+)
 
 
 def uses_bfloat16(settings: Settings) -> bool:
@@ -30,92 +35,106 @@ def uses_bfloat16(settings: Settings) -> bool:
     return wanted and settings.is_fused
 
 
-def make_loss(settings: Settings, tables: Mapping[str, TableSpec], timers: Timers) -> BatchLoss:
-    if not settings.is_fused:
-        from kgtrain.heads.link.plain import PlainLinkLoss
+class Objective:
+    """What the steps train on. A head that has soft labels overrides all of it."""
 
-        return PlainLinkLoss(settings, tables, timers)
-    link = ProjectedLinkLoss if PROJECTIONS in tables else FusedLinkLoss
-    head = FusedDecoderLoss if settings.distils else link
-    return head(settings, tables, timers, uses_bfloat16(settings))
+    support_width = 0
+
+    def collate(self, batch: Batch, entities: int) -> Batch:
+        """With its `Support`, if there is one."""
+        return batch
+
+    def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> BatchLoss:
+        kind = ProjectedLinkLoss if PROJECTIONS in specs else FusedLinkLoss
+        return kind(settings, specs, timers, uses_bfloat16(settings))
+
+    def support_losses(self, own: Any, probabilities: Any, shared: Any, counted: Any) -> Any:
+        """Each triple's loss by autograd, from the scores of its support and of its chunk's."""
+        raise NotImplementedError
 
 
-class Stepping:
-    """The GPU's modules are imported late, since a command that only ranks may not need PyTorch."""
+LINKS = Objective()
 
-    def __init__(
-        self,
-        settings: Settings,
-        specs: Mapping[str, TableSpec],
-        edges: tuple[Triples, Floats | None],
-        domains: Domains | None,
-        targets: Targets | None,
-        group: Group,
-        timers: Timers,
-    ) -> None:
-        self._settings, self._specs, self._edges = settings, specs, edges
-        self._domains, self._group, self._timers = domains, group, timers
-        self._targets = targets
 
-    def on_tables(self, tables: Mapping[str, EmbeddingTable]) -> Steps:
-        settings = self._settings
-        if not settings.compute.gpus:
-            store = AsyncStore if settings.train.async_update else LocalStore
-            blocks, sampler = gradient_blocks(self._specs, settings), self._sampler()
-            parts = self._on_host(sampler, store(tables, blocks))
-            if not settings.variance.is_on:
-                return HostSteps(*parts)
-            values, beat = (
-                {n: t.values.array for n, t in tables.items()},
-                self._group.heartbeat.beat,
-            )
-            scsg = Scsg(settings.variance, values, blocks, sampler.epoch, beat)
-            if scsg.first >= max(settings.rounds, 1):
-                log.warning("--variance_reduction has no effect: --vr_from_epoch is past the end")
-            return ScsgSteps(*parts, scsg)
+def make_loss(
+    settings: Settings, specs: Specs, timers: Timers, objective: Objective = LINKS
+) -> BatchLoss:
+    if settings.is_fused:
+        return objective.fused_loss(settings, specs, timers)
+    from kgtrain.heads.link.plain import PlainLinkLoss
+
+    return PlainLinkLoss(settings, specs, timers, objective.support_losses)
+
+
+def buffer_rows(settings: Settings, specs: Specs, support_width: int = 0) -> int:
+    """The most distinct entities that a step pulls."""
+    return gradient_blocks(specs, settings, support_width)[NEGATIVES].capacity
+
+
+def link_steps(
+    settings: Settings,
+    tables: Tables,
+    edges: tuple[Triples, Floats | None],
+    domains: Domains | None,
+    group: Group,
+    timers: Timers,
+    objective: Objective = LINKS,
+) -> Steps:
+    """One worker's, on its own `edges` with their weights."""
+    specs, entities = tables.specs, tables.specs[ENTITIES].rows
+    if settings.compute.gpus:  # SHIM
         from kgtrain.heads.link import device_step
         from kgtrain.heads.link.device_layout import StepLayout
         from kgtrain.kernels.cuda import devices
-        from kgtrain.storage import staged_host
+        from kgtrain.storage import staged_host, staged_shards
 
-        layout, device = StepLayout(settings, self._specs), devices.device_of(settings.compute)
-        if not settings.compute.mix_cpu_gpu:
-            return device_step.ResidentSteps(
-                settings, layout, tables, self._edges, device, self._timers
-            )
-        kept = staged_host.owned_rows(settings, layout, self._edges[0], self._group)
-        return staged_host.MixedSteps(
-            settings, layout, tables, kept, self._sampler(), device, self._timers
+        require(not objective.support_width, "a decoder is trained on the CPU: drop --gpu")
+        layout, device, t = (
+            StepLayout(settings, specs),
+            devices.device_of(settings.compute),
+            cast(Any, tables),
         )
+        if hasattr(t, "tables") and not settings.compute.mix_cpu_gpu:
+            return device_step.ResidentSteps(settings, layout, t.tables, edges, device, timers)
+        own = Sampler(edge_sampler(*edges, entities), entities, settings, group.rank, domains)
+        if hasattr(t, "tables"):
+            kept = staged_host.owned_rows(settings, layout, edges[0], group)
+            return staged_host.MixedSteps(settings, layout, t.tables, kept, own, device, timers)
+        t._group.link_devices(device.place, settings.compute.hang_timeout)
+        return staged_shards.ShardedSteps(settings, layout, t.shards, t._group, own, device, timers)
+    sampler = Sampler(edge_sampler(*edges, entities), entities, settings, group.rank, domains)
+    # A store that fetches ahead asks for each batch twice.
+    batches = lru_cache(2)(lambda step: objective.collate(sampler.batch(step), entities))
+    blocks = gradient_blocks(specs, settings, objective.support_width)
+    store = tables.store(blocks, settings.train.async_update, settings.halves_rows)
+    loss = make_loss(settings, specs, timers, objective)
+    precision = "bfloat16" if uses_bfloat16(settings) else "float32"
+    if not settings.variance.is_on:
+        return HostSteps(batches, store, loss, timers, precision)
+    values = cast(Mapping[str, Floats], tables.values)  # snapshots are refused on shards
+    scsg = Scsg(settings.variance, values, blocks, sampler.epoch, group.heartbeat.beat)
+    if scsg.first >= max(settings.rounds, 1):
+        log.warning("--variance_reduction has no effect: --vr_from_epoch is past the end")
+    return ScsgSteps(batches, store, loss, timers, precision, scsg)
+
+
+class Stepping:  # SHIM
+    def __init__(self, settings: Settings, specs: Specs, *rest: Any) -> None:
+        self._settings, self._specs, self._rest = settings, specs, rest
+
+    def on_tables(self, tables: Mapping[str, EmbeddingTable]) -> Steps:
+        held = SharedTables({}, True, 0)
+        held.tables.update(tables)
+        return self._on(held)
 
     def on_shards(self, shards: Mapping[str, Shard], ranks: Group) -> Steps:
-        settings = self._settings
-        if not settings.compute.gpus:
-            store = OverlappedStore if settings.train.async_update else ShardedStore
-            blocks = gradient_blocks(self._specs, settings)
-            own = store(shards, blocks, ranks, settings.halves_rows)
-            return HostSteps(*self._on_host(self._sampler(), own))
-        from kgtrain.heads.link.device_layout import StepLayout
-        from kgtrain.kernels.cuda import devices
-        from kgtrain.storage import staged_shards
+        held = ShardedTables({}, True, 0, None, {}, 0, ranks)
+        held.shards.update(shards)
+        return self._on(held)
 
-        layout, device = StepLayout(settings, self._specs), devices.device_of(settings.compute)
-        ranks.link_devices(device.place, settings.compute.hang_timeout)
-        sampler = self._sampler()
-        return staged_shards.ShardedSteps(
-            settings, layout, shards, ranks, sampler, device, self._timers
-        )
+    def _on(self, tables: Tables) -> Steps:
+        from kgtrain.heads.memory.decoder import Distillation
 
-    def _on_host(
-        self, sampler: Sampler, store: Store
-    ) -> tuple[Callable[[int], Batch], Store, BatchLoss, Timers, str]:
-        head = make_loss(self._settings, self._specs, self._timers)
-        precision = "bfloat16" if uses_bfloat16(self._settings) else "float32"
-        entities = self._specs[ENTITIES].rows
-        batches = collating(sampler, self._targets, entities) if self._targets else sampler.batch
-        return batches, store, head, self._timers, precision
-
-    def _sampler(self) -> Sampler:
-        entities = self._specs[ENTITIES].rows
-        edges = edge_sampler(*self._edges, entities)
-        return Sampler(edges, entities, self._settings, self._group.rank, self._domains)
+        tables.specs, (edges, domains, targets, group, timers) = self._specs, self._rest
+        own = Distillation(targets, self._settings.decoder.distillation) if targets else LINKS
+        return link_steps(self._settings, tables, edges, domains, group, timers, own)

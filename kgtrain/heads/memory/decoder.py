@@ -1,35 +1,70 @@
 """The memory decoder: a link loss whose softmax also follows a memory's sparse targets."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from kgtrain.config.options import SUPPORT_WIDTH
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import TableSpec
-from kgtrain.core.arrays import Floats, find
+from kgtrain.core.arrays import Floats, Triples, find
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.timers import Timers
+from kgtrain.data.domains import Domains
 from kgtrain.data.targets import Targets, query_codes
+from kgtrain.distributed.group import Group
 from kgtrain.heads.link.fused import FusedLinkLoss
 from kgtrain.heads.link.loss import NEGATIVES, POSITIVES, RELATION_ROWS, Losses, Operands, Shared
-from kgtrain.heads.link.sampler import ANCHOR_TYPE, Batch, Sampler, Support
+from kgtrain.heads.link.sampler import ANCHOR_TYPE, Batch, Support
+from kgtrain.heads.link.steps import Objective, link_steps, uses_bfloat16
+from kgtrain.heads.steps import BatchLoss, Steps
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import support as kernels
 from kgtrain.kernels.cpu.losses import ABSENT, softmax_and_gradient
 from kgtrain.kernels.cpu.queries import make_queries
 from kgtrain.kernels.cpu.rows import gather
 from kgtrain.storage.gradients import Gradients
+from kgtrain.storage.tables import Specs, Tables
 
 _SIEVE = 1 << 16
 
 
-def collating(sampler: Sampler, targets: Targets, entities: int) -> Callable[[int], Batch]:
-    # A store that fetches ahead asks for each batch twice.
-    return lru_cache(2)(lambda step: collated(sampler.batch(step), targets, entities))
+@dataclass(frozen=True)
+class Distillation(Objective):
+    targets: Targets
+    share: float  # of the loss that follows them, and not the triple
+    support_width = SUPPORT_WIDTH
+
+    def collate(self, batch: Batch, entities: int) -> Batch:
+        return collated(batch, self.targets, entities)
+
+    def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> BatchLoss:
+        return FusedDecoderLoss(settings, specs, timers, self.share)
+
+    def support_losses(self, own: Any, probabilities: Any, shared: Any, counted: Any) -> Any:
+        """The share of the divergence from `probabilities`, and the rest of the cross-entropy.
+
+        own, probabilities: (..., w). shared: (..., n). counted: (..., w + n).
+        """
+        import torch
+
+        total = torch.cat([own, shared], -1).masked_fill(~counted, -torch.inf).logsumexp(-1)
+        terms = torch.xlogy(probabilities, probabilities) - probabilities * own
+        return self.share * (terms.sum(-1) + total) + (1 - self.share) * (total - own[..., 0])
+
+
+def decoder_steps(
+    settings: Settings,
+    tables: Tables,
+    edges: tuple[Triples, Floats | None],
+    domains: Domains | None,
+    group: Group,
+    timers: Timers,
+    targets: Targets,
+    distillation: float,
+) -> Steps:
+    objective = Distillation(targets, distillation)
+    return link_steps(settings, tables, edges, domains, group, timers, objective)
 
 
 def collated(batch: Batch, targets: Targets, entities: int) -> Batch:
@@ -61,10 +96,10 @@ def collated(batch: Batch, targets: Targets, entities: int) -> Batch:
 
 
 class FusedDecoderLoss(FusedLinkLoss):
-    def __init__(
-        self, settings: Settings, tables: Mapping[str, TableSpec], timers: Timers, bfloat16: bool
-    ) -> None:
-        super().__init__(settings.changed(num_thread=1), tables, timers, bfloat16)
+    def __init__(self, settings: Settings, tables: Specs, timers: Timers, share: float) -> None:
+        alone = replace(settings, compute=replace(settings.compute, num_thread=1))
+        super().__init__(alone, tables, timers, uses_bfloat16(settings))
+        self._distillation = share
         self._shared = self._negatives + self._chunk * self._in_chunk
         self._scores = matrix(self._chunk, self._shared + SUPPORT_WIDTH)
 
