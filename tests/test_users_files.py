@@ -221,7 +221,7 @@ def test_a_signal_leaves_nothing_in_the_way(cli, line, name):
     cli(f"{TRAIN} --output run")
     before = contents("run")
     dying = (
-        "from kgtrain.model import files\nwrite = files.write\n"
+        "from kgtrain.core import files\nwrite = files.write\n"
         f"files.write = lambda *a: (write(*a), os.kill(os.getpid(), signal.{name}))"
     )
     assert in_a_process(line, dying) == -signal.Signals[name]

@@ -19,7 +19,6 @@ import pyarrow as pa
 from kgtrain.core.arrays import Sliced, blocks_of
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.system import flush
-from kgtrain.data.graph import Names
 
 # In a run folder.
 MODEL_FOLDER, CHECKPOINTS = "model", "checkpoints"
@@ -27,7 +26,6 @@ SETTINGS, METRICS = "settings.toml", "metrics.jsonl"
 CONFIG = "config.json"  # of a model, ours or DGL-KE's
 # Of a graph.
 ENTITY_NAMES, RELATION_NAMES = "entity_names.json", "relation_names.json"
-WEIGHTS, PARTS = "weights.npy", "entity_parts.npy"
 Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 _BYTES_AT_ONCE = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
@@ -136,7 +134,7 @@ def read_into(path: Path, out: Sliced) -> int:
     return crc
 
 
-def name_blocks(names: Names) -> Blocks:
+def name_blocks(names: pa.Array) -> Blocks:
     """A JSON list, with a name on each line."""
     for start in range(0, len(names), _NAMES_AT_ONCE):
         block = names[start : start + _NAMES_AT_ONCE].to_pylist()
@@ -145,7 +143,7 @@ def name_blocks(names: Names) -> Blocks:
     yield b"\n]\n"
 
 
-def read_names(path: Path) -> Names:
+def read_names(path: Path) -> pa.Array:
     """No JSON string spans lines, so any run of a list's lines holds whole ones."""
     blocks = [pa.array([], pa.large_string())]
     with open(path, "rb") as file:

@@ -1,17 +1,23 @@
-"""A graph's files, as models, checkpoints, memories and partitions hold them."""
+"""A graph's files and tables, as models, checkpoints, memories and partitions hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kgtrain.config.options import ModelSettings
+from kgtrain.config.spec import ScoreSpec
 from kgtrain.core import files
-from kgtrain.core.arrays import Triples, blocks_of, mapped
+from kgtrain.core.arrays import SharedArray, Triples, blocks_of, mapped
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.files import CONFIG, ENTITY_NAMES, RELATION_NAMES, Blocks, reading
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
+from kgtrain.data.targets import DTYPES, Targets
 
+WEIGHTS, PARTS = "weights.npy", "entity_parts.npy"
+TARGET_FILES = [f"{name}.npy" for name in DTYPES]
 _ANCESTORS = "ancestor_triples.npy"
 
 
@@ -19,14 +25,23 @@ def table_file(folder: Path, table: str) -> Path:
     return folder / f"{table}.npy"
 
 
+def array_files(arrays: Mapping[str, Any]) -> dict[str, Blocks]:
+    return {f"{name}.npy": files.array_blocks(array) for name, array in arrays.items()}
+
+
 def graph_files(graph: Graph) -> dict[str, Blocks]:
-    triples = {f"{split}_triples.npy": part for split, part in graph.splits.items()}
-    triples |= {} if graph.ancestors is None else {_ANCESTORS: graph.ancestors}
+    triples = {**graph.splits, "ancestor": graph.ancestors}
     texts = {ENTITY_NAMES: graph.entities, RELATION_NAMES: graph.relations}
     texts |= {f"entity_{name}.json": getattr(graph, name) for name in graph.descriptions}
-    return {name: files.array_blocks(part) for name, part in triples.items()} | {
-        name: files.name_blocks(text) for name, text in texts.items()
-    }
+    arrays = {f"{name}_triples": part for name, part in triples.items() if part is not None}
+    return array_files(arrays) | {name: files.name_blocks(text) for name, text in texts.items()}
+
+
+def training_files(graph: Graph) -> dict[str, Blocks]:
+    """What only training needs of a graph: any weights, parts and targets."""
+    columns = {WEIGHTS: graph.weights, PARTS: graph.parts}
+    own = {name: files.array_blocks(each) for name, each in columns.items() if each is not None}
+    return own | array_files(graph.targets.arrays if graph.targets else {})
 
 
 def graph_counts(graph: Graph) -> dict[str, Any]:
@@ -42,13 +57,10 @@ def graph_counts(graph: Graph) -> dict[str, Any]:
 
 def graph_file_names(counts: Mapping[str, Any]) -> list[str]:
     """Those that were written with these `graph_counts`."""
+    descriptions = counts.get("entities_have", ())
     return [
         *(ENTITY_NAMES, RELATION_NAMES),
-        *(
-            f"entity_{name}.json"
-            for name in DESCRIPTIONS
-            if name in counts.get("entities_have", ())
-        ),
+        *(f"entity_{name}.json" for name in DESCRIPTIONS if name in descriptions),
         *(f"{split}_triples.npy" for split in SPLITS if split in counts["triples"]),
         *[_ANCESTORS] * ("ancestor_triples" in counts),
     ]
@@ -59,21 +71,63 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
         entities, relations = int(counts["entities"]), int(counts["relations"])
         sizes = {split: counts["triples"][split] for split in SPLITS if split in counts["triples"]}
         kept = [name for name in DESCRIPTIONS if name in counts.get("entities_have", ())]
-        earlier = int(counts.get("ancestor_triples", 0))
+        if earlier := int(counts.get("ancestor_triples", 0)):
+            sizes["ancestor"] = earlier
     splits = {
         split: read_triples(table_file(folder, f"{split}_triples"), size, entities, relations)
         for split, size in sizes.items()
     }
+    ancestors = splits.pop("ancestor", None)
     return Graph(
         _read_names(folder / ENTITY_NAMES, entities),
         _read_names(folder / RELATION_NAMES, relations),
         splits,
         has_unknown_ancestor=bool(counts.get("unknown_ancestor")),
-        ancestors=read_triples(folder / _ANCESTORS, earlier, entities, relations)
-        if earlier
-        else None,
+        ancestors=ancestors,
         **{name: _read_names(folder / f"entity_{name}.json", entities) for name in kept},
     )
+
+
+def with_training_files(graph: Graph, folder: Path, names: Collection[str]) -> Graph:
+    """With those of its `training_files` that are among `names`."""
+    if WEIGHTS in names:
+        weights = _read_column(folder / WEIGHTS, np.float32, len(graph.splits["train"]))
+        graph = replace(graph, weights=weights)
+    if PARTS in names:
+        graph = replace(graph, parts=_read_column(folder / PARTS, np.int16, len(graph.entities)))
+    return replace(graph, targets=read_targets(folder)) if TARGET_FILES[0] in names else graph
+
+
+def read_targets(folder: Path) -> Targets:
+    with reading(folder):
+        targets = Targets({name: SharedArray.of_file(table_file(folder, name)) for name in DTYPES})
+        targets.check()
+    return targets
+
+
+def read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
+    triples: Triples = map_array(path)
+    check_array(path, triples, (size, 3), np.int32)
+    for block in blocks_of(triples):  # kernels index tables unchecked
+        heads, kinds, tails = (column.max() for column in block.T)
+        if block.min() < 0 or kinds >= relations or max(heads, tails) >= entities:
+            raise KgtrainError(f"{path} holds ids that the model does not have")
+    return triples
+
+
+def open_tables(
+    paths: Mapping[str, Path], settings: ModelSettings, graph: Graph
+) -> dict[str, SharedArray]:
+    """Those of a score model."""
+    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
+    return {name: open_table(paths[name], (spec.rows, spec.width)) for name, spec in specs.items()}
+
+
+def open_table(path: Path, shape: tuple[int, int]) -> SharedArray:
+    with reading(path):
+        table = SharedArray.of_file(path)
+    check_array(path, table.array, shape, np.float32)
+    return table
 
 
 def map_array(path: Path) -> Any:
@@ -89,18 +143,11 @@ def check_array(path: Path, array: np.ndarray, shape: tuple[int, int], dtype: ty
         )
 
 
-def read_triples(path: Path, size: int, entities: int, relations: int) -> Triples:
-    triples: Triples = map_array(path)
-    check_array(path, triples, (size, 3), np.int32)
-    # Kernels index tables unchecked.
-    if any(
-        block.min() < 0
-        or block[:, 1].max() >= relations
-        or max(b.max() for b in block.T[::2]) >= entities
-        for block in blocks_of(triples)
-    ):
-        raise KgtrainError(f"{path} holds ids that the model does not have")
-    return triples
+def _read_column(path: Path, dtype: type, length: int) -> Any:
+    array = map_array(path)
+    if array.shape != (length,) or array.dtype != dtype:
+        raise KgtrainError(f"{path} does not hold {length:,} {np.dtype(dtype)} values")
+    return array
 
 
 def _read_names(path: Path, count: int) -> Names:

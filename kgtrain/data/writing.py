@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.core import files
 from kgtrain.core.arrays import Floats, blocks_of
 from kgtrain.core.errors import KgtrainError
+from kgtrain.core.folders import Contents, write_files
 from kgtrain.data.columns import choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
 from kgtrain.data.graph import Graph
@@ -27,11 +29,14 @@ Texts = tuple[pa.Array, pa.Array]  # names, and a text for each
 
 def write_rows(path: Path, blocks: Iterable[Fields], delimiter: str = "\t") -> None:
     """Nothing is quoted."""
-    with open(path, "wb") as file:
-        for columns in blocks:
-            fields = [column.cast(pa.large_string()) for column in columns]
-            lines = pc.binary_join_element_wise(*fields, pa.scalar(delimiter, pa.large_string()))
-            file.writelines(line + b"\n" for line in lines.cast(pa.large_binary()).to_pylist())
+    files.write(path, _lines(blocks, delimiter))
+
+
+def _lines(blocks: Iterable[Fields], delimiter: str = "\t") -> files.Blocks:
+    for columns in blocks:
+        fields = [column.cast(pa.large_string()) for column in columns]
+        lines = pc.binary_join_element_wise(*fields, pa.scalar(delimiter, pa.large_string()))
+        yield b"".join(line + b"\n" for line in lines.cast(pa.large_binary()).to_pylist())
 
 
 def in_blocks(*columns: pa.Array | np.ndarray) -> Iterator[Fields]:
@@ -55,23 +60,28 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
         columns |= {"weight": weights[split]} if weights else {}
         write_rows(path, rows(column[:FIRST_ROWS] for column in columns.values()))
         if is_quoted or split in doubted or not _reads_plainly(path, bool(weights)):
-            _write(path, [*columns], rows(columns.values()), is_quoted)
+            files.write(path, _with_header([*columns], rows(columns.values()), is_quoted))
         else:
             write_rows(path, rows(columns.values()))
     for kind, values in {"type": graph.types, "label": graph.labels}.items():
         if values is not None:
             path, blocks = folder / f"entity_{kind}s.tsv", in_blocks(graph.entities, values)
-            _write(path, ["entity", kind], blocks, is_quoted or _needs_quotes(values))
+            lines = _with_header(["entity", kind], blocks, is_quoted or _needs_quotes(values))
+            files.write(path, lines)
 
 
-def write_texts(folder: Path, texts: Mapping[str, Texts]) -> list[Path]:
-    """A file for each kind, such as entity_text. Returns them."""
-    paths = [folder / f"{kind}.tsv" for kind in texts]
-    for path, (names, values) in zip(paths, texts.values(), strict=True):
+def write_texts(folder: Path, texts: Mapping[str, Texts]) -> None:
+    write_files(folder, text_contents(texts))
+
+
+def text_contents(texts: Mapping[str, Texts]) -> Contents:
+    """A file for each kind, such as entity_text."""
+    contents = {}
+    for kind, (names, values) in texts.items():
         values = pc.replace_substring_regex(values, "[\r\n]+", " ")  # a row is one line
         is_quoted = _needs_quotes(names) or _needs_quotes(values)
-        _write(path, ["id", "text"], in_blocks(names, values), is_quoted)
-    return paths
+        contents[f"{kind}.tsv"] = _with_header(["id", "text"], in_blocks(names, values), is_quoted)
+    return contents
 
 
 def _reads_plainly(path: Path, is_weighted: bool) -> bool:
@@ -88,7 +98,7 @@ def _needs_quotes(texts: pa.Array) -> bool:
     return pc.match_substring_regex(texts, r'[\t\n\r]|^".*"$').true_count > 0
 
 
-def _write(path: Path, header: list[str], blocks: Iterable[Fields], is_quoted: bool) -> None:
+def _with_header(header: list[str], blocks: Iterable[Fields], is_quoted: bool) -> files.Blocks:
     """A header in quotes tells a reader that the rest has them."""
 
     def quoted(column: pa.Array) -> pa.Array:
@@ -97,4 +107,4 @@ def _write(path: Path, header: list[str], blocks: Iterable[Fields], is_quoted: b
         return pc.binary_join_element_wise(quote, inner, quote, nothing)
 
     rows = chain([[pa.array([name]) for name in header]], blocks)
-    write_rows(path, ([*map(quoted, columns)] for columns in rows) if is_quoted else rows)
+    return _lines(([*map(quoted, columns)] for columns in rows) if is_quoted else rows)

@@ -1,28 +1,28 @@
 """The model folder: self-contained, free of pickles, and never seen half written."""
 
-import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from kgtrain.config.options import LINK, RETRIEVAL, ModelSettings, TextSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ScoreSpec, sample_scores
-from kgtrain.core import atomic, files
-from kgtrain.core.arrays import SharedArray, mapped
-from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core import files
+from kgtrain.core.arrays import mapped
+from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import CONFIG, MODEL_FOLDER, reading
+from kgtrain.core.folders import FolderFormat, write_files
 from kgtrain.data.files import (
-    check_array,
+    array_files,
     graph_counts,
     graph_file_names,
     graph_files,
     map_array,
+    open_table,
+    open_tables,
     read_graph_files,
     table_file,
 )
@@ -32,11 +32,42 @@ from kgtrain.heads.text.corpus import TUNED, Corpus
 from kgtrain.inference import sidecars
 from kgtrain.inference.model import _DAMAGED, _TABLES, StoredModel, _version
 
-FORMAT_VERSION = 1
 ENCODERS = ("encoder", "query_encoder")  # folders. Without the second, the first does both jobs.
 _READ_AT_ONCE = 1 << 22  # bytes of a table that take no time to verify
 _OPENINGS = 20  # of a folder that is replaced each time
 _ENCODER_SUFFIXES = ".json", ".safetensors", ".txt", ".model", ".jinja"
+
+
+def _unlisted_files(folder: Path) -> set[str]:
+    """Its sidecars and, if it has no checksums, the files that follow from its settings."""
+    names = sidecars.own_files(folder)
+    with suppress(KgtrainError), reading(folder):
+        if not (config := read_config(folder)).get("checksums"):
+            settings = ModelSettings(**config["model"])
+            tables = [*ScoreSpec.of(settings).tables(0, 0)]
+            if RETRIEVAL in settings.objective:
+                tables += text.TABLES
+                names |= {
+                    f"{p}/{f.name}"
+                    for p in ENCODERS
+                    for f in folder.glob(f"{p}/*.*")
+                    if f.suffix in _ENCODER_SUFFIXES
+                }
+            names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
+    return names
+
+
+MODEL: FolderFormat = FolderFormat(
+    "model",
+    CONFIG,
+    version=1,
+    damaged="cannot use {path}: " + _DAMAGED,
+    # DGL-KE writes a config.json too. A run's folder is no model, even with one of ours.
+    is_ours=lambda folder: find_model(folder) == folder,
+    unlisted=_unlisted_files,
+    keeps_users_files=True,
+)
+require_place, read_config = MODEL.require_place, MODEL.peek
 
 
 def save_model(
@@ -63,88 +94,42 @@ def save_model(
         model = replace(model, encoders=tuned_files(corpus.files, weights, [*names]))
     elif corpus:
         model = replace(model, encoders={ENCODERS[0]: corpus.files})
-    _write(folder.resolve(), model, shared, sidecars.fingerprint(arrays))
-
-
-def require_place(folder: Path, overwrite: bool) -> None:
-    """Only an empty folder is replaced or, if told to, a model."""
-    folder = folder.resolve()
-    require(folder != Path.cwd(), "a model cannot replace the current folder: name a new one")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        require(find_model(folder) == folder, f"{folder} exists, and is not a model folder")
-        require(
-            overwrite, f"{folder} holds a model: replace it with --overwrite, or overwrite=True"
-        )
+    _write(folder, model, shared, sidecars.fingerprint(arrays), overwrite=None)
 
 
 def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
-    require_place(folder := folder.resolve(), overwrite)
+    require_place(folder, overwrite)
     model.verify()  # or the damage would get a checksum of its own
-    with files.writing(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    _write(folder, model, {}, sidecars.fingerprint(model.arrays))
+    _write(folder, model, {}, sidecars.fingerprint(model.arrays), overwrite)
 
 
-def _write(folder: Path, model: StoredModel, shared: Mapping[Path, int], fingerprint: str) -> None:
-    contents = graph_files(model.graph)
-    for name, table in model.tables.items():
-        contents[table_file(folder, name).name] = files.array_blocks(table.array)
+def _write(
+    folder: Path,
+    model: StoredModel,
+    shared: Mapping[Path, int],
+    fingerprint: str,
+    overwrite: bool | None,
+) -> None:
+    contents = graph_files(model.graph) | array_files(model.arrays)
     for part, own in model.encoders.items():
         contents |= {f"{part}/{name}": [content] for name, content in own.items()}
-    written = [CONFIG, *contents, *(path.name for path in shared)]
-    with atomic.new_folder(folder, partial(_own_files, folder, written)) as new:
-        for path in shared:
+    with MODEL.replacing(folder, overwrite) as new:
+        checksums = write_files(new, contents)
+        for path, checksum in shared.items():
             files.link(path, new / path.name)
-        for part in model.encoders:
-            (new / part).mkdir()
-        checksums = {name: files.write(new / name, blocks) for name, blocks in contents.items()}
-        for part in model.encoders:
-            files.flush_folder(new / part)
+            checksums[path.name] = checksum
         config = {
-            "format_version": FORMAT_VERSION,
             "model": vars(model.settings),
             **graph_counts(model.graph),
             "finished": model.is_finished,
             "trained_with": model.trained_with,
-            "checksums": dict(sorted((checksums | {p.name: shared[p] for p in shared}).items())),
+            "checksums": dict(sorted(checksums.items())),
             "stamp": fingerprint,
             **({"sample_scores": model.sample_scores} if model.sample_scores else {}),
         }
-        files.write(new / CONFIG, files.json_blocks(config))
+        MODEL.write_index(new, config)
         if model.calibration:
             files.write(new / sidecars.CALIBRATION, files.json_blocks(model.calibration))
-
-
-def _own_files(folder: Path, written: Collection[str]) -> set[str]:
-    """What kgtrain wrote of the model that is there. If that is damaged, what is `written` anew."""
-    try:
-        names = _listed_files(folder)
-    except KgtrainError:
-        names = {*written}
-    return {
-        CONFIG,
-        *names,
-        *(name.partition("/")[0] for name in names),
-        *sidecars.own_files(folder),
-    }
-
-
-def _listed_files(folder: Path) -> set[str]:
-    config = read_config(folder)
-    with reading(folder / CONFIG):
-        if not (names := {*config.get("checksums", ())}):  # then they follow from its settings
-            settings = ModelSettings(**config["model"])
-            tables = [*ScoreSpec.of(settings).tables(0, 0)]
-            if RETRIEVAL in settings.objective:
-                tables += text.TABLES
-                names |= {
-                    f"{p}/{f.name}"
-                    for p in ENCODERS
-                    for f in folder.glob(f"{p}/*.*")
-                    if f.suffix in _ENCODER_SUFFIXES
-                }
-            names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
-    return names
 
 
 def find_model(path: Path) -> Path | None:
@@ -153,11 +138,6 @@ def find_model(path: Path) -> Path | None:
         if (folder / CONFIG).is_file() and "format_version" in read_config(folder):
             return folder
     return None
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    with reading(folder / CONFIG):
-        return dict(json.loads((folder / CONFIG).read_bytes()))
 
 
 def load_model(path: Path) -> StoredModel:
@@ -180,7 +160,7 @@ def _opened(path: Path) -> StoredModel:
     folder = find_model(path)
     if folder is None:
         raise KgtrainError(f"{path} is not a kgtrain model, nor a finished run with one")
-    config = files.read_versioned(folder / CONFIG, FORMAT_VERSION)
+    config = MODEL.read_index(folder)
     with reading(folder / CONFIG):
         settings = ModelSettings(**config["model"])
         trained_with = dict(config.get("trained_with", {}))
@@ -192,9 +172,7 @@ def _opened(path: Path) -> StoredModel:
     model = replace(model, unverified=checksums, sample_scores=scores).found_in(folder)
     if model.has_text:
         model = _with_text(model, folder)
-    for name in sorted(read_whole):
-        with reading(folder / name):
-            require(files.checksum(folder / name) == checksums[name], _DAMAGED)
+    MODEL.verify(folder, checksums, sorted(read_whole))
     # A few rows of each table are enough to find a large hole, and one question need not wait.
     is_suspect = config.get("stamp") not in (None, sidecars.fingerprint(model.arrays))
     model.verify(math.inf if is_suspect else _READ_AT_ONCE)
@@ -209,7 +187,7 @@ def _with_text(model: StoredModel, folder: Path) -> StoredModel:
     sizes, tables = (len(model.graph.entities), len(model.graph.relations)), dict(model.tables)
     width = map_array(table_file(folder, text.VECTORS)).shape[-1]
     for name, shape in text.shapes(*sizes, width, LINK in model.settings.objective).items():
-        tables[name] = _open_table(table_file(folder, name), shape)
+        tables[name] = open_table(table_file(folder, name), shape)
     encoders = {}
     for part in ENCODERS[: max(1, TextSettings.pick(model.trained_with).tuned)]:
         with reading(folder / part):
@@ -218,17 +196,3 @@ def _with_text(model: StoredModel, folder: Path) -> StoredModel:
             ]
             encoders[part] = {path.name: mapped(path, is_raw=True) for path in paths}
     return replace(model, tables=tables, encoders=encoders)
-
-
-def open_tables(
-    paths: Mapping[str, Path], settings: ModelSettings, graph: Graph
-) -> dict[str, SharedArray]:
-    specs = ScoreSpec.of(settings).tables(len(graph.entities), len(graph.relations))
-    return {name: _open_table(paths[name], (spec.rows, spec.width)) for name, spec in specs.items()}
-
-
-def _open_table(path: Path, shape: tuple[int, int]) -> SharedArray:
-    with reading(path):
-        table = SharedArray.of_file(path)
-    check_array(path, table.array, shape, np.float32)
-    return table

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 CALIBRATION, INDEX = "calibration.json", "index.json"
 MIXTURE = "mixture-{}.json"  # with one memory: the mix, and the calibration of its scores
 INDEX_FILES = {"predict": "predict.faiss", "similar": "similar.faiss"}
-_ROWS_STAMPED = 64
+_FINGERPRINT_ROWS = 64
 # As earlier versions left them in a model folder, if they were stopped.
 _HALF_WRITTEN = re.compile(
     r"\.((predict|similar)\.faiss|(calibration|index|mixture-\w+)\.json)\.\d+"
@@ -29,7 +29,7 @@ def fingerprint(tables: Mapping[str, Floats]) -> str:
     """Tells a model from one that had its folder before."""
     crc = 0
     for _, table in sorted(tables.items()):
-        rows = np.linspace(0, len(table) - 1, _ROWS_STAMPED).astype(int)
+        rows = np.linspace(0, len(table) - 1, _FINGERPRINT_ROWS).astype(int)
         crc = zlib.crc32(rows.tobytes() + table[rows].tobytes(), crc)
     return f"{crc:08x}"
 

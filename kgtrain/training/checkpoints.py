@@ -3,35 +3,38 @@
 Replacing that file makes a checkpoint current. A snapshot goes only when nothing names it.
 """
 
-import json
 import re
 import secrets
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from kgtrain.config.recipes import Plan
 from kgtrain.config.settings import Settings
 from kgtrain.core import files
 from kgtrain.core.arrays import SharedArray, Sliced
-from kgtrain.core.files import PARTS, WEIGHTS
-from kgtrain.data.files import graph_counts, graph_files, read_graph_files, table_file
+from kgtrain.core.errors import KgtrainError
+from kgtrain.core.folders import Contents, FolderFormat, write_files
+from kgtrain.data.files import (
+    array_files,
+    graph_counts,
+    graph_files,
+    read_graph_files,
+    table_file,
+    training_files,
+    with_training_files,
+)
 from kgtrain.data.graph import Graph
 from kgtrain.heads.link.recipe import Search
-from kgtrain.heads.memory.folder import read_targets
 from kgtrain.heads.text.corpus import Corpus
 from kgtrain.training.growth import Growth
 from kgtrain.training.schedule import TrainerState
 
-FORMAT_VERSION = 1
+CHECKPOINT = FolderFormat("checkpoint", "checkpoint.json", version=1)
 GRAPH, TEXT, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
-_INDEX = "checkpoint.json"
-_OPTIONAL = {"weights": WEIGHTS, "parts": PARTS}  # of a graph's arrays
 _SNAPSHOT = re.compile(rf"({GRAPH}|{TEXT}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
 
 
@@ -57,7 +60,7 @@ class _Snapshot:
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.index = folder, folder / _INDEX
+        self.folder, self.index = folder, folder / CHECKPOINT.index
         self._current: dict[str, _Snapshot] = {}
         self._next: dict[str, _Snapshot] = {}  # what the next checkpoint will name
         self._counts: dict[str, Any] = {}
@@ -65,20 +68,22 @@ class Checkpoints:
     @property
     def size(self) -> int:
         """In bytes, that removing the snapshots would free."""
-        folders = (folder for folder in self.folder.glob("*") if _SNAPSHOT.fullmatch(folder.name))
-        found = (file.stat() for folder in folders for file in folder.iterdir())
+        found = (file.stat() for folder in self._on_disk() for file in folder.iterdir())
         return sum(file.st_size for file in found if file.st_nlink == 1)
 
     @property
     def has_snapshots(self) -> bool:
-        return any(_SNAPSHOT.fullmatch(folder.name) for folder in self.folder.glob("*"))
+        return bool(self._on_disk())
+
+    def _on_disk(self) -> list[Path]:
+        return [folder for folder in self.folder.glob("*") if _SNAPSHOT.fullmatch(folder.name)]
 
     def glance(self) -> tuple[list[int], list[str]]:
         """How far the checkpoint has come, to compare by, and the launchers of its run."""
         if not self.index.exists():
             return [], []
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            index = json.loads(self.index.read_bytes())
+        with suppress(KgtrainError, ValueError, KeyError, TypeError, AttributeError):
+            index = CHECKPOINT.peek(self.folder)
             steps = (index["position"] or {}).get("steps", 0)
             return [int(index["is_refitting"]), int(steps)], [*index["origin"].get("launchers", ())]
         return [0, -1], []  # `load` will say what is wrong
@@ -92,16 +97,11 @@ class Checkpoints:
         }
 
     def put_graph(self, graph: Graph) -> None:
-        arrays = {file: getattr(graph, name) for name, file in _OPTIONAL.items()}
-        if graph.targets:
-            arrays |= {table_file(self.folder, n).name: a for n, a in graph.targets.arrays.items()}
-        more = {file: files.array_blocks(each) for file, each in arrays.items() if each is not None}
         self._counts = graph_counts(graph)
-        self._put(GRAPH, graph_files(graph) | more)
+        self._put(GRAPH, graph_files(graph) | training_files(graph))
 
     def put_tables(self, kind: str, tables: Mapping[str, Sliced]) -> None:
-        names = (table_file(self.folder, table).name for table in tables)
-        self._put(kind, dict(zip(names, map(files.array_blocks, tables.values()), strict=True)))
+        self._put(kind, array_files(tables))
 
     def put_same(self, kind: str, other: str) -> None:
         self._next[kind] = self._next[other]
@@ -110,19 +110,17 @@ class Checkpoints:
         """Leave these out of the next checkpoint."""
         self._next = {kind: each for kind, each in self._next.items() if kind not in kinds}
 
-    def _put(self, kind: str, contents: Mapping[str, files.Blocks]) -> None:
+    def _put(self, kind: str, contents: Contents) -> None:
         self.drop(kind)
         self.sweep()
         folder = self.folder / f"{kind}-{secrets.token_hex(6)}"
         with files.writing(self.folder):
             folder.mkdir(parents=True)
-            checksums = {name: files.write(folder / name, each) for name, each in contents.items()}
-        self._next[kind] = _Snapshot(folder.name, checksums)
+            self._next[kind] = _Snapshot(folder.name, write_files(folder, contents))
 
     def commit(self, state: RunState) -> None:
         search = state.plan.search
         index = {
-            "format_version": FORMAT_VERSION,
             "settings": state.plan.settings.flat(),
             "search": search and {"trial": search.trial.flat(), "widening": search.widening},
             "origin": state.origin,
@@ -134,25 +132,22 @@ class Checkpoints:
             "graph": self._counts,
             "snapshots": {kind: asdict(snapshot) for kind, snapshot in self._next.items()},
         }
-        new = self.folder / f"{_INDEX}.new"
         with files.writing(self.folder):
-            files.write(new, files.json_blocks(index))
             for path in [*map(self.path, self._next)]:
                 files.flush_folder(path)
-            for path in (new, self.folder, self.folder.parent):
+            for path in (self.folder, self.folder.parent):
                 files.flush(path)
-            # An interrupt at any point from here must find both checkpoints spared.
-            self._current |= {f"next {kind}": each for kind, each in self._next.items()}
-            new.replace(self.index)
-            files.flush(self.folder)
+        # An interrupt at any point from here must find both checkpoints spared.
+        self._current |= {f"next {kind}": each for kind, each in self._next.items()}
+        CHECKPOINT.commit(self.folder, index)
         self._current = dict(self._next)
         self.sweep()
 
     def sweep(self) -> None:
         """Remove the snapshots that neither the current checkpoint nor the next one names."""
         named = {each.folder for each in [*self._current.values(), *self._next.values()]}
-        for folder in self.folder.glob("*"):
-            if _SNAPSHOT.fullmatch(folder.name) and folder.name not in named:
+        for folder in self._on_disk():
+            if folder.name not in named:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def tidy(self) -> None:
@@ -168,7 +163,7 @@ class Checkpoints:
         self.tidy()
 
     def load(self) -> RunState:
-        index = files.read_versioned(self.index, FORMAT_VERSION)
+        index = CHECKPOINT.read_index(self.folder)
         with files.reading(self.index):
             snapshots = {kind: _Snapshot(**each) for kind, each in dict(index["snapshots"]).items()}
             if not all(_SNAPSHOT.fullmatch(each.folder) for each in snapshots.values()):
@@ -194,23 +189,16 @@ class Checkpoints:
         return Corpus({path.stem: SharedArray.of_file(path) for path in self.checksums(TEXT)})
 
     def verify(self, kind: str) -> None:
-        for name in self._next[kind].checksums:
-            with files.reading(path := self.path(kind) / name):
-                self._compare(kind, name, files.checksum(path))
+        CHECKPOINT.verify(self.path(kind), self._next[kind].checksums)
 
     def read_graph(self) -> Graph:
         self.verify(GRAPH)
-        folder = self.path(GRAPH)
-        kept = self._next[GRAPH].checksums
-        more = {name: np.load(folder / file) for name, file in _OPTIONAL.items() if file in kept}
-        targets = read_targets(folder) if table_file(folder, "queries").name in kept else None
-        return replace(read_graph_files(folder, self._counts), targets=targets, **more)
+        graph = read_graph_files(self.path(GRAPH), self._counts)
+        return with_training_files(graph, self.path(GRAPH), self._next[GRAPH].checksums)
 
     def read_tables(self, kind: str, out: Mapping[str, Sliced]) -> None:
         for table, array in out.items():
             with files.reading(path := table_file(self.path(kind), table)):
-                self._compare(kind, path.name, files.read_into(path, array))
-
-    def _compare(self, kind: str, name: str, checksum: int) -> None:
-        if checksum != self._next[kind].checksums[name]:
-            raise ValueError("it has been damaged or changed since it was written")
+                found = files.read_into(path, array)
+                expected = self._next[kind].checksums[path.name]
+            CHECKPOINT.compare(path, found, expected)
