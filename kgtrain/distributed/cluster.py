@@ -23,7 +23,7 @@ import kgtrain
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.machine import available_bytes
 from kgtrain.distributed.gloo import GlooGroup, interface_of
-from kgtrain.distributed.watch import Watch
+from kgtrain.distributed.peers import PeerMonitor
 
 _POLL_SECONDS = 0.05
 _LEAST_SECONDS_TO_CONNECT = 60  # hosts take their time to start
@@ -110,7 +110,7 @@ class Cluster:
             raise KgtrainError(f"the connection to {self._place} broke before all met") from None
         self.names = [f"rank {k} ({m.host}, {m.address})" for k, m in enumerate(self.members)]
         self._store = dist.PrefixStore(session, self._store)
-        self.watch = Watch(self._store, self._place, self.rank, self.names, *self._timeouts)
+        self.watch = PeerMonitor(self._store, self._place, self.rank, self.names, *self._timeouts)
         self.launchers = {each.launcher for each in self.members} - {""}
         # The furthest checkpoint first, so that no work is lost where hosts share no files.
         claims = [(self._progress(each), each.data is not None) for each in self.members]

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,34 +18,10 @@ import torch.distributed as dist
 from kgtrain.core.arrays import Ids
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.system import environment
-from kgtrain.distributed.group import Group, Heartbeat
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.watchdog import Alarm, Heartbeat
 
 _POLL = timedelta(seconds=0.2)  # a wait in C++ hears neither a signal nor an alarm
-_VERDICT_SECONDS = 6
-
-
-class Alarm:
-    """Whoever watches the group leaves here what has gone wrong, and every collective raises it."""
-
-    def __init__(self) -> None:
-        self.cause: BaseException | None = None
-        self.is_broken = False  # a connection is, so a process must have gone
-        self.on_ring: Callable[[], None] = lambda: None
-
-    def ring(self, cause: BaseException) -> None:
-        self.cause = cause
-        self.on_ring()
-
-    def check(self) -> None:
-        if self.cause:
-            raise self.cause from None
-
-    def explain(self) -> None:
-        """A closed connection says little, so give the watcher time to find the cause."""
-        self.is_broken, deadline = True, time.monotonic() + _VERDICT_SECONDS
-        while not self.cause and time.monotonic() < deadline:
-            time.sleep(0.02)
-        self.check()
 
 
 def interface_of(address: str, remedy: str) -> str:

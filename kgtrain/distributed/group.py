@@ -1,39 +1,13 @@
 """The workers of a job as each sees the others, and their collectives. None carries a pickle."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from kgtrain.core.arrays import Ids
-
-
-class Heartbeat:
-    """Counts beats in `cell` (1,), which a supervisor may watch."""
-
-    def __init__(self, cell: Ids | None = None) -> None:
-        self._cell = np.zeros(1, np.int64) if cell is None else cell
-        self._is_waiting = False
-
-    def beat(self) -> None:
-        """Some work has been done."""
-        self._cell[0] += 1
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Around a wait for another process."""
-        self._is_waiting = True
-        try:
-            yield
-        finally:
-            self._is_waiting = False
-
-    def beat_if_waiting(self) -> None:
-        """For a second thread to call now and then, which it cannot in a frozen process."""
-        if self._is_waiting:
-            self.beat()
+from kgtrain.distributed.watchdog import Heartbeat
 
 
 class Group:

@@ -1,6 +1,7 @@
 """Starts a job's workers, relays their reports, and ends them all when one fails."""
 
 import logging
+import math
 import multiprocessing
 import os
 import shutil
@@ -11,8 +12,9 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,16 +23,24 @@ from typing import Protocol
 import numpy as np
 
 from kgtrain.core import launcher
-from kgtrain.core.arrays import Ids, SharedArray
+from kgtrain.core.arrays import SharedArray
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.system import collect_rarely, environment, signals_blocked
 from kgtrain.distributed.events import Event, Failed, Logged, Report, from_json
-from kgtrain.distributed.group import Group, Heartbeat
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.watchdog import (
+    HEARTBEAT_SECONDS,
+    HUNG,
+    Alarm,
+    Heartbeat,
+    Watchdog,
+    describe,
+    exit_status,
+)
 
 # A lost worker breaks its neighbours' collectives. This long is left for the cause to arrive.
 _GRACE_SECONDS = 1.0
-_BEAT_SECONDS = 0.2
-_RENDEZVOUS = "rendezvous"
+_EXIT = ""  # in place of a method's name
 _STARTING = threading.Lock()  # a start changes what all threads share, and puts it back
 
 
@@ -41,12 +51,26 @@ class Job(Protocol):
 
 
 def run_job(job: Job, workers: int, hang_timeout: float, report: Report) -> None:
-    """Return when every worker has done the job. A lone worker is this process."""
+    """Return when every worker has done the job."""
+    with worker_pool(job, workers, hang_timeout) as call:
+        call("run", report)
+
+
+@contextmanager
+def worker_pool(
+    job: object, workers: int, hang_timeout: float
+) -> Iterator[Callable[[str, Report], None]]:
+    """Yields a function that has every worker run a method of its job, such as `Job.run`.
+
+    The workers and their copies of the job last between calls. A lone worker is this process.
+    """
     if workers == 1:
-        job.run(Group(), report)
+        group = Group()
+        yield lambda method, report: getattr(job, method)(group, report)
         return
-    with _started(job, range(workers)) as (running, beats, _):
-        _relay(running, _Watchdog([*running.values()], beats.array, hang_timeout), report)
+    with _started(job, range(workers), hang_timeout) as supervisor:
+        yield supervisor.call
+        supervisor.call(_EXIT)
 
 
 @contextmanager
@@ -55,22 +79,22 @@ def leading(job: Job, workers: int, hang_timeout: float) -> Iterator[Group]:
 
     When one of them fails, the next collective raises the cause.
     """
-    from kgtrain.distributed.gloo import Alarm, GlooGroup
+    from kgtrain.distributed.gloo import GlooGroup
 
     alarm = Alarm()
-    with ExitStack() as closing, _started(job, range(1, workers)) as (running, beats, folder):
+    with ExitStack() as closing, _started(job, range(1, workers), hang_timeout) as supervisor:
 
         def watch() -> None:
             try:
-                watchdog = _Watchdog([*running.values()], beats.array[1:], hang_timeout)
-                _relay(running, watchdog, lambda _: None)
+                supervisor.call("run")
+                supervisor.call(_EXIT)
             except Exception as cause:
                 alarm.ring(cause)
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
         try:
-            group = GlooGroup.local(0, workers, folder / _RENDEZVOUS, Heartbeat(), alarm)
+            group = GlooGroup.local(0, workers, supervisor.rendezvous, Heartbeat(), alarm)
             closing.callback(group.close)
             group.barrier()
             yield group
@@ -78,37 +102,93 @@ def leading(job: Job, workers: int, hang_timeout: float) -> Iterator[Group]:
             closing.close()  # with the others, since NCCL may wait for them
         finally:
             alarm.on_ring()  # or else without them
-            for process in running.values():
-                process.kill()
+            supervisor.kill()
             watcher.join()
 
 
+@dataclass
+class _Supervisor:
+    rendezvous: Path
+    heartbeats: SharedArray  # (world size,)
+    hang_timeout: float
+    workers: dict[Connection, tuple[int, BaseProcess]] = field(default_factory=dict)  # with ranks
+    logged: set[Logged] = field(default_factory=set)  # workers tend to have the same to say
+
+    def call(self, method: str, report: Report = lambda _: None) -> None:
+        """Relay the workers' events until each has returned from the method, or has ended."""
+        busy, watchdog = dict(self.workers), Watchdog(self.hang_timeout, HUNG)
+        crash, deadline = None, math.inf
+        for pipe in busy:
+            _send(pipe, method)
+        while busy and time.monotonic() < deadline:
+            ready, counts = wait(list(busy), _GRACE_SECONDS), self.heartbeats.array.tolist()
+            named = {f"{p.name} (process {p.pid})": counts[rank] for rank, p in busy.values()}
+            if fault := watchdog.check(named):
+                raise KgtrainError(fault)
+            for pipe in [each for each in busy if each in ready]:
+                match _receive(pipe, worker := busy[pipe][1]):
+                    case None:
+                        del busy[pipe]
+                    case Logged() as event:
+                        if event not in self.logged:
+                            log.log(event.level, event.message)
+                        self.logged.add(event)
+                    case Failed(message, expected=True):
+                        raise KgtrainError(message)
+                    case Failed(message):
+                        crash = crash or RuntimeError(f"{worker.name} failed:\n{message}")
+                        deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                    case event:
+                        report(event)
+                        if event.is_awaited:
+                            _send(pipe, "")
+        if crash:
+            raise crash
+
+    def kill(self) -> None:
+        for _, worker in self.workers.values():
+            worker.kill()
+
+
+def _send(pipe: Connection, text: str) -> None:
+    with suppress(ConnectionError):  # the other side's death shows elsewhere
+        pipe.send_bytes(text.encode())
+
+
+def _receive(pipe: Connection, worker: BaseProcess) -> Event | None:
+    """None if the worker has returned, or has ended well."""
+    try:
+        return from_json(text) if (text := pipe.recv_bytes()) else None
+    except (EOFError, OSError):
+        worker.join()
+    if worker.exitcode:
+        raise KgtrainError(f"{worker.name} {describe(exit_status(worker.exitcode))}")
+    return None
+
+
 @contextmanager
-def _started(
-    job: Job, ranks: range
-) -> Iterator[tuple[dict[Connection, BaseProcess], SharedArray, Path]]:
-    """The last workers of a group, with their pipes; the pulses of all; and where they meet."""
+def _started(job: object, ranks: range, hang_timeout: float) -> Iterator[_Supervisor]:
+    """The last workers of a group."""
     import torch.multiprocessing
 
     context = torch.multiprocessing.get_context("spawn")
-    running: dict[Connection, BaseProcess] = {}
-    beats = SharedArray.zeros((ranks.stop,), np.int64)
+    heartbeats = SharedArray.zeros((ranks.stop,), np.int64)
     with tempfile.TemporaryDirectory(prefix="kgtrain-", ignore_cleanup_errors=True) as folder:
+        supervisor = _Supervisor(Path(folder, "rendezvous"), heartbeats, hang_timeout)
         try:
             for rank in ranks:
-                receiver, sender = context.Pipe()
-                arguments = job, rank, beats, Path(folder), sender
+                ours, theirs = context.Pipe()
+                arguments = job, rank, heartbeats, supervisor.rendezvous, theirs
                 process = context.Process(target=_work, args=arguments, name=f"worker {rank}")
-                with sender, _STARTING, _quiet_start():
+                with theirs, _STARTING, _quiet_start():
                     process.start()
-                    running[receiver] = process
-            yield running, beats, Path(folder)
+                    supervisor.workers[ours] = rank, process
+            yield supervisor
         finally:
-            for child in running.values():
-                child.kill()
-            for receiver, child in running.items():
-                child.join()
-                receiver.close()
+            supervisor.kill()
+            for pipe, (_, worker) in supervisor.workers.items():
+                worker.join()
+                pipe.close()
 
 
 @contextmanager
@@ -125,92 +205,36 @@ def _quiet_start() -> Iterator[None]:
         multiprocessing.set_start_method(method, force=True)
 
 
-class _Watchdog:
-    def __init__(self, workers: list[BaseProcess], beats: Ids, timeout: float) -> None:
-        self._workers, self._beats, self._timeout = workers, beats, timeout
-        self._seen, self._silences = beats.copy(), np.zeros(len(beats))
-        self._looked = time.monotonic()
-
-    def check(self) -> None:
-        before, self._looked, beats = self._looked, time.monotonic(), self._beats.copy()
-        # A longer gap means that this process was busy, or asleep with all the others.
-        self._silences += min(self._looked - before, _GRACE_SECONDS)
-        self._silences[beats != self._seen], self._seen = 0, beats
-        for rank in np.flatnonzero(self._silences > self._timeout):
-            if (worker := self._workers[rank]).is_alive():
-                raise KgtrainError(
-                    f"{worker.name} (process {worker.pid}) hangs: it has made no progress for "
-                    f"{self._timeout:g} s (--hang_timeout)"
-                )
-
-
-def _relay(running: dict[Connection, BaseProcess], watchdog: _Watchdog, report: Report) -> None:
-    crash: RuntimeError | None = None
-    running, deadline, logged = dict(running), 0.0, set()
-    while running and not (crash and time.monotonic() > deadline):
-        ready = wait(list(running), _GRACE_SECONDS)
-        watchdog.check()
-        for receiver in [each for each in running if each in ready]:
-            process = running[receiver]
-            try:
-                event = from_json(receiver.recv_bytes())
-            except (EOFError, OSError):
-                del running[receiver]
-                _check_exit(process)
-                continue
-            if isinstance(event, Logged):
-                if event not in logged:  # workers tend to have the same to say
-                    log.log(event.level, event.message)
-                logged.add(event)
-            elif not isinstance(event, Failed):
-                report(event)
-                if event.is_awaited:
-                    with suppress(ConnectionError):  # a worker's death shows at the next read
-                        receiver.send_bytes(b"")
-            elif event.expected:
-                raise KgtrainError(event.message)
-            elif not crash:
-                crash = RuntimeError(f"{process.name} failed:\n{event.message}")
-                deadline = time.monotonic() + _GRACE_SECONDS
-    if crash:
-        raise crash
-
-
-def _check_exit(process: BaseProcess) -> None:
-    process.join()
-    status = process.exitcode or 0
-    if status < 0:
-        cause = ", which often means that memory ran out" if status == -9 else ""  # SIGKILL
-        raise KgtrainError(
-            f"{process.name} died of signal {-status} ({signal.strsignal(-status)}){cause}"
-        )
-    if status:
-        raise KgtrainError(f"{process.name} ended with status {status}")
-
-
-def _work(job: Job, rank: int, beats: SharedArray, folder: Path, sender: Connection) -> None:
+def _work(job: object, rank: int, counts: SharedArray, rendezvous: Path, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it
     collect_rarely()
-    heartbeat = Heartbeat(beats.array[rank : rank + 1])
+    heartbeat, folder = Heartbeat(counts.array[rank : rank + 1]), rendezvous.parent
     threading.Thread(target=_live_with_parent, args=(heartbeat, folder), daemon=True).start()
 
-    def report(event: Event) -> None:
+    def answer() -> str:
         # If the parent is gone, the thread above ends this process.
         with suppress(ConnectionError, EOFError), heartbeat.waiting():
-            sender.send_bytes(event.to_json().encode())
-            if event.is_awaited:
-                sender.recv_bytes()
+            return pipe.recv_bytes().decode()
+        return _EXIT
+
+    def report(event: Event) -> None:
+        with heartbeat.waiting():
+            _send(pipe, event.to_json())
+        if event.is_awaited:
+            answer()
 
     launcher.worker_number = rank
     log.addHandler(_Forwarder(report))
     log.setLevel(logging.INFO)  # the parent's level decides
     try:
-        from kgtrain.distributed.gloo import Alarm, GlooGroup
+        from kgtrain.distributed.gloo import GlooGroup
 
-        group = GlooGroup.local(rank, len(beats.array), folder / _RENDEZVOUS, heartbeat, Alarm())
+        group = GlooGroup.local(rank, len(counts.array), rendezvous, heartbeat, Alarm())
         group.barrier()
         shutil.rmtree(folder, ignore_errors=True)  # now, since a killed run could not
-        job.run(group, report)
+        for method in iter(answer, _EXIT):
+            getattr(job, method)(group, report)
+            _send(pipe, "")
         group.barrier()  # none leaves while another still waits for its part of a collective
         group.close()
     except KgtrainError as error:
@@ -233,6 +257,6 @@ def _live_with_parent(heartbeat: Heartbeat, folder: Path) -> None:
     if parent := multiprocessing.parent_process():
         while parent.is_alive():
             heartbeat.beat_if_waiting()
-            parent.join(_BEAT_SECONDS)
+            parent.join(HEARTBEAT_SECONDS)
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
