@@ -21,49 +21,6 @@ _STAGING = ".kgtrain-aside-"
 _NEW, _OLD, _COMING = "new", "old", "coming"
 
 
-def is_staging(path: Path) -> bool:
-    return path.name.startswith(_STAGING)
-
-
-@contextmanager
-def _staging(parent: Path) -> Iterator[Path]:
-    """It is locked while it is in use, so that one which a killed process left can be told."""
-    clear_staging(parent)
-    with unwinding_on_signals(), ExitStack() as stack:
-        with signals_deferred():
-            folder = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
-            stack.callback(_discard, folder)
-            descriptor = os.open(folder / LOCK, os.O_CREAT | os.O_RDWR)
-            stack.callback(os.close, descriptor)
-        with suppress(OSError):  # a file system without locks, where nothing is cleared
-            lock(descriptor, waits=True)
-        for name in (_OLD, _COMING, _NEW):
-            (folder / name).mkdir()
-        yield folder
-
-
-def _discard(staging: Path) -> None:
-    """What was moved out of the way goes back first, unless all that was to replace it came."""
-    with signals_deferred():
-        if waiting := {path.name for path in staging.glob(f"{_NEW}/*")}:
-            for name in {path.name for path in staging.glob(f"{_COMING}/*")} - waiting:
-                (staging.parent / name).rename(staging / _NEW / name)
-            for old in [*staging.glob(f"{_OLD}/*")]:
-                if not os.path.lexists(place := staging.parent / old.name):  # or a newer has come
-                    old.rename(place)
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def clear_staging(parent: Path) -> None:
-    """Undo what killed processes left half done in a folder."""
-    for staging in parent.glob(_STAGING + "*"):
-        with suppress(OSError):  # such as that its lock is held
-            if (staging / _NEW).exists():  # which is made once it is locked
-                with open(staging / LOCK, "a") as file:
-                    lock(file.fileno(), waits=False)
-                _discard(staging)
-
-
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole."""
@@ -77,12 +34,6 @@ def new_file(path: Path) -> Iterator[Path]:
             flush(new)
             _keep_mode(path, new)
             new.replace(path)
-
-
-def is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, or names one of this process's open files."""
-    is_open_file = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    return is_open_file or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
 @contextmanager
@@ -135,6 +86,61 @@ def new_folder(folder: Path, own: Callable[[], Collection[str]] | None = None) -
         flush(folder.parent)
 
 
+def keep_backup(path: Path) -> Path:
+    """Give a user's file that is about to go a second name, NAME.N.bak, which is returned."""
+    link(path.resolve(), backup := _backup_name(path, path.parent))
+    return backup
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device, or names one of this process's open files."""
+    is_open_file = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_open_file or (path.exists() and not (path.is_file() or path.is_dir()))
+
+
+def is_staging(path: Path) -> bool:
+    return path.name.startswith(_STAGING)
+
+
+def clear_staging(parent: Path) -> None:
+    """Undo what killed processes left half done in a folder."""
+    for staging in parent.glob(_STAGING + "*"):
+        with suppress(OSError):  # such as that its lock is held
+            if (staging / _NEW).exists():  # which is made once it is locked
+                with open(staging / LOCK, "a") as file:
+                    lock(file.fileno(), waits=False)
+                _discard(staging)
+
+
+@contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    """It is locked while it is in use, so that one which a killed process left can be told."""
+    clear_staging(parent)
+    with unwinding_on_signals(), ExitStack() as stack:
+        with signals_deferred():
+            folder = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
+            stack.callback(_discard, folder)
+            descriptor = os.open(folder / LOCK, os.O_CREAT | os.O_RDWR)
+            stack.callback(os.close, descriptor)
+        with suppress(OSError):  # a file system without locks, where nothing is cleared
+            lock(descriptor, waits=True)
+        for name in (_OLD, _COMING, _NEW):
+            (folder / name).mkdir()
+        yield folder
+
+
+def _discard(staging: Path) -> None:
+    """What was moved out of the way goes back first, unless all that was to replace it came."""
+    with signals_deferred():
+        if waiting := {path.name for path in staging.glob(f"{_NEW}/*")}:
+            for name in {path.name for path in staging.glob(f"{_COMING}/*")} - waiting:
+                (staging.parent / name).rename(staging / _NEW / name)
+            for old in [*staging.glob(f"{_OLD}/*")]:
+                if not os.path.lexists(place := staging.parent / old.name):  # or a newer has come
+                    old.rename(place)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def _carry(old: Path, new: Path, own: Collection[Path]) -> None:
     """Give the rest of `old` second names in `new`."""
     for path in old.iterdir():
@@ -160,12 +166,6 @@ def _keep_mode(old: Path, new: Path) -> None:
     """What its owner has made private, or has shared, stays so. The owner may still write it."""
     if old.exists():
         new.chmod(stat.S_IMODE(old.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
-
-
-def keep_backup(path: Path) -> Path:
-    """Give a user's file that is about to go a second name, NAME.N.bak, which is returned."""
-    link(path.resolve(), backup := _backup_name(path, path.parent))
-    return backup
 
 
 def _backup_name(path: Path, folder: Path) -> Path:

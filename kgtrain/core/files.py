@@ -62,11 +62,8 @@ def write(path: Path, blocks: Blocks) -> int:
 
 
 def checksum(path: Path) -> int:
-    crc = 0
     with open(path, "rb") as file:
-        while block := file.read(_BYTES_AT_ONCE):
-            crc = zlib.crc32(block, crc)
-    return crc
+        return checksum_of(iter(lambda: file.read(_BYTES_AT_ONCE), b""))
 
 
 def checksum_of(blocks: Blocks) -> int:

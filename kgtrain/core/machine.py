@@ -23,16 +23,20 @@ _QUOTAS = [("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
 _LIBRARY_BYTES, _THREAD_BYTES = 700_000_000, 500_000_000
 
 
-def _groups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of all above it, since each one's limit holds."""
-    own = {"": "/", controller: "/"}  # by hierarchy: v2's, and v1's for the controller
-    with suppress(OSError, ValueError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own |= dict.fromkeys(own.keys() & controllers.split(","), path)
-    for hierarchy, path in own.items():
-        for group in [PurePosixPath(path), *PurePosixPath(path).parents]:
-            yield root / hierarchy / str(group).lstrip("/")
+def require_memory(needed: int, what: str, remedy: str, available: int = 0) -> None:
+    """Refuse now what the system would grant lazily, and later kill the process for."""
+    available = available or available_bytes()
+    if needed > available:
+        limit = " under `ulimit -v`" * (address_bytes() < shared_bytes())
+        left = f"{available:,}" if available > 1 else "none"
+        raise KgtrainError(
+            f"{what} need {needed:,} bytes of memory, and {left} are available{limit}: {remedy}"
+        )
+
+
+def available_bytes(processes: int = 1) -> int:
+    """For each of so many."""
+    return max(min(shared_bytes() // processes, address_bytes()), 1)
 
 
 def shared_bytes(cgroups: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int:
@@ -61,11 +65,6 @@ def address_bytes() -> int:
     return max(int(limit - process.memory_info().vms - to_come), 1)
 
 
-def available_bytes(processes: int = 1) -> int:
-    """For each of so many."""
-    return max(min(shared_bytes() // processes, address_bytes()), 1)
-
-
 def allowed_cores(cgroups: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int:
     """Physical ones: two threads of a core share the vector unit that sets the pace."""
     cores = int(psutil.cpu_count(logical=False) or os.cpu_count() or 1)
@@ -79,12 +78,13 @@ def allowed_cores(cgroups: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int:
     return cores
 
 
-def require_memory(needed: int, what: str, remedy: str, available: int = 0) -> None:
-    """Refuse now what the system would grant lazily, and later kill the process for."""
-    available = available or available_bytes()
-    if needed > available:
-        limit = " under `ulimit -v`" * (address_bytes() < shared_bytes())
-        left = f"{available:,}" if available > 1 else "none"
-        raise KgtrainError(
-            f"{what} need {needed:,} bytes of memory, and {left} are available{limit}: {remedy}"
-        )
+def _groups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all above it, since each one's limit holds."""
+    own = {"": "/", controller: "/"}  # by hierarchy: v2's, and v1's for the controller
+    with suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own |= dict.fromkeys(own.keys() & controllers.split(","), path)
+    for hierarchy, path in own.items():
+        for group in [PurePosixPath(path), *PurePosixPath(path).parents]:
+            yield root / hierarchy / str(group).lstrip("/")

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -31,20 +30,18 @@ def require_unix(what: str) -> None:
 
 def lock(descriptor: int, waits: bool) -> None:
     """Until the file is closed, or the process ends. Raises BlockingIOError if another has it."""
-    if sys.platform == "win32":
-        while True:
-            with suppress(PermissionError):
-                return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            if not waits:
-                raise BlockingIOError
-            time.sleep(0.1)
-    else:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+    import filelock  # which is slow to load, and of no use to a command that only reads
+
+    if not filelock.lock_descriptor(descriptor, blocking=waits):
+        raise BlockingIOError
 
 
 @contextmanager
 def folder_locked(folder: Path, to_write: bool) -> Iterator[None]:
-    """For one writer, or for readers, who need no right to write. On Windows these never wait."""
+    """For one writer, or for readers, who need no right to write. On Windows these never wait.
+
+    filelock's shared lock is a database, which a read-only folder could not hold.
+    """
     if IS_WINDOWS and not to_write:
         yield
         return

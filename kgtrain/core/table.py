@@ -13,14 +13,6 @@ Row = Mapping[str, Any]
 _TEXTS = ("name", "label", "type", "note", "head", "relation", "tail")
 
 
-def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> Iterator[str]:
-    rows = [[*map(for_terminal, row)] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (f"{cell:{'<' if k in left else '>'}{widths[k]}}" for k, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()
-
-
 def print_rows(
     rows: Iterable[Row], columns: Sequence[str], as_json: bool, labels: Any = None
 ) -> None:
@@ -39,6 +31,14 @@ def print_rows(
         print(*columns, sep="\t")
         for row in rows:
             print("\t".join(_field(row, column) for column in columns))
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> Iterator[str]:
+    rows = [[*map(for_terminal, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'<' if k in left else '>'}{widths[k]}}" for k, cell in enumerate(row))
+        yield "  ".join(cells).rstrip()
 
 
 def _field(row: Row, column: str) -> str:

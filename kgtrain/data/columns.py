@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
 from kgtrain.data.reading import Column, Reading, Weights
-from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted, place_in, shown
+from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted, shown
 
 ONLY_RELATION = "linked_to"  # of an edge list
 _MOST_SHOWN = 40
@@ -23,32 +23,17 @@ class Columns:
     is_scoped: bool
 
 
+def choose_columns(table: Table, reading: Reading, weights: Weights) -> Columns:
+    """The table has names or rows."""
+    return _Choice(table, reading, weights).columns()
+
+
 def is_header(reading: Reading, fields: list[str]) -> bool:
     """Whether these are surely the names of columns."""
     if names := _names_asked(reading):
         return {*names} <= {*fields}
     filled = sum(map(bool, fields))
     return len(headers.by_words(fields)) >= min(3, filled) > 1 or bool(headers.by_layout(fields))
-
-
-def choose_columns(table: Table, reading: Reading, weights: Weights) -> Columns:
-    """The table has names or rows."""
-    return _Choice(table, reading, weights).columns()
-
-
-def _names_asked(reading: Reading) -> list[str]:
-    """But for the weights', which only the training triples need have."""
-    lists = reading.columns, reading.type_columns, reading.label_columns, [reading.negated_column]
-    return _names(column for columns in lists for column in columns or ())
-
-
-def _names(columns: Iterable[Column | None]) -> list[str]:
-    return [name for name in columns if isinstance(name, str) and name and not name.isdecimal()]
-
-
-def _usual(widths: Iterable[int]) -> int:
-    counts = Counter(widths)
-    return max(counts, key=lambda width: (counts[width], width == 3, width))
 
 
 class _Choice:
@@ -65,11 +50,8 @@ class _Choice:
         if not (header or reading.columns) and rows[0].width == _usual(len(r.fields) for r in rows):
             width = rows[0].width  # its last columns are empty in most rows, but they are there
         first = header or next(row for row in rows if row.width == width)
-        self._first, self._where, self._most = (
-            first.fields[: first.width],
-            self._at(first),
-            first.width,
-        )
+        self._first, self._most = first.fields[: first.width], first.width
+        self._where = self._at(first)
         if header:
             self._header, self._after = self._first, header.number
         elif table.is_text and (
@@ -84,7 +66,7 @@ class _Choice:
             self._most = max(width, _usual(len(row.fields) for row in rows))
 
     def _at(self, row: NumberedRow) -> str:
-        return f"{place_in(self._table)} {row.number}"
+        return f"{self._table.place} {row.number}"
 
     def _refuse_row_names(self, rows: list[NumberedRow], width: int) -> None:
         if self._table.is_text and 1 < rows[0].width == width - 1 and _count_up(rows[1:]):
@@ -130,12 +112,12 @@ class _Choice:
         else:
             places = headers.by_layout(self._header) or self._unaided({*further.values()})
         constants = {} if "relation" in places else {"relation": ONLY_RELATION}
-        besides = {end: headers.beside(self._header, places[end]) for end in ENDS}
-        for end, beside in besides.items():
-            if beside.type_place is not None and beside.label_place is not None:
-                places |= {f"{end}_type": beside.type_place, f"{end}_label": beside.label_place}
-            elif any(each.type for each in besides.values()) and not reading.type_columns:
-                constants[f"{end}_type"] = beside.type
+        layouts = {end: headers.end_layout(self._header, places[end]) for end in ENDS}
+        for end, layout in layouts.items():
+            if layout.type_place is not None and layout.label_place is not None:
+                places |= {f"{end}_type": layout.type_place, f"{end}_label": layout.label_place}
+            elif any(each.type for each in layouts.values()) and not reading.type_columns:
+                constants[f"{end}_type"] = layout.type
         places |= further
         if self._weights is not Weights.READ:
             places.pop("weight", None)
@@ -143,7 +125,7 @@ class _Choice:
             places["weight"] = self._spare({*places.values()})
         is_scoped = reading.scoped_ids
         if is_scoped is None:
-            is_scoped = any(each.is_scoped for each in besides.values())
+            is_scoped = any(each.is_scoped for each in layouts.values())
         require(
             not is_scoped or {"head_type", "tail_type"} <= {*places, *constants},
             "--scoped_ids needs --type_columns",
@@ -154,7 +136,7 @@ class _Choice:
 
     def _further(self) -> dict[str, int]:
         """The places of all but the triple, as far as flags give them."""
-        reading, places = self._reading, {}
+        reading, places, names = self._reading, {}, [*map(str.lower, self._header)]
         for kind in ("type", "label"):
             for end, column in zip(ENDS, getattr(reading, f"{kind}_columns") or (), strict=False):
                 places[f"{end}_{kind}"] = self._place(column, f"{kind}_columns")
@@ -164,9 +146,7 @@ class _Choice:
             places["weight"] = place
         if reading.negated_column not in (None, ""):
             places["negated"] = self._place(reading.negated_column, "negated_column")
-        elif reading.negated_column is None and "negated" in (
-            names := [*map(str.lower, self._header)]
-        ):
+        elif reading.negated_column is None and "negated" in names:
             places["negated"] = names.index("negated")
         return places
 
@@ -190,9 +170,7 @@ class _Choice:
         ):
             raise self._question("does not name its columns as head, relation and tail")
         rows = [row.fields for row in self._table.first_rows if row.number > self._after]
-        heads, tails = (
-            ["".join(row[place : place + 1]) for row in rows] for place in (left[0], left[-1])
-        )
+        heads, tails = (["".join(row[k : k + 1]) for row in rows] for k in (left[0], left[-1]))
         if len(left) == 3 and len(rows) >= 5 and _are_decimals(tails) and not _are_decimals(heads):
             raise self._question("ends in decimal numbers, as a weighted edge list does")
         return places
@@ -200,11 +178,10 @@ class _Choice:
     def _question(self, cause: str) -> KgtrainError:
         first = self._first
         example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
+        weights = "; a column of weights is --weight_column" * (len(first) in (3, 4))
         return KgtrainError(
             f"{self._where} {cause}: {_listed(first)}. Say which are head, relation and tail, or "
-            f"just head and tail, as in --columns {example}"
-            + "; a column of weights is --weight_column"
-            * (len(first) in (3, 4))
+            f"just head and tail, as in --columns {example}{weights}"
         )
 
     def _spare(self, taken: set[int]) -> int:
@@ -230,6 +207,21 @@ class _Choice:
                 f"{self._where} has no column {column!r}, for --{flag}: {_listed(self._first)}"
             )
         return place
+
+
+def _names_asked(reading: Reading) -> list[str]:
+    """But for the weights', which only the training triples need have."""
+    lists = reading.columns, reading.type_columns, reading.label_columns, [reading.negated_column]
+    return _names(column for columns in lists for column in columns or ())
+
+
+def _names(columns: Iterable[Column | None]) -> list[str]:
+    return [name for name in columns if isinstance(name, str) and name and not name.isdecimal()]
+
+
+def _usual(widths: Iterable[int]) -> int:
+    counts = Counter(widths)
+    return max(counts, key=lambda width: (counts[width], width == 3, width))
 
 
 def _count_up(rows: list[NumberedRow]) -> bool:

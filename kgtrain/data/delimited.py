@@ -20,10 +20,10 @@ from kgtrain.data.tables import (
     NumberedRow,
     Ragged,
     RowBlock,
+    Table,
     Wanted,
     ahead,
     may_hold,
-    place_in,
     read_lines,
     shown,
 )
@@ -36,85 +36,23 @@ _MARKS = ",;|"
 IsHeader = Callable[[list[str]], bool]
 
 
-def records(blocks: Iterable[Lines], delimiter: str) -> Iterator[Lines]:
-    """With the lines of a quoted field joined."""
-    mark, space = f"\\x{{{ord(delimiter):x}}}", " *" * (delimiter != " ")
-    field = f'{space}(?:{ENCLOSED}{space}|[^" {mark}][^{mark}\\n]*)?'
-    whole = f"^{field}(?:{mark}{field})*\\s*$"
-    unclosed: Lines | None = None
-    for lines in blocks:
-        if unclosed:
-            text = pa.concat_arrays([unclosed.text, lines.text])
-            lines = Lines(lines.path, text, np.append(unclosed.numbers, lines.numbers))
-        if may_hold(lines.text, '"'):
-            lines, unclosed = _joined(lines, whole)
-        yield lines
-    if unclosed:
-        raise unclosed.error(0, _UNCLOSED)
+class DelimitedText(Table):
+    """Where several marks could be the delimiter, one that gives a header wins."""
 
-
-def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
-    """Whole records, and any last one whose quote is still open."""
-    starts = np.flatnonzero(~np.asarray(pc.match_substring_regex(lines.text, whole)))
-    if not len(starts):
-        return lines, None
-    text, is_start = lines.text.to_pylist(), np.ones(len(lines), bool)
-    # A line with an odd number of quotes opens a field, and the next such line closes it.
-    odd = np.flatnonzero(pc.count_substring(lines.text, '"').to_numpy() % 2).tolist()
-    closers, unclosed = dict(zip(odd, [*odd[1:], None], strict=False)), None
-    for start in starts.tolist():
-        if is_start[start] and start in closers:
-            last = closers[start]
-            stop = len(text) if last is None else last + 1
-            text[start] = "\n".join(text[start:stop])
-            if len(text[start]) > LONGEST_LINE:
-                raise lines.error(start, _UNCLOSED)
-            is_start[start + 1 : stop] = False
-            if last is None:
-                is_start[start] = False
-                unclosed = Lines(lines.path, pa.array([text[start]]), lines.numbers[[start]])
-    joined = Lines(lines.path, pa.array(text), lines.numbers).where(is_start)
-    is_whole = pc.match_substring_regex(joined.text, whole)
-    joined.refuse(pc.invert(is_whole), f"a quote is out of place; {QUOTE_REMEDY}")
-    return joined, unclosed
-
-
-def split_quoted(text: pa.Array, delimiter: str) -> pa.Array:
-    """The fields of whole records. Those whose quotes hold no quote and no delimiter are fast."""
-    rows = pc.split_pattern(text, delimiter)
-    if not may_hold(text, '"'):
-        return rows
-    pieces = rows.flatten()
-    is_enclosed = pc.and_(pc.starts_with(pieces, '"'), pc.ends_with(pieces, '"'))
-    is_simple = pc.count_substring(pieces, '"').to_numpy() == 2 * np.asarray(is_enclosed)
-    hard = np.unique(pc.list_parent_indices(rows).to_numpy()[~is_simple])
-    rows = pa.ListArray.from_arrays(rows.offsets, pc.ascii_trim(pieces, '"'))
-    quoted, limit = text.take(hard).to_pylist(), csv.field_size_limit(LONGEST_LINE)
-    try:
-        parsed = list(csv.reader(quoted, delimiter=delimiter, skipinitialspace=delimiter != " "))
-    finally:
-        csv.field_size_limit(limit)
-    order = np.arange(len(rows))
-    order[hard] = len(rows) + np.arange(len(parsed))
-    return pa.concat_arrays([rows, pa.array(parsed, rows.type)]).take(order)
-
-
-class DelimitedText:
-    """A `Table`. Where several marks could be the delimiter, one that gives a header wins."""
+    is_text = True
 
     def __init__(self, path: Path, reading: Reading, is_header: IsHeader) -> None:
-        self.name, self.is_text, skipped = str(path), True, reading.skip_rows or 0
-        self.names: list[str] | None = None
+        super().__init__(str(path))
         self._lines = read_lines(path, reading.encoding, ENCODING_REMEDY)
         blocks: Iterator[Lines] = self._lines
-        if skipped:
+        if skipped := reading.skip_rows:
             blocks = (lines.where(lines.numbers > skipped) for lines in blocks)
         blocks, sample = ahead(blocks, lambda lines: lines.text[:FIRST_ROWS].to_pylist())
         self.delimiter = reading.delimiter or self._find_delimiter(sample, is_header)
         self._is_quoted = self._has_quotes(sample) if reading.quoted is None else reading.quoted
-        self._doubts_quotes = reading.quoted is None and not self._is_quoted
-        self._doubts_breaks = reading.quoted is None and self._is_quoted
-        blocks = records(blocks, self.delimiter) if self._is_quoted else blocks
+        self._checks_quotes = reading.quoted is None and not self._is_quoted
+        self._checks_breaks = reading.quoted is None and self._is_quoted
+        blocks = _records(blocks, self.delimiter) if self._is_quoted else blocks
         self._rows, self.first_rows = ahead(map(self._split, blocks), Ragged.first_rows)
 
     def read(self, wanted: Wanted) -> Iterator[RowBlock]:
@@ -123,7 +61,7 @@ class DelimitedText:
             remedy = " (if quotes enclose a name with the delimiter in it, add --quoted)"
         for rows in self._rows:
             block = rows.block(wanted, remedy)
-            self._note_quotes(block)
+            self._warn_of_quotes(block)
             yield block
 
     def close(self) -> None:
@@ -173,33 +111,96 @@ class DelimitedText:
         words = [field for field in fields if not re.fullmatch(r"[-+.\deE]*", field)]
         return len(words) > 1 and all(re.fullmatch(ENCLOSED, word) for word in words)
 
-    def _note_quotes(self, block: RowBlock) -> None:
+    def _warn_of_quotes(self, block: RowBlock) -> None:
         for column in (block.columns[role] for role in TRIPLE if role in block.columns):
-            if not (self._doubts_quotes and may_hold(column, '"')):
+            if not (self._checks_quotes and may_hold(column, '"')):
                 continue
             if (index := first_true(pc.match_substring_regex(column, '^".*"$'))) is not None:
-                self._doubts_quotes = False
+                self._checks_quotes = False
                 log.warning(
                     f"{self.name} has names in quotes, which are kept unless you add "
                     f"--quoted: {shown(column[index].as_py())}"
                 )
 
     def _split(self, lines: Lines) -> Ragged:
-        split = split_quoted if self._is_quoted else pc.split_pattern
+        split = _split_quoted if self._is_quoted else pc.split_pattern
         rows = split(lines.text, self.delimiter)
-        if self._doubts_breaks and may_hold(lines.text, "\n"):
-            self._note_swallowed(lines, pc.list_value_length(rows).to_numpy())
-        return Ragged(place_in(self), lines.numbers, rows)
+        if self._checks_breaks and may_hold(lines.text, "\n"):
+            self._warn_of_joined_rows(lines, pc.list_value_length(rows).to_numpy())
+        return Ragged(self.place, lines.numbers, rows)
 
-    def _note_swallowed(self, lines: Lines, widths: np.ndarray) -> None:
-        """Two stray quotes make one field of the rows between them, and break no rule."""
+    def _warn_of_joined_rows(self, lines: Lines, widths: np.ndarray) -> None:
+        """Two misplaced quotes make one field of the rows between them, and break no rule."""
         breaks, marks = (
             pc.count_substring(lines.text, mark).to_numpy() for mark in ("\n", self.delimiter)
         )
         index = first_true((breaks > 0) & (marks >= (breaks + 1) * (widths - 1)))
         if index is not None:
-            self._doubts_breaks = False
+            self._checks_breaks = False
             log.warning(
-                f"{place_in(self)} {lines.numbers[index]}: quotes make one field of lines that "
+                f"{self.place} {lines.numbers[index]}: quotes make one field of lines that "
                 f"look like rows; {QUOTE_REMEDY}"
             )
+
+
+def _records(blocks: Iterable[Lines], delimiter: str) -> Iterator[Lines]:
+    """With the lines of a quoted field joined."""
+    mark, space = f"\\x{{{ord(delimiter):x}}}", " *" * (delimiter != " ")
+    field = f'{space}(?:{ENCLOSED}{space}|[^" {mark}][^{mark}\\n]*)?'
+    whole = f"^{field}(?:{mark}{field})*\\s*$"
+    unclosed: Lines | None = None
+    for lines in blocks:
+        if unclosed:
+            text = pa.concat_arrays([unclosed.text, lines.text])
+            lines = Lines(lines.path, text, np.append(unclosed.numbers, lines.numbers))
+        if may_hold(lines.text, '"'):
+            lines, unclosed = _joined(lines, whole)
+        yield lines
+    if unclosed:
+        raise unclosed.error(0, _UNCLOSED)
+
+
+def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
+    """Whole records, and any last one whose quote is still open."""
+    starts = np.flatnonzero(~np.asarray(pc.match_substring_regex(lines.text, whole)))
+    if not len(starts):
+        return lines, None
+    text, is_start = lines.text.to_pylist(), np.ones(len(lines), bool)
+    # A line with an odd number of quotes opens a field, and the next such line closes it.
+    odd = np.flatnonzero(pc.count_substring(lines.text, '"').to_numpy() % 2).tolist()
+    closers, unclosed = dict(zip(odd, [*odd[1:], None], strict=False)), None
+    for start in starts.tolist():
+        if is_start[start] and start in closers:
+            last = closers[start]
+            stop = len(text) if last is None else last + 1
+            text[start] = "\n".join(text[start:stop])
+            if len(text[start]) > LONGEST_LINE:
+                raise lines.error(start, _UNCLOSED)
+            is_start[start + 1 : stop] = False
+            if last is None:
+                is_start[start] = False
+                unclosed = Lines(lines.path, pa.array([text[start]]), lines.numbers[[start]])
+    joined = Lines(lines.path, pa.array(text), lines.numbers).where(is_start)
+    is_whole = pc.match_substring_regex(joined.text, whole)
+    joined.refuse(pc.invert(is_whole), f"a quote is out of place; {QUOTE_REMEDY}")
+    return joined, unclosed
+
+
+def _split_quoted(text: pa.Array, delimiter: str) -> pa.Array:
+    """The fields of whole records. Those whose quotes hold no quote and no delimiter are fast."""
+    rows = pc.split_pattern(text, delimiter)
+    if not may_hold(text, '"'):
+        return rows
+    pieces = rows.flatten()
+    is_enclosed = pc.and_(pc.starts_with(pieces, '"'), pc.ends_with(pieces, '"'))
+    is_simple = pc.count_substring(pieces, '"').to_numpy() == 2 * np.asarray(is_enclosed)
+    hard = np.unique(pc.list_parent_indices(rows).to_numpy()[~is_simple])
+    rows = pa.ListArray.from_arrays(rows.offsets, pc.ascii_trim(pieces, '"'))
+    quoted, limit = text.take(hard).to_pylist(), csv.field_size_limit(LONGEST_LINE)
+    try:
+        parsed = list(csv.reader(quoted, delimiter=delimiter, skipinitialspace=delimiter != " "))
+    finally:
+        csv.field_size_limit(limit)
+    order = np.arange(len(rows))
+    order[hard] = len(rows) + np.arange(len(parsed))
+    return pa.concat_arrays([rows, pa.array(parsed, rows.type)]).take(order)

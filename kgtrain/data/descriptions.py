@@ -44,33 +44,47 @@ def described(graph: Graph, reading: Reading) -> Graph:
     return graph
 
 
-def _places(header: list[str], kind: str) -> dict[str, int]:
-    names = [name.lower().removeprefix("entity_").removeprefix("node_") for name in header]
-    entity = next((names.index(word) for word in _ENTITY if word in names), None)
-    words = _WORDS[kind]
-    if kind == "text":  # whose names may be of relations, or new, so that none can show a header
-        entity = names.index("id") if "id" in names else 0 if {*words} & {*names[1:]} else entity
-        words += _WORDS["label"] * (len(names) == 2)
-    found = (names.index(word) for word in words if word in names)
-    value = next((place for place in found if place != entity), None)
-    return {} if entity is None or value is None else {"entity": entity, kind: value}
+def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
+    listed, values = (own.cast(entities.type) for own in read_described(kind, path, encoding))
+    rows = _rows_of(entities, listed, path, "entities")
+    if unknown := pc.is_in(listed, value_set=entities).false_count:
+        log.info(f"{path}: {unknown:,} rows name no entity of the graph.")
+    return values.take(rows).fill_null("")
 
 
-def _wanted(table: Table, kind: str) -> Wanted:
-    """A header in other words does no harm, since it names no entity."""
-    names, after = table.names or [], -1
-    if table.first_rows:
-        first = max(table.first_rows, key=lambda row: row.width)
-        names = first.fields[: max(2, first.width)]
-        after = first.number if _places(names, kind) else -1
-    require(bool(names), f"{table.name} is empty")
-    places = _places(names, kind)
-    require(
-        bool(places or len(names) == 2),
-        f"{table.name} must have two columns, of entities and their {kind}s, or a header that "
-        f"calls them id and {kind}; it has {', '.join(shown(name, 30) for name in names[:20])}",
-    )
-    return Wanted(places or {"entity": 0, kind: 1}, after, len(names), len(names))
+def texts_of(known: Names, source: Any, encoding: str | None, kind: str) -> pa.Array:
+    """Of the graph's entities or relations, as `kind` says. Null for those that have none."""
+    names, texts = read_texts(source, encoding)
+    place = os.fspath(source) if isinstance(source, str | os.PathLike) else f"the texts of {kind}"
+    rows = _rows_of(known, names, place, kind)
+    if len(unknown := names.filter(pc.invert(pc.is_in(names, value_set=known.cast(names.type))))):
+        log.warning(
+            f"{place}: {len(unknown):,} texts are for {kind} that no triple has, such as "
+            f"{shown(unknown[0].as_py())}" + "; `kgtrain add` adds them" * (kind == "entities")
+        )
+    found = texts.take(rows)
+    if lacking := pc.equal(found.fill_null(""), "").true_count:
+        log.info(f"{lacking:,} {kind} have no text, and go by their names.")
+    return found
+
+
+def read_texts(source: Any, encoding: str | None) -> tuple[Names, pa.Array]:
+    """Distinct names, and a text for each, which may be empty."""
+    if isinstance(source, str | os.PathLike):
+        listed, texts = read_described("text", os.fspath(source), encoding)
+        names = listed.unique()
+        if len(names):
+            first = shown(listed[0].as_py(), 50), shown(texts[0].as_py(), 50)
+            log.info(f"{source} begins with the name {first[0]} and the text {first[1]}.")
+        return names, texts.take(pc.index_in(names, value_set=listed))
+    require(hasattr(source, "items"), "texts are given as a file's path, or as a dict by name")
+    for name, text in source.items():  # a data frame has NaN for none
+        is_none = text is None or (isinstance(text, float) and text != text)
+        require(
+            isinstance(text, str) or is_none, f"the text of {name!r} is no string: {text!r:.50}"
+        )
+    found = {str(k).strip(): v.strip() if isinstance(v, str) else "" for k, v in source.items()}
+    return as_text([*found]), as_text([*found.values()])
 
 
 def read_described(kind: str, path: str, encoding: str | None) -> tuple[pa.Array, pa.Array]:
@@ -97,35 +111,43 @@ def read_described(kind: str, path: str, encoding: str | None) -> tuple[pa.Array
     return listed, values
 
 
-def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
-    listed, values = (own.cast(entities.type) for own in read_described(kind, path, encoding))
-    rows = pc.index_in(entities, value_set=listed)
+def _wanted(table: Table, kind: str) -> Wanted:
+    """A header in other words does no harm, since it names no entity."""
+    names, after = table.names or [], -1
+    if table.first_rows:
+        first = max(table.first_rows, key=lambda row: row.width)
+        names = first.fields[: max(2, first.width)]
+        after = first.number if _places(names, kind) else -1
+    require(bool(names), f"{table.name} is empty")
+    places = _places(names, kind)
     require(
-        rows.null_count < len(entities),
-        f"{path} names none of the graph's entities, such as {shown(entities[0].as_py())}",
+        bool(places or len(names) == 2),
+        f"{table.name} must have two columns, of entities and their {kind}s, or a header that "
+        f"calls them id and {kind}; it has {', '.join(shown(name, 30) for name in names[:20])}",
     )
-    if unknown := pc.is_in(listed, value_set=entities).false_count:
-        log.info(f"{path}: {unknown:,} rows name no entity of the graph.")
-    return values.take(rows).fill_null("")
+    return Wanted(places or {"entity": 0, kind: 1}, after, len(names), len(names))
 
 
-def read_texts(source: Any, encoding: str | None) -> tuple[Names, pa.Array]:
-    """Distinct names, and a text for each, which may be empty."""
-    if isinstance(source, str | os.PathLike):
-        listed, texts = read_described("text", os.fspath(source), encoding)
-        names = listed.unique()
-        if len(names):
-            first = shown(listed[0].as_py(), 50), shown(texts[0].as_py(), 50)
-            log.info(f"{source} begins with the name {first[0]} and the text {first[1]}.")
-        return names, texts.take(pc.index_in(names, value_set=listed))
-    require(hasattr(source, "items"), "texts are given as a file's path, or as a dict by name")
-    for name, text in source.items():  # a data frame has NaN for none
-        is_none = text is None or (isinstance(text, float) and text != text)
-        require(
-            isinstance(text, str) or is_none, f"the text of {name!r} is no string: {text!r:.50}"
-        )
-    found = {str(k).strip(): v.strip() if isinstance(v, str) else "" for k, v in source.items()}
-    return as_text([*found]), as_text([*found.values()])
+def _places(header: list[str], kind: str) -> dict[str, int]:
+    names = [name.lower().removeprefix("entity_").removeprefix("node_") for name in header]
+    entity = next((names.index(word) for word in _ENTITY if word in names), None)
+    words = _WORDS[kind]
+    if kind == "text":  # whose names may be of relations, or new, so that none can show a header
+        entity = names.index("id") if "id" in names else 0 if {*words} & {*names[1:]} else entity
+        words += _WORDS["label"] * (len(names) == 2)
+    found = (names.index(word) for word in words if word in names)
+    value = next((place for place in found if place != entity), None)
+    return {} if entity is None or value is None else {"entity": entity, kind: value}
+
+
+def _rows_of(known: Names, listed: pa.Array, source: str, kind: str) -> pa.Array:
+    """The row of each known name, or null."""
+    rows = pc.index_in(known, value_set=listed.cast(known.type))
+    require(
+        rows.null_count < len(known),
+        f"{source} names none of the graph's {kind}, such as {shown(known[0].as_py())}",
+    )
+    return rows
 
 
 def as_text(strings: list[str]) -> pa.Array:
@@ -138,23 +160,3 @@ def or_else(texts: pa.Array | None, others: pa.Array) -> pa.Array:
         return others
     texts = texts.cast(others.type).fill_null("")
     return pc.if_else(pc.equal(texts, ""), others, texts)
-
-
-def texts_of(known: Names, source: Any, encoding: str | None, kind: str) -> pa.Array:
-    """Of the graph's entities or relations, as `kind` says. Null for those that have none."""
-    names, texts = read_texts(source, encoding)
-    place = os.fspath(source) if isinstance(source, str | os.PathLike) else f"the texts of {kind}"
-    rows = pc.index_in(known, value_set=names.cast(known.type))
-    require(
-        rows.null_count < len(known),
-        f"{place} names none of the graph's {kind}, such as {shown(known[0].as_py())}",
-    )
-    if len(unknown := names.filter(pc.invert(pc.is_in(names, value_set=known.cast(names.type))))):
-        log.warning(
-            f"{place}: {len(unknown):,} texts are for {kind} that no triple has, such as "
-            f"{shown(unknown[0].as_py())}" + "; `kgtrain add` adds them" * (kind == "entities")
-        )
-    found = texts.take(rows)
-    if lacking := pc.equal(found.fill_null(""), "").true_count:
-        log.info(f"{lacking:,} {kind} have no text, and go by their names.")
-    return found

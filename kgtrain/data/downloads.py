@@ -19,6 +19,7 @@ from kgtrain.data.mappings import builtin_mappings
 
 _SPLIT_FILES = {f"{split}.txt": f"{split}.txt" for split in SPLITS}
 _CONVE = "https://github.com/TimDettmers/ConvE/raw/master"
+_FAILURES = OSError, ValueError, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,7 @@ def fetch(archive: Archive, folder: Path) -> None:
             pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=60)(url, download, None)
             _check(download, archive.sha256)
             _unpack(download, archive, unpacked)
-        except (
-            OSError,
-            ValueError,
-            EOFError,
-            zlib.error,
-            tarfile.TarError,
-            zipfile.BadZipFile,
-        ) as error:
+        except _FAILURES as error:
             raise KgtrainError(f"cannot get {url}: {error}") from error
         try:
             unpacked.rename(folder)

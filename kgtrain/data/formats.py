@@ -25,7 +25,6 @@ from kgtrain.data.tables import (
     Wanted,
     ahead,
     may_hold,
-    place_in,
     read_lines,
 )
 
@@ -42,15 +41,89 @@ _USUAL = rf"^(?:{_NODE}) {_IRI} (?:{_NODE}|{_LITERAL}) \.$"  # which is far fast
 _ESCAPE = re.compile(
     r"\\(?:u|U0000)(?![dD][89a-fA-F])([0-9a-fA-F]{4})|\\U00((?:0[1-9a-fA-F]|10)[0-9a-fA-F]{4})"
 )
-SUFFIXES = r"(\.(tsv|txt|tab|csv|psv|sif|nt|parquet|pq))?(\.gz)?"  # of the files of a data folder
 
 
-class Frame:
-    """A `Table` of columns that have types. Its rows count from 0."""
+def open_table(path: Path, reading: Reading, is_header: IsHeader) -> Table:
+    name = path.name.lower()
+    if name.removesuffix(".gz").endswith(".nt"):
+        return _NTriples(path, reading.encoding)
+    if name.endswith((".parquet", ".pq")):
+        return _parquet_table(path)
+    return DelimitedText(path, reading, is_header)
+
+
+def table_in_memory(name: str, data: Any) -> Table:
+    if hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose index is no column
+        if any(data.index.names) and len(data.columns) < 3:
+            log.warning(f"the index of {name} is no column, unless you call its reset_index()")
+        columns = [data.iloc[:, place].array for place in range(len(data.columns))]
+        return _Frame(name, _names(data.columns), len(columns), _sliced(columns, len(data)))
+    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
+        table = pa.table(data)
+
+        def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
+            return (batch.columns for batch in table.select([*places]).to_batches(_ROWS_AT_ONCE))
+
+        return _Frame(name, _names(table.column_names), table.num_columns, batches)
+    if hasattr(data, "__array__"):
+        array = np.asarray(data)
+        if array.ndim != 2:
+            raise KgtrainError(f"{name} has the shape {array.shape}: give a row for each triple")
+        return _Frame(name, None, array.shape[1], _sliced([*array.T], len(array)))
+    if isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
+        return _RowList(name, data)
+    raise KgtrainError(
+        f"{name} is of type {type(data).__name__}: give a path, a table, an array, a list of "
+        "triples or a DGLGraph"
+    )
+
+
+def _parquet_table(path: Path) -> Table:
+    import pyarrow.parquet
+
+    with _as_parquet(path):
+        file = pyarrow.parquet.ParquetFile(path)
+    # pandas shows an index first, but stores it last.
+    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+    names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+    names.sort(key=lambda name: name not in index)
+
+    def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
+        wanted = [names[place] for place in places]
+        with _as_parquet(path):
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[*dict.fromkeys(wanted)]):
+                yield [batch[name] for name in wanted]
+
+    return _Frame(str(path), _names(names), len(names), batches)
+
+
+@contextmanager
+def _as_parquet(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise KgtrainError(f"cannot read {path} as Parquet: {error}") from error
+
+
+def _names(labels: Iterable[Any]) -> list[str] | None:
+    """pandas numbers the columns that have no names."""
+    names = [*map(str, labels)]
+    return None if names == [*map(str, range(len(names)))] else names
+
+
+def _sliced(columns: Sequence[Any], rows: int) -> Slices:
+    return lambda places: (
+        [columns[place][start : start + _ROWS_AT_ONCE] for place in places]
+        for start in range(0, rows, _ROWS_AT_ONCE)
+    )
+
+
+class _Frame(Table):
+    """Columns that have types. Its rows count from 0."""
 
     def __init__(self, name: str, names: list[str] | None, width: int, slices: Slices) -> None:
-        self.name, self.is_text, self.names, self._slices = name, False, names, slices
-        self.first_rows: list[NumberedRow] = []
+        super().__init__(name, names)
+        self._slices = slices
         if names is None and (columns := next(iter(slices(range(width))), None)):
             texts = (self._text(each[:FIRST_ROWS], "", 0).to_pylist() for each in columns)
             rows = (NumberedRow(n, [*fields]) for n, fields in enumerate(zip(*texts, strict=True)))
@@ -64,7 +137,7 @@ class Frame:
             numbers = np.arange(first, first := first + len(parts[0]))
             is_blank = np.all([np.asarray(pc.equal(c, "")) for c in columns.values()], axis=0)
             blank += int(is_blank.sum())
-            block = RowBlock(place_in(self), numbers, columns)
+            block = RowBlock(self.place, numbers, columns)
             yield block.without(is_blank | (numbers <= wanted.after))
         if blank:
             log.warning(f"{self.name}: {blank:,} rows with no names are passed over")
@@ -102,12 +175,11 @@ def _field(value: Any) -> str:
     return "" if value is None or (value != value) is not False else str(value)
 
 
-class Listed:
-    """A `Table` of rows that come one by one. Named tuples name the columns."""
+class _RowList(Table):
+    """Rows that come one by one. Named tuples name the columns."""
 
     def __init__(self, name: str, rows: Iterable[Any]) -> None:
-        self.name, self.is_text = name, False
-        self.names: list[str] | None = None
+        super().__init__(name)
         self._blocks, self.first_rows = ahead(self._ragged(iter(rows)), Ragged.first_rows)
 
     def read(self, wanted: Wanted) -> Iterator[RowBlock]:
@@ -128,82 +200,14 @@ class Listed:
             if not fields:
                 return
             numbers = np.arange(first, first + len(fields))
-            yield Ragged(place_in(self), numbers, pa.array(fields, pa.list_(pa.string())))
+            yield Ragged(self.place, numbers, pa.array(fields, pa.list_(pa.string())))
 
 
-def table_in_memory(name: str, data: Any) -> Table:
-    if hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose index is no column
-        if any(data.index.names) and len(data.columns) < 3:
-            log.warning(f"the index of {name} is no column, unless you call its reset_index()")
-        columns = [data.iloc[:, place].array for place in range(len(data.columns))]
-        return Frame(name, _names(data.columns), len(columns), _sliced(columns, len(data)))
-    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
-        table = pa.table(data)
-
-        def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
-            return (batch.columns for batch in table.select([*places]).to_batches(_ROWS_AT_ONCE))
-
-        return Frame(name, _names(table.column_names), table.num_columns, batches)
-    if hasattr(data, "__array__"):
-        array = np.asarray(data)
-        if array.ndim != 2:
-            raise KgtrainError(f"{name} has the shape {array.shape}: give a row for each triple")
-        return Frame(name, None, array.shape[1], _sliced([*array.T], len(array)))
-    if isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        return Listed(name, data)
-    raise KgtrainError(
-        f"{name} is of type {type(data).__name__}: give a path, a table, an array, a list of "
-        "triples or a DGLGraph"
-    )
-
-
-def _names(labels: Iterable[Any]) -> list[str] | None:
-    """pandas numbers the columns that have no names."""
-    names = [*map(str, labels)]
-    return None if names == [*map(str, range(len(names)))] else names
-
-
-def _sliced(columns: Sequence[Any], rows: int) -> Slices:
-    return lambda places: (
-        [columns[place][start : start + _ROWS_AT_ONCE] for place in places]
-        for start in range(0, rows, _ROWS_AT_ONCE)
-    )
-
-
-def parquet_table(path: Path) -> Table:
-    import pyarrow.parquet
-
-    with _as_parquet(path):
-        file = pyarrow.parquet.ParquetFile(path)
-    # pandas shows an index first, but stores it last.
-    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-    names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-    names.sort(key=lambda name: name not in index)
-
-    def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
-        wanted = [names[place] for place in places]
-        with _as_parquet(path):
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[*dict.fromkeys(wanted)]):
-                yield [batch[name] for name in wanted]
-
-    return Frame(str(path), _names(names), len(names), batches)
-
-
-@contextmanager
-def _as_parquet(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, KeyError, pa.ArrowException) as error:
-        raise KgtrainError(f"cannot read {path} as Parquet: {error}") from error
-
-
-class NTriples:
-    """A `Table`."""
+class _NTriples(Table):
+    is_text = True
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.name, self.is_text = str(path), True
-        self.names: list[str] | None = ["subject", "predicate", "object"]
-        self.first_rows: list[NumberedRow] = []
+        super().__init__(str(path), ["subject", "predicate", "object"])
         self._lines = read_lines(path, encoding, ENCODING_REMEDY)
 
     def read(self, wanted: Wanted) -> Iterator[RowBlock]:
@@ -213,7 +217,7 @@ class NTriples:
             terms = _terms(lines)
             literals += pc.starts_with(terms[2], '"').true_count
             columns = {role: _term_names(terms[place]) for role, place in wanted.places.items()}
-            yield RowBlock(place_in(self), lines.numbers, columns)
+            yield RowBlock(self.place, lines.numbers, columns)
         if literals:
             log.warning(f"{self.name}: {literals:,} objects are literals, which count as entities")
 
@@ -233,12 +237,3 @@ def _term_names(terms: pa.Array) -> pa.Array:
         plain = (_ESCAPE.sub(lambda m: chr(int(m[1] or m[2], 16)), i) for i in iris.to_pylist())
         iris = pa.array(plain, pa.string())
     return pc.if_else(pc.starts_with(terms, "<"), iris, terms)
-
-
-def open_table(path: Path, reading: Reading, is_header: IsHeader) -> Table:
-    name = path.name.lower()
-    if name.removesuffix(".gz").endswith(".nt"):
-        return NTriples(path, reading.encoding)
-    if name.endswith((".parquet", ".pq")):
-        return parquet_table(path)
-    return DelimitedText(path, reading, is_header)

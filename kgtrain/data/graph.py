@@ -1,9 +1,10 @@
 """A knowledge graph: two vocabularies, and splits of triples as ids."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ SPLITS = ("train", "valid", "test")
 DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
+_NONE: Triples = np.empty((0, 3), np.int32)
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,12 @@ class Graph:
     @cached_property
     def degrees(self) -> Ids:
         """The ends of training triples at each entity."""
-        return degrees_of(self.splits.get("train", np.empty((0, 3), np.int32)), len(self.entities))
+        return degrees_of(self.splits.get("train", _NONE), len(self.entities))
 
     @cached_property
     def sizes(self) -> Ids:
         """The training triples of each relation."""
-        sizes = np.zeros(len(self.relations), np.int64)
-        for block in blocks_of(self.splits.get("train", ())):
-            sizes += np.bincount(block[:, 1], minlength=len(sizes))
-        return sizes
+        return occurrences([self.splits.get("train", _NONE)], (1,), len(self.relations))
 
     @property
     def trained(self) -> list[Triples]:
@@ -69,7 +68,7 @@ class Graph:
 
     def to_rank(self, split: str) -> Triples:
         """The triples that a run judges by. That is the whole split, unless `held_out` has it."""
-        return self.held_out.get(split, self.splits.get(split, np.empty((0, 3), np.int32)))
+        return self.held_out.get(split, self.splits.get(split, _NONE))
 
     def split(self, name: str, wanted_by: str, remedy: str = "") -> Triples:
         if not len(self.splits.get(name, ())):
@@ -85,13 +84,8 @@ class Graph:
 
     def renumbered(self, name: str, target: "Graph", strict: bool, owner: str = "model") -> Triples:
         """A split in the ids of `target`. A name that it lacks is an error, or drops its triple."""
-        entities, relations = (
-            places_of(ours, theirs).fill_null(-1).to_numpy()
-            for ours, theirs in [
-                (self.entities, target.entities),
-                (self.relations, target.relations),
-            ]
-        )
+        entities = places_of(self.entities, target.entities).fill_null(-1).to_numpy()
+        relations = places_of(self.relations, target.relations).fill_null(-1).to_numpy()
         old = self.splits[name]
         new = _looked_up(old, entities, relations)
         is_known = (new >= 0).all(axis=1)
@@ -111,10 +105,7 @@ class Graph:
             return self.described_by(earlier)
         entities, entity_ids = appended(earlier.entities, self.entities)
         relations, relation_ids = appended(earlier.relations, self.relations)
-        splits = {
-            name: _looked_up(triples, entity_ids, relation_ids)
-            for name, triples in self.splits.items()
-        }
+        splits = {k: _looked_up(part, entity_ids, relation_ids) for k, part in self.splits.items()}
         parts = None
         if self.parts is not None:  # a name that only `earlier` has may go anywhere
             parts = np.resize(np.arange(self.parts.max() + 1, dtype=np.int16), len(entities))
@@ -146,53 +137,6 @@ class Graph:
         return {split: f"{total % 2**64:016x}" for split, total in sums.items()}
 
 
-def degrees_of(triples: Triples, entities: int) -> Ids:
-    degrees = np.zeros(entities, np.int64)
-    for block in blocks_of(triples):
-        for column in (0, 2):
-            np.add.at(degrees, block[:, column].astype(np.intp), 1)
-    return degrees
-
-
-def twin_of(name: str, known: Names) -> str:
-    """For a message: the cause, if a name that is missing looks the same as one that is known."""
-    for form in ("NFC", "NFD"):
-        if known.index(unicodedata.normalize(form, name)).as_py() >= 0:
-            return f" (its own has the accents in Unicode's {form} form: convert yours to that)"
-    return ""
-
-
-def places_of(names: pa.Array, known: Names) -> pa.Array:
-    """The id of each name, or null. Only the shorter list is hashed."""
-    if len(names) == 1:
-        place = pc.index(known, names[0].cast(known.type)).as_py()
-        return pa.array([place if place >= 0 else None], pa.int64())
-    if len(names) < len(known):
-        ids = np.flatnonzero(np.asarray(pc.is_in(known, value_set=names)))
-        return pa.array(ids).take(pc.index_in(names, value_set=known.take(ids)))
-    return pc.index_in(names, value_set=known)
-
-
-def appended(old: Names, names: Names | pa.ChunkedArray) -> tuple[Names, np.ndarray]:
-    """`old` and then the other names, with the place of each of `names` in that."""
-    more = names.chunks if isinstance(names, pa.ChunkedArray) else [names]
-    coded = pa.chunked_array([old, *more]).dictionary_encode()  # joining them would copy them
-    places = pa.chunked_array([chunk.indices for chunk in coded.chunks], pa.int32())
-    return coded.chunks[-1].dictionary if len(coded) else old, places[len(old) :].to_numpy()
-
-
-def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) -> Triples:
-    return joined(
-        np.stack([entities[heads], relations[kinds], entities[tails]], axis=1, dtype=np.int32)
-        for heads, kinds, tails in map(np.transpose, blocks_of(triples))
-    )
-
-
-def numbered(count: int) -> Names:
-    """The vocabulary of things that have ids but no names."""
-    return pa.array(np.arange(count)).cast(pa.large_string())
-
-
 class Renaming:
     """From our ids to theirs. `refusal` leads the message if their names are others."""
 
@@ -222,3 +166,55 @@ class Renaming:
     def in_our_order(self, column: int, scores: np.ndarray) -> np.ndarray:
         """From scores of all their candidates."""
         return scores[..., self.ids(column, slice(None))]
+
+
+def numbered(count: int) -> Names:
+    """The vocabulary of things that have ids but no names."""
+    return pa.array(np.arange(count)).cast(pa.large_string())
+
+
+def places_of(names: pa.Array, known: Names) -> pa.Array:
+    """The id of each name, or null. Only the shorter list is hashed."""
+    if len(names) == 1:
+        place = pc.index(known, names[0].cast(known.type)).as_py()
+        return pa.array([place if place >= 0 else None], pa.int64())
+    if len(names) < len(known):
+        ids = np.flatnonzero(np.asarray(pc.is_in(known, value_set=names)))
+        return pa.array(ids).take(pc.index_in(names, value_set=known.take(ids)))
+    return pc.index_in(names, value_set=known)
+
+
+def appended(old: Names, names: Names | pa.ChunkedArray) -> tuple[Names, np.ndarray]:
+    """`old` and then the other names, with the place of each of `names` in that."""
+    more = names.chunks if isinstance(names, pa.ChunkedArray) else [names]
+    coded = pa.chunked_array([old, *more]).dictionary_encode()  # joining them would copy them
+    places = pa.chunked_array([chunk.indices for chunk in coded.chunks], pa.int32())
+    return coded.chunks[-1].dictionary if len(coded) else old, places[len(old) :].to_numpy()
+
+
+def twin_of(name: str, known: Names) -> str:
+    """For a message: the cause, if a name that is missing looks the same as one that is known."""
+    for form in ("NFC", "NFD"):
+        if known.index(unicodedata.normalize(form, name)).as_py() >= 0:
+            return f" (its own has the accents in Unicode's {form} form: convert yours to that)"
+    return ""
+
+
+def degrees_of(triples: Triples, entities: int) -> Ids:
+    return occurrences([triples], (0, 2), entities)
+
+
+def occurrences(parts: Iterable[Triples], columns: Sequence[int], ids: int) -> Ids:
+    """How often each of so many ids stands in these columns."""
+    counts = np.zeros(ids, np.int64)
+    for block in chain.from_iterable(map(blocks_of, parts)):
+        for column in columns:
+            np.add.at(counts, block[:, column].astype(np.intp), 1)
+    return counts
+
+
+def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) -> Triples:
+    return joined(
+        np.stack([entities[heads], relations[kinds], entities[tails]], axis=1, dtype=np.int32)
+        for heads, kinds, tails in map(np.transpose, blocks_of(triples))
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from kgtrain.core.arrays import ROWS_AT_ONCE, Ids, Mask, Triples, blocks_of, find, joined
 from kgtrain.core.seeds import Stream, generator
-from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.graph import SPLITS, Graph, occurrences
 from kgtrain.data.known import families, find_inverses, pair_keys
 
 _SHARE, _LARGEST_SHARE, _MOST = 0.05, 0.1, 5000
@@ -38,22 +38,14 @@ def cut_validation(graph: Graph, least: int, among: Ids | None = None) -> Graph:
     return replace(graph, splits={**graph.splits, **splits}, weights=weights)
 
 
-def first_occurrences(graph: Graph, triples: Triples, enough: int | None = None) -> Ids:
-    """The sorted positions of the distinct triples. It may stop once it has more than `enough`."""
-    if enough is None:
-        return np.sort(np.unique(graph.keys(triples), return_index=True)[1])
-    found = np.empty(0, np.int64)
-    for start in range(0, len(triples), ROWS_AT_ONCE):
-        found = np.append(found, np.arange(start, min(start + ROWS_AT_ONCE, len(triples))))
-        if len(found := found[first_occurrences(graph, triples[found])]) > enough:
-            break
-    return found
-
-
-def without(triples: Triples, positions: Ids) -> Triples:
-    is_kept = np.ones(len(triples), bool)
-    is_kept[positions] = False
-    return joined(b[kept] for b, kept in zip(blocks_of(triples), blocks_of(is_kept), strict=True))
+def without_validation(graph: Graph) -> Graph:
+    """The graph with its validation triples in training, where they get the mean weight."""
+    splits, weights = dict(graph.splits), graph.weights
+    valid = splits.pop("valid", splits["train"][:0])
+    splits["train"] = joined(chain(blocks_of(splits["train"]), blocks_of(valid)))
+    if weights is not None:
+        weights = np.pad(weights, (0, len(valid)), "mean")
+    return replace(graph, splits=splits, weights=weights, held_out={})
 
 
 def held_out(
@@ -83,10 +75,6 @@ def held_out(
     return {split: positions[splits[turns] == number] for number, split in enumerate(sizes)}
 
 
-def _unordered(triples: Triples) -> Ids:
-    return pair_keys(triples[:, ::2].min(axis=1), triples[:, ::2].max(axis=1))
-
-
 def _groups(graph: Graph, tried: Ids) -> tuple[Ids, Ids]:
     """The positions of the triples in the groups of the tried ones, and their groups' numbers."""
     train = graph.splits["train"]
@@ -103,28 +91,21 @@ def _groups(graph: Graph, tried: Ids) -> tuple[Ids, Ids]:
     return positions[is_tried[groups]], (is_tried.cumsum() - 1)[groups[is_tried[groups]]]
 
 
+def _unordered(triples: Triples) -> Ids:
+    return pair_keys(triples[:, ::2].min(axis=1), triples[:, ::2].max(axis=1))
+
+
 def _last_turns(graph: Graph, triples: Triples, turns: Ids) -> Ids:
     """Of each name that training has only in these triples, the turn of its last group."""
     last_turns = []
     for names, columns in [(graph.entities, (0, 2)), (graph.relations, (1,))]:
-        elsewhere, last = np.zeros(len(names), np.int64), np.full(len(names), -1)
+        elsewhere = occurrences([graph.splits["train"]], columns, len(names))
+        last = np.full(len(names), -1)
         for column in columns:
-            for block in blocks_of(graph.splits["train"]):
-                np.add.at(elsewhere, block[:, column], 1)
             np.subtract.at(elsewhere, triples[:, column], 1)
             np.maximum.at(last, triples[:, column], turns)
         last_turns.append(last[(elsewhere == 0) & (last >= 0)])
     return np.concatenate(last_turns)
-
-
-def without_validation(graph: Graph) -> Graph:
-    """The graph with its validation triples in training, where they get the mean weight."""
-    splits, weights = dict(graph.splits), graph.weights
-    valid = splits.pop("valid", splits["train"][:0])
-    splits["train"] = joined(chain(blocks_of(splits["train"]), blocks_of(valid)))
-    if weights is not None:
-        weights = np.pad(weights, (0, len(valid)), "mean")
-    return replace(graph, splits=splits, weights=weights, held_out={})
 
 
 class HeldOut(NamedTuple):
@@ -161,19 +142,25 @@ def with_held_out(graph: Graph) -> Graph:
 
 
 def with_ancestor(graph: Graph, earlier: Graph) -> Graph:
-    """For a model that starts from one of `earlier`, whose names have the same ids in `graph`."""
-    gone = joined(part[~among(graph, part, graph.splits["train"])] for part in earlier.trained)
+    """For a model that learns from one of `earlier`, whose names have the same ids in `graph`.
+
+    Any ancestors that it has already are kept.
+    """
+    more = (part[~among(graph, part, *graph.trained)] for part in earlier.trained)
+    gone = joined(chain(graph.trained[1:], more))
     is_unknown = earlier.has_unknown_ancestor or "train" not in earlier.splits
+    is_unknown |= graph.has_unknown_ancestor
     return replace(graph, ancestors=gone if len(gone) else None, has_unknown_ancestor=is_unknown)
 
 
-def held_out_notes(graph: Graph, split: str, has_text: bool = False) -> Iterator[str]:
+def held_out_notes(graph: Graph, split: str, ranks_unseen: bool = False) -> Iterator[str]:
+    """`ranks_unseen`: whether the model can score a name that it was not trained on."""
     triples, given, train = graph.to_rank(split), graph.splits[split], graph.splits["train"]
     whole = f"of the {len(triples):,} {split} triples"
     if len(triples) < len(given):
         rest = left_out_in_words(**HeldOut.of(graph, given, *graph.trained).left_out)
         yield f"{len(triples):,} {split} triples are ranked, without {rest}"
-    if not has_text and (unseen := np.sum(~is_seen_in_training(graph, triples))):
+    if not ranks_unseen and (unseen := np.sum(~is_seen_in_training(graph, triples))):
         yield f"{unseen:,} {whole} have a name that no training triple has"
     leaked = 0 if split in graph.held_out else count_among(graph, triples, train)
     if leaked:
@@ -191,10 +178,6 @@ def is_seen_in_training(graph: Graph, triples: Triples) -> np.ndarray:
     return has_entity[triples[:, ::2]].all(axis=1) & has_relation[triples[:, 1]]
 
 
-def count_among(graph: Graph, triples: Triples, others: Triples) -> int:
-    return int(among(graph, triples, others).sum())
-
-
 def among(graph: Graph, triples: Triples, *others: Triples) -> Mask:
     """Whether each of the triples is one of the others."""
     distinct, owners = np.unique(graph.keys(triples), return_inverse=True)
@@ -204,3 +187,25 @@ def among(graph: Graph, triples: Triples, *others: Triples) -> Mask:
             places, found = find(distinct, np.sort(graph.keys(block)))
             is_among[places[found]] = True
     return is_among[owners]
+
+
+def count_among(graph: Graph, triples: Triples, others: Triples) -> int:
+    return int(among(graph, triples, others).sum())
+
+
+def first_occurrences(graph: Graph, triples: Triples, enough: int | None = None) -> Ids:
+    """The sorted positions of the distinct triples. It may stop once it has more than `enough`."""
+    if enough is None:
+        return np.sort(np.unique(graph.keys(triples), return_index=True)[1])
+    found = np.empty(0, np.int64)
+    for start in range(0, len(triples), ROWS_AT_ONCE):
+        found = np.append(found, np.arange(start, min(start + ROWS_AT_ONCE, len(triples))))
+        if len(found := found[first_occurrences(graph, triples[found])]) > enough:
+            break
+    return found
+
+
+def without(triples: Triples, positions: Ids) -> Triples:
+    is_kept = np.ones(len(triples), bool)
+    is_kept[positions] = False
+    return joined(b[kept] for b, kept in zip(blocks_of(triples), blocks_of(is_kept), strict=True))

@@ -17,7 +17,7 @@ from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.graph import SPLITS, Graph, Names, numbered
 from kgtrain.data.headers import by_words
 from kgtrain.data.tables import TRIPLE, Lines, RowBlock, read_lines
-from kgtrain.data.triples import ListedVocabulary, NumberedVocabulary, Vocabulary, encode_graph
+from kgtrain.data.triples import Vocabulary, encode_graph, parse_ids
 from kgtrain.data.writing import in_blocks, write_rows
 
 _MOST_IDS = 2**31 - 1
@@ -42,6 +42,63 @@ def read_dglke(
     graph = encode_graph(splits, vocabularies)
     require(len(graph.splits["train"]) > 0, f"{files['train']} holds no triples")
     return graph
+
+
+def read_numbered(
+    mappings: tuple[Path, Path], files: Mapping[str, Path], layout: TripleLayout
+) -> Graph:
+    """Triples of ids. DGL-KE only counts the lines of the mappings, so they need not parse."""
+
+    def vocabulary(path: Path) -> Vocabulary:
+        count, names = read_mapping(path, layout.delimiter)
+        if names is None:
+            log.warning(f"{path} does not pair each id with a name of its own: ids serve as names")
+        return Vocabulary(numbered(count) if names is None else names, path, is_by_id=True)
+
+    return read_dglke(files, layout, (vocabulary(mappings[0]), vocabulary(mappings[1])))
+
+
+def read_builtin(name: str, folder: Path, weighted: bool) -> Graph:
+    """A folder laid out like DGL-KE's archive of that name."""
+    entities, relations = (folder / file for file in builtin_mappings(name))
+    files = {split: folder / f"{split}.txt" for split in SPLITS}
+    order, read = ("htr", _counted) if name == "Freebase" else ("hrt", _listed)
+    layout = TripleLayout(order, weighted=weighted)
+    return read_dglke(files, layout, (read(entities), read(relations)))
+
+
+def builtin_mappings(name: str) -> tuple[str, str]:
+    if name == "Freebase":
+        return "entity2id.txt", "relation2id.txt"
+    return "entities.dict", "relations.dict"
+
+
+def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
+    """The number of lines, and the names by id if each line pairs one, in either order.
+
+    Where the names could be ids too, the ids are the column that counts up, or else the first.
+    """
+    blocks = [pc.utf8_trim_whitespace(lines.text) for lines in read_lines(path)]
+    if not blocks:
+        raise KgtrainError(f"{path} is empty")
+    text = pa.concat_arrays([block.cast(pa.large_string()) for block in blocks])
+    found = []
+    for name_first in (False, True):
+        parts = pc.split_pattern(text, delimiter, max_splits=1, reverse=name_first)
+        if pc.min(pc.list_value_length(parts)).as_py() < 2:
+            break
+        names = pc.list_element(parts, int(not name_first))
+        ids = parse_ids(pc.list_element(parts, int(name_first)), len(text))
+        order = np.argsort(ids)
+        if np.array_equal(ids[order], np.arange(len(text))) and len(names.unique()) == len(text):
+            if np.array_equal(ids, np.arange(len(text))):
+                return len(text), names
+            found.append(names.take(order))
+    return len(text), next(iter(found), None)
+
+
+def write_mapping(path: Path, names: Names, delimiter: str) -> None:
+    write_rows(path, in_blocks(numbered(len(names)), names), delimiter)
 
 
 def _blocks(path: Path, layout: TripleLayout, weighted: bool) -> Iterator[RowBlock]:
@@ -76,77 +133,17 @@ def _check_widths(lines: Lines, widths: np.ndarray, layout: TripleLayout, width:
     raise lines.error(index, problem)
 
 
-def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
-    """The number of lines, and the names by id if each line pairs one, in either order.
-
-    Where the names could be ids too, the ids are the column that counts up, or else the first.
-    """
-    blocks = [pc.utf8_trim_whitespace(lines.text) for lines in read_lines(path)]
-    if not blocks:
-        raise KgtrainError(f"{path} is empty")
-    text = pa.concat_arrays([block.cast(pa.large_string()) for block in blocks])
-    found = []
-    for name_first in (False, True):
-        parts = pc.split_pattern(text, delimiter, max_splits=1, reverse=name_first)
-        if pc.min(pc.list_value_length(parts)).as_py() < 2:
-            break
-        names = pc.list_element(parts, int(not name_first))
-        ids = NumberedVocabulary(text, path).encode(pc.list_element(parts, int(name_first)))
-        order = np.argsort(ids)
-        if np.array_equal(ids[order], np.arange(len(text))) and len(names.unique()) == len(text):
-            if np.array_equal(ids, np.arange(len(text))):
-                return len(text), names
-            found.append(names.take(order))
-    return len(text), next(iter(found), None)
-
-
-def write_mapping(path: Path, names: Names, delimiter: str) -> None:
-    write_rows(path, in_blocks(numbered(len(names)), names), delimiter)
-
-
-def read_numbered(
-    mappings: tuple[Path, Path], files: Mapping[str, Path], layout: TripleLayout
-) -> Graph:
-    """Triples of ids. DGL-KE only counts the lines of the mappings, so they need not parse."""
-
-    def vocabulary(path: Path) -> NumberedVocabulary:
-        count, names = read_mapping(path, layout.delimiter)
-        if names is None:
-            log.warning(f"{path} does not pair each id with a name of its own: ids serve as names")
-        return NumberedVocabulary(numbered(count) if names is None else names, path)
-
-    return read_dglke(files, layout, (vocabulary(mappings[0]), vocabulary(mappings[1])))
-
-
-def builtin_mappings(name: str) -> tuple[str, str]:
-    if name == "Freebase":
-        return "entity2id.txt", "relation2id.txt"
-    return "entities.dict", "relations.dict"
-
-
-def read_builtin(name: str, folder: Path, weighted: bool) -> Graph:
-    """A folder laid out like DGL-KE's archive of that name."""
-    entities, relations = (folder / file for file in builtin_mappings(name))
-    files = {split: folder / f"{split}.txt" for split in SPLITS}
-    if name == "Freebase":
-        layout = TripleLayout("htr", weighted=weighted)
-        return read_dglke(files, layout, (_counted(entities), _counted(relations)))
-    return read_dglke(
-        files, TripleLayout(weighted=weighted), (_listed(entities), _listed(relations))
-    )
-
-
-def _listed(path: Path) -> ListedVocabulary:
+def _listed(path: Path) -> Vocabulary:
     _, names = read_mapping(path, "\t")
     if names is None:
         raise KgtrainError(f"{path} must pair each id, from 0, with a name of its own, by a tab")
-    return ListedVocabulary(names, path)
+    return Vocabulary(names, path)
 
 
-def _counted(path: Path) -> NumberedVocabulary:
+def _counted(path: Path) -> Vocabulary:
     for lines in read_lines(path):
         count = lines.text[0].as_py().strip()
         if not (count.isdecimal() and len(count) <= 10 and 0 < int(count) <= _MOST_IDS):
             raise lines.error(0, f"expected a count from 1 to {_MOST_IDS:,}")
-        return NumberedVocabulary(numbered(int(count)), path)
+        return Vocabulary(numbered(int(count)), path, is_by_id=True)
     raise KgtrainError(f"{path} is empty")

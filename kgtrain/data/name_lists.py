@@ -37,13 +37,10 @@ def listed(source: Any, encoding: str | None, flag: str) -> list[str]:
     blocks = read_lines(path := Path(source), encoding, ENCODING_REMEDY)
     lines = [line for block in blocks for line in block.text.to_pylist()]
     mark = next((mark for mark in "\t;" if mark in re.sub(ENCLOSED, "", "".join(lines[:1]))), ",")
-    is_csv = ".csv" in path.name.lower()
+    rows: Iterable[list[str]] = (line.split("\t") for line in lines)
+    if ".csv" in path.name.lower():
+        rows = csv.reader(lines, delimiter=mark, strict=True)
     try:
-        rows = (
-            csv.reader(lines, delimiter=mark, strict=True)
-            if is_csv
-            else (x.split("\t") for x in lines)
-        )
         names = [name for row in rows if (name := row[0].strip())]
     except csv.Error as error:
         raise KgtrainError(f"cannot read {path} as CSV: {error}") from error

@@ -14,149 +14,6 @@ from kgtrain.data.graph import Graph
 Owners = NDArray[np.int16]
 _LARGEST_WHOLE_SHARE = 0.05
 _MOST_ENTITIES_OVER_MEAN = 1.03  # METIS's own default tolerance
-_EDGES_AT_ONCE = 1 << 20
-
-
-def counted(values: np.ndarray, least: int = 0) -> Ids:
-    """`np.bincount`, which would first copy all the values to eight bytes each."""
-    counts = np.zeros(least, np.int64)
-    for block in blocks_of(values):
-        more = np.bincount(block, minlength=len(counts))
-        more[: len(counts)] += counts
-        counts = more
-    return counts
-
-
-def partition_randomly(edges: int, parts: int, seed: int) -> Owners:
-    owners = np.tile(np.arange(parts, dtype=np.int16), -(-edges // parts))[:edges]
-    generator(seed, Stream.PARTITION).shuffle(owners)
-    return owners
-
-
-def cross_relations(relations: NDArray[np.int32], parts: int) -> NDArray[np.bool_]:
-    """Which relations are too frequent for one part. With none, the partition is *strict*."""
-    return counted(relations) > len(relations) * min(_LARGEST_WHOLE_SHARE, 1 / parts)
-
-
-def partition_by_relation(relations: NDArray[np.int32], parts: int, seed: int) -> Owners:
-    """By falling frequency, a relation goes whole to the lightest part, or evenly to all."""
-    counts, is_cross = counted(relations), cross_relations(relations, parts)
-    loads = np.zeros(parts, np.int64)
-    owner_of_relation = np.zeros(len(counts), np.int16)
-    spread = {}
-    for relation in np.argsort(-counts, kind="stable"):
-        if is_cross[relation]:
-            lightest_first = np.argsort(loads, kind="stable").astype(np.int16)
-            spread[relation] = np.resize(lightest_first, counts[relation])
-            loads += np.bincount(spread[relation], minlength=parts)
-        else:
-            owner_of_relation[relation] = loads.argmin()
-            loads[loads.argmin()] += counts[relation]
-    owners = np.concatenate([owner_of_relation[block] for block in blocks_of(relations)])
-    random = generator(seed, Stream.PARTITION)
-    for relation, shares in spread.items():
-        is_its = np.concatenate([block == relation for block in blocks_of(relations)])
-        owners[is_its] = random.permutation(shares)
-    return owners
-
-
-def onto_ranks(parts: Owners, ranks: int, count: int = 0) -> Owners:
-    """Each of `count` parts is dealt out over a run of the ranks, however many those are."""
-    count = count or int(parts.max()) + 1
-    return np.concatenate(
-        [
-            ((block * np.int64(ranks) + np.arange(len(block)) % ranks) // count).astype(np.int16)
-            for block in blocks_of(parts)
-        ]
-    )
-
-
-def partition_by_tail(triples: Triples, parts: Owners, ranks: int, seed: int) -> Owners:
-    """An edge goes with the part of its tail, but for those that would leave the ranks uneven.
-
-    Ranks take equal steps, so the edges of a light one would be drawn more often than the rest.
-    """
-    by_edge = np.concatenate([parts[block[:, 2]] for block in blocks_of(triples)])
-    owners = onto_ranks(by_edge, ranks, int(parts.max()) + 1)
-    even = (len(owners) + np.arange(ranks)) // ranks
-    surplus, random = counted(owners, ranks) - even, generator(seed, Stream.PARTITION)
-    moved = [
-        random.choice(np.flatnonzero(owners == rank), surplus[rank], replace=False)
-        for rank in np.flatnonzero(surplus > 0)
-    ]
-    if moved:
-        owners[np.concatenate(moved)] = np.repeat(np.arange(ranks), (-surplus).clip(0))
-    return owners
-
-
-def require_metis() -> ModuleType:
-    try:
-        import pymetis
-    except ImportError as error:
-        raise KgtrainError(
-            f"METIS needs pymetis ({error}): `pip install pymetis`, or use --method random"
-        ) from error
-    if not hasattr(pymetis, "CSRAdjacency"):
-        raise KgtrainError("METIS needs pymetis 2025.2 or newer: `pip install --upgrade pymetis`")
-    return pymetis
-
-
-def metis_parts(triples: Triples, entities: int, parts: int, seed: int) -> Owners:
-    """The part of each entity. Parts get about as many entities, and as many edges by tail."""
-    pymetis = require_metis()
-    if parts > entities:
-        raise KgtrainError(f"METIS cannot cut {entities:,} entities into {parts:,} parts")
-    if parts == 1:
-        return np.zeros(entities, np.int16)
-    starts, neighbours, weights = adjacency(triples, entities)
-    # pymetis balances one weight only, so it is the edges, and the entities are evened after.
-    loads = np.bincount(triples[:, 2], minlength=entities) + 1
-    # METIS goes wrong, and prints about it, when one vertex outweighs a part.
-    loads = loads.clip(max=max(1, int(loads.sum()) // parts))
-    options = pymetis.Options(seed=int(generator(seed, Stream.PARTITION).integers(2**31 - 1)))
-    try:
-        _, owners = pymetis.part_graph(
-            parts,
-            pymetis.CSRAdjacency(starts, neighbours),
-            vweights=loads,
-            eweights=weights,
-            recursive=False,
-            options=options,
-        )
-    except RuntimeError as error:
-        raise KgtrainError(f"METIS failed ({error}); --method random needs less memory") from error
-    degrees = np.bincount(triples[:, 0], minlength=entities) + loads
-    return _evened(np.asarray(owners).astype(np.int16), degrees, parts)
-
-
-def adjacency(triples: Triples, entities: int) -> tuple[Ids, Ids, Ids]:
-    """The undirected graph without loops, in CSR: row starts, neighbours, and triples a pair."""
-    heads, tails = triples[triples[:, 0] != triples[:, 2], ::2].T
-    keys = np.concatenate([heads, tails], dtype=np.int64)
-    keys *= entities
-    keys += np.concatenate([tails, heads])
-    keys.sort()
-    bounds = runs(keys) if len(keys) else np.zeros(1, np.int64)
-    keys = keys[bounds[:-1]]
-    starts = np.searchsorted(keys, np.arange(entities + 1) * entities)
-    keys %= entities
-    return starts, keys, np.diff(bounds)
-
-
-def _evened(owners: Owners, degrees: Ids, parts: int) -> Owners:
-    """Move a crowded part's least connected entities, which cuts and shifts the fewest edges."""
-    mean = len(owners) / parts
-    most = max(int(np.ceil(mean)), int(mean * _MOST_ENTITIES_OVER_MEAN))
-    sizes = np.bincount(owners, minlength=parts)
-    order = np.lexsort((-degrees, owners))
-    places = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    surplus = order[places >= most]
-    # A vacancy is named by the size that it brings its part to, so the smallest fill first.
-    vacancies = np.maximum(most - sizes, 0)
-    takers = np.repeat(np.arange(parts, dtype=np.int16), vacancies)
-    levels = np.arange(len(takers)) - np.repeat(np.cumsum(vacancies) - most, vacancies)
-    owners[surplus] = takers[np.argsort(levels, kind="stable")[: len(surplus)]]
-    return owners
 
 
 @dataclass(frozen=True)
@@ -201,11 +58,8 @@ def place_by_tail(graph: Graph, entities: Owners, parts: int) -> Partitioning:
 
 def measure(graph: Graph, placement: Partitioning) -> PartitionReport:
     triples, parts = graph.splits["train"], placement.parts
-    edges, far_entities, far_relations = np.zeros(parts, np.int64), 0, 0
-    for start in range(0, len(triples), _EDGES_AT_ONCE):
-        block = triples[start : start + _EDGES_AT_ONCE]
-        owners = placement.edges[start : start + _EDGES_AT_ONCE]
-        edges += np.bincount(owners, minlength=parts)
+    edges, far_entities, far_relations = counted(placement.edges, parts), 0, 0
+    for block, owners in zip(blocks_of(triples), blocks_of(placement.edges), strict=True):
         far_entities += int(np.sum(placement.entities[block[:, ::2]] != owners[:, None]))
         far_relations += int(np.sum(placement.relations[block[:, 1]] != owners))
     entities = np.bincount(placement.entities, minlength=parts)
@@ -217,6 +71,148 @@ def measure(graph: Graph, placement: Partitioning) -> PartitionReport:
         far_entities / (2 * len(triples)),
         far_relations / len(triples),
     )
+
+
+def partition_randomly(edges: int, parts: int, seed: int) -> Owners:
+    owners = np.tile(np.arange(parts, dtype=np.int16), -(-edges // parts))[:edges]
+    generator(seed, Stream.PARTITION).shuffle(owners)
+    return owners
+
+
+def partition_by_relation(relations: NDArray[np.int32], parts: int, seed: int) -> Owners:
+    """By falling frequency, a relation goes whole to the lightest part, or evenly to all."""
+    counts, is_cross = counted(relations), cross_relations(relations, parts)
+    loads = np.zeros(parts, np.int64)
+    owner_of_relation = np.zeros(len(counts), np.int16)
+    spread = {}
+    for relation in np.argsort(-counts, kind="stable"):
+        if is_cross[relation]:
+            lightest_first = np.argsort(loads, kind="stable").astype(np.int16)
+            spread[relation] = np.resize(lightest_first, counts[relation])
+            loads += np.bincount(spread[relation], minlength=parts)
+        else:
+            owner_of_relation[relation] = loads.argmin()
+            loads[loads.argmin()] += counts[relation]
+    owners = np.concatenate([owner_of_relation[block] for block in blocks_of(relations)])
+    random = generator(seed, Stream.PARTITION)
+    for relation, shares in spread.items():
+        is_its = np.concatenate([block == relation for block in blocks_of(relations)])
+        owners[is_its] = random.permutation(shares)
+    return owners
+
+
+def cross_relations(relations: NDArray[np.int32], parts: int) -> NDArray[np.bool_]:
+    """Which relations are too frequent for one part. With none, the partition is *strict*."""
+    return counted(relations) > len(relations) * min(_LARGEST_WHOLE_SHARE, 1 / parts)
+
+
+def partition_by_tail(triples: Triples, parts: Owners, ranks: int, seed: int) -> Owners:
+    """An edge goes with the part of its tail, but for those that would leave the ranks uneven.
+
+    Ranks take equal steps, so the edges of a light one would be drawn more often than the rest.
+    """
+    by_edge = np.concatenate([parts[block[:, 2]] for block in blocks_of(triples)])
+    owners = onto_ranks(by_edge, ranks, int(parts.max()) + 1)
+    even = (len(owners) + np.arange(ranks)) // ranks
+    surplus, random = counted(owners, ranks) - even, generator(seed, Stream.PARTITION)
+    moved = [
+        random.choice(np.flatnonzero(owners == rank), surplus[rank], replace=False)
+        for rank in np.flatnonzero(surplus > 0)
+    ]
+    if moved:
+        owners[np.concatenate(moved)] = np.repeat(np.arange(ranks), (-surplus).clip(0))
+    return owners
+
+
+def onto_ranks(parts: Owners, ranks: int, count: int = 0) -> Owners:
+    """Each of `count` parts is dealt out over a run of the ranks, however many those are."""
+    count = count or int(parts.max()) + 1
+    return np.concatenate(
+        [
+            ((block * np.int64(ranks) + np.arange(len(block)) % ranks) // count).astype(np.int16)
+            for block in blocks_of(parts)
+        ]
+    )
+
+
+def metis_parts(triples: Triples, entities: int, parts: int, seed: int) -> Owners:
+    """The part of each entity. Parts get about as many entities, and as many edges by tail."""
+    pymetis = require_metis()
+    if parts > entities:
+        raise KgtrainError(f"METIS cannot cut {entities:,} entities into {parts:,} parts")
+    if parts == 1:
+        return np.zeros(entities, np.int16)
+    starts, neighbours, weights = adjacency(triples, entities)
+    # pymetis balances one weight only, so it is the edges, and the entities are evened after.
+    loads = np.bincount(triples[:, 2], minlength=entities) + 1
+    # METIS goes wrong, and prints about it, when one vertex outweighs a part.
+    loads = loads.clip(max=max(1, int(loads.sum()) // parts))
+    options = pymetis.Options(seed=int(generator(seed, Stream.PARTITION).integers(2**31 - 1)))
+    try:
+        _, owners = pymetis.part_graph(
+            parts,
+            pymetis.CSRAdjacency(starts, neighbours),
+            vweights=loads,
+            eweights=weights,
+            recursive=False,
+            options=options,
+        )
+    except RuntimeError as error:
+        raise KgtrainError(f"METIS failed ({error}); --method random needs less memory") from error
+    degrees = np.bincount(triples[:, 0], minlength=entities) + loads
+    return _evened(np.asarray(owners).astype(np.int16), degrees, parts)
+
+
+def require_metis() -> ModuleType:
+    try:
+        import pymetis
+    except ImportError as error:
+        raise KgtrainError(
+            f"METIS needs pymetis ({error}): `pip install pymetis`, or use --method random"
+        ) from error
+    if not hasattr(pymetis, "CSRAdjacency"):
+        raise KgtrainError("METIS needs pymetis 2025.2 or newer: `pip install --upgrade pymetis`")
+    return pymetis
+
+
+def adjacency(triples: Triples, entities: int) -> tuple[Ids, Ids, Ids]:
+    """The undirected graph without loops, in CSR: row starts, neighbours, and triples a pair."""
+    heads, tails = triples[triples[:, 0] != triples[:, 2], ::2].T
+    keys = np.concatenate([heads, tails], dtype=np.int64)
+    keys *= entities
+    keys += np.concatenate([tails, heads])
+    keys.sort()
+    bounds = runs(keys) if len(keys) else np.zeros(1, np.int64)
+    keys = keys[bounds[:-1]]
+    starts = np.searchsorted(keys, np.arange(entities + 1) * entities)
+    keys %= entities
+    return starts, keys, np.diff(bounds)
+
+
+def _evened(owners: Owners, degrees: Ids, parts: int) -> Owners:
+    """Move a crowded part's least connected entities, which cuts and shifts the fewest edges."""
+    mean = len(owners) / parts
+    most = max(int(np.ceil(mean)), int(mean * _MOST_ENTITIES_OVER_MEAN))
+    sizes = np.bincount(owners, minlength=parts)
+    order = np.lexsort((-degrees, owners))
+    places = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    surplus = order[places >= most]
+    # A vacancy is named by the size that it brings its part to, so the smallest fill first.
+    vacancies = np.maximum(most - sizes, 0)
+    takers = np.repeat(np.arange(parts, dtype=np.int16), vacancies)
+    levels = np.arange(len(takers)) - np.repeat(np.cumsum(vacancies) - most, vacancies)
+    owners[surplus] = takers[np.argsort(levels, kind="stable")[: len(surplus)]]
+    return owners
+
+
+def counted(values: np.ndarray, least: int = 0) -> Ids:
+    """`np.bincount`, which would first copy all the values to eight bytes each."""
+    counts = np.zeros(least, np.int64)
+    for block in blocks_of(values):
+        more = np.bincount(block, minlength=len(counts))
+        more[: len(counts)] += counts
+        counts = more
+    return counts
 
 
 def _in_turn(count: int, parts: int) -> Owners:

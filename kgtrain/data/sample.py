@@ -9,6 +9,21 @@ _COUNTRIES, _CITIES, _FIRMS, _HOUSEHOLDS, _PEOPLE, _TRADES = 12, 60, 150, 400, 1
 _HELD_OUT = 0.05  # for each of validation and test
 
 
+def sample_graph() -> Graph:
+    random = np.random.default_rng(0)
+    facts = np.array(_facts(random))
+    entities, ends = np.unique(facts[:, ::2], return_inverse=True)
+    relations, kinds = np.unique(facts[:, 1], return_inverse=True)
+    triples = random.permutation(np.insert(ends.reshape(-1, 2), 1, kinds, axis=1).astype(np.int32))
+    size = int(len(triples) * _HELD_OUT)
+    test, valid, train = np.split(triples, [size, 2 * size])
+    return Graph(
+        pa.array(entities.tolist(), pa.large_string()),
+        pa.array(relations.tolist(), pa.large_string()),
+        {"train": train, "valid": valid, "test": test},
+    )
+
+
 def _facts(random: np.random.Generator) -> list[tuple[str, str, str]]:
     def country(city: int) -> int:
         return city % _COUNTRIES
@@ -34,18 +49,3 @@ def _facts(random: np.random.Generator) -> list[tuple[str, str, str]]:
         relatives = (other for other in range(household, _PEOPLE, _HOUSEHOLDS) if other != person)
         facts += [(name, "lives_with", f"person_{other}") for other in relatives]
     return facts
-
-
-def sample_graph() -> Graph:
-    random = np.random.default_rng(0)
-    facts = np.array(_facts(random))
-    entities, ends = np.unique(facts[:, ::2], return_inverse=True)
-    relations, kinds = np.unique(facts[:, 1], return_inverse=True)
-    triples = random.permutation(np.insert(ends.reshape(-1, 2), 1, kinds, axis=1).astype(np.int32))
-    size = int(len(triples) * _HELD_OUT)
-    test, valid, train = np.split(triples, [size, 2 * size])
-    return Graph(
-        pa.array(entities.tolist(), pa.large_string()),
-        pa.array(relations.tolist(), pa.large_string()),
-        {"train": train, "valid": valid, "test": test},
-    )

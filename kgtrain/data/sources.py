@@ -11,7 +11,6 @@ from kgtrain.core.system import cache_folder
 from kgtrain.data import downloads
 from kgtrain.data.descriptions import described
 from kgtrain.data.dgl_graphs import from_dgl, is_dgl_graph
-from kgtrain.data.formats import SUFFIXES
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.mappings import TripleLayout, read_builtin, read_dglke
 from kgtrain.data.reading import FILES, TEXTS, Reading, Weights
@@ -19,6 +18,7 @@ from kgtrain.data.sample import sample_graph
 from kgtrain.data.split_tables import SplitTables
 
 _STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test": "test|testing"}
+_SUFFIXES = r"(\.(tsv|txt|tab|csv|psv|sif|nt|parquet|pq))?(\.gz)?"
 _AS_FOUND = Reading()
 
 
@@ -41,34 +41,17 @@ def load_graph(
                 f"{folder} has no {split} file, such as {split}.tsv or {split}.csv.gz; to read "
                 "one of its files, give that",
             )
-            _note_misnamed(folder, source)
+            _warn_of_misnamed(folder, source)
     parts = source if isinstance(source, Mapping) else {split: source}
     require(
         split in parts and parts.keys() <= {*SPLITS},
         f"a dict of data has a table for {split!r}, and may have the rest of {SPLITS}; this one "
         f"has {[*parts][:9]}",
     )
+    if any(map(is_dgl_graph, parts.values())):
+        raise KgtrainError("a DGLGraph holds its splits itself, as masks")
     tables = {name: parts[name] for name in SPLITS if name in parts}
     return described(SplitTables(reading, weights, split).graph(tables), reading)
-
-
-def _note_misnamed(folder: Path, found: Mapping[str, Path]) -> None:
-    for split in (split for split in SPLITS if split not in found):
-        pattern = re.compile(rf"(.*[-_. ])?({_STEMS[split]})([-_. \d].*)?", re.IGNORECASE)
-        if names := sorted(p.name for p in folder.iterdir() if pattern.fullmatch(p.name)):
-            log.warning(
-                f"{folder / names[0]} is not read: a {split} split is a file named like {split}.tsv"
-            )
-
-
-def _with_files(reading: Reading, folder: Path) -> Reading:
-    """With the folder's own files of types and labels, unless the user has said otherwise."""
-    has_source = {
-        "entity_types": reading.entity_types or reading.type_columns or reading.type_separator,
-        "entity_labels": reading.entity_labels or reading.label_columns,
-    }
-    found = {name: path for name, path in _found(folder, FILES).items() if not has_source[name]}
-    return Reading.pick(reading.given() | found)
 
 
 def is_path(source: str) -> bool:
@@ -118,7 +101,7 @@ def folder_files(folder: Path) -> dict[str, Path]:
 def _found(folder: Path, kinds: tuple[str, ...]) -> dict[str, Path]:
     files = {}
     for kind in kinds:
-        pattern = re.compile(rf"({_STEMS.get(kind, kind)}){SUFFIXES}", re.IGNORECASE)
+        pattern = re.compile(rf"({_STEMS.get(kind, kind)}){_SUFFIXES}", re.IGNORECASE)
         found = sorted(p for p in folder.iterdir() if pattern.fullmatch(p.name) and not p.is_dir())
         if len(found) > 1:
             names = " and ".join(path.name for path in found)
@@ -126,3 +109,22 @@ def _found(folder: Path, kinds: tuple[str, ...]) -> dict[str, Path]:
         if found:
             files[kind] = found[0]
     return files
+
+
+def _warn_of_misnamed(folder: Path, found: Mapping[str, Path]) -> None:
+    for split in (split for split in SPLITS if split not in found):
+        pattern = re.compile(rf"(.*[-_. ])?({_STEMS[split]})([-_. \d].*)?", re.IGNORECASE)
+        if names := sorted(p.name for p in folder.iterdir() if pattern.fullmatch(p.name)):
+            log.warning(
+                f"{folder / names[0]} is not read: a {split} split is a file named like {split}.tsv"
+            )
+
+
+def _with_files(reading: Reading, folder: Path) -> Reading:
+    """With the folder's own files of types and labels, unless the user has said otherwise."""
+    has_source = {
+        "entity_types": reading.entity_types or reading.type_columns or reading.type_separator,
+        "entity_labels": reading.entity_labels or reading.label_columns,
+    }
+    found = {name: path for name, path in _found(folder, FILES).items() if not has_source[name]}
+    return Reading.pick(reading.given() | found)

@@ -3,18 +3,19 @@
 import codecs
 import gzip
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Ids, first_true
-from kgtrain.core.errors import KgtrainError
+from kgtrain.core.errors import KgtrainError, require
 
 LONGEST_LINE = 1 << 20  # characters
 _WORKBOOK = "a spreadsheet workbook or a zip archive: save the sheet as CSV, or unpack the archive"
@@ -37,86 +38,6 @@ R = TypeVar("R")
 
 # Bad bytes are read as NUL, which is no text either, to be refused with their line.
 codecs.register_error("kgtrain", lambda error: ("\0", error.end))
-
-
-def shown(text: str, most: int = 80) -> str:
-    return repr(text if len(text) <= most else f"{text[: most - 3]}...")
-
-
-@dataclass(frozen=True)
-class Lines:
-    path: Path
-    text: pa.Array
-    numbers: Ids  # from 1
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def where(self, keep: pa.Array | np.ndarray) -> "Lines":
-        return Lines(self.path, self.text.filter(keep), self.numbers[np.asarray(keep)])
-
-    def error(self, index: int, problem: str) -> KgtrainError:
-        text = shown(self.text[index].as_py())
-        return KgtrainError(f"{self.path}, line {self.numbers[index]}: {problem}: {text}")
-
-    def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
-        if (index := first_true(is_bad)) is not None:
-            raise self.error(index, problem)
-
-
-def may_hold(text: pa.Array, mark: str) -> bool:
-    """False if no string has the mark. One search of them all is far faster than one of each."""
-    return len(text) > 0 and mark.encode() in text.buffers()[2].to_pybytes()
-
-
-def read_lines(
-    path: Path, encoding: str | None = None, remedy: str = "save the file as UTF-8"
-) -> Generator[Lines, None, None]:
-    """The lines of a file, gzipped if it is named so, but for the blank ones.
-
-    `remedy` is for bytes that are not text in the encoding.
-    """
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    first, unfinished = 1, ""
-    try:
-        with opener(path, "rt", encoding=encoding or "utf-8", errors="kgtrain") as file:
-            _refuse_other_kinds(path, file.buffer.peek(8))  # type: ignore[attr-defined]
-            while block := file.read(LONGEST_LINE):
-                # Files that were joined each bring their byte-order mark.
-                text = (unfinished + block).removeprefix("\ufeff").replace("\n\ufeff", "\n")
-                if (at := text.find("\0")) >= 0:
-                    number = first + text.count("\n", 0, at)
-                    raise KgtrainError(
-                        f"{path}, line {number}: not {encoding or 'UTF-8'} text; {remedy}"
-                    )
-                if len(text) > LONGEST_LINE and text.find("\n", 0, LONGEST_LINE + 1) < 0:
-                    raise KgtrainError(
-                        f"{path}, line {first}: over the limit of {LONGEST_LINE:,} characters"
-                    )
-                lines = pc.split_pattern(pa.array([text]), "\n").flatten()
-                yield from _filled(path, lines[:-1], first)
-                first, unfinished = first + len(lines) - 1, lines[-1].as_py()
-    except EOFError as error:
-        raise KgtrainError(f"cannot read {path}: the gzip file is cut short") from error
-    except (OSError, zlib.error, LookupError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise KgtrainError(f"cannot read {path}: {reason}") from error
-    yield from _filled(path, pa.array([unfinished]), first)
-
-
-def _refuse_other_kinds(path: Path, start: bytes) -> None:
-    for magic, kind in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise KgtrainError(f"{path} is {kind}")
-
-
-def _filled(path: Path, text: pa.Array, first: int) -> Iterator[Lines]:
-    lines = Lines(path, text, np.arange(first, first + len(text)))
-    is_blank = pc.equal(pc.binary_length(pc.utf8_ltrim_whitespace(text)), 0)
-    if is_blank.true_count:
-        lines = lines.where(pc.invert(is_blank))
-    if len(lines):
-        yield lines
 
 
 class NumberedRow(NamedTuple):
@@ -142,7 +63,7 @@ class Wanted(NamedTuple):
 class RowBlock:
     """Some rows of the columns that are wanted, each under its role."""
 
-    place: str  # as `place_in` gives it
+    place: str  # such as "train.tsv, line", which a row's number completes
     numbers: Ids
     columns: Mapping[str, pa.Array]
 
@@ -164,19 +85,17 @@ class RowBlock:
             raise KgtrainError(f"{self.place} {self.numbers[index]}: {problem}: {row}")
 
 
-class Table(Protocol):
-    name: str
-    is_text: bool
-    names: list[str] | None  # of the columns, where the format holds them apart from the rows
-    first_rows: list[NumberedRow]  # where it does not. Blank ones are left out.
+class Table(ABC):
+    is_text = False
 
+    def __init__(self, name: str, names: list[str] | None = None) -> None:
+        self.name, self.place = name, f"{name}, {'line' if self.is_text else 'row'}"
+        self.names = names  # of the columns, where the format holds them apart from the rows
+        self.first_rows: list[NumberedRow] = []  # where it does not. Blank ones are left out.
+
+    @abstractmethod
     def read(self, wanted: Wanted) -> Iterator[RowBlock]:
         """With no blank rows, and no spaces around fields. Call it once."""
-
-
-def place_in(table: Table) -> str:
-    """Such as "train.tsv, line", which a row's number completes."""
-    return f"{table.name}, {'line' if table.is_text else 'row'}"
 
 
 @dataclass(frozen=True)
@@ -222,3 +141,79 @@ def ahead(blocks: Iterator[B], rows_of: Callable[[B], list[R]]) -> tuple[Iterato
             held.append(block)
             rows += found
     return chain(held, blocks), rows[:FIRST_ROWS]
+
+
+@dataclass(frozen=True)
+class Lines:
+    path: Path
+    text: pa.Array
+    numbers: Ids  # from 1
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def where(self, keep: pa.Array | np.ndarray) -> "Lines":
+        return Lines(self.path, self.text.filter(keep), self.numbers[np.asarray(keep)])
+
+    def error(self, index: int, problem: str) -> KgtrainError:
+        text = shown(self.text[index].as_py())
+        return KgtrainError(f"{self.path}, line {self.numbers[index]}: {problem}: {text}")
+
+    def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
+        if (index := first_true(is_bad)) is not None:
+            raise self.error(index, problem)
+
+
+def read_lines(
+    path: Path, encoding: str | None = None, remedy: str = "save the file as UTF-8"
+) -> Generator[Lines, None, None]:
+    """The lines of a file, gzipped if it is named so, but for the blank ones.
+
+    `remedy` is for bytes that are not text in the encoding.
+    """
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    first, unfinished = 1, ""
+    try:
+        with opener(path, "rt", encoding=encoding or "utf-8", errors="kgtrain") as file:
+            start = file.buffer.peek(8)  # type: ignore[attr-defined]
+            for magic, kind in _NOT_TEXT.items():
+                require(not start.startswith(magic), f"{path} is {kind}")
+            while block := file.read(LONGEST_LINE):
+                # Files that were joined each bring their byte-order mark.
+                text = (unfinished + block).removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                if (at := text.find("\0")) >= 0:
+                    number = first + text.count("\n", 0, at)
+                    raise KgtrainError(
+                        f"{path}, line {number}: not {encoding or 'UTF-8'} text; {remedy}"
+                    )
+                if len(text) > LONGEST_LINE and text.find("\n", 0, LONGEST_LINE + 1) < 0:
+                    raise KgtrainError(
+                        f"{path}, line {first}: over the limit of {LONGEST_LINE:,} characters"
+                    )
+                lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+                yield from _filled(path, lines[:-1], first)
+                first, unfinished = first + len(lines) - 1, lines[-1].as_py()
+    except EOFError as error:
+        raise KgtrainError(f"cannot read {path}: the gzip file is cut short") from error
+    except (OSError, zlib.error, LookupError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise KgtrainError(f"cannot read {path}: {reason}") from error
+    yield from _filled(path, pa.array([unfinished]), first)
+
+
+def _filled(path: Path, text: pa.Array, first: int) -> Iterator[Lines]:
+    lines = Lines(path, text, np.arange(first, first + len(text)))
+    is_blank = pc.equal(pc.binary_length(pc.utf8_ltrim_whitespace(text)), 0)
+    if is_blank.true_count:
+        lines = lines.where(pc.invert(is_blank))
+    if len(lines):
+        yield lines
+
+
+def may_hold(text: pa.Array, mark: str) -> bool:
+    """False if no string has the mark. One search of them all is far faster than one of each."""
+    return len(text) > 0 and mark.encode() in text.buffers()[2].to_pybytes()
+
+
+def shown(text: str, most: int = 80) -> str:
+    return repr(text if len(text) <= most else f"{text[: most - 3]}...")

@@ -1,4 +1,4 @@
-"""What a decoder learns: for each training query, the chances that similar queries give."""
+"""What a decoder learns: for each training query, the probabilities that similar queries give."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ DTYPES = {
     "target_offsets": np.int64,
     "target_ids": np.int32,
     "target_chances": np.float32,
-    "dropped": np.float32,  # for each query, the chance of all the rest
+    "dropped": np.float32,  # for each query, the probability of all the rest
 }
 
 
@@ -46,11 +46,11 @@ class Targets:
         for name, array in arrays.items():
             require(array.dtype == DTYPES[name] and array.ndim == 1, f"{name} is of a wrong type")
         for kind, most in [("answer", np.inf), ("target", MOST_TARGETS)]:
-            offsets, ids, chances = (arrays[f"{kind}_{p}"] for p in ("offsets", "ids", "chances"))
+            offsets, ids, values = (arrays[f"{kind}_{p}"] for p in ("offsets", "ids", "chances"))
             sizes = np.diff(offsets)
             require(
                 len(sizes) == len(arrays["queries"]) > 0 == offsets[0]
-                and offsets[-1] == len(ids) == len(chances)
+                and offsets[-1] == len(ids) == len(values)
                 and 0 <= sizes.min() <= sizes.max() <= most,
                 f"{kind}_offsets does not fit the other arrays",
             )

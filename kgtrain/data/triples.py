@@ -2,64 +2,51 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Floats, Triples, joined
-from kgtrain.data.graph import Graph, Names, appended
+from kgtrain.data.graph import Graph, Names, appended, numbered
 from kgtrain.data.tables import ENDS, RowBlock
 
 _NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _MOST_SPARE_ROWS = 1 << 20
 
 
-class Vocabulary(Protocol):
-    names: Names
-    refusal: str  # what a field with no id is
+@dataclass
+class Vocabulary:
+    """Numbers names as they first appear, unless a file lists them all."""
+
+    names: Names = field(default_factory=lambda: numbered(0))
+    listed_in: Path | None = None
+    is_by_id: bool = False  # whether the triples hold the ids themselves
 
     def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
         """An id for each field; -1 if it has none. A call may hash every name again."""
-
-
-class GrowingVocabulary:
-    """Numbers names as they first appear."""
-
-    refusal = ""
-
-    def __init__(self) -> None:
-        self.names = pa.array([], pa.large_string())
-
-    def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
+        if self.is_by_id:
+            return parse_ids(fields, len(self.names))
+        if self.listed_in:
+            return np.asarray(pc.index_in(fields, value_set=self.names).fill_null(-1))
         self.names, ids = appended(self.names, fields)
         return ids
 
-
-class ListedVocabulary:
-    """The names of a mapping file, and no others."""
-
-    def __init__(self, names: Names, source: Path) -> None:
-        self.names, self.refusal = names, f"a name that is not in {source}"
-
-    def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
-        return np.asarray(pc.index_in(fields, value_set=self.names).fill_null(-1))
+    @property
+    def refusal(self) -> str:
+        if not self.is_by_id:
+            return f"a name that is not in {self.listed_in}"
+        return f"expected an id from 0 to {len(self.names) - 1}, as {self.listed_in} counts them"
 
 
-class NumberedVocabulary:
-    """For files that hold the ids themselves."""
-
-    def __init__(self, names: Names, source: Path) -> None:
-        self.names = names
-        self.refusal = f"expected an id from 0 to {len(names) - 1}, as {source} counts them"
-
-    def encode(self, fields: pa.Array | pa.ChunkedArray) -> np.ndarray:
-        fields = pc.utf8_trim_whitespace(fields)
-        is_id = pc.match_substring_regex(fields, r"^[0-9]{1,18}$")
-        ids = pc.if_else(is_id, fields, "-1").cast(pa.int64()).to_numpy()
-        return np.where(ids < len(self.names), ids, -1).astype(np.int32)
+def parse_ids(fields: pa.Array | pa.ChunkedArray, count: int) -> np.ndarray:
+    """-1 for a field that is no whole number below `count`."""
+    fields = pc.utf8_trim_whitespace(fields)
+    is_id = pc.match_substring_regex(fields, r"^[0-9]{1,18}$")
+    ids = pc.if_else(is_id, fields, "-1").cast(pa.int64()).to_numpy()
+    return np.where(ids < count, ids, -1).astype(np.int32)
 
 
 def encode_graph(
@@ -67,7 +54,7 @@ def encode_graph(
     vocabularies: tuple[Vocabulary, Vocabulary] | None = None,
 ) -> Graph:
     """The splits are read in order, with (entity, relation) vocabularies."""
-    encoder = _Encoder(*vocabularies or (GrowingVocabulary(), GrowingVocabulary()))
+    encoder = _Encoder(*vocabularies or (Vocabulary(), Vocabulary()))
     triples = {split: joined(encoder.encoded(blocks)) for split, blocks in splits.items()}
     return Graph(
         encoder.entities.names,

@@ -1,4 +1,4 @@
-"""Edge weights on the scale that a recipe's penalty and rate are chosen for."""
+"""Edge weights on the scale that a recipe's regulariser and learning rate are chosen for."""
 
 from dataclasses import replace
 

@@ -17,8 +17,8 @@ from kgtrain.core.folders import Contents, write_files
 from kgtrain.data.columns import choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
 from kgtrain.data.graph import Graph
+from kgtrain.data.headers import undeclared_headers
 from kgtrain.data.reading import Reading, Weights
-from kgtrain.data.split_tables import doubt_first_rows
 from kgtrain.data.tables import FIRST_ROWS, TRIPLE
 
 _ROWS_AT_ONCE = 1 << 14
@@ -27,30 +27,14 @@ Fields = Sequence[pa.Array]  # some rows of each field
 Texts = tuple[pa.Array, pa.Array]  # names, and a text for each
 
 
-def write_rows(path: Path, blocks: Iterable[Fields], delimiter: str = "\t") -> None:
-    """Nothing is quoted."""
-    files.write(path, _lines(blocks, delimiter))
-
-
-def _lines(blocks: Iterable[Fields], delimiter: str = "\t") -> files.Blocks:
-    for columns in blocks:
-        fields = [column.cast(pa.large_string()) for column in columns]
-        lines = pc.binary_join_element_wise(*fields, pa.scalar(delimiter, pa.large_string()))
-        yield b"".join(line + b"\n" for line in lines.cast(pa.large_binary()).to_pylist())
-
-
-def in_blocks(*columns: pa.Array | np.ndarray) -> Iterator[Fields]:
-    for block in zip(*(blocks_of(column, _ROWS_AT_ONCE) for column in columns), strict=True):
-        yield [*map(pa.array, block)]
-
-
 def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats]) -> None:
     """Files that read back as this graph. `weights` has every split, or none.
 
     Other programs would train on a header, so a split has one only if it could be misread without.
     """
     names = graph.entities, graph.relations, graph.entities
-    is_quoted, doubted = any(map(_needs_quotes, names[:2])), doubt_first_rows(graph, graph.splits)
+    is_quoted = any(map(_needs_quotes, names[:2]))
+    ambiguous = undeclared_headers(graph, graph.splits)
 
     def rows(columns: Iterable[np.ndarray]) -> Iterator[Fields]:
         return ([*map(pc.take, names, ids), *ids[3:]] for ids in in_blocks(*columns))
@@ -59,7 +43,7 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
         path, columns = folder / f"{split}.tsv", dict(zip(TRIPLE, triples.T, strict=True))
         columns |= {"weight": weights[split]} if weights else {}
         write_rows(path, rows(column[:FIRST_ROWS] for column in columns.values()))
-        if is_quoted or split in doubted or not _reads_plainly(path, bool(weights)):
+        if is_quoted or split in ambiguous or not _reads_plainly(path, bool(weights)):
             files.write(path, _with_header([*columns], rows(columns.values()), is_quoted))
         else:
             write_rows(path, rows(columns.values()))
@@ -84,18 +68,21 @@ def text_contents(texts: Mapping[str, Texts]) -> Contents:
     return contents
 
 
-def _reads_plainly(path: Path, is_weighted: bool) -> bool:
-    reading, weights = Reading(), Weights.READ if is_weighted else Weights.REFUSED
-    try:
-        with closing(DelimitedText(path, reading, partial(is_header, reading))) as table:
-            columns = choose_columns(table, reading, weights)
-    except KgtrainError:
-        return False
-    return not columns.header and table.delimiter == "\t"
+def write_rows(path: Path, blocks: Iterable[Fields], delimiter: str = "\t") -> None:
+    """Nothing is quoted."""
+    files.write(path, _lines(blocks, delimiter))
 
 
-def _needs_quotes(texts: pa.Array) -> bool:
-    return pc.match_substring_regex(texts, r'[\t\n\r]|^".*"$').true_count > 0
+def in_blocks(*columns: pa.Array | np.ndarray) -> Iterator[Fields]:
+    for block in zip(*(blocks_of(column, _ROWS_AT_ONCE) for column in columns), strict=True):
+        yield [*map(pa.array, block)]
+
+
+def _lines(blocks: Iterable[Fields], delimiter: str = "\t") -> files.Blocks:
+    for columns in blocks:
+        fields = [column.cast(pa.large_string()) for column in columns]
+        lines = pc.binary_join_element_wise(*fields, pa.scalar(delimiter, pa.large_string()))
+        yield b"".join(line + b"\n" for line in lines.cast(pa.large_binary()).to_pylist())
 
 
 def _with_header(header: list[str], blocks: Iterable[Fields], is_quoted: bool) -> files.Blocks:
@@ -108,3 +95,17 @@ def _with_header(header: list[str], blocks: Iterable[Fields], is_quoted: bool) -
 
     rows = chain([[pa.array([name]) for name in header]], blocks)
     return _lines(([*map(quoted, columns)] for columns in rows) if is_quoted else rows)
+
+
+def _reads_plainly(path: Path, is_weighted: bool) -> bool:
+    reading, weights = Reading(), Weights.READ if is_weighted else Weights.REFUSED
+    try:
+        with closing(DelimitedText(path, reading, partial(is_header, reading))) as table:
+            columns = choose_columns(table, reading, weights)
+    except KgtrainError:
+        return False
+    return not columns.header and table.delimiter == "\t"
+
+
+def _needs_quotes(texts: pa.Array) -> bool:
+    return pc.match_substring_regex(texts, r'[\t\n\r]|^".*"$').true_count > 0

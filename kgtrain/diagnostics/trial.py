@@ -24,6 +24,7 @@ AT_SNAPSHOT = "signal", "variance", "redrawn", "rest", "touched", "recurring"
 AT_POSITION = "plain", "corrected", "squared_distance"
 _MOST_POSITIONS = 10
 _MEGABATCH, _REFERENCE, _SPLIT = range(3)
+Key = tuple[int, ...]  # of a random stream
 
 
 class Trials:
@@ -38,7 +39,7 @@ class Trials:
         self.positions: list[int] = spread.round().astype(int).tolist()
         self.shape = len(AT_SNAPSHOT) + len(AT_POSITION) * len(self.positions), len(probe.rows)
         self._origin = probe.point()
-        self._rooms = [allocate(probe.blocks) for _ in range(2)]
+        self._buffers = [allocate(probe.blocks) for _ in range(2)]
         self._count = probe.turns * (self._pass if self._is_exact else 1)  # batches in A, and in B
         self._references = [Total(probe.blocks, probe.rows, self._count) for _ in range(2)]
         keeps = keeps_gradients(self.megabatch * gradient_bytes(probe.blocks), 0)
@@ -54,14 +55,14 @@ class Trials:
             edges = self._edges(orders[turn], place // probe.turns)
             return self._batch(turn, edges, *[(*key, _MEGABATCH, place)] * 2)
 
-        snapshot.take(lambda place, out: self._slope(self._origin, batch(place), out))
+        snapshot.take(lambda place, out: self._gradient(self._origin, batch(place), out))
         point, total, figures = probe.point(), snapshot.total, []
         for position in range(self._interval):
             place, is_measured = position % self.megabatch, position in self.positions
             if is_measured:
-                signal = self._refer(point, (*key, _REFERENCE, position))
+                signal = self._full_gradient(point, (*key, _REFERENCE, position))
                 figures += [signal, *self._split(key), *self._recurrence()] if not position else []
-            gradients = self._slope(point, batch(place), self._rooms[0])
+            gradients = self._gradient(point, batch(place), self._buffers[0])
             figures += [self._error(folded(gradients)) + signal] if is_measured else []
             snapshot.correct(place, gradients)
             if is_measured:
@@ -71,19 +72,16 @@ class Trials:
             point.move(gradients, lr)
         return np.array(figures)
 
-    def _refer(self, point: Point, key: tuple[int, ...]) -> np.ndarray:
+    def _full_gradient(self, point: Point, key: Key) -> np.ndarray:
         """Make A and B at this point. Returns their product, which is |G|²."""
         for number, total in enumerate(self._references):
             total.clear()
             for turn in range(self._probe.turns):
                 order = self._order(*key, number, turn)
                 for place in range(self._count // self._probe.turns):
-                    edges, own = (
-                        self._edges(order, place, self._is_exact),
-                        (*key, number, turn, place),
-                    )
-                    batch = self._batch(turn, edges, own, own)
-                    total.add(folded(self._slope(point, batch, self._rooms[1])))
+                    own = *key, number, turn, place
+                    batch = self._batch(turn, self._edges(order, place, self._is_exact), own, own)
+                    total.add(folded(self._gradient(point, batch, self._buffers[1])))
         return self._product(*(total.sums for total in self._references)) / self._count**2
 
     def _error(self, gradient: ByTable) -> np.ndarray:
@@ -91,7 +89,7 @@ class Trials:
         shared = sum(self._product(gradient, total.sums) for total in self._references)
         return self._product(gradient, gradient) - shared / self._count
 
-    def _split(self, key: tuple[int, ...]) -> np.ndarray:
+    def _split(self, key: Key) -> np.ndarray:
         """A gradient's variance when all is drawn again, all but the triples, and only the rest.
 
         Turns are kept apart: no size of batch takes their difference away.
@@ -100,12 +98,12 @@ class Trials:
         for turn in range(self._probe.turns):
             one, other = ((*key, _SPLIT, turn, k) for k in range(2))
             edges, new = (self._edges(self._order(*own), 0) for own in (one, other))
-            slope = partial(self._slope, self._origin)
-            first = folded(slope(self._batch(turn, edges, one, one), self._rooms[0]))
+            gradient = partial(self._gradient, self._origin)
+            first = folded(gradient(self._batch(turn, edges, one, one), self._buffers[0]))
             square = self._product(first, first)
             draws = (new, other, other), (edges, other, other), (edges, one, other)
             for row, draw in zip(found, draws, strict=True):
-                second = folded(slope(self._batch(turn, *draw), self._rooms[1]))
+                second = folded(gradient(self._batch(turn, *draw), self._buffers[1]))
                 row += (square + self._product(second, second)) / 2 - self._product(first, second)
         return found / self._probe.turns
 
@@ -127,20 +125,11 @@ class Trials:
             weights = weights * is_new * np.float32(self._pass * size / len(edges))
         return triples, weights
 
-    def _batch(
-        self,
-        turn: int,
-        edges: tuple[Ids, Floats],
-        negatives: tuple[int, ...],
-        rest: tuple[int, ...],
-    ) -> Any:
-        randoms = (
-            generator(self._seed, Stream.DIAGNOSTICS, k, *own)
-            for k, own in enumerate([negatives, rest])
-        )
-        return self._probe.batch(turn, *edges, *randoms)
+    def _batch(self, turn: int, edges: tuple[Ids, Floats], negatives: Key, rest: Key) -> Any:
+        stream = partial(generator, self._seed, Stream.DIAGNOSTICS)
+        return self._probe.batch(turn, *edges, stream(0, *negatives), stream(1, *rest))
 
-    def _slope(self, point: Point, batch: Any, out: Gradients) -> Gradients:
+    def _gradient(self, point: Point, batch: Any, out: Gradients) -> Gradients:
         self._beat()
         point.slope(batch, cleared(out))
         return out

@@ -175,6 +175,14 @@ def test_refusals(cli, runs):
 def test_the_map_keeps_clusters_together():
     random, kinds = np.random.default_rng(0), np.arange(200) % 5
     vectors = random.normal(size=(5, 30))[kinds] + 0.5 * random.normal(size=(200, 30))
-    places = tsne(vectors.astype(np.float32), random)
+    places = tsne(vectors := vectors.astype(np.float32))
+    assert np.array_equal(places, tsne(vectors))
     gaps = np.linalg.norm(places[:, None] - places, axis=2)
     assert np.all(kinds[gaps.argsort(axis=1)[:, :10]] == kinds[:, None])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 40])
+@pytest.mark.parametrize("value", [0, 1, np.nan, np.inf, 3e38])
+def test_the_map_places_few_and_odd_vectors(count, value):
+    places = tsne(np.full((count, 1), value, np.float32))
+    assert places.shape == (count, 2) and np.isfinite(places).all()

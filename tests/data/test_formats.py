@@ -109,7 +109,7 @@ def dgl(monkeypatch):
 @pytest.mark.skipif(not has_dgl(), reason="DGL is not installed")
 @given(st.lists(st.tuples(*[st.integers(0, 5)] * 3), min_size=1, max_size=12))
 def test_a_dgl_graph_reads_as_its_ids_do(facts):
-    pass
+    from kgtrain.data.dgl_edges import dgl
 
     heads, relations, tails = torch.tensor(facts).T
     source = dgl.graph((heads, tails), num_nodes=7)

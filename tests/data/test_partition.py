@@ -19,7 +19,6 @@ from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.partition_folder import (
     partition_method,
     read_partition,
-    read_partition_book,
     save_partition,
 )
 from kgtrain.data.partition_methods import METHODS
@@ -34,6 +33,7 @@ from kgtrain.data.partitions import (
 )
 from kgtrain.data.sources import load_graph
 from kgtrain.dglke import partition as dglke_partition
+from kgtrain.dglke.partition_book import read_partition_book
 from kgtrain.dglke.partition_files import save_parts
 from tests.support import Result, at_call, contents, disk_full, random_triples, write_splits
 

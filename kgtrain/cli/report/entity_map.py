@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.manifold import TSNE
+from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 from kgtrain.cli.report.quality import shown
 from kgtrain.config.spec import ENTITIES
@@ -13,7 +16,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.inference.model import StoredModel
 
 _POINTS, _HUBS, _KINDS = 1000, 200, 9
-_PERPLEXITY, _STEPS, _EARLY, _EXAGGERATION = 30, 400, 100, 8
+_PERPLEXITY, _STEPS = 30, 500
 _NAMED, _NAME_LENGTH = 18, 22
 _LETTER, _LINE = 0.017, 0.05  # of a name, as shares of the map
 
@@ -33,7 +36,7 @@ def entity_map(model: StoredModel) -> EntityMap:
     order = np.argsort(-graph.degrees, kind="stable")
     rest = random.choice(order[_HUBS:], min(len(order[_HUBS:]), _POINTS - _HUBS), replace=False)
     ids = np.concatenate([order[:_HUBS], rest])
-    places = tsne(model.vectors[ENTITIES][ids], random)
+    places = tsne(model.vectors[ENTITIES][ids])
     places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-9)
     kinds, kinds_are = _kinds(graph, ids)
     listed = [kind for kind, _ in Counter(filter(None, kinds)).most_common(_KINDS)]
@@ -43,6 +46,17 @@ def entity_map(model: StoredModel) -> EntityMap:
         for (x, y), entity, number in zip(places, ids, numbers, strict=True)
     ]
     return EntityMap(points, _named(points), listed, kinds_are, len(graph.entities))
+
+
+def tsne(vectors: Floats) -> Floats:
+    """(n, 2). The same vectors give the same places."""
+    if len(vectors) < 3:
+        return np.eye(len(vectors), 2, dtype=np.float32)
+    finite = np.nan_to_num(vectors, posinf=0, neginf=0).astype(float)
+    perplexity = min(_PERPLEXITY, len(vectors) / 3)
+    model = TSNE(perplexity=perplexity, max_iter=_STEPS, init="random", random_state=0)
+    with threadpool_limits(1, "openmp"):  # threads would sum in any order
+        return model.fit_transform(normalize(finite))
 
 
 def _kinds(graph: Graph, ids: Ids) -> tuple[list[str], str]:
@@ -73,37 +87,3 @@ def _named(points: list[tuple[float, float, str, int]]) -> list[tuple[float, flo
         ):
             named.append((x, y, name))
     return named
-
-
-def _affinities(vectors: Floats) -> Floats:
-    units = np.nan_to_num(vectors, posinf=0, neginf=0).astype(float)
-    units /= np.maximum(np.linalg.norm(units, axis=1, keepdims=True), 1e-30)
-    gaps = 1 - units @ units.T
-    np.fill_diagonal(gaps, 1e9)
-    gaps -= gaps.min(axis=1, keepdims=True)
-    wanted, heats = np.log(min(_PERPLEXITY, max(1, len(gaps) / 3))), np.full((len(gaps), 1), 100.0)
-    for halvings in range(14):  # a search in the logarithm, for each point's own width
-        shares = np.exp(-gaps * heats)
-        total = shares.sum(axis=1, keepdims=True)
-        entropy = np.log(total) + heats * (gaps * shares).sum(axis=1, keepdims=True) / total
-        heats *= np.exp(np.sign(entropy - wanted) * 4 / 2**halvings)
-    shares /= total
-    return ((shares + shares.T) / (2 * len(gaps))).astype(np.float32)
-
-
-def tsne(vectors: Floats, random: np.random.Generator) -> Floats:
-    """(n, 2). It takes time and memory as n squared."""
-    places = random.normal(0, 1e-4, (len(vectors), 2)).astype(np.float32)
-    if len(vectors) < 3:
-        return places
-    wanted, speed = _affinities(vectors), np.zeros_like(places)
-    for step in range(_STEPS):
-        x, y = places.T
-        near = 1 / (1 + np.square(x[:, None] - x) + np.square(y[:, None] - y))
-        np.fill_diagonal(near, 0)
-        boost = _EXAGGERATION if step < _EARLY else 1
-        pulls = (boost * wanted - near / near.sum()) * near
-        slope = pulls.sum(axis=1, keepdims=True) * places - pulls @ places
-        speed = 0.8 * speed - len(places) / boost * slope
-        places = places + speed
-    return places

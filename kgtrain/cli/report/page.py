@@ -1,10 +1,12 @@
 """The sections of a report, and the page that holds them."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle, islice
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -25,9 +27,18 @@ from kgtrain.inference.scope import in_words
 _MARK = '<meta name="generator" content="kgtrain'
 _RELATIONS_DRAWN, _RELATIONS_LISTED, _WORKERS, _EPOCHS, _LIST = 15, 300, 32, 6, 200
 _STYLES = "solid", "dashed", "dotted"
-_TRIPLES = "millions of triples"
+_TRIPLES, _DEGREE = "millions of triples", "training triples of the query's entity"
 
 Colours = Mapping[str, str]  # by run
+Groups = Mapping[str, np.ndarray]  # masks of queries, by name
+
+
+class _Diagnoses(NamedTuple):
+    """Of one head in one training."""
+
+    name: str
+    colour: str
+    found: list[Record]  # each with its epoch
 
 
 def is_report(path: Path) -> bool:
@@ -38,7 +49,8 @@ def is_report(path: Path) -> bool:
 def page(runs: Sequence[RunRecord], split: str | None) -> str:
     colours = {run.name: colour for run, colour in zip(runs, COLOURS, strict=False)}
     models = {run.name: run.model for run in runs if run.model}
-    contests = [*quality.contests(runs, split)]
+    rankings, diagnoses = [*quality.contests(runs, split)], [*_diagnoses(runs, colours)]
+    parts = dict.fromkeys(part for own in diagnoses for part in own.found[0]["parts"])
     unranked = {run.name: quality.why_unranked(run.model, split) for run in runs}
     loader = jinja2.PackageLoader("kgtrain.cli.report", ".")
     templates = jinja2.Environment(
@@ -52,16 +64,16 @@ def page(runs: Sequence[RunRecord], split: str | None) -> str:
         overview=[*_overview(runs)],
         curves=_curves(runs, colours),
         times=[*_times(runs)],
-        contests=[_contest(each, colours) for each in contests],
+        comparisons=[_comparison(each, colours) for each in rankings],
         unranked={name: why for name, why in unranked.items() if why},
         maps={name: entity_map(model) for name, model in models.items()},
         predictions={
             name: (each.split, [*quality.predictions(models[name], each, ranks)])
-            for each in contests
+            for each in rankings
             for name, ranks in each.ranks.items()
         },
-        variance=[*_variance(runs, colours)],
-        measurements=[*_measurements(runs)],
+        variance=[plot for part in parts for plot in _variance(part, diagnoses)],
+        measurements=[_measurement(own.name, own.found[-1]) for own in diagnoses],
         **_settings(runs),
     )
 
@@ -86,15 +98,12 @@ def _overview(runs: Sequence[RunRecord]) -> Iterator[list[str]]:
 def _curves(runs: Sequence[RunRecord], colours: Colours) -> list[Plot]:
     losses, by_triples, by_seconds = [], [], []
     for run, name, style, own in _trainings(runs):
-        line, millions, mrrs = (
-            Line(name, colours[run.name], [], None, style),
-            own.triples / 1e6,
-            own.mrrs("valid"),
-        )
-        losses.append(line._replace(points=[(at * millions, loss) for at, loss in own.losses]))
-        by_triples.append(line._replace(points=[(at * millions, mrr) for at, mrr in mrrs]))
+        line = partial(Line, name, colours[run.name], style=style)
+        millions, mrrs = own.triples / 1e6, own.mrrs("valid")
+        losses.append(line([(at * millions, loss) for at, loss in own.losses]))
+        by_triples.append(line([(at * millions, mrr) for at, mrr in mrrs]))
         timed = [(own.seconds(at), mrr) for at, mrr in mrrs]
-        by_seconds.append(line._replace(points=[each for each in timed if np.isfinite(each[0])]))
+        by_seconds.append(line([each for each in timed if np.isfinite(each[0])]))
     return [
         *plots.curves("Loss", _TRIPLES, losses),
         *plots.curves("Validation MRR", _TRIPLES, by_triples),
@@ -110,50 +119,40 @@ def _times(runs: Sequence[RunRecord]) -> Iterator[Plot]:
             yield plots.stacks(name + cut, "seconds", rows)
 
 
-def _contest(contest: RankedQueries, colours: Colours) -> dict[str, Any]:
-    entrants = [(Line(name, colours[name], []), own) for name, own in contest.ranks.items()]
-    entrants += [
-        (Line(BASELINES[name].removeprefix("the "), GREY, [], None, style), own)
-        for (name, own), style in zip(contest.baselines.items(), _STYLES[1:], strict=False)
-    ]
+def _comparison(ranked: RankedQueries, colours: Colours) -> dict[str, Any]:
+    """Of the runs and the baselines that have ranked the same queries."""
+    models = [(Line(name, colours[name], []), own) for name, own in ranked.ranks.items()]
+    for (name, own), style in zip(ranked.baselines.items(), _STYLES[1:], strict=False):
+        models.append((Line(BASELINES[name].removeprefix("the "), GREY, [], style=style), own))
 
-    def mrr(ranks: Ids, mask: np.ndarray) -> float:
-        return metrics_of(ranks[mask])["MRR"]
+    def mrrs(ranks: Ids, groups: Groups) -> list[float]:
+        return [metrics_of(ranks[mask])["MRR"] for mask in groups.values()]
 
-    def lines(groups: Sequence[tuple[str, np.ndarray]]) -> list[Line]:
-        return [
-            line._replace(points=[(k, mrr(ranks, mask)) for k, (_, mask) in enumerate(groups)])
-            for line, ranks in entrants
-        ]
+    def lines(groups: Groups) -> list[Line]:
+        return [line._replace(points=[*enumerate(mrrs(ranks, groups))]) for line, ranks in models]
 
-    def table(kind: str, groups: Sequence[tuple[str, np.ndarray]]) -> list[list[str]]:
-        rows = (
-            [name, f"{mask.sum():,}", *(f"{mrr(ranks, mask):.3f}" for _, ranks in entrants)]
-            for name, mask in groups
-        )
-        return [[kind, "queries", *(line.name for line, _ in entrants)], *rows]
+    def table(kind: str, groups: Groups) -> list[list[str]]:
+        columns = [[kind, *groups], ["queries", *(f"{mask.sum():,}" for mask in groups.values())]]
+        columns += [[line.name, *(f"{y:.3f}" for _, y in line.points)] for line in lines(groups)]
+        return [*map(list, zip(*columns, strict=True))]
 
-    degrees, relations = [*contest.by_degree()], [*islice(contest.by_relation(), _RELATIONS_LISTED)]
-    drawn, x = relations[:_RELATIONS_DRAWN], "training triples of the query's entity"
-    whole = [(line.name, metrics_of(ranks)) for line, ranks in entrants]
+    degrees = dict(ranked.by_degree())
+    relations = dict(islice(ranked.by_relation(), _RELATIONS_LISTED))
+    drawn = dict(islice(relations.items(), _RELATIONS_DRAWN))
+    whole = [["", *metrics_of(models[0][1])]]
+    for line, ranks in models:
+        figures = (f"{v:,.{1 if k == 'MR' else 4}f}" for k, v in metrics_of(ranks).items())
+        whole.append([line.name, *figures])
     return {
-        "split": contest.split,
-        "ranked": len(contest.triples),
-        "of": len(contest.graph.splits[contest.split]),
-        "protocol": in_words(contest.protocol),
-        "left_out": left_out_in_words(**contest.left_out),
-        "whole": [
-            ["", *whole[0][1]],
-            *(
-                [name, *(f"{v:,.{1 if k == 'MR' else 4}f}" for k, v in own.items())]
-                for name, own in whole
-            ),
-        ],
+        "split": ranked.split,
+        "ranked": len(ranked.triples),
+        "of": len(ranked.graph.splits[ranked.split]),
+        "protocol": in_words(ranked.protocol),
+        "left_out": left_out_in_words(**ranked.left_out),
+        "whole": whole,
         "plots": [
-            *plots.curves("MRR by degree", x, lines(degrees), ticks=[name for name, _ in degrees]),
-            plots.dots(
-                "MRR of the commonest relations", "MRR", [n for n, _ in drawn], lines(drawn)
-            ),
+            *plots.curves("MRR by degree", _DEGREE, lines(degrees), ticks=[*degrees]),
+            plots.dots("MRR of the commonest relations", "MRR", [*drawn], lines(drawn)),
         ],
         "tables": {
             "MRR by degree": table("degree", degrees),
@@ -162,64 +161,46 @@ def _contest(contest: RankedQueries, colours: Colours) -> dict[str, Any]:
     }
 
 
-def _diagnoses(runs: Sequence[RunRecord]) -> Iterator[tuple[RunRecord, str, list[Record]]]:
-    """Of each head of each training."""
+def _diagnoses(runs: Sequence[RunRecord], colours: Colours) -> Iterator[_Diagnoses]:
     for run, name, _, own in _trainings(runs):
-        events = own.events["diagnosed"]
-        for head in (heads := dict.fromkeys(event["found"]["head"] for event in events)):
-            found = [event for event in events if event["found"]["head"] == head]
-            yield run, name + f", {head}" * (len(heads) > 1), found
+        by_head = defaultdict(list)
+        for event in own.events["diagnosed"]:
+            by_head[event["found"]["head"]].append(event["found"] | {"epoch": event["epoch"]})
+        for head, found in by_head.items():
+            yield _Diagnoses(name + f", {head}" * (len(by_head) > 1), colours[run.name], found)
 
 
-def _variance(runs: Sequence[RunRecord], colours: Colours) -> Iterator[Plot]:
-    def by_position(name: str, colour: str, event: Record, part: str, figure: str) -> Line:
-        values, errors = zip(*event["found"]["parts"][part][figure], strict=True)
-        return Line(name, colour, [*zip(event["found"]["positions"], values, strict=True)], errors)
+def _variance(part: str, diagnoses: Sequence[_Diagnoses]) -> Iterator[Plot]:
+    def line(name: str, colour: str, xs: Sequence[int], estimates: Sequence[Any]) -> Line:
+        values, errors = zip(*estimates, strict=True)
+        return Line(name, colour, [*zip(xs, values, strict=True)], errors)
 
-    diagnoses, x = [*_diagnoses(runs)], "steps since the snapshot"
-    for part in dict.fromkeys(p for *_, own in diagnoses for p in own[0]["found"]["parts"]):
-        having = [
-            (run, name, own) for run, name, own in diagnoses if part in own[0]["found"]["parts"]
-        ]
-        if len(having) == 1:  # its epochs take the place of other runs
-            events = having[0][2]
-            spread = np.linspace(0, len(events) - 1, min(len(events), _EPOCHS)).astype(int)
-            shown = [
-                (f"epoch {events[k]['epoch']:,}", c, events[k])
-                for k, c in zip(spread, cycle(COLOURS))
-            ]
-        else:
-            shown = [
-                (f"{n}, epoch {own[-1]['epoch']:,}", colours[r.name], own[-1])
-                for r, n, own in having
-            ]
-        title = part.capitalize() + " weights" * (part == "dense")
-        ratios, distances = (
-            [by_position(*each, part, f) for each in shown] for f in ("ratio", "distance")
-        )
-        yield from plots.curves(f"{title}: corrected over plain error", x, ratios, is_log=True)
-        means = []
-        for run, name, own in having:
-            values, errors = zip(
-                *(e["found"]["parts"][part]["mean_ratio"] for e in own), strict=True
-            )
-            points = [*zip((event["epoch"] for event in own), values, strict=True)]
-            means.append(Line(name, colours[run.name], points, errors))
-        yield from plots.curves(
-            f"{title}: that ratio over all positions", "epoch", means, is_log=True
-        )
-        yield from plots.curves(f"{title}: distance from the snapshot", x, distances)
+    def by_position(figure: str) -> list[Line]:
+        return [line(n, c, own["positions"], own["parts"][part][figure]) for n, c, own in shown]
+
+    shown, means = [], []
+    for name, colour, found in (own for own in diagnoses if part in own.found[0]["parts"]):
+        shown.append((f"{name}, epoch {found[-1]['epoch']:,}", colour, found[-1]))
+        ratios = [own["parts"][part]["mean_ratio"] for own in found]
+        means.append(line(name, colour, [own["epoch"] for own in found], ratios))
+    if len(shown) == 1:  # its epochs take the place of other runs
+        spread = np.linspace(0, len(found) - 1, min(len(found), _EPOCHS)).astype(int)
+        pairs = zip(spread, COLOURS, strict=False)
+        shown = [(f"epoch {found[k]['epoch']:,}", colour, found[k]) for k, colour in pairs]
+    title, x = part.capitalize() + " weights" * (part == "dense"), "steps since the snapshot"
+    in_logs = partial(plots.curves, is_log=True)
+    yield from in_logs(f"{title}: corrected over plain error", x, by_position("ratio"))
+    yield from in_logs(f"{title}: that ratio over all positions", "epoch", means)
+    yield from plots.curves(f"{title}: distance from the snapshot", x, by_position("distance"))
 
 
-def _measurements(runs: Sequence[RunRecord]) -> Iterator[dict[str, Any]]:
-    for _, name, (*_, last) in _diagnoses(runs):
-        found = last["found"]
-        yield {
-            "name": f"{name}, epoch {last['epoch']:,}",
-            "title": tables.title(found),
-            "advice": found["advice"]["text"],
-            "tables": [[*tables.by_part(found)], [*tables.by_change(found)]],
-        }
+def _measurement(name: str, found: Record) -> dict[str, Any]:
+    return {
+        "name": f"{name}, epoch {found['epoch']:,}",
+        "title": tables.title(found),
+        "advice": found["advice"]["text"],
+        "tables": [[*tables.by_part(found)], [*tables.by_change(found)]],
+    }
 
 
 def _settings(runs: Sequence[RunRecord]) -> dict[str, list[list[str]]]:

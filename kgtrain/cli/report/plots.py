@@ -24,6 +24,7 @@ _STYLE: Any = {
     "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25,
     "axes.axisbelow": True,
 }  # fmt: skip
+_NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _WIDTH, _HEIGHT = 4.2, 2.8
 _MOST_POINTS, _MARKED, _LABEL_LENGTH = 500, 40, 26
 
@@ -44,24 +45,6 @@ class Plot(NamedTuple):
     legend: list[tuple[str, str, str]]  # name, colour and style of line
 
 
-def _drawn(draw: Callable[[Axes], None], height: float = _HEIGHT) -> Markup:
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()  # a user's own may ask for TeX
-        matplotlib.rcParams.update(_STYLE)
-        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw them
-        figure, out = Figure((_WIDTH, height), layout="constrained"), io.StringIO()
-        draw(figure.add_subplot())
-        figure.savefig(
-            out, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-    return Markup(out.getvalue()[out.getvalue().index("<svg") :])
-
-
-def _label(text: str) -> str:
-    text = for_terminal(text)
-    return text if len(text) <= _LABEL_LENGTH else "…" + text[1 - _LABEL_LENGTH :]
-
-
 def curves(
     title: str, x: str, lines: Sequence[Line], is_log: bool = False, ticks: Sequence[str] = ()
 ) -> list[Plot]:
@@ -72,15 +55,9 @@ def curves(
             places = np.linspace(0, len(line.points) - 1, min(len(line.points), _MOST_POINTS))
             kept, marker = places.astype(int), "o" * (len(line.points) <= _MARKED)
             errors = None if line.errors is None else np.array(line.errors)[kept]
-            look: Any = {
-                "color": line.colour,
-                "ls": line.style,
-                "marker": marker,
-                "ms": 3,
-                "lw": 1.3,
-            }
+            look: Any = {"color": line.colour, "ls": line.style, "marker": marker}
             xs, ys = np.array(line.points)[kept].T
-            axes.errorbar(xs, ys, errors, elinewidth=0.7, **look)
+            axes.errorbar(xs, ys, errors, elinewidth=0.7, ms=3, lw=1.3, **look)
         axes.set_xlabel(x)
         if ticks:
             axes.set_xticks(range(len(ticks)), ticks, rotation=30, ha="right")
@@ -131,3 +108,19 @@ def dots(title: str, x: str, names: Sequence[str], lines: Sequence[Line]) -> Plo
     marks = {"solid": "●", "dashed": "\N{MULTIPLICATION SIGN}", "dotted": "+"}
     legend = [(line.name, line.colour, marks[line.style]) for line in lines]
     return Plot(title, _drawn(draw, 0.8 + 0.2 * len(names)), legend)
+
+
+def _drawn(draw: Callable[[Axes], None], height: float = _HEIGHT) -> Markup:
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()  # a user's own may ask for TeX
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw them
+        figure, out = Figure((_WIDTH, height), layout="constrained"), io.StringIO()
+        draw(figure.add_subplot())
+        figure.savefig(out, format="svg", metadata=_NO_METADATA)
+    return Markup(out.getvalue()[out.getvalue().index("<svg") :])
+
+
+def _label(text: str) -> str:
+    text = for_terminal(text)
+    return text if len(text) <= _LABEL_LENGTH else "…" + text[1 - _LABEL_LENGTH :]

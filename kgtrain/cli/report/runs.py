@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 
 from kgtrain.config.file import read_settings
-from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.files import MODEL_FOLDER, reading
-from kgtrain.data.files import table_file
+from kgtrain.data.files import open_tables
 from kgtrain.data.holdout import without_validation
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.model_folder import find_model, load_model, open_tables
+from kgtrain.inference.model_folder import find_model, load_model
 from kgtrain.training.checkpoints import BEST, VALUES, Checkpoints
 from kgtrain.training.run_folder import RunFolder
 
@@ -49,7 +47,7 @@ class Training:
         for own in self.events.values():
             own[:] = [each for each in own if each["at"] <= first and each.get("split") != "test"]
 
-    def note(self, event: Record) -> None:
+    def add(self, event: Record) -> None:
         if (kind := event["event"]) == "trained":
             self.end = int(event["steps"])
             self._clock.append((self.end, max(self._began + event["seconds"], self._clock[-1][1])))
@@ -99,24 +97,6 @@ class Training:
         return dict(sorted(found.items()))
 
 
-def read_history(path: Path, refits: bool) -> list[Training]:
-    """The run's training, and then any refit. A last line may be half written."""
-    trainings = [Training()]
-    with reading(path), open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            if not (line.endswith(b"\n") and line.strip()):
-                continue
-            with reading(f"line {number:,}"):
-                event = dict(json.loads(line))
-                if event["event"] != "started":
-                    trainings[-1].note(event)
-                    continue
-                if refits and not event["first"] and len(trainings) == 1 and trainings[0].end:
-                    trainings.append(Training())
-                trainings[-1].start(event)
-    return trainings
-
-
 @dataclass(frozen=True)
 class RunRecord:
     name: str
@@ -135,17 +115,12 @@ def open_runs(paths: Sequence[Path]) -> list[RunRecord]:
     return [_opened(path, given, str(path.relative_to(shared))) for path, given in own.items()]
 
 
-def _has_records(path: Path) -> bool:
-    return all(map(Path.is_file, RunFolder(path).records))
-
-
 def _opened(path: Path, given: Path, name: str) -> RunRecord:
     if not _has_records(path):
         require(bool(find_model(path)), f"{given} is not a run of kgtrain's, nor its model folder")
         model = load_model(path)
-        return RunRecord(
-            name, dict(model.trained_with), [], model, "a model, without its run's records"
-        )
+        state = "a model, without its run's records"
+        return RunRecord(name, dict(model.trained_with), [], model, state)
     folder = RunFolder(path)
     settings, metrics = folder.records
     values = read_settings(settings)
@@ -166,18 +141,39 @@ def _opened(path: Path, given: Path, name: str) -> RunRecord:
     return RunRecord(name, values, trainings, found[0] if found else None, state)
 
 
+def _has_records(path: Path) -> bool:
+    return all(map(Path.is_file, RunFolder(path).records))
+
+
+def read_history(path: Path, refits: bool) -> list[Training]:
+    """The run's training, and then any refit. A last line may be half written."""
+    trainings = [Training()]
+    with reading(path), open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if not (line.endswith(b"\n") and line.strip()):
+                continue
+            with reading(f"line {number:,}"):
+                event = dict(json.loads(line))
+                if event["event"] != "started":
+                    trainings[-1].add(event)
+                    continue
+                if refits and not event["first"] and len(trainings) == 1 and trainings[0].end:
+                    trainings.append(Training())
+                trainings[-1].start(event)
+    return trainings
+
+
 def _checkpointed(checkpoints: Checkpoints) -> tuple[StoredModel, int] | None:
     """A retrieval head's vectors are not up to date there."""
     state = checkpoints.load()
-    settings: Settings = state.plan.settings
+    settings = state.plan.settings
     if not (position := state.position) or settings.retrieves:
         return None
     is_best = bool(position.best and settings.validation.keep_best and not state.is_refitting)
     checkpoints.verify(kind := BEST if is_best else VALUES)
-    folder, graph = checkpoints.path(kind), checkpoints.read_graph()
-    if state.is_refitting:
-        graph = without_validation(graph)
-    names = ScoreSpec.of(settings.model).tables(0, 0)
-    tables = open_tables({name: table_file(folder, name) for name in names}, settings.model, graph)
+    graph = checkpoints.read_graph()
+    graph = without_validation(graph) if state.is_refitting else graph
+    paths = {path.stem: path for path in checkpoints.checksums(kind)}
+    tables = open_tables(paths, settings.model, graph)
     model = StoredModel(settings.model, graph, tables, settings.flat(), is_finished=False)
     return model, position.best_step if is_best else position.steps

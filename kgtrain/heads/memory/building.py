@@ -35,22 +35,22 @@ from kgtrain.heads.memory.datastore import (
 )
 from kgtrain.kernels.top import best
 
-MOST_EXACT = 20_000  # keys that a query meets, or a shelf's search would take time as their square
+MOST_EXACT = 20_000  # keys that a query meets, or a group's search would take time as their square
 _MOST_CODES = 200_000  # likewise for faiss, whose codes are far quicker to scan
 _TRIPLES_COVERED = 1000
 
 
 def target_arrays(
     store: Datastore,
-    reach: KnnSettings,
+    knn: KnnSettings,
     is_exact: bool,
-    room: Path,
+    scratch: Path,
     advance: Callable[[int], object],
 ) -> dict[str, np.ndarray]:
-    """Mapped from nameless files in `room`. `advance` hears of the answers that are done."""
+    """Mapped from nameless files in `scratch`. `advance` hears of the answers that are done."""
     with ExitStack() as stack:
         spools: dict[str, IO[bytes]] = {
-            name: stack.enter_context(tempfile.TemporaryFile(dir=room)) for name in DTYPES
+            name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in DTYPES
         }
         ends = {"answer_offsets": 0, "target_offsets": 0}
 
@@ -63,9 +63,9 @@ def target_arrays(
                 spools[name].flush()
 
         append(dict.fromkeys(ends, np.zeros(1)))
-        for shelf in _shelves(store, store.parts[0]):
-            for own, found in _searches(shelf, reach.neighbours, is_exact):
-                append(rows := _rows(shelf, own, found, reach))
+        for group in _groups(store, store.parts[0]):
+            for own, found in _searches(group, knn.neighbours, is_exact):
+                append(rows := _rows(group, own, found, knn))
                 advance(len(rows["answer_ids"]))
         return {
             name: np.memmap(file, DTYPES[name], "r") if file.tell() else np.empty(0, DTYPES[name])
@@ -73,13 +73,33 @@ def target_arrays(
         }
 
 
-def _shelves(store: Datastore, triples: Triples) -> Iterator[QueryGroup]:
+def coverage(store: Datastore, knn: KnnSettings, triples: Triples) -> tuple[float, float]:
+    """For a sample of their ends: the share that gets a vote, and the mean probability.
+
+    As in a decoder's target, the query's other known answers are left out of that.
+    """
+    random, probabilities = generator(0, Stream.MEMORY), []
+    triples = triples[random.choice(len(triples), min(len(triples), _TRIPLES_COVERED), False)]
+    for group in _groups(store, triples):
+        own = triples[triples[:, RELATION_COLUMN] == group.relation].astype(np.int64)
+        anchors, answers = own[:, ANCHOR_COLUMN[group.side]], own[:, ANSWER_COLUMN[group.side]]
+        found = group.search(anchors, knn.neighbours, group.key_blocks())
+        for anchor, answer, *row in zip(anchors, answers, *found, strict=True):
+            votes = group.ballot(*row)
+            start, stop = group.offsets[np.searchsorted(group.anchors, [anchor, anchor + 1])]
+            weights, is_answer = votes.chances(knn), votes.entities == answer
+            total = weights[is_answer | ~np.isin(votes.entities, group.answers[start:stop])].sum()
+            probabilities.append(weights[is_answer].sum() / (total or 1))
+    return float(np.mean(np.array(probabilities) > 0)), float(np.mean(probabilities))
+
+
+def _groups(store: Datastore, triples: Triples) -> Iterator[QueryGroup]:
     for relation in np.unique(triples[:, RELATION_COLUMN]).tolist():
         yield from (store.shelf(side, relation) for side in SIDES)
 
 
-def _searches(shelf: QueryGroup, count: int, is_exact: bool) -> Iterator[tuple[Ids, Neighbours]]:
-    keys, index = np.concatenate([*shelf.key_blocks()]), None
+def _searches(group: QueryGroup, count: int, is_exact: bool) -> Iterator[tuple[Ids, Neighbours]]:
+    keys, index = np.concatenate([*group.key_blocks()]), None
     among, searched = np.arange(len(keys)), keys
     if len(keys) > MOST_EXACT and not is_exact:
         if find_spec("faiss"):
@@ -104,51 +124,31 @@ def _searches(shelf: QueryGroup, count: int, is_exact: bool) -> Iterator[tuple[I
 
 
 def _rows(
-    shelf: QueryGroup, own: Ids, found: Neighbours, reach: KnnSettings
+    group: QueryGroup, own: Ids, found: Neighbours, knn: KnnSettings
 ) -> dict[str, np.ndarray]:
-    bounds = shelf.offsets[own[0] : own[-1] + 2]
-    answer_chances, ids, chances, dropped = [], [], [], []
+    bounds = group.offsets[own[0] : own[-1] + 2]
+    of_answers, ids, of_targets, dropped = [], [], [], []  # probabilities, but for the ids
     for k, row in enumerate(zip(*found, strict=True)):
-        answers = shelf.answers[bounds[k] : bounds[k + 1]]
-        ballot = shelf.ballot(row[0], row[1], answers)
-        others = np.append(ballot.chances(reach), 0.0)  # for the answers that have no vote
-        unlisted = 0.0 if ballot.is_whole else max(0.0, 1 - others.sum())
-        places = np.searchsorted(ballot.entities, answers)
-        places[np.append(ballot.entities, -1)[places] != answers] = -1
-        answer_chances.append(others[places])
+        answers = group.answers[bounds[k] : bounds[k + 1]]
+        votes = group.ballot(row[0], row[1], answers)
+        others = np.append(votes.chances(knn), 0.0)  # for the answers that have no vote
+        unlisted = 0.0 if votes.is_whole else max(0.0, 1 - others.sum())
+        places = np.searchsorted(votes.entities, answers)
+        places[np.append(votes.entities, -1)[places] != answers] = -1
+        of_answers.append(others[places])
         others[places] = 0
         kept = best(np.where(others.astype(np.float32) > 0, others, -np.inf), MOST_TARGETS)
-        ids.append(ballot.entities[kept])
-        chances.append(others[kept])
+        ids.append(votes.entities[kept])
+        of_targets.append(others[kept])
         others[kept] = 0
         dropped.append(others.sum() + unlisted)
     return {
-        "queries": query_codes(shelf.side, shelf.relation, shelf.anchors[own]),
+        "queries": query_codes(group.side, group.relation, group.anchors[own]),
         "answer_offsets": np.diff(bounds),
-        "answer_ids": shelf.answers[bounds[0] : bounds[-1]],
-        "answer_chances": np.concatenate(answer_chances),
+        "answer_ids": group.answers[bounds[0] : bounds[-1]],
+        "answer_chances": np.concatenate(of_answers),
         "target_offsets": np.array([*map(len, ids)]),
         "target_ids": np.concatenate(ids),
-        "target_chances": np.concatenate(chances),
+        "target_chances": np.concatenate(of_targets),
         "dropped": np.array(dropped),
     }
-
-
-def coverage(store: Datastore, reach: KnnSettings, triples: Triples) -> tuple[float, float]:
-    """For a sample of their ends: the share that gets a vote, and the mean chance.
-
-    As in a decoder's target, the query's other known answers are left out of that.
-    """
-    random, chances = generator(0, Stream.MEMORY), []
-    triples = triples[random.choice(len(triples), min(len(triples), _TRIPLES_COVERED), False)]
-    for shelf in _shelves(store, triples):
-        own = triples[triples[:, RELATION_COLUMN] == shelf.relation].astype(np.int64)
-        anchors, answers = own[:, ANCHOR_COLUMN[shelf.side]], own[:, ANSWER_COLUMN[shelf.side]]
-        found = shelf.search(anchors, reach.neighbours, shelf.key_blocks())
-        for anchor, answer, *row in zip(anchors, answers, *found, strict=True):
-            ballot = shelf.ballot(*row)
-            start, stop = shelf.offsets[np.searchsorted(shelf.anchors, [anchor, anchor + 1])]
-            votes, is_answer = ballot.chances(reach), ballot.entities == answer
-            total = votes[is_answer | ~np.isin(ballot.entities, shelf.answers[start:stop])].sum()
-            chances.append(votes[is_answer].sum() / (total or 1))
-    return float(np.mean(np.array(chances) > 0)), float(np.mean(chances))
