@@ -6,15 +6,14 @@ import signal
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kgtrain.config.options import ComputeSettings, ShardSettings
 from kgtrain.core.errors import Interrupted, KgtrainError
 from kgtrain.core.messages import messages
-from kgtrain.core.system import SIGNALS, collect_rarely, require_unix
+from kgtrain.core.system import collect_rarely, require_unix
 from kgtrain.training.request import LaunchedJob
 
 
@@ -60,7 +59,20 @@ def as_rank(
     status = 1
     try:
         with exit_on_error(name):
-            _take_part(flags, data, checkpoint, lead)
+            require_unix("a job under a launcher")
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
+            from kgtrain.distributed.cluster import Cluster, RankInfo
+            from kgtrain.training.preflight import Ranks
+            from kgtrain.training.workers import Follower, ShardedTeam
+
+            cluster = Cluster(me := RankInfo(dict(flags), _digest(data), *checkpoint))
+            with cluster.group() as group:
+                if group.rank:
+                    Follower().run(group)
+                else:
+                    ranks, has_data = Ranks(group, cluster.memory), me.data is not None
+                    lead(LaunchedJob(ranks, cluster.launchers, cluster.resumes, has_data))
+                    ShardedTeam(group).dismiss()
         status = 0
     except SystemExit as stop:
         status = int(stop.code or 0)
@@ -68,55 +80,6 @@ def as_rank(
         traceback.print_exc()
     finally:  # a collective with a rank that has gone would never let Python shut down
         os._exit(status)
-
-
-def _take_part(
-    flags: Mapping[str, Any],
-    data: list[Path] | str | None,
-    checkpoint: tuple[list[int], list[str] | None],
-    lead: Callable[[LaunchedJob], None],
-) -> None:
-    require_unix("a job under a launcher")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
-    from kgtrain.distributed.cluster import Cluster, Member
-    from kgtrain.training.preflight import Ranks
-    from kgtrain.training.workers import Follower, ShardedTeam
-
-    timeouts = ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout
-    cluster = Cluster(*timeouts)
-    cluster.meet(Member(dict(flags), _digest(data), *checkpoint))
-
-    def hear(number: int, _: object) -> None:
-        if cluster.watch.lead in (None, cluster.rank):  # and it is not yet training
-            raise Interrupted(number)
-        cluster.watch.signal = number
-
-    for number in SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, hear)
-    try:
-        group = cluster.join()
-        if group.rank:
-            Follower().run(group)
-        else:
-            ranks, has_data = Ranks(group, cluster.memory), cluster.members[cluster.rank].data
-            lead(
-                LaunchedJob(ranks, sorted(cluster.launchers), cluster.resumes, has_data is not None)
-            )
-            ShardedTeam(group).dismiss()
-        group.barrier()
-    except BaseException as cause:
-        _ignore(SIGNALS)
-        cluster.watch.leave(cause)
-        raise
-    _ignore(SIGNALS)
-    cluster.watch.leave(None)
-
-
-def _ignore(signals: Iterable[int]) -> None:
-    """A launcher ends all ranks when one ends, and each has yet to say why."""
-    for number in signals:
-        signal.signal(number, signal.SIG_IGN)
 
 
 def _digest(paths: list[Path] | str | None) -> str | None:

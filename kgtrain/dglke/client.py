@@ -1,26 +1,23 @@
 """`dglke_client`."""
 
-import sys
 from collections.abc import Sequence
 
 from kgtrain.cli.entry import command
-from kgtrain.dglke.job import JobParser, parse
-from kgtrain.distributed.hosts import ip_config, ssh, starter
-from kgtrain.distributed.hosts.watch import ProcessWatch
+from kgtrain.dglke.dist_train import JobParser, parse
+from kgtrain.dglke.ip_config import own_index
+from kgtrain.distributed.launch import on_this_host
+
+_ABOUT = (
+    "Start this machine's ranks of a job. Run it with the same flags on every machine of "
+    "--ip_config, or let dglke_dist_train start them all."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_client"):
-        parser = JobParser(
-            "dglke_client",
-            "Start this machine's ranks of a job. Run it with the same flags on every machine of "
-            "--ip_config, or let dglke_dist_train start them all.",
-            "--num_client",
-        )
-        ssh.add_stop_timeout(parser.hosts)
-        flags, job = parse(parser, argv)
-        ranks = job.ranks(ip_config.own_index(job.machines))
-        sys.exit(starter.run(job.module, ranks, ProcessWatch(flags.stop_timeout)))
+        parser = JobParser("dglke_client", _ABOUT, "--num_client", over_ssh=False)
+        spec, module, _ = parse(parser, argv)
+        on_this_host(spec, module, own_index(spec.hosts))
 
 
 if __name__ == "__main__":

@@ -4,13 +4,16 @@ import hashlib
 import json
 import os
 import secrets
+import signal
 import socket
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from ipaddress import ip_address
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +23,20 @@ import torch
 import torch.distributed as dist
 
 import kgtrain
-from kgtrain.core.errors import KgtrainError
+from kgtrain.core.errors import Interrupted, KgtrainError, require
 from kgtrain.core.machine import available_bytes
+from kgtrain.core.system import SIGNALS
 from kgtrain.distributed.gloo import GlooGroup, interface_of
 from kgtrain.distributed.peers import PeerMonitor
+from kgtrain.distributed.watchdog import timeouts
 
+LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _LEAST_SECONDS_TO_CONNECT = 60  # hosts take their time to start
 
 
 @dataclass(frozen=True)
-class Member:
+class RankInfo:
     """What a rank tells the others."""
 
     flags: dict[str, Any]
@@ -63,124 +69,136 @@ def _launcher() -> str:
     return f"{socket.gethostname()} {parent.pid} {parent.create_time():.0f}"
 
 
-class Cluster:
-    """Meets the other ranks at the launcher's store. The lead becomes the group's first rank."""
-
-    def __init__(self, timeout: float, hang_timeout: float) -> None:
+def open_store(address: str, port: int, serves: bool, peer_timeout: float) -> Any:
+    """That of the rendezvous. A torchrun in this process will share a server that it finds."""
+    place, seconds = f"port {port} of {address}", max(peer_timeout, _LEAST_SECONDS_TO_CONNECT)
+    deadline = time.monotonic() + seconds
+    while not serves:  # PyTorch would do this too, with a page of warnings
         try:
-            self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            self._master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            socket.create_connection((address, port), timeout=seconds).close()
+            break
+        except OSError as error:
+            require(time.monotonic() < deadline, f"cannot reach {place}: {error}")
+            time.sleep(4 * _POLL_SECONDS)
+    try:
+        # PyTorch's own socket would listen on every address.
+        own = (
+            socket.create_server((address, port)).detach()
+            if serves and address == LOOPBACK
+            else None
+        )
+        limit = timedelta(seconds=seconds)
+        return dist.TCPStore(
+            address, port, None, serves, limit, False, multi_tenant=True, master_listen_fd=own
+        )
+    except (RuntimeError, OSError) as error:
+        if "address already in use" in str(error).lower():
+            raise KgtrainError(f"{place} is busy: choose another") from None
+        raise KgtrainError(f"cannot meet at {place}: {error}".splitlines()[0]) from None
+
+
+class Cluster:
+    """Meets the other ranks at the launcher's store, and begins to watch them."""
+
+    def __init__(self, me: RankInfo) -> None:
+        try:
+            self._rank, self._world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         except ValueError as error:
             raise KgtrainError(f"RANK, WORLD_SIZE and MASTER_PORT are numbers: {error}") from None
-        if not 0 <= self.rank < self.size:
-            raise KgtrainError(f"RANK is {self.rank}, and WORLD_SIZE only {self.size}")
-        self._place = "port {1} of {0}".format(*self._master)
-        self._timeouts = timeout, hang_timeout
-        self._store = self._connect(max(timeout, _LEAST_SECONDS_TO_CONNECT))
-
-    def _connect(self, seconds: float) -> Any:
-        serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        deadline = time.monotonic() + seconds
-        while not serves:  # PyTorch would do this too, with a page of warnings
-            try:
-                socket.create_connection(self._master, timeout=seconds).close()
-                break
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise KgtrainError(f"cannot reach {self._place}: {error}") from None
-                time.sleep(4 * _POLL_SECONDS)
+        if not 0 <= self._rank < self._world_size:
+            raise KgtrainError(f"RANK is {self._rank}, and WORLD_SIZE only {self._world_size}")
+        place, waits = f"port {port} of {address}", timeouts(me.flags)
+        serves = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._store = open_store(address, port, serves, waits[0])
         try:
-            # PyTorch's own socket would listen on every address.
-            is_local = serves and self._master[0] == "127.0.0.1"
-            listener = socket.create_server(self._master).detach() if is_local else None
-            limit = timedelta(seconds=seconds)
-            return dist.TCPStore(
-                *self._master, None, serves, limit, False, master_listen_fd=listener
+            attempt, self._ranks = self._rendezvous(
+                replace(me, address=_route(address)), place, waits[1]
             )
-        except (RuntimeError, OSError) as error:
-            if "address already in use" in str(error).lower():
-                raise KgtrainError(f"{self._place} is busy: choose another") from None
-            raise KgtrainError(f"cannot meet at {self._place}: {error}".splitlines()[0]) from None
-
-    def meet(self, me: Member) -> None:
-        """Learn who the others are, and begin to watch them."""
-        try:
-            session, self.members = self._greet(replace(me, address=_route(self._master[0])))
         except RuntimeError:
-            raise KgtrainError(f"the connection to {self._place} broke before all met") from None
-        self.names = [f"rank {k} ({m.host}, {m.address})" for k, m in enumerate(self.members)]
-        self._store = dist.PrefixStore(session, self._store)
-        self.watch = PeerMonitor(self._store, self._place, self.rank, self.names, *self._timeouts)
-        self.launchers = {each.launcher for each in self.members} - {""}
+            raise KgtrainError(f"the connection to {place} broke before all met") from None
+        self._names = [f"rank {k} ({r.host}, {r.address})" for k, r in enumerate(self._ranks)]
+        self._store = dist.PrefixStore(attempt, self._store)
+        self._monitor = PeerMonitor(self._store, place, self._rank, self._names, *waits)
+        self.launchers = sorted({each.launcher for each in self._ranks} - {""})
         # The furthest checkpoint first, so that no work is lost where hosts share no files.
-        claims = [(self._progress(each), each.data is not None) for each in self.members]
-        self._lead = claims.index(max(claims))
-        self.resumes = bool(max(claims)[0])
+        claims = [(self._progress(each), each.data is not None) for each in self._ranks]
+        self._lead, self.resumes = claims.index(max(claims)), bool(max(claims)[0])
+        crowds = Counter((each.host, each.address) for each in self._ranks)
+        # In bytes, that every rank can count on.
+        self.memory = min(each.memory // crowds[each.host, each.address] for each in self._ranks)
 
-    def _progress(self, member: Member) -> list[int]:
-        is_ours = member.began_by is None or self.launchers.intersection(member.began_by)
-        return member.progress if is_ours else []
+    def _progress(self, info: RankInfo) -> list[int]:
+        is_ours = info.began_by is None or {*self.launchers} & {*info.began_by}
+        return info.progress if is_ours else []
 
-    def join(self) -> GlooGroup:
-        """Refuse ranks that differ, and connect the rest."""
-        self._require_same("version of", [each.versions for each in self.members])
-        self._require_same("value of", [each.flags for each in self.members])
-        self._require_same(
-            "", [{"data": each.data} if each.data else None for each in self.members]
-        )
-        rank, store = (self.rank - self._lead) % self.size, dist.PrefixStore("gloo", self._store)
-        self.watch.lead = self._lead
-        interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
-        return GlooGroup(rank, self.size, store, interface, self.watch.heartbeat, self.watch.alarm)
+    @contextmanager
+    def group(self) -> Iterator[GlooGroup]:
+        """Refuse ranks that differ, and connect the rest. The lead is the group's first rank."""
+        monitor, cause = self._monitor, None
+        for number in SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._hear)
+        try:
+            self._require_same("version of ", [each.versions for each in self._ranks])
+            self._require_same("value of ", [each.flags for each in self._ranks])
+            self._require_same("", [{"data": r.data} if r.data else None for r in self._ranks])
+            monitor.lead, size = self._lead, self._world_size
+            rank, store = (self._rank - self._lead) % size, dist.PrefixStore("gloo", self._store)
+            interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
+            yield (
+                group := GlooGroup(rank, size, store, interface, monitor.heartbeat, monitor.alarm)
+            )
+            group.barrier()
+        except BaseException as error:
+            cause = error
+            raise
+        finally:
+            for (
+                number
+            ) in SIGNALS:  # a launcher ends all ranks when one ends, and each has yet to say why
+                signal.signal(number, signal.SIG_IGN)
+            monitor.leave(cause)
 
-    @property
-    def memory(self) -> int:
-        """In bytes, that every rank can count on."""
-        crowds = Counter((each.host, each.address) for each in self.members)
-        return min(each.memory // crowds[each.host, each.address] for each in self.members)
+    def _hear(self, number: int, _: object) -> None:
+        if self._monitor.lead in (None, self._rank):  # and it is not yet training
+            raise Interrupted(number)
+        self._monitor.signal = number
 
-    def _greet(self, me: Member) -> tuple[str, list[Member]]:
+    def _rendezvous(self, me: RankInfo, place: str, timeout: float) -> tuple[str, list[RankInfo]]:
         """A restart finds the last attempt's keys in the store, so each attempt has its own."""
-        store, deadline = self._store, time.monotonic() + self._timeouts[1]
-        if self.rank == 0:
+        store, deadline, keys = self._store, time.monotonic() + timeout, []
+        if self._rank == 0:
             store.set("kgtrain", me.nonce)
-        missing = [0]
         while time.monotonic() < deadline:
             if store.check(["kgtrain"]):
-                session = store.get("kgtrain").decode()
-                keys = [f"{session}/member {rank}" for rank in range(self.size)]
-                store.set(keys[self.rank], json.dumps(asdict(me)))
-                if self.rank == 0 and store.check(keys):
-                    store.set(f"{session}/all", b"[" + b",".join(store.multi_get(keys)) + b"]")
-                if store.check([f"{session}/all"]):
-                    members = [Member(**each) for each in json.loads(store.get(f"{session}/all"))]
-                    if me.nonce in (each.nonce for each in members):
-                        return session, members
+                attempt = store.get("kgtrain").decode()
+                keys = [f"{attempt}/rank {rank}" for rank in range(self._world_size)]
+                store.set(keys[self._rank], json.dumps(asdict(me)))
+                if self._rank == 0 and store.check(keys):
+                    store.set(f"{attempt}/all", b"[" + b",".join(store.multi_get(keys)) + b"]")
+                if store.check([f"{attempt}/all"]):
+                    ranks = [RankInfo(**each) for each in json.loads(store.get(f"{attempt}/all"))]
+                    if me.nonce in (each.nonce for each in ranks):
+                        return attempt, ranks
             time.sleep(_POLL_SECONDS)
-        if store.check(["kgtrain"]):
-            missing = [rank for rank, key in enumerate(keys) if not store.check([key])] or [0]
-        raise KgtrainError(
-            f"rank {missing[0]} has not come to {self._place} in {self._timeouts[1]:g} s "
-            "(--hang_timeout)"
-        )
+        late = next((rank for rank, key in enumerate(keys) if not store.check([key])), 0)
+        raise KgtrainError(f"rank {late} has not come to {place} in {timeout:g} s (--hang_timeout)")
 
-    def _require_same(self, what: str, facts: list[Mapping[str, Any] | None] | list[Any]) -> None:
-        named = [
-            (name, each) for name, each in zip(self.names, facts, strict=True) if each is not None
-        ]
-        for name, each in named[1:]:
-            first, expected = named[0]
+    def _require_same(self, what: str, facts: Sequence[Mapping[str, Any] | None]) -> None:
+        named = [(n, each) for n, each in zip(self._names, facts, strict=True) if each is not None]
+        for (first, expected), (name, each) in product(named[:1], named[1:]):
             for key in sorted(each.keys() | expected.keys()):
                 if each.get(key) != expected.get(key):
                     raise KgtrainError(
-                        f"the ranks differ in their {f'{what} {key}'.strip()}: {first} has "
+                        f"the ranks differ in their {what}{key}: {first} has "
                         f"{expected.get(key, 'none')}, and {name} has {each.get(key, 'none')}"
                     )
 
     def _interface(self) -> str:
         """gloo would go by the host's name, which often stands for a loopback address."""
-        address = self.members[self.rank].address
-        outside = [m.address for m in self.members if not ip_address(m.address).is_loopback]
+        address = self._ranks[self._rank].address
+        outside = [r.address for r in self._ranks if not ip_address(r.address).is_loopback]
         if ip_address(address).is_loopback and outside:
             address = _route(outside[0])
         return interface_of(address, "set GLOO_SOCKET_IFNAME")

@@ -99,5 +99,5 @@ class PeerMonitor:
                 self._left.set()
         time.sleep(_LEAVE_SECONDS + 1)
         with suppress(OSError):
-            print(f"kgtrain: error: {cause}", file=sys.stderr, flush=True)
+            sys.stderr.write(f"kgtrain: error: {cause}\n")  # whole, among ranks
         os._exit(128 + cause.signal if isinstance(cause, Interrupted) else 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from kgtrain.config.options import ComputeSettings, ShardSettings
 from kgtrain.core.system import SIGNALS
 
 HEARTBEAT_SECONDS = 0.25
@@ -16,6 +17,11 @@ STOPPED = tuple(128 + number for number in SIGNALS)  # statuses of a job that sa
 
 _LONGEST_GAP = 1.0  # seconds; beyond that the watcher itself was busy, asleep or cut off
 _EXPLAIN_SECONDS = 6
+
+
+def timeouts(flags: Mapping[str, Any]) -> tuple[float, float]:
+    """--peer_timeout and --hang_timeout."""
+    return ShardSettings.pick(flags).peer_timeout, ComputeSettings.pick(flags).hang_timeout
 
 
 class Heartbeat:

@@ -16,13 +16,13 @@ def _tell(name, text=""):
     path.with_suffix(".tmp").rename(path.with_suffix(".json"))
 
 
-if "RANK" in os.environ and "kgtrain.distributed.hosts.starter" not in sys.orig_argv:
+if "RANK" in os.environ and sys.orig_argv[1:3] == ["-u", "-m"]:
     part = os.environ["PARTS"].split()[int(os.environ["RANK"])]
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     facts = {"argv": sys.orig_argv, "cwd": os.getcwd(), "pid": os.getpid(), "parent": os.getppid()}
     names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
     _tell("started", json.dumps(facts | {name: os.environ[name] for name in names}))
-    print(f"rank {os.environ['RANK']} is here", flush=True)
+    os.write(1, f"rank {os.environ['RANK']} is here\n".encode())
     if part == "ends":
         os._exit(0)
     heard = [signal.SIGUSR1, *[signal.SIGTERM] * (part == "waits")]

@@ -1,1 +1,0 @@
-"""Starting a job's ranks on several hosts, and leaving none behind."""
