@@ -125,7 +125,7 @@ def partition_by_tail(triples: Triples, parts: Owners, ranks: int, seed: int) ->
 
 
 def onto_ranks(parts: Owners, ranks: int, count: int = 0) -> Owners:
-    """Each of `count` parts is dealt out over a run of the ranks, however many those are."""
+    """Each of `count` parts is spread over a run of the ranks, however many those are."""
     count = count or int(parts.max()) + 1
     return np.concatenate(
         [

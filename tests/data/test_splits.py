@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kgtrain.data.graph import Graph, numbered
-from kgtrain.data.holdout import cut_validation, held_out
+from kgtrain.data.holdout import cut_validation, held_out, with_ancestor
 from kgtrain.data.known import find_inverses
 from kgtrain.data.reading import Reading, Weights
 from kgtrain.data.sources import load_graph
@@ -192,3 +192,14 @@ def test_a_run_points_out_a_test_split_that_mirrors_its_training(cli):
     write_splits(Path("g"), train=triples, test=triples[:50, ::-1])
     err = cli("kgtrain train g --output run --steps 1").err
     assert "50 of the 50 test triples are training triples reversed" in err
+
+
+def test_a_graph_keeps_the_facts_of_each_of_its_ancestors():
+    def graph(*tails):
+        triples = np.array([(0, 0, tail) for tail in tails], np.int32)
+        return Graph(numbered(5), numbered(1), {"train": triples} if tails else {})
+
+    grown = graph(1)
+    for earlier in (graph(), graph(1, 2), graph(1, 2, 3)):
+        grown = with_ancestor(grown, earlier)
+    assert grown.ancestors[:, 2].tolist() == [2, 3] and grown.has_unknown_ancestor
