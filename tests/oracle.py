@@ -106,7 +106,7 @@ def step(settings, tables, batch):
         if loss.softmax:
             names = np.concatenate([batch.answers[chunk], batch.negatives[i // m]])
             others = ~np.isin(names, [batch.anchors[i], batch.answers[i]]) & admitted
-            total = true.exp() + (false + torch.tensor(batch.shifts[i // m]))[others].exp().sum()
+            total = true.exp() + (false + torch.tensor(batch.logq[i // m]))[others].exp().sum()
             if batch.anchors[i] != batch.answers[i] and admits_anchor:
                 total = total + f(i, anchors[i], 0).exp()
             pos = neg = neg + weight * (total.log() - true)

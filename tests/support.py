@@ -58,15 +58,15 @@ def distinct_triples(count, entities, relations):
     return np.stack(np.unravel_index(picks, (entities, relations, entities)), 1).astype(np.int32)
 
 
-def batch_of(triples, negatives, side, weights=None, shifts=None):
-    """negatives: (chunks, n). Only a softmax reads the shifts."""
+def batch_of(triples, negatives, side, weights=None, logq=None):
+    """negatives: (chunks, n). Only a softmax reads `logq`."""
     heads, relations, tails = np.ascontiguousarray(triples.T, np.int64)
     anchors, answers = (heads, tails) if side == "tail" else (tails, heads)
     weights = np.ones(len(triples)) if weights is None else weights
-    shifts = np.zeros(negatives.shape) if shifts is None else shifts
+    logq = np.zeros(negatives.shape) if logq is None else logq
     dither = np.zeros(len(triples), np.float32)
     columns = anchors, relations, answers, weights.astype(np.float32), dither
-    return Batch(side, *columns, negatives.astype(np.int64), shifts.astype(np.float32))
+    return Batch(side, *columns, negatives.astype(np.int64), logq.astype(np.float32))
 
 
 def random_batch(settings, side, entities=30, relations=4, seed=0):
@@ -75,8 +75,8 @@ def random_batch(settings, side, entities=30, relations=4, seed=0):
     chunk, count = settings.batch.chunk, settings.negatives(entities)
     negatives = random.integers(entities, size=(size // chunk, count))
     weights = random.uniform(0.5, 2, size)
-    shifts = random.uniform(0, 2, (size // chunk, count + chunk * settings.batch.neg_deg_sample))
-    return batch_of(triples, negatives, side, weights, shifts)
+    logq = random.uniform(0, 2, (size // chunk, count + chunk * settings.batch.neg_deg_sample))
+    return batch_of(triples, negatives, side, weights, logq)
 
 
 def objective_of(settings):

@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kgtrain.core.arrays import Ids, Rows
 from kgtrain.core.timers import Timers
 from kgtrain.storage.gradients import Gradients
-from kgtrain.storage.tables import Needs, Store
+from kgtrain.storage.tables import LocalStore, Needs, Store
 
 
 class Steps(ABC):
     """A sampler, a store and a loss at work together."""
 
+    store: Store = Store()  # this one has no rows
     precision: str  # of products
     is_queued = False  # a device takes them later, so to ask for their losses is to wait
     refresh_seconds = 0.0  # that `refresh` may take
@@ -29,11 +30,11 @@ class Steps(ABC):
     def losses(self) -> dict[str, float]:
         """Their sums since the last call, which is at every step unless they are queued."""
 
-    def flush(self) -> None:  # noqa: B027
-        """Leave no update waiting for the next round."""
+    def flush(self) -> None:
+        self.store.flush()
 
-    def publish(self) -> None:  # noqa: B027
-        """After a flush, bring the host's tables up to date with any on a device."""
+    def publish(self) -> None:
+        self.store.publish()
 
     def refresh(self, is_cancelled: Callable[[], bool] = bool) -> bool:
         """Publish, and work out what else scoring needs. All workers call it, and get one result.
@@ -45,8 +46,7 @@ class Steps(ABC):
 
     @property
     def traffic(self) -> tuple[int, float] | None:
-        """Of a rank: the bytes sent so far, and the seconds spent waiting for the others."""
-        return None
+        return self.store.traffic
 
 
 class BatchLoss(Protocol):
@@ -60,7 +60,7 @@ class BatchLoss(Protocol):
 @dataclass(eq=False)
 class HostSteps(Steps):
     batches: Callable[[int], Any]  # by step
-    store: Store
+    store: LocalStore = field()  # with no default
     loss: BatchLoss
     timers: Timers
     precision: str
@@ -83,10 +83,3 @@ class HostSteps(Steps):
 
     def losses(self) -> dict[str, float]:
         return self._losses
-
-    def flush(self) -> None:
-        self.store.flush()
-
-    @property
-    def traffic(self) -> tuple[int, float] | None:
-        return self.store.traffic

@@ -1,5 +1,7 @@
 """Losses and penalties."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -33,6 +35,20 @@ def softmax_losses(positive: Tensor, negative: Tensor, counted: Tensor) -> Tenso
     """The cross-entropy (n,) of each positive (n,) among its `counted` negatives (n, m)."""
     scores = torch.cat([positive.unsqueeze(-1), negative.masked_fill(~counted, -torch.inf)], -1)
     return scores.logsumexp(-1) - positive
+
+
+def sampled_softmax_losses(
+    scores: Sequence[Tensor], ids: Sequence[Tensor], admitted: Tensor | None
+) -> Tensor:
+    """A triple's answer and anchor count once each, whether or not they were drawn.
+
+    scores: of the answers (n,), the anchors (n,) and the candidates (n, m), whose ids are (n,),
+    (n,) and (m,). If only some of the last two may count, `admitted` (n, 1 + m) marks them.
+    """
+    answers, anchors, candidates = ids[0][..., None], ids[1][..., None], ids[2][..., None, :]
+    counted = torch.cat([anchors != answers, (candidates != anchors) & (candidates != answers)], -1)
+    negative = torch.cat([scores[1][..., None], scores[2]], -1)
+    return softmax_losses(scores[0], negative, counted if admitted is None else counted & admitted)
 
 
 def power_sum(rows: Tensor, norm: int, is_complex: bool) -> Tensor:

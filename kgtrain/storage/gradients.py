@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +9,7 @@ from numpy.typing import NDArray
 from kgtrain.core.arrays import Floats, Ids, Rows
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import rows as kernels
-
-
-class Penalty(NamedTuple):
-    """coefficient * sum(|x| ** norm) on each occurrence of a row."""
-
-    coefficient: float = 0.0
-    norm: int = 0
-    once: bool = False  # only on its first occurrence in the block
-    is_complex: bool = False  # x is the modulus of the row's halves, and the norm is 3
-
-
-NO_PENALTY = Penalty()
+from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
 
 
 @dataclass(frozen=True)
@@ -53,13 +41,15 @@ class GradientBlock:
         self._claimed = np.zeros(capacity, np.bool_)
         self._buckets = np.full(4 << capacity.bit_length(), -1, np.int64)
 
-    def make_room(self, more: int) -> None:
-        """For so many more rows. How many the other ranks will push has no useful bound."""
+    def grow(self, more: int) -> None:
+        """By so many rows. How many the other ranks will push has no useful bound."""
         ids, sums, squares = self.ids, self.sums, self.squares
         if len(ids) + more > len(self._ids):
             self._allocate(2 * (len(ids) + more))
             self.claim(ids)
             self.sums[: len(ids)], self.squares[: len(ids)] = sums[: len(ids)], squares[: len(ids)]
+
+    make_room = grow  # SHIM
 
     @property
     def ids(self) -> Ids:

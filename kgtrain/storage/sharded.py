@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,13 +31,14 @@ from kgtrain.distributed.group import (
 )
 from kgtrain.kernels.cpu.rows import pack, unpack
 from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpecs, allocate
-from kgtrain.storage.shards import RANKING_BUFFER, Placement, Replica, Route, Shard
-from kgtrain.storage.tables import IsFrozen, LocalStore, Needs, Specs, Store, Tables, randomise
+from kgtrain.storage.shards import RANKING_BUFFER, Placement, Replica, Route, Shard, Shards
+from kgtrain.storage.tables import NO_IDS, IsFrozen, LocalStore, Needs, Specs, Tables, randomise
 
-Shards = Mapping[str, Shard]
+if TYPE_CHECKING:
+    from kgtrain.storage.device import DevicePlan, DeviceStore
+
 _Update = tuple[Gradients, float]  # with its rate
 _HEADER = 2  # words before a gradient: its row's place, and its sum of mean(g²)
-NO_IDS = np.empty(0, np.int64)
 
 
 class _Message:
@@ -146,7 +147,7 @@ class ShardedStore(LocalStore):
 
     def _merge(self, starts: Ids, block: GradientBlock) -> None:
         came = self._incoming
-        block.make_room(len(starts))
+        block.grow(len(starts))
         slots, first = block.claim(came.ints[starts].astype(np.int64))
         block.squares[slots[first]] = 0
         np.add.at(block.squares, slots, came.floats[starts + 1])
@@ -246,9 +247,14 @@ class ShardedTables(Tables):
             for name, path in paths.items():
                 files.read_into(path, self.values[name])
 
-    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> Store:
+    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> LocalStore:
         kind = OverlappedStore if overlaps else ShardedStore
         return kind(self.shards, blocks, self._group, bfloat16)
+
+    def device_store(self, plan: "DevicePlan") -> "DeviceStore":
+        from kgtrain.storage.staged import ShardedDeviceStore
+
+        return ShardedDeviceStore(self.shards, plan, self._group)
 
     def pull(self, needs: Needs) -> dict[str, Rows]:
         """Exact rows, for ranking, which last until the next call. Every rank makes that call."""

@@ -3,7 +3,7 @@
 Both lie in one array, so a step reads its own rows in place, and kernels cannot tell them apart.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -153,3 +153,6 @@ class Replica(Shard):
 
     def cached_at(self, places: Ids) -> Ids:
         return self.keys(places)
+
+
+Shards = Mapping[str, Shard]

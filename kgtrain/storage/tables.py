@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from kgtrain.core.seeds import Stream, generator
 from kgtrain.kernels.cpu.rows import adagrad, row_adagrad
 from kgtrain.storage.gradients import Gradients, GradientSpecs, allocate, cleared
 
+if TYPE_CHECKING:  # a run on the CPU may not need PyTorch
+    from kgtrain.storage.device import DevicePlan, DeviceStore
+
+NO_IDS = np.empty(0, np.int64)
 Needs = Mapping[str, Ids]  # by table
 Specs = Mapping[str, TableSpec]
 IsFrozen = Callable[[str, Ids], Mask]  # which of these rows of a table no update may change
@@ -55,23 +59,17 @@ def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:
     values *= 2 * spec.init_range
 
 
-class Store(ABC):
-    """Every worker calls `pull`, `blank` and `push` in each round, with a step or without."""
+class Store:
+    """A worker's way to the rows, which it pulls and pushes in each round, with a step or without.
 
-    @abstractmethod
-    def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
-        """The rows with these ids. `upcoming` gives the next round's, to fetch ahead."""
+    `LocalStore` does so with arrays, and `DeviceStore` with tensors in fixed places.
+    """
 
-    @abstractmethod
-    def blank(self) -> Gradients:
-        """Empty gradients for the next step to fill."""
+    def flush(self) -> None:
+        """Leave no update waiting for the next round."""
 
-    @abstractmethod
-    def push(self, gradients: Gradients, lr: float) -> None:
-        """Update the tables, now or by the next round but one."""
-
-    def flush(self) -> None:  # noqa: B027
-        """Return when every update is in the tables."""
+    def publish(self) -> None:
+        """After a flush, bring the host's tables up to date with any on a device."""
 
     @property
     def traffic(self) -> tuple[int, float] | None:
@@ -86,12 +84,15 @@ class LocalStore(Store):
         self._tables, self._gradients = tables, allocate(blocks)
 
     def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
+        """The rows with these ids. `upcoming` gives the next round's, to fetch ahead."""
         return {name: Rows(self._tables[name].values.array, ids) for name, ids in needs.items()}
 
     def blank(self) -> Gradients:
+        """Empty gradients for the next step to fill."""
         return cleared(self._gradients)
 
     def push(self, gradients: Gradients, lr: float) -> None:
+        """Update the tables, now or by the next round but one."""
         self._update(self._folded(gradients), lr)
 
     def _folded(self, gradients: Gradients) -> Gradients:
@@ -152,11 +153,15 @@ class Tables(ABC):
         """The values as plain arrays, to change in any order."""
 
     @abstractmethod
-    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> Store:
+    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> LocalStore:
         """For steps on the CPU. One that `overlaps` a step lets it lack the update before it.
 
         Rows that travel between ranks may do so in `bfloat16`.
         """
+
+    @abstractmethod
+    def device_store(self, plan: "DevicePlan") -> "DeviceStore":
+        """For steps on this worker's device."""
 
 
 class SharedTables(Tables):
@@ -167,8 +172,8 @@ class SharedTables(Tables):
     ) -> None:
         self.specs, self._seed = specs, seed
         self.tables = {name: EmbeddingTable.zeros(spec, row_wise) for name, spec in specs.items()}
-        for name, spec in specs.items():
-            if is_frozen:
+        if is_frozen:
+            for name, spec in specs.items():
                 frozen = SharedArray.copy_of(is_frozen(name, np.arange(spec.rows)))
                 self.tables[name] = replace(self.tables[name], frozen=frozen)
 
@@ -187,5 +192,11 @@ class SharedTables(Tables):
     def edited(self) -> AbstractContextManager[Mapping[str, Floats]]:
         return nullcontext(self.values)
 
-    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> Store:
+    def store(self, blocks: GradientSpecs, overlaps: bool, bfloat16: bool) -> LocalStore:
         return (AsyncStore if overlaps else LocalStore)(self.tables, blocks)
+
+    def device_store(self, plan: "DevicePlan") -> "DeviceStore":
+        from kgtrain.storage.device import DeviceStore
+        from kgtrain.storage.staged import HostStagedStore
+
+        return (HostStagedStore if plan.compute.mix_cpu_gpu else DeviceStore)(self.tables, plan)

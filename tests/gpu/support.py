@@ -1,40 +1,39 @@
 import numpy as np
-import torch
 
 from kgtrain.config.spec import TableSpec
 from kgtrain.core.arrays import SIDES
-from kgtrain.heads.link.device_layout import StepLayout
-from kgtrain.heads.link.device_step import Step
-from kgtrain.kernels.cuda.updates import DeviceTable
-from tests.support import Trainer, random_triples, write_splits
+from kgtrain.core.timers import Timers
+from kgtrain.heads.link.device_batches import StepLayout
+from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps
+from kgtrain.storage.device import DevicePlan, DeviceStore
+from tests.support import Trainer, objective_of, random_triples, write_splits
 
 
 class DeviceTrainer:
-    """A step over copies of some tables, whose Adagrad has the history `state`."""
+    """Steps on copies of some tables, whose Adagrad has the history `state`."""
 
     def __init__(self, settings, tables, device, state=0.0):
-        homes = Trainer(settings, tables).tables
+        homes, objective = Trainer(settings, tables).tables, objective_of(settings)
         for table in homes.values():
             table.state.array[...] = state
         specs = {name: TableSpec(*values.shape, 1.0) for name, values in tables.items()}
-        self.layout = StepLayout(settings, specs)
-        self.tables = {name: DeviceTable.of(table, device) for name, table in homes.items()}
-        self.step = Step(settings, self.layout, self.tables, device)
-
-    def load(self, batch):
-        turn = SIDES.index(batch.side)
-        columns = batch.anchors, batch.relations, batch.answers, batch.negatives
-        slot = self.step.slots[turn]
-        slot.words.copy_(self.layout.pack(self.layout.ids(turn, *map(torch.from_numpy, columns))))
-        slot.floats.copy_(torch.from_numpy(np.concatenate([batch.weights, batch.shifts.ravel()])))
-        return turn
+        self.layout = StepLayout(settings, specs, objective.support_width)
+        self.store = DeviceStore(
+            homes, DevicePlan(device, self.layout, settings.compute, False, {})
+        )
+        self.loss = DeviceLoss(settings, self.layout, device, objective.support_losses)
+        self.batches = {}
+        self.steps = DeviceSteps(self.batches.get, self.store, self.loss, Timers())
 
     def take(self, batch, lr):
-        self.step.run(self.load(batch), lr)
-        return self.step.losses()
+        turn = SIDES.index(batch.side)
+        self.batches[turn] = self.layout.of_host(batch)
+        self.steps.take(turn, None, lr)
+        return self.steps.losses()
 
     def arrays(self, part):
-        return {name: getattr(table, part).cpu().numpy() for name, table in self.tables.items()}
+        tables = self.store.tables
+        return {name: getattr(table, part).cpu().numpy() for name, table in tables.items()}
 
 
 def small_graph(folder):

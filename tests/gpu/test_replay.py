@@ -73,8 +73,8 @@ def test_a_device_is_given_a_moments_work_at_a_time(monkeypatch, seconds):
 
 def test_a_step_frees_its_device_as_soon_as_it_is_dropped(device):
     settings = settings_for("DistMult")
-    step = weakref.ref(DeviceTrainer(settings, random_tables(settings), device).step)
-    assert step() is None
+    store = weakref.ref(DeviceTrainer(settings, random_tables(settings), device).store)
+    assert store() is None
 
 
 def test_a_fault_aborts_nccl_and_no_collective_follows(tmp_path, monkeypatch):

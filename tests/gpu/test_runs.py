@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 import torch
 
+import kgtrain
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.distributed import supervisor
-from kgtrain.heads.link.device_layout import StepLayout
-from kgtrain.heads.link.device_loss import DeviceLoss
-from kgtrain.heads.link.device_step import Step
+from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps
+from kgtrain.heads.link.steps import owned_rows
 from kgtrain.kernels.cuda import devices
-from kgtrain.storage import staged_host
-from kgtrain.storage.staged import StagedSteps
 from kgtrain.training import trainer, workers
 from kgtrain.training.loop import Meter
 from tests import threads
@@ -110,6 +108,35 @@ def test_so_does_a_lone_shard(cli, gpus, monkeypatch, recipe):
     assert events("second", "exchanged")
 
 
+PLACES = {
+    "--gpu 0": "",
+    "--gpu 0 --mix_cpu_gpu --rel_part": "",
+    "--gpu 0 1 2": "--sharded --num_proc 3",
+}
+
+
+@pytest.fixture
+def types(graph):
+    """Of which the rarer relations take only some."""
+    (graph / "entity_types.tsv").write_text("".join(f"e{k}\tt{k % 20}\n" for k in range(41)))
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("recipe", [MARGINS, "-rc 0.05"])
+def test_typed_negatives_train_as_on_the_cpu(cli, ranks_as_threads, types, recipe, place):
+    flags = f"{recipe} --typed_negatives"
+    assert_same_training(cli, f"{flags} --no_fused {PLACES[place]}", f"{flags} {place}")
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("more", ["", "--typed_negatives --optimizer RowAdagrad"])
+def test_a_decoder_trains_as_on_the_cpu(cli, ranks_as_threads, types, more, place):
+    cli(f"{TRAIN} -rc 0.05 --steps 20 --output keys")
+    kgtrain.load("keys").build_memory("memory", temperature=1)
+    flags = f"--objective memory --memory memory -rc 0.05 {more}"
+    assert_same_training(cli, f"{flags} --no_fused {PLACES[place]}", f"{flags} {place}")
+
+
 def test_two_workers_share_a_gpu(cli, gpus):
     sizes = "--hidden_dim 32 --steps 300 --batch_size 250 --neg_sample_size 125 -rc 0.01"
     line = f"kgtrain train sample --output run {gpus(1)} --num_proc 2 --rel_part {sizes}"
@@ -126,7 +153,7 @@ def test_an_overlapped_step_lacks_the_last_update_and_none_is_lost(cli, ranks_as
     """Every gradient is 1 here, so a row shows how many updates it has had."""
     seen, rounds = [], 6
 
-    def losses(_, turn, rows, ids, floats):
+    def losses(_, turn, rows, ids, inputs):
         seen.append(rows["relations"][-1, 0].item())
         return (rows["relations"][-1].sum() + 0 * rows["entities"].sum()) * torch.eye(4)[2]
 
@@ -149,40 +176,41 @@ def test_a_slow_device_changes_nothing(cli, stand_in, monkeypatch, flags):
     monkeypatch.setattr("kgtrain.training.loop._PROGRESS_SECONDS", 10**6)
     line = f"{TRAIN} {MARGINS} --gpu 0 --mix_cpu_gpu {flags} --steps 20 --output"
     cli(f"{line} quick")
-    queue, run = [], Step.run
+    queue, run = [], DeviceSteps.run
 
     def catch_up(_):
         while queue:
             run(*queue.pop(0))
 
-    monkeypatch.setattr(Step, "run", lambda *arguments: queue.append(arguments))
+    monkeypatch.setattr(DeviceSteps, "run", lambda *arguments: queue.append(arguments))
     monkeypatch.setattr(devices.Device, "join", catch_up)
     cli(f"{line} slow")
     assert all(map(np.array_equal, tables_of("slow").values(), tables_of("quick").values()))
 
 
 def test_owned_relations_reach_the_host_only_when_published(cli, gpus):
-    seen, take = [], StagedSteps.take
+    seen, take = [], DeviceSteps.take
 
     def watched(steps, *arguments):
-        seen.append(steps._homes["relations"].values.array.sum())
+        seen.append(steps.store._homes["relations"].values.array.sum())
         take(steps, *arguments)
 
     flags = f"{gpus(1)} --mix_cpu_gpu --rel_part --valid --eval_interval 4 --no_keep_best -rc 0"
-    with patch.object(StagedSteps, "take", watched):
+    with patch.object(DeviceSteps, "take", watched):
         cli(f"{TRAIN} {flags} --steps 8 --output run")
     assert seen == [seen[0]] * 4 + [seen[4]] * 4
     assert len({seen[0], seen[4], tables_of("run")["relations"].sum()}) == 3
 
 
 def test_a_worker_keeps_the_relations_that_no_other_has():
-    settings, kept = settings_for("TransR", rel_part=True, inverse_relations=True), {}
-    layout = StepLayout(settings, ScoreSpec.of(settings.model).tables(9, 5))
+    flags = {"rel_part": True, "inverse_relations": True, "gpu": (0,), "mix_cpu_gpu": True}
+    settings, kept = settings_for("TransR", **flags), {}
+    specs = ScoreSpec.of(settings.model).tables(9, 5)
 
     class Worker:
         def run(self, group, _):
             edges = np.array([[0, r, 0] for r in ([0, 1, 1], [0, 3, 4])[group.rank]])
-            rows = staged_host.owned_rows(settings, layout, edges, group)
+            rows = owned_rows(settings, specs, edges, group)
             kept[group.rank] = {name: ids.tolist() for name, ids in rows.items()}
 
     with threads.leading(Worker(), 2) as group:

@@ -1,5 +1,8 @@
 """The device's step and sampler: against the oracle, and for what a CUDA graph asks of them."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -14,10 +17,10 @@ from kgtrain.core.arrays import SIDES
 from kgtrain.core.score_models import PRODUCTS
 from kgtrain.core.timers import Timers
 from kgtrain.data.edges import ArrayEdgeSampler
-from kgtrain.heads.link import device_sampler
-from kgtrain.heads.link.device_layout import StepLayout
-from kgtrain.heads.link.device_step import ResidentSteps
-from kgtrain.heads.link.sampler import Negatives
+from kgtrain.heads.link import device_batches
+from kgtrain.heads.link.device_batches import DeviceSampler, StepLayout
+from kgtrain.heads.link.device_step import DeviceSteps
+from kgtrain.heads.link.sampler import Negatives, Support
 from kgtrain.kernels.cuda.devices import Device
 from kgtrain.kernels.cuda.updates import Runs
 from tests import oracle
@@ -27,6 +30,7 @@ from tests.support import (
     MODELS,
     Trainer,
     assert_close,
+    objective_of,
     random_batch,
     random_tables,
     random_triples,
@@ -89,7 +93,7 @@ def test_so_do_the_steps_after_a_capture(device, model, caplog):
 @pytest.mark.parametrize("model", ["ComplEx", "TransE_l2"])
 def test_rounded_products_are_close(device, model, precision):
     settings = settings_for(model, precision=precision, **VARIANTS["in-chunk"])
-    used = check_updates(settings, device, tolerance=0.03).step.kernels.precision
+    used = check_updates(settings, device, tolerance=0.03).steps.precision
     by_default = "TF32" if device.has_tensor_cores else "float32"
     assert used == (by_default if precision == "auto" else precision)
 
@@ -158,10 +162,10 @@ class Meta(Device):
 
 
 def resident(settings, device, edges=100):
-    layout = StepLayout(settings, ScoreSpec.of(settings.model).tables(30, 4))
-    tables = Trainer(settings, random_tables(settings)).tables
+    trainer = DeviceTrainer(settings, random_tables(settings), device)
     held = random_triples(edges, 30, 4), np.linspace(1, 2, edges, dtype=np.float32)
-    return ResidentSteps(settings, layout, tables, held, device, Timers())
+    sampler = DeviceSampler(*held, settings, trainer.layout, device)
+    return DeviceSteps(sampler.batch, trainer.store, trainer.loss, Timers())
 
 
 @pytest.mark.parametrize(("model", "values"), CASES[:16] + CASES[44::3])
@@ -175,22 +179,91 @@ def test_sampling_and_a_step_read_nothing_back(model, values, stand_in):
         assert {tensor.device for tensor in made if tensor.ndim} == {device.place}
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_a_recorded_step_serves_other_batches_and_rates(model, stand_in):
-    settings = settings_for(model, **VARIANTS["softmax-mixed"])
-    direct, replayed = (DeviceTrainer(settings, random_tables(settings), Device()) for _ in "ab")
-    recordings = []
-    for turn, side in enumerate(SIDES):
-        direct.take(random_batch(settings, side), 0.0)
-        replayed.load(random_batch(settings, side))
-        with Recording() as recording:
-            replayed.step._compute(turn)
-        recordings.append(recording)
-    replayed.step.losses()
-    replayed.step._works = [recording.replay for recording in recordings]
-    for seed in range(1, 5):
-        batch = random_batch(settings, SIDES[seed % 2], seed=seed)
-        assert replayed.take(batch, LR / seed) == pytest.approx(direct.take(batch, LR / seed))
+def plain_batch(settings, side, seed):
+    return random_batch(settings, side, seed=seed)
+
+
+def typed_batch(settings, side, seed=0):
+    """Its first triple takes no type."""
+    batch, random = random_batch(settings, side, seed=seed), np.random.default_rng(seed)
+    takes = random.random((len(batch.anchors), 4)) < 0.5
+    takes[0] = False
+    return replace(batch, takes=takes, types=random.integers(3, size=batch.logq.shape))
+
+
+def supported_batch(settings, side, seed=0):
+    batch, random = random_batch(settings, side, seed=seed), np.random.default_rng(seed)
+    size = len(batch.anchors)
+    entities = random.integers(30, size=(size, objective_of(settings).support_width))
+    counted = random.random(entities.shape) < 0.3
+    entities[:, 0], counted[:, 0] = batch.answers, True
+    weights = random.random(entities.shape, np.float32) * counted
+    shared = random.random((size, batch.logq.shape[1])) < 0.7
+    support = Support(entities, weights / weights.sum(1, keepdims=True), counted, shared)
+    return replace(batch, support=support)
+
+
+DECODER = {"objective": ["memory"], "loss_genre": "Softmax", "distillation": 0.3}
+MASKED = [
+    *(
+        (model, VARIANTS[variant], typed_batch)
+        for model in ("TransE_l2", "TransR", "SimplE")
+        for variant in ("in-chunk", "pairwise-hinge", "softmax-mixed")
+    ),
+    ("ComplEx", DECODER | TERMS["N3"] | {"inverse_relations": True}, supported_batch),
+    ("ComplEx", DECODER | {"neg_deg_sample": True}, supported_batch),
+    ("DistMult", DECODER | {"neg_sample_size": -1, "regularization_coef": 0.01}, supported_batch),
+]
+
+
+# The CPU's row-wise Adagrad counts the gradients of these terms as further occurrences.
+BY_COORDINATE = [
+    ("ComplEx", DECODER | TERMS[term], supported_batch, "Adagrad") for term in ("DURA", "relations")
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "values", "batch_of", "optimizer"),
+    [(*case, name) for case in MASKED for name in ("RowAdagrad", "Adagrad")] + BY_COORDINATE,
+)
+def test_types_and_soft_labels_are_as_in_the_plain_step(device, model, values, batch_of, optimizer):
+    settings = settings_for(model, optimizer=optimizer, **values)
+    start = random_tables(settings)
+    plain = Trainer(settings.changed(fused=False), start)
+    for table in plain.tables.values():
+        table.state.array[...] = 1e-4
+    trainer = DeviceTrainer(settings, start, device, 1e-4)
+    for seed in range(3):
+        losses, gradients = plain.compute(batch := batch_of(settings, SIDES[seed % 2], seed))
+        plain.store.push(gradients, LR)
+        assert trainer.take(batch, LR) == pytest.approx(losses, rel=2e-4)
+    for name, table in trainer.arrays("values").items():
+        assert_close(table - start[name], plain.values[name] - start[name], 2e-4)
+        assert_close(trainer.arrays("state")[name], plain.tables[name].state.array, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "values", "batch_of"),
+    [*((model, VARIANTS["softmax-mixed"], plain_batch) for model in MODELS), *MASKED[::2]],
+)
+def test_a_recorded_step_serves_other_batches_and_rates(model, values, batch_of, stand_in):
+    class Recorder(Device):
+        def replayed(self, *works):
+            return [partial(run, work, Recording()) for work in works]
+
+    def run(work, recording):
+        if recording.calls:
+            return recording.replay()
+        with recording:
+            work()
+
+    settings = settings_for(model, **values)
+    direct, replayed = (
+        DeviceTrainer(settings, random_tables(settings), each) for each in (Device(), Recorder())
+    )
+    for seed in range(6):
+        batch, lr = batch_of(settings, SIDES[seed % 2], seed), LR / (1 + seed)
+        assert replayed.take(batch, lr) == pytest.approx(direct.take(batch, lr))
     for name, table in direct.arrays("values").items():
         assert_close(replayed.arrays("values")[name], table)
 
@@ -206,19 +279,17 @@ def test_runs_list_the_occurrences_of_each_id(ids, spare):
 
 def test_the_hash_is_the_hosts(device):
     values = np.random.default_rng(0).integers(2**64, size=100, dtype=np.uint64)
-    hashed = device_sampler.scrambled(device.send(values.view(np.int64))).cpu().numpy()
+    hashed = device_batches.scrambled(device.send(values.view(np.int64))).cpu().numpy()
     assert np.array_equal(hashed.view(np.uint64), arrays.scrambled(values))
 
 
 def drawn(settings, triples, device, steps, weights=None):
     """Of each step: (anchors, relations, answers) by triple, negatives by chunk, and the floats."""
     layout = StepLayout(settings, ScoreSpec.of(settings.model).tables(30, 4))
-    source, size = (
-        device_sampler.DeviceSampler(triples, weights, settings, layout, device),
-        layout.triples,
-    )
+    source, size = DeviceSampler(triples, weights, settings, layout, device), layout.triples
     for step in steps:
-        words, floats = (each.cpu() for each in source.batch(step))
+        _, words, inputs = source.batch(step)
+        words, floats = words.cpu(), inputs["floats"].cpu()
         entities, relations = (ids.numpy() for ids in layout.unpack(words)[0].values())
         asked = np.stack([entities[:size], relations, entities[size : 2 * size]], 1)
         yield asked, entities[2 * size :].reshape(layout.chunks, -1), floats.numpy()
@@ -249,8 +320,8 @@ def test_negatives_are_uniform_and_a_softmaxs_distinct(device, loss):
         if loss == "Softmax":
             assert all(len(set(chunk)) == 13 for chunk in negatives)
             relations, answers = asked.T[1:].reshape(2, 3, 13)
-            shifts = reference.shifts(SIDES[step % 2], relations, answers, negatives)
-            assert_close(floats[39:], shifts.ravel())
+            logq = reference.logq(SIDES[step % 2], relations, answers, negatives)
+            assert_close(floats[39:], logq.ravel())
     assert np.abs(counts - counts.mean()).max() < 4 * np.sqrt(counts.mean())
 
 
@@ -260,6 +331,6 @@ def test_a_batch_follows_from_the_seed_and_the_step(device, monkeypatch):
         return [*drawn(settings, random_triples(100, 30, 4), on, steps)][-1][:2]
 
     first = batch([0, 300, 7])
-    monkeypatch.setattr(device_sampler, "_MOST_STEPS", 2)
+    monkeypatch.setattr(device_batches, "_MOST_STEPS", 2)
     assert all(map(np.array_equal, batch([7], Device()), first))
     assert not any(map(np.array_equal, batch([7], seed=1), first))

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from kgtrain.kernels import scores
+from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
 from kgtrain.kernels.cuda import choice, updates
 from kgtrain.kernels.cuda.updates import DeviceTable, Merged, Runs, Update
-from kgtrain.storage.gradients import NO_PENALTY, Penalty
 from tests.gpu.test_step import check_updates
 from tests.heads.link.test_heads import TERMS, VARIANTS
 from tests.support import assert_close, settings_for
@@ -35,13 +35,11 @@ def test_distances_and_their_gradients(triton_device, comparator, chunks, m, n, 
         noise(triton_device, chunks, n + 1, floats)[:, 1:],
     )
     queries[:, 0] = candidates[:, 0] + (m == 1)  # a distance of 0, but not alone
-    slopes, results = noise(triton_device, chunks, n, m).mT, []
+    grads, results = noise(triton_device, chunks, n, m).mT, []
     for pairwise, dtype in (triton_pairs.pairwise, torch.float32), (scores.pairwise, torch.float64):
         leaves = [each.detach().to(dtype).requires_grad_() for each in (queries, candidates)]
         compared = pairwise(comparator, *leaves)
-        results.append(
-            [compared.detach(), *torch.autograd.grad(compared, leaves, slopes.to(dtype))]
-        )
+        results.append([compared.detach(), *torch.autograd.grad(compared, leaves, grads.to(dtype))])
     for fused, plain in zip(*results, strict=True):
         assert_close(fused.cpu().numpy(), plain.cpu().numpy())
 
@@ -92,9 +90,9 @@ def test_the_merged_update(triton_device, width, once, penalty, row_wise):
     ],
 )
 def test_a_whole_step(triton_device, model, values, caplog):
-    chosen = check_updates(settings_for(model, **values), triton_device).step.kernels
-    assert chosen.rows is triton_rows and not caplog.records
-    assert (chosen.pairwise is triton_pairs.pairwise) == (model != "ComplEx")
+    chosen = check_updates(settings_for(model, **values), triton_device)
+    assert chosen.store.kernels is triton_rows and not caplog.records
+    assert (chosen.loss._pairwise is triton_pairs.pairwise) == (model != "ComplEx")
 
 
 def broken(*_):

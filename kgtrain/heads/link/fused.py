@@ -1,6 +1,7 @@
 """The fused link loss, for models whose candidates are the entities' rows as they stand."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,16 +11,16 @@ import numpy as np
 from kgtrain.config.options import LossSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ScoreSpec
-from kgtrain.core.arrays import OTHER_SIDE, Floats, Ids, Rows, Side
+from kgtrain.core.arrays import OTHER_SIDE, Floats, Ids, Rows
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.loss import (
     NEGATIVES,
     POSITIVES,
     RELATION_ROWS,
+    ChunkRows,
     LinkLoss,
     Losses,
-    Operands,
-    Shared,
+    TripleRows,
 )
 from kgtrain.heads.link.sampler import ANCHOR_TYPE
 from kgtrain.kernels.buffers import Scratch, Threads, matrix
@@ -28,14 +29,14 @@ from kgtrain.kernels.cpu.distances import matched, matched_backward
 from kgtrain.kernels.cpu.losses import (
     ABSENT,
     loss_and_gradient,
+    mask,
+    mask_types,
     sampled_backward,
     softmax_and_gradient,
-    strike,
-    strike_types,
 )
 from kgtrain.kernels.cpu.queries import by_relation, make_queries, vector_queries_backward
-from kgtrain.kernels.cpu.rows import gather, scale
-from kgtrain.storage.gradients import NO_PENALTY, Gradients, Penalty
+from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty, gather, scale
+from kgtrain.storage.gradients import Gradients
 from kgtrain.storage.tables import Specs
 
 NO_COLUMNS = np.empty(0, np.int64)
@@ -62,20 +63,14 @@ class ChunkLoss:
         self._own, self._negatives = Scratch(), Scratch()
 
     def __call__(
-        self,
-        triples: Operands,
-        shared: Shared,
-        queries: Floats,
-        anchors: Floats,
-        answers: Floats,
-        candidates: Floats,
-        own_columns: Ids,
+        self, triples: TripleRows, shared: ChunkRows, rows: Sequence[Floats], own_columns: Ids
     ) -> tuple[tuple[float, float], ScoreGradients]:
         """Returns the (positive, negative) losses, and the gradients of the scores.
 
-        queries, anchors, answers: (m, d). candidates: (n, d), where answer i is at
-        `own_columns[i]`, or that is NO_COLUMNS.
+        rows: the queries, anchors and answers (m, d), and the candidates (n, d), among which answer
+        i is at `own_columns[i]`, or that is NO_COLUMNS.
         """
+        queries, anchors, answers, candidates = rows
         spec, own = self._spec, self._own(2, len(queries))
         scores = ScoreGradients(own[0], own[1], self._negatives(len(queries), len(candidates)))
         matched(self.term, queries, answers, spec.offset, scores.answers)
@@ -89,7 +84,7 @@ class ChunkLoss:
         for part, _ in clamped:
             comparators.clamp(part, spec.model.limit)
         if triples.takes is not None and shared.types is not None:
-            strike_types(scores.candidates, triples.takes, shared.types)
+            mask_types(scores.candidates, triples.takes, shared.types)
             scores.anchors[~triples.takes[:, ANCHOR_TYPE]] = ABSENT
         if self._softmax:
             loss = _softmax(triples, shared, scores)
@@ -103,24 +98,24 @@ class ChunkLoss:
         return losses, scores
 
     def backward(
-        self, triples: Operands, q: Floats, c: Floats, slopes: Floats, dq: Floats, dc: Floats
+        self, triples: TripleRows, q: Floats, c: Floats, grads: Floats, dq: Floats, dc: Floats
     ) -> None:
         """Write the gradients of the last call's queries and candidates, from their scores'."""
         if self._samples:
-            sampled_backward(self._samples, triples.dither, q, c, slopes, dq, dc)
+            sampled_backward(self._samples, triples.dither, q, c, grads, dq, dc)
         else:
-            self.comparator.backward(q, c, slopes, dq, dc)
+            self.comparator.backward(q, c, grads, dq, dc)
 
 
-def _softmax(triples: Operands, shared: Shared, scores: ScoreGradients) -> float:
+def _softmax(triples: TripleRows, shared: ChunkRows, scores: ScoreGradients) -> float:
     """A triple's answer and anchor count once each, whether or not they were drawn."""
     order = np.argsort(shared.candidates, kind="stable")
     ordered = shared.candidates[order]
     for ids in (triples.answers.ids, triples.anchors.ids):
         bounds = np.searchsorted(ordered, ids), np.searchsorted(ordered, ids, side="right")
-        strike(scores.candidates, order, *bounds)
+        mask(scores.candidates, order, *bounds)
     scores.anchors[triples.anchors.ids == triples.answers.ids] = ABSENT
-    return softmax_and_gradient(*scores, shared.shifts, triples.weights)
+    return softmax_and_gradient(*scores, shared.logq, triples.weights)
 
 
 class FusedLinkLoss(LinkLoss):
@@ -145,7 +140,7 @@ class FusedLinkLoss(LinkLoss):
         self._by_triple = [Scratch() for _ in range(4)]
         self._by_relation = [Scratch() for _ in range(2)]
 
-    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
         self._timers.enter("forward")
         queries = self._queries[: len(span)]
         make_queries(self._spec, span.side, span.anchors, span.relations, queries)
@@ -154,10 +149,8 @@ class FusedLinkLoss(LinkLoss):
         lanes = self._threads.map(partial(self._compare, chunks, shared), range(self._lanes))
         positive, negative = map(sum, zip(*(part for lane in lanes for part in lane), strict=True))
 
-        d_anchors, penalty = self._queries_backward(
-            *(span.side, span.anchors, span.relations, self._d_queries[: len(span)], queries),
-            *(self._penalties[RELATION_ROWS], out),
-        )
+        d_queries, on_relations = self._d_queries[: len(span)], self._penalties[RELATION_ROWS]
+        d_anchors, penalty = self._queries_backward(span, d_queries, queries, on_relations, out)
         for number, chunk in enumerate(chunks):
             own, d = d_anchors[number * size : (number + 1) * size], self._d_entities[number]
             penalty += self._merge(POSITIVES, chunk.anchors, own, out)
@@ -168,7 +161,7 @@ class FusedLinkLoss(LinkLoss):
         return Losses(positive, negative, penalty)
 
     def _compare(
-        self, chunks: list[Operands], shared: list[Shared], lane: int
+        self, chunks: list[TripleRows], shared: list[ChunkRows], lane: int
     ) -> list[tuple[float, float]]:
         """One thread's chunks, from their queries to the gradients of queries and candidates."""
         size, loss, entities = self._chunk, self._losses[lane], self._entities[lane]
@@ -184,65 +177,50 @@ class FusedLinkLoss(LinkLoss):
                 gather(*chunk.anchors, anchors)
             gather(*chunk.answers, answers)
             gather(*shared[number].negatives, entities[2 * size :])
-            part, slopes = loss(
-                chunk, shared[number], queries, anchors, answers, entities[candidates], own_columns
-            )
+            rows = queries, anchors, answers, entities[candidates]
+            part, grads = loss(chunk, shared[number], rows, own_columns)
             losses.append(part)
 
             self._timers.enter("backward")
             d = self._d_entities[number]
-            loss.backward(
-                chunk, queries, entities[candidates], slopes.candidates, d_queries, d[candidates]
-            )
+            loss.backward(chunk, queries, rows[-1], grads.candidates, d_queries, d[candidates])
             backward = partial(matched_backward, loss.term, queries)
-            backward(answers, slopes.answers, d_queries, d[size : 2 * size], self._in_chunk)
+            backward(answers, grads.answers, d_queries, d[size : 2 * size], self._in_chunk)
             if self._loss.softmax:
-                backward(anchors, slopes.anchors, d_queries, d[:size], False)
+                backward(anchors, grads.anchors, d_queries, d[:size], False)
         return losses
 
     def _queries_backward(
         self,
-        side: Side,
-        anchors: Rows,
-        relations: Rows,
+        triples: TripleRows,
         d_queries: Floats,
         spare: Floats,
         penalty: Penalty,
         out: Gradients,
     ) -> tuple[Floats, float]:
         """Merge the relations' gradients. Returns the anchors', and the relations' penalty."""
+        side, anchors, relations = triples.side, triples.anchors, triples.relations
         block = out[RELATION_ROWS]
         if not self._spec.model.has_matrices:
             d_relations = spare[:, : self._spec.relation_dim]
             vector_queries_backward(self._spec, side, anchors, relations, d_queries, d_relations)
             return d_queries, block.add(relations, d_relations, penalty)
-        return spare, bilinear.backward(
-            side == "tail",
-            *anchors,
-            *relations,
-            *by_relation(relations.ids),
-            d_queries,
-            spare,
-            penalty.coefficient,
-            penalty.norm,
-            *block.claim(relations.ids),
-            block.sums,
-            block.squares,
-        )
+        rows = side == "tail", *anchors, *relations, *by_relation(relations.ids)
+        slots, first = block.claim(relations.ids)
+        merged = penalty.coefficient, penalty.norm, slots, first, block.sums, block.squares
+        return spare, bilinear.backward(*rows, d_queries, spare, *merged)
 
-    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+    def _penalise_queries(self, batch: TripleRows, weight: float, out: Gradients) -> float:
         queries, spare = (each(len(batch), self._spec.entity_dim) for each in self._by_triple[:2])
         penalty = 0.0
-        for side, ends in [(batch.side, batch.anchors), (OTHER_SIDE[batch.side], batch.answers)]:
-            make_queries(self._spec, side, ends, batch.relations, queries)
+        for each in batch, replace(batch, side=OTHER_SIDE[batch.side], anchors=batch.answers):
+            make_queries(self._spec, each.side, each.anchors, each.relations, queries)
             penalty += weight * scale(queries, 2 * weight)
-            d_ends, _ = self._queries_backward(
-                side, ends, batch.relations, queries, spare, NO_PENALTY, out
-            )
-            out[POSITIVES].add(ends, d_ends)
+            d_anchors, _ = self._queries_backward(each, queries, spare, NO_PENALTY, out)
+            out[POSITIVES].add(each.anchors, d_anchors)
         return penalty
 
-    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+    def _predict_relations(self, batch: TripleRows, every: Rows, out: Gradients) -> float:
         """A score is linear in its relation, so its gradient there is a query for relations."""
         self._timers.enter("forward")
         spec, loss, side = self._spec, self._relation_loss, batch.side
@@ -254,12 +232,12 @@ class FusedLinkLoss(LinkLoss):
         gather(*every, relations)
         weights = batch.weights * np.float32(self._loss.relation_prediction)
         asked = replace(batch, anchors=batch.relations, answers=batch.relations, weights=weights)
-        shared = Shared(every, every.ids, np.zeros(len(every.ids), np.float32))
-        (value, _), slopes = loss(asked, shared, pairs, rows, rows, relations, NO_COLUMNS)
+        shared = ChunkRows(every, every.ids, np.zeros(len(every.ids), np.float32))
+        (value, _), grads = loss(asked, shared, (pairs, rows, rows, relations), NO_COLUMNS)
 
         self._timers.enter("backward")
-        loss.backward(batch, pairs, relations, slopes.candidates, d_pairs, d_relations)
-        matched_backward(loss.term, pairs, rows, slopes.answers, d_pairs, d_rows, False)
+        loss.backward(batch, pairs, relations, grads.candidates, d_pairs, d_relations)
+        matched_backward(loss.term, pairs, rows, grads.answers, d_pairs, d_rows, False)
         out[RELATION_ROWS].add(batch.relations, d_rows)
         out[RELATION_ROWS].add(every, d_relations)
         # And with d_pairs for its relation, each end's gradient is the query from the other end.

@@ -14,7 +14,8 @@ from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.core.arrays import Floats, Ids, Mask, Rows, Side
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.sampler import Batch, Support
-from kgtrain.storage.gradients import NO_PENALTY, Gradients, GradientSpec, Penalty
+from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
+from kgtrain.storage.gradients import Gradients, GradientSpec
 from kgtrain.storage.tables import Specs
 
 # The blocks of a step's update, in DGL-KE's order.
@@ -86,7 +87,7 @@ def named_losses(
 
 
 @dataclass(frozen=True)
-class Operands:
+class TripleRows:
     """The rows of some triples of a batch."""
 
     side: Side
@@ -101,19 +102,19 @@ class Operands:
     def __len__(self) -> int:
         return len(self.weights)
 
-    def part(self, at: slice | Ids) -> "Operands":
+    def part(self, at: slice | Ids) -> "TripleRows":
         rows = (self.anchors, self.answers, self.relations, self.projections)
         anchors, answers, relations, projections = (each.part(at) for each in rows)
         rest = self.weights[at], self.dither[at], None if self.takes is None else self.takes[at]
-        return Operands(self.side, anchors, answers, relations, projections, *rest)
+        return TripleRows(self.side, anchors, answers, relations, projections, *rest)
 
 
-class Shared(NamedTuple):
+class ChunkRows(NamedTuple):
     """What the triples of one chunk are compared with."""
 
     negatives: Rows
     candidates: Ids  # the negatives' ids, after those of the chunk's answers if these count too
-    shifts: Floats  # of the candidates' scores in a softmax
+    logq: Floats  # the correction of the candidates' scores in a softmax
     types: Ids | None = None  # of the candidates, if a triple takes only some
     support: Support | None = None  # whose entities are rows of the negatives' table
 
@@ -144,7 +145,7 @@ class LinkLoss(ABC):
 
     def step(self, batch: Batch, rows: Mapping[str, Rows], out: Gradients) -> dict[str, float]:
         loss, size = self._loss, len(batch.weights)
-        whole, shared = self._operands(batch, rows)
+        whole, shared = self._split(batch, rows)
         parts = []
         for start in range(0, size, self._span):
             span, first = whole.part(slice(start, start + self._span)), start // self._chunk
@@ -160,7 +161,7 @@ class LinkLoss(ABC):
             penalty += self._penalise_queries(whole, weight, out)
         return named_losses(loss, positive, negative, relation, penalty)
 
-    def _operands(self, batch: Batch, rows: Mapping[str, Rows]) -> tuple[Operands, list[Shared]]:
+    def _split(self, batch: Batch, rows: Mapping[str, Rows]) -> tuple[TripleRows, list[ChunkRows]]:
         size, entities = len(batch.weights), rows[ENTITIES]
         side, _ = self._spec.directed(batch.side, batch.relations, self._relation_rows)
         anchors, answers = entities.part(slice(size)), entities.part(slice(size, 2 * size))
@@ -168,7 +169,7 @@ class LinkLoss(ABC):
         weights = batch.weights / np.float32(size)
         projections = rows.get(PROJECTIONS, relations)
         rest = weights, batch.dither, batch.takes
-        whole = Operands(side, anchors, answers, relations, projections, *rest)
+        whole = TripleRows(side, anchors, answers, relations, projections, *rest)
         drawn, supported = np.split(entities.ids[2 * size :], [batch.negatives.size])
         candidates = negatives = drawn.reshape(batch.negatives.shape)
         if self._in_chunk:
@@ -180,18 +181,18 @@ class LinkLoss(ABC):
         if batch.support:
             parts = supported.reshape(size, -1), *batch.support[1:]
             supports = [*map(Support, *(np.split(part, len(negatives)) for part in parts))]
-        chunks = zip(negatives, candidates, batch.shifts, types, supports, strict=True)
-        return whole, [Shared(Rows(entities.table, each[0]), *each[1:]) for each in chunks]
+        chunks = zip(negatives, candidates, batch.logq, types, supports, strict=True)
+        return whole, [ChunkRows(Rows(entities.table, each[0]), *each[1:]) for each in chunks]
 
     @abstractmethod
-    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
         """Add the gradients of a span into `out`, and return its part of the batch's losses."""
 
-    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+    def _predict_relations(self, batch: TripleRows, every: Rows, out: Gradients) -> float:
         """Add the gradients of the softmax over `every` relation. Returns its weighted loss."""
         raise NotImplementedError
 
-    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+    def _penalise_queries(self, batch: TripleRows, weight: float, out: Gradients) -> float:
         """The same for weight * the squared norms of the queries from both ends of each triple."""
         raise NotImplementedError
 

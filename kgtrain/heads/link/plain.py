@@ -13,16 +13,17 @@ from kgtrain.heads.link.loss import (
     POSITIVE_PROJECTIONS,
     POSITIVES,
     RELATION_ROWS,
+    ChunkRows,
     LinkLoss,
     Losses,
-    Operands,
-    Shared,
     SupportLosses,
+    TripleRows,
 )
 from kgtrain.heads.link.sampler import ANCHOR_TYPE
-from kgtrain.kernels.losses import power_sum, softmax_losses, triple_losses
+from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
+from kgtrain.kernels.losses import power_sum, sampled_softmax_losses, softmax_losses, triple_losses
 from kgtrain.kernels.scores import compare, project, query, scored
-from kgtrain.storage.gradients import NO_PENALTY, Gradients, Penalty
+from kgtrain.storage.gradients import Gradients
 from kgtrain.storage.tables import Specs
 
 
@@ -60,7 +61,7 @@ class PlainLinkLoss(LinkLoss):
         super().__init__(settings, tables, timers)
         self._support_losses = support_losses
 
-    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
         self._timers.enter("forward")
         spec, leaves, (chunk,) = self._spec, _Leaves(), shared
         anchors, answers, negatives, relations = (
@@ -91,19 +92,15 @@ class PlainLinkLoss(LinkLoss):
             rows = leaves(NEGATIVES, Rows(chunk.negatives.table, support.entities.ravel()))
             losses = self._support_losses(
                 score(rows.view(*support.entities.shape, -1), NEGATIVE_PROJECTIONS),
-                torch.from_numpy(support.chances),
-                negative + torch.from_numpy(chunk.shifts),
-                torch.from_numpy(np.hstack([support.counted, support.rivals])),
+                torch.from_numpy(support.probabilities),
+                negative + torch.from_numpy(chunk.logq),
+                torch.from_numpy(np.hstack([support.counted, support.candidates])),
             )
             parts = losses, losses
         elif self._loss.softmax:
-            ids, anchor, answer = map(
-                torch.from_numpy,
-                (chunk.candidates, span.anchors.ids[:, None], span.answers.ids[:, None]),
-            )
-            rivals = torch.cat([loop.unsqueeze(1), negative + torch.from_numpy(chunk.shifts)], 1)
-            counted = torch.cat([anchor != answer, (ids != anchor) & (ids != answer)], 1)
-            losses = softmax_losses(positive, rivals, counted & admitted)
+            ids = [*map(torch.from_numpy, (span.answers.ids, span.anchors.ids, chunk.candidates))]
+            scores = positive, loop, negative + torch.from_numpy(chunk.logq)
+            losses = sampled_softmax_losses(scores, ids, admitted)
             parts = losses, losses
         else:
             is_own = torch.eye(len(span), len(candidates), dtype=torch.bool) & self._in_chunk
@@ -114,7 +111,7 @@ class PlainLinkLoss(LinkLoss):
         penalty = leaves.backward((positive_loss + negative_loss) / 2, out)
         return Losses(positive_loss.item(), negative_loss.item(), penalty)
 
-    def _penalise_queries(self, batch: Operands, weight: float, out: Gradients) -> float:
+    def _penalise_queries(self, batch: TripleRows, weight: float, out: Gradients) -> float:
         leaves, penalty = _Leaves(), torch.zeros(())
         for side, ends in [(batch.side, batch.anchors), (OTHER_SIDE[batch.side], batch.answers)]:
             rows = leaves(POSITIVES, ends), leaves(RELATION_ROWS, batch.relations)
@@ -122,7 +119,7 @@ class PlainLinkLoss(LinkLoss):
         leaves.backward(penalty, out)
         return penalty.item()
 
-    def _predict_relations(self, batch: Operands, every: Rows, out: Gradients) -> float:
+    def _predict_relations(self, batch: TripleRows, every: Rows, out: Gradients) -> float:
         leaves = _Leaves()
         anchors, answers = (
             leaves(POSITIVES, r).unsqueeze(1) for r in (batch.anchors, batch.answers)

@@ -20,10 +20,10 @@ from kgtrain.heads.link.loss import (
     POSITIVE_PROJECTIONS,
     POSITIVES,
     RELATION_ROWS,
+    ChunkRows,
     LinkLoss,
     Losses,
-    Operands,
-    Shared,
+    TripleRows,
 )
 from kgtrain.kernels.buffers import Scratch, Threads, matrix
 from kgtrain.kernels.cpu.distances import matched_backward
@@ -61,7 +61,7 @@ class ProjectedLinkLoss(LinkLoss):
         self._d_anchors, self._d_answers = (matrix(self._span, spec.entity_dim) for _ in range(2))
         self._d_relations = matrix(self._span, spec.relation_dim)
 
-    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
         # With its rows claimed beforehand and a relation kept to one thread, threads never meet.
         for name in (POSITIVE_PROJECTIONS, NEGATIVE_PROJECTIONS):
             out[name].reserve(span.projections.ids)
@@ -84,7 +84,12 @@ class ProjectedLinkLoss(LinkLoss):
         return Losses(positive, negative, penalty)
 
     def _run(
-        self, span: Operands, shared: list[Shared], groups: list[Ids], out: Gradients, number: int
+        self,
+        span: TripleRows,
+        shared: list[ChunkRows],
+        groups: list[Ids],
+        out: Gradients,
+        number: int,
     ) -> list[tuple[float, float]]:
         lane = self._lanes[number]
         lane.d_candidates.fill(0)
@@ -92,7 +97,7 @@ class ProjectedLinkLoss(LinkLoss):
         return [self._group(lane, span, shared[at[0] // self._chunk], at, out) for at in mine]
 
     def _group(
-        self, lane: _Lane, span: Operands, shared: Shared, at: Ids, out: Gradients
+        self, lane: _Lane, span: TripleRows, shared: ChunkRows, at: Ids, out: Gradients
     ) -> tuple[float, float]:
         self._timers.enter("forward")
         spec, group, size = self._spec, span.part(at), len(at)
@@ -110,34 +115,31 @@ class ProjectedLinkLoss(LinkLoss):
         queries = lane.queries(size, spec.relation_dim)
         make_queries(spec, span.side, anchors, group.relations, queries)
         own_columns = at % self._chunk if self._in_chunk else NO_COLUMNS
-        losses, slopes = lane.loss(
-            group, shared, queries, projected[:size], answers, candidates, own_columns
-        )
+        rows = queries, projected[:size], answers, candidates
+        losses, grads = lane.loss(group, shared, rows, own_columns)
 
         self._timers.enter("backward")
         d_projected = lane.d_projected(*projected.shape)
         d_projected[:size] = 0
         d_anchors, d_answers = d_projected[:size], d_projected[size : 2 * size]
         backward = partial(matched_backward, lane.loss.term, queries)
-        backward(answers, slopes.answers, d_anchors, d_answers, False)
+        backward(answers, grads.answers, d_anchors, d_answers, False)
         # As its own answer, an anchor cancels from the distance, and only the relation is moved.
         d_loops, unused = np.split(lane.d_loops(2 * size, spec.relation_dim), 2)
         d_loops[:] = 0
         if self._loss.softmax:
-            backward(projected[:size], slopes.anchors, d_loops, unused, False)
+            backward(projected[:size], grads.anchors, d_loops, unused, False)
         # Adagrad wants each triple's own gradient of the matrix, from each pass. For the negative
         # pass, the triple's anchor is put just before the candidates, to join their product.
-        operands, d_own = (
-            entities[2 * size - 1 :],
-            lane.d_own(len(candidates) + 1, spec.relation_dim),
-        )
+        operands = entities[2 * size - 1 :]
+        d_own = lane.d_own(len(candidates) + 1, spec.relation_dim)
         for i in range(size):
             pair = slice(i, 2 * size, size)
             self._add_matrix(lane, entities[pair], d_projected[pair], matrix_rows, out, True)
         for i in range(size):
             one = slice(i, i + 1)
             lane.loss.comparator.backward(
-                queries[one], candidates, slopes.candidates[one], d_own[:1], d_own[1:]
+                queries[one], candidates, grads.candidates[one], d_own[:1], d_own[1:]
             )
             operands[0] = entities[i]
             self._add_matrix(lane, operands, d_own, matrix_rows, out, False)

@@ -14,7 +14,7 @@ from kgtrain.data.edges import EdgeOrder, EdgeSampler
 _EDGES_AT_ONCE = 1 << 16
 # A draw has a fixed cost, so it serves as many steps as fit in this many edges.
 _EDGES_PER_DRAW = 32768
-ANCHOR_TYPE = -1  # stands for that of a triple's own anchor, which rivals its answer in a softmax
+ANCHOR_TYPE = -1  # stands for that of a triple's own anchor, which is a candidate in a softmax
 
 
 class Negatives:
@@ -48,8 +48,8 @@ class Negatives:
         samples = [random.choice(self._entities, self._count, replace=False) for _ in range(chunks)]
         return np.sort(samples)
 
-    def shifts(self, side: Side, relations: Ids, answers: Ids, negatives: Ids) -> Floats:
-        """For each candidate of each chunk, -log(how often a triple expects it among them).
+    def logq(self, side: Side, relations: Ids, answers: Ids, negatives: Ids) -> Floats:
+        """The logQ correction of each chunk's candidates: -log(how often a triple expects each).
 
         Added to the scores, this makes their sum of exponentials an unbiased estimate of that over
         all entities. Other losses take no notice of it.
@@ -62,8 +62,8 @@ class Negatives:
             for row, asked, ids in zip(
                 expected, domains.asked(side, relations), candidates, strict=True
             ):
-                chances = (domains.sets[asked] / domains.sizes[asked, None]).mean(axis=0)
-                row[:] = self._count * chances[domains.types[ids]]
+                probabilities = (domains.sets[asked] / domains.sizes[asked, None]).mean(axis=0)
+                row[:] = self._count * probabilities[domains.types[ids]]
         if self._in_chunk:
             expected += (answers.shape[1] - 1) / self._edges * self._degrees[side][candidates]
         return -np.log(expected)
@@ -73,9 +73,13 @@ class Support(NamedTuple):
     """Soft labels: w candidates of each triple's own, of which the first is its answer."""
 
     entities: Ids  # (B, w)
-    chances: Floats  # (B, w): each row sums to 1
+    probabilities: Floats  # (B, w): each row sums to 1
     counted: Mask  # (B, w): not padding, nor another known answer
-    rivals: Mask  # (B, n): the chunk's candidates that are neither here nor known answers
+    candidates: Mask  # (B, n): those of the chunk that are neither here nor known answers
+
+    @property
+    def rivals(self) -> Mask:  # SHIM
+        return self.candidates
 
 
 @dataclass(frozen=True)
@@ -89,11 +93,15 @@ class Batch:
     weights: Floats  # (B,)
     dither: Floats  # (B,): uniform in [0, 1), to sample gradients with
     negatives: Ids  # (C, n)
-    shifts: Floats  # (C, n), or (C, m + n) with the chunk's answers first: see Negatives.shifts
+    logq: Floats  # (C, n), or (C, m + n) with the chunk's answers first: see Negatives.logq
     # With typed negatives, a triple's loss has only the candidates of types that it takes.
     takes: Mask | None = None  # (B, types + 1): the last is ANCHOR_TYPE
-    types: Ids | None = None  # of the candidates, which are shaped like the shifts
+    types: Ids | None = None  # of the candidates, which are shaped like `logq`
     support: Support | None = None
+
+    @property
+    def shifts(self) -> Floats:  # SHIM
+        return self.logq
 
 
 class Sampler:
@@ -162,8 +170,8 @@ class Sampler:
             by_batch = [np.take_along_axis(column, order, axis=1) for column in by_batch]
         relations, answers = (column.reshape(-1, self._chunk) for column in by_batch[1:3])
         negatives = self._negatives.draw(random, side, relations)
-        shifts = self._negatives.shifts(side, relations, answers, negatives)
-        by_batch += [np.stack(np.split(x, count // self._size)) for x in (negatives, shifts)]
+        logq = self._negatives.logq(side, relations, answers, negatives)
+        by_batch += [np.stack(np.split(x, count // self._size)) for x in (negatives, logq)]
         if domains := self._domains:
             takes = domains.sets[domains.asked(side, by_batch[1])]
             own = np.take_along_axis(takes, domains.types[by_batch[0]][..., None], axis=2)

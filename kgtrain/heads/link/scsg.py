@@ -16,7 +16,7 @@ from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpec, al
 
 ByTable = dict[str, GradientBlock]
 # Adds the gradients of the megabatch's batch of that number.
-Slope = Callable[[int, Gradients], object]
+GradientOf = Callable[[int, Gradients], object]
 _BATCHES_KEPT = 32
 
 
@@ -30,12 +30,12 @@ def folded(gradients: Gradients) -> ByTable:
     return last
 
 
-def _last(blocks: Mapping[str, GradientSpec]) -> dict[str, GradientSpec]:
+def _last_blocks(blocks: Mapping[str, GradientSpec]) -> dict[str, GradientSpec]:
     return {spec.table: spec for spec in blocks.values()}
 
 
 def gradient_bytes(blocks: Mapping[str, GradientSpec]) -> int:
-    return sum(4 * spec.capacity * spec.width for spec in _last(blocks).values())
+    return sum(4 * spec.capacity * spec.width for spec in _last_blocks(blocks).values())
 
 
 class Total:
@@ -46,7 +46,7 @@ class Total:
     ) -> None:
         self.sums: ByTable = {
             table: GradientBlock(replace(spec, capacity=min(rows[table], count * spec.capacity)))
-            for table, spec in _last(blocks).items()
+            for table, spec in _last_blocks(blocks).items()
         }
         # Of the gradients that touch each row of the sums.
         self.counts = {t: np.zeros(b.spec.capacity, np.float32) for t, b in self.sums.items()}
@@ -75,22 +75,22 @@ class Snapshot:
     ) -> None:
         self.total, self._count, self._keeps = Total(blocks, rows, count), count, keeps
         spare, last = allocate(blocks), {spec.table: name for name, spec in blocks.items()}
-        self._rooms = [
+        self._buffers = [
             spare | {name: GradientBlock(blocks[name]) for name in last.values()}
             for _ in range(count if keeps else 1)
         ]
 
-    def take(self, slope: Slope) -> None:
-        """Unless it keeps them, `slope` must give the same gradients until the next call."""
-        self._slope, self._kept = slope, []
+    def take(self, gradient_of: GradientOf) -> None:
+        """Unless it keeps them, `gradient_of` must give the same gradients until the next call."""
+        self._gradient_of, self._kept = gradient_of, []
         self.total.clear()
         for number in range(self._count):
             self._kept.append(self._computed(number))
             self.total.add(self._kept[-1])
 
     def _computed(self, number: int) -> ByTable:
-        self._slope(number, room := cleared(self._rooms[number * self._keeps]))
-        return folded(room)
+        self._gradient_of(number, buffer := cleared(self._buffers[number * self._keeps]))
+        return folded(buffer)
 
     def correct(self, number: int, gradients: Gradients) -> None:
         """Those of the batch of that number, in place."""
@@ -140,12 +140,12 @@ class Scsg:
             self._copies |= {name: table.copy() for name, table in self._tables.items()}
         tables = self._copies or self._tables
 
-        def slope(number: int, out: Gradients) -> None:
+        def gradient_of(number: int, out: Gradients) -> None:
             needs = head.needs(batch := batch_of(number))
             head.step(batch, {name: Rows(tables[name], ids) for name, ids in needs.items()}, out)
             self._beat()
 
-        self.snapshot.take(slope)
+        self.snapshot.take(gradient_of)
 
 
 @dataclass(eq=False)

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, cast
 
+import numpy as np
+
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ENTITIES, PROJECTIONS
-from kgtrain.core.arrays import Floats, Triples
-from kgtrain.core.errors import log, require
+from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
+from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of
+from kgtrain.core.errors import log
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import edge_sampler
@@ -21,12 +23,7 @@ from kgtrain.heads.steps import BatchLoss, HostSteps, Steps
 from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
 from kgtrain.storage.sharded import ShardedTables
 from kgtrain.storage.shards import Shard
-from kgtrain.storage.tables import (
-    EmbeddingTable,
-    SharedTables,
-    Specs,
-    Tables,
-)
+from kgtrain.storage.tables import EmbeddingTable, SharedTables, Specs, Tables
 
 
 def uses_bfloat16(settings: Settings) -> bool:
@@ -71,6 +68,20 @@ def buffer_rows(settings: Settings, specs: Specs, support_width: int = 0) -> int
     return gradient_blocks(specs, settings, support_width)[NEGATIVES].capacity
 
 
+def owned_rows(settings: Settings, specs: Specs, edges: Triples, group: Group) -> dict[str, Ids]:
+    """Under --rel_part and --mix_cpu_gpu, the rows of the relations that no other worker reads."""
+    reads_all = settings.loss.relation_prediction and group.size > 1
+    if reads_all or not (settings.train.rel_part and settings.compute.mix_cpu_gpu):
+        return {}
+    directions = 1 + settings.model.inverse_relations
+    mine = np.zeros(specs[RELATIONS].rows // directions, np.int64)
+    for block in blocks_of(edges):
+        mine[block[:, 1]] = 1
+    group.sum(readers := mine.copy())
+    ids = np.flatnonzero(np.tile(mine & (readers == 1), directions))
+    return {name: ids for name in specs if name != ENTITIES}
+
+
 def link_steps(
     settings: Settings,
     tables: Tables,
@@ -82,31 +93,26 @@ def link_steps(
 ) -> Steps:
     """One worker's, on its own `edges` with their weights."""
     specs, entities = tables.specs, tables.specs[ENTITIES].rows
-    if settings.compute.gpus:  # SHIM
-        from kgtrain.heads.link import device_step
-        from kgtrain.heads.link.device_layout import StepLayout
-        from kgtrain.kernels.cuda import devices
-        from kgtrain.storage import staged_host, staged_shards
+    compute, overlaps = settings.compute, settings.train.async_update
+    if compute.gpus:  # imported late, since a run on the CPU may not need PyTorch
+        from kgtrain.heads.link.device_batches import DeviceSampler, StepLayout
+        from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps
+        from kgtrain.kernels.cuda.devices import device_of
+        from kgtrain.storage.device import DevicePlan
 
-        require(not objective.support_width, "a decoder is trained on the CPU: drop --gpu")
-        layout, device, t = (
-            StepLayout(settings, specs),
-            devices.device_of(settings.compute),
-            cast(Any, tables),
-        )
-        if hasattr(t, "tables") and not settings.compute.mix_cpu_gpu:
-            return device_step.ResidentSteps(settings, layout, t.tables, edges, device, timers)
-        own = Sampler(edge_sampler(*edges, entities), entities, settings, group.rank, domains)
-        if hasattr(t, "tables"):
-            kept = staged_host.owned_rows(settings, layout, edges[0], group)
-            return staged_host.MixedSteps(settings, layout, t.tables, kept, own, device, timers)
-        t._group.link_devices(device.place, settings.compute.hang_timeout)
-        return staged_shards.ShardedSteps(settings, layout, t.shards, t._group, own, device, timers)
+        device, layout = device_of(compute), StepLayout(settings, specs, objective.support_width)
+        kept = owned_rows(settings, specs, edges[0], group)
+        there = tables.device_store(DevicePlan(device, layout, compute, overlaps, kept))
+        rest = there, DeviceLoss(settings, layout, device, objective.support_losses), timers
+        if there.is_resident and not (settings.batch.typed_negatives or objective.support_width):
+            return DeviceSteps(DeviceSampler(*edges, settings, layout, device).batch, *rest)
     sampler = Sampler(edge_sampler(*edges, entities), entities, settings, group.rank, domains)
     # A store that fetches ahead asks for each batch twice.
     batches = lru_cache(2)(lambda step: objective.collate(sampler.batch(step), entities))
+    if compute.gpus:
+        return DeviceSteps(lambda step: layout.of_host(batches(step)), *rest)
     blocks = gradient_blocks(specs, settings, objective.support_width)
-    store = tables.store(blocks, settings.train.async_update, settings.halves_rows)
+    store = tables.store(blocks, overlaps, settings.halves_rows)
     loss = make_loss(settings, specs, timers, objective)
     precision = "bfloat16" if uses_bfloat16(settings) else "float32"
     if not settings.variance.is_on:

@@ -14,7 +14,14 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.targets import Targets, query_codes
 from kgtrain.distributed.group import Group
 from kgtrain.heads.link.fused import FusedLinkLoss
-from kgtrain.heads.link.loss import NEGATIVES, POSITIVES, RELATION_ROWS, Losses, Operands, Shared
+from kgtrain.heads.link.loss import (
+    NEGATIVES,
+    POSITIVES,
+    RELATION_ROWS,
+    ChunkRows,
+    Losses,
+    TripleRows,
+)
 from kgtrain.heads.link.sampler import ANCHOR_TYPE, Batch, Support
 from kgtrain.heads.link.steps import Objective, link_steps, uses_bfloat16
 from kgtrain.heads.steps import BatchLoss, Steps
@@ -70,9 +77,9 @@ def decoder_steps(
 def collated(batch: Batch, targets: Targets, entities: int) -> Batch:
     queries, offsets, known, *parts, _ = targets.arrays.values()
     rows, found = find(queries, query_codes(batch.side, batch.relations, batch.anchors))
-    shape, (chunks, count) = (len(rows), SUPPORT_WIDTH), batch.shifts.shape
+    shape, (chunks, count) = (len(rows), SUPPORT_WIDTH), batch.logq.shape
     own: Any = [np.empty(shape, dtype) for dtype in (np.int64, np.float32, np.bool_)]
-    (ids, chances, counted), rivals = own, np.ones((len(rows), count), bool)
+    (ids, probabilities, counted), is_counted = own, np.ones((len(rows), count), bool)
     if not found.all() or (
         kernels.collate(rows, batch.anchors, batch.answers, offsets, known, *parts, *own) >= 0
     ):
@@ -85,14 +92,14 @@ def collated(batch: Batch, targets: Targets, entities: int) -> Batch:
         at, order = slice(number * size, (number + 1) * size), np.argsort(shared)
         sieve = np.zeros(_SIEVE, bool)
         sieve[shared % _SIEVE] = True
-        kernels.strike_shared(
-            rows[at], offsets, known, ids[at], shared[order], order, sieve, rivals[at]
+        kernels.mask_shared(
+            rows[at], offsets, known, ids[at], shared[order], order, sieve, is_counted[at]
         )
         if batch.takes is not None and batch.types is not None:
-            rivals[at] &= batch.takes[at][:, batch.types[number]]
-            is_target = chances[at, kernels.ANCHOR] > 0
+            is_counted[at] &= batch.takes[at][:, batch.types[number]]
+            is_target = probabilities[at, kernels.ANCHOR] > 0
             counted[at, kernels.ANCHOR] &= batch.takes[at, ANCHOR_TYPE] | is_target
-    return replace(batch, support=Support(ids, chances, counted, rivals))
+    return replace(batch, support=Support(ids, probabilities, counted, is_counted))
 
 
 class FusedDecoderLoss(FusedLinkLoss):
@@ -103,7 +110,7 @@ class FusedDecoderLoss(FusedLinkLoss):
         self._shared = self._negatives + self._chunk * self._in_chunk
         self._scores = matrix(self._chunk, self._shared + SUPPORT_WIDTH)
 
-    def _compute(self, span: Operands, shared: list[Shared], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
         self._timers.enter("forward")
         (chunk,), (products,), size = shared, self._losses, self._chunk
         assert chunk.support
@@ -115,12 +122,12 @@ class FusedDecoderLoss(FusedLinkLoss):
         make_queries(self._spec, span.side, span.anchors, span.relations, queries)
         gather(table, chunk.candidates, candidates)
         products.comparator.forward(queries, candidates, common)
-        kernels.keep(common, chunk.support.rivals)
+        kernels.keep(common, chunk.support.candidates)
         counted = chunk.support.counted
         pairs = np.arange(size).repeat(counted.sum(axis=1)), chunk.support.entities[counted]
         kernels.forward(queries, table, *pairs, values := np.empty(len(pairs[0]), np.float32))
         own[...], own[counted] = 0, values
-        loss = self._loss_and_slopes(span.weights, chunk.shifts, chunk.support)
+        loss = self._loss_and_gradients(span.weights, chunk.logq, chunk.support)
 
         self._timers.enter("backward")
         products.backward(span, queries, candidates, common, d_queries, d_candidates)
@@ -129,28 +136,26 @@ class FusedDecoderLoss(FusedLinkLoss):
         kernels.backward(
             queries, table, *pairs, own[counted], d_queries, slots, first, block.sums, block.squares
         )
-        d_anchors, penalty = self._queries_backward(
-            *(span.side, span.anchors, span.relations, d_queries, queries),
-            *(self._penalties[RELATION_ROWS], out),
-        )
+        on_relations = self._penalties[RELATION_ROWS]
+        d_anchors, penalty = self._queries_backward(span, d_queries, queries, on_relations, out)
         d = self._d_entities[0]  # whose answers stay zero, unless they are candidates
         penalty += self._merge(POSITIVES, span.anchors, d_anchors, out)
         penalty += self._merge(POSITIVES, span.answers, d[size : 2 * size], out)
         penalty += self._merge(NEGATIVES, chunk.negatives, d[2 * size :], out)
         return Losses(loss, loss, penalty)
 
-    def _loss_and_slopes(self, weights: Floats, shifts: Floats, support: Support) -> float:
+    def _loss_and_gradients(self, weights: Floats, logq: Floats, support: Support) -> float:
         """Replace the scores by their gradients.
 
         The loss is the cross-entropy, plus a part that the partition function has no share in.
         """
-        own, chances = self._scores[:, self._shared :], support.chances
+        own, probabilities = self._scores[:, self._shared :], support.probabilities
         answers, shares = own[:, kernels.ANSWER].copy(), np.float32(self._distillation) * weights
-        surprise = np.log(chances, where=chances > 0, out=np.zeros_like(chances)) - own
-        loss = float(shares @ ((chances * surprise).sum(axis=1) + answers))
+        logs = np.log(probabilities, where=probabilities > 0, out=np.zeros_like(probabilities))
+        loss = float(shares @ ((probabilities * (logs - own)).sum(axis=1) + answers))
         own[~support.counted] = own[:, kernels.ANSWER] = ABSENT
-        shifts, no_rivals = np.pad(shifts, (0, SUPPORT_WIDTH)), np.full_like(answers, ABSENT)
-        loss += softmax_and_gradient(answers, no_rivals, self._scores, shifts, weights)
+        logq, no_anchors = np.pad(logq, (0, SUPPORT_WIDTH)), np.full_like(answers, ABSENT)
+        loss += softmax_and_gradient(answers, no_anchors, self._scores, logq, weights)
         own[:, kernels.ANSWER] = answers + shares
-        own -= shares[:, None] * chances
+        own -= shares[:, None] * probabilities
         return loss

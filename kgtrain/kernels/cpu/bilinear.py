@@ -4,18 +4,8 @@ These matrices come from main memory, which sets the pace. So triples are taken 
 relation, `order[bounds[r] : bounds[r + 1]]`, and each row of M serves its whole run at once.
 """
 
-from kgtrain.kernels.cpu.jit import (
-    LANES,
-    Index,
-    Mask,
-    Matrix,
-    OutMatrix,
-    OutVector,
-    Vector,
-    inline,
-    kernel,
-)
-from kgtrain.kernels.cpu.rows import penalty_slope
+from kgtrain.kernels.cpu.jit import LANES, Index, Mask, Matrix, Out, Vector, inline, kernel
+from kgtrain.kernels.cpu.rows import penalty_gradient
 from kgtrain.kernels.cpu.tile_math import fma
 from kgtrain.kernels.cpu.tiles import load, prefetch, store, sum_lanes, zero
 
@@ -23,7 +13,7 @@ _AHEAD = 1024  # floats; the CPU's own prefetcher stops at each page
 
 
 @inline
-def _accumulate(by_row: bool, row: Vector, a: int, vector: Vector, out: OutVector) -> None:
+def _accumulate(by_row: bool, row: Vector, a: int, vector: Vector, out: Out[Vector]) -> None:
     """Row a's part in out = vector M (`by_row`) or in out = M vector."""
     if by_row:
         for k in range(0, len(row), LANES):
@@ -46,7 +36,7 @@ def apply(
     ids: Index,
     order: Index,
     bounds: Index,
-    queries: OutMatrix,
+    queries: Out[Matrix],
 ) -> None:
     width = entities.shape[1]
     for run in range(len(bounds) - 1):
@@ -68,13 +58,13 @@ def backward(
     order: Index,
     bounds: Index,
     d_queries: Matrix,
-    d_anchors: OutMatrix,
+    d_anchors: Out[Matrix],
     coefficient: float,
     norm: int,
     slots: Index,
     first: Mask,
-    sums: OutMatrix,
-    squares: OutVector,
+    sums: Out[Matrix],
+    squares: Out[Vector],
 ) -> float:
     """Write the anchors' gradients, and merge the matrices' as `rows.merge` would.
 
@@ -86,10 +76,8 @@ def backward(
         matrix, slot = relations[ids[members[0]]], slots[members[0]]
         mean_square = 0.0
         for a in range(width):
-            row, total = (
-                matrix[a * width : (a + 1) * width],
-                sums[slot, a * width : (a + 1) * width],
-            )
+            start, stop = a * width, (a + 1) * width
+            row, total = matrix[start:stop], sums[slot, start:stop]
             square, powers = zero(), zero()
             for i in members:
                 anchor, d_query = entities[anchors[i]], d_queries[i]
@@ -97,9 +85,9 @@ def backward(
                 left, right = (anchor[a], d_query) if tail else (d_query[a], anchor)
                 for k in range(0, width, LANES):
                     x = load(row, k)
-                    slope = penalty_slope(x, norm)
-                    powers = fma(slope, x, powers)
-                    g = fma(left, load(right, k), slope * (coefficient * norm))
+                    grad = penalty_gradient(x, norm)
+                    powers = fma(grad, x, powers)
+                    g = fma(left, load(right, k), grad * (coefficient * norm))
                     square = fma(g, g, square)
                     store(total, k, g if first[i] else g + load(total, k))
             mean_square += sum_lanes(square) / width**2

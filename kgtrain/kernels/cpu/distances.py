@@ -1,17 +1,8 @@
-"""What comparators need beside `sweep`: matched pairs, distance gradients, L2 through products."""
+"""What else comparators need: matched pairs, distance gradients, and L2 through products."""
 
 import numpy as np
 
-from kgtrain.kernels.cpu.jit import (
-    LANES,
-    REGISTERS,
-    Matrix,
-    OutMatrix,
-    OutVector,
-    Vector,
-    inline,
-    kernel,
-)
+from kgtrain.kernels.cpu.jit import LANES, REGISTERS, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.products import DOT, L1, L2, MODULUS, TINY
 from kgtrain.kernels.cpu.tile_math import (
     fma,
@@ -64,7 +55,7 @@ def _matched(term: int, query: Vector, answer: Vector) -> float:
 
 
 @kernel
-def matched(term: int, queries: Matrix, answers: Matrix, offset: float, out: OutVector) -> None:
+def matched(term: int, queries: Matrix, answers: Matrix, offset: float, out: Out[Vector]) -> None:
     """The score of each query against its own answer."""
     for i in range(len(out)):
         out[i] = offset + _matched(term, queries[i], answers[i])
@@ -76,8 +67,8 @@ def matched_backward(
     queries: Matrix,
     answers: Matrix,
     d_scores: Vector,
-    d_queries: OutMatrix,
-    d_answers: OutMatrix,
+    d_queries: Out[Matrix],
+    d_answers: Out[Matrix],
     add: bool,
 ) -> None:
     """Add to `d_queries`. Write `d_answers`, or add to it."""
@@ -109,7 +100,7 @@ def matched_backward(
 
 @inline
 def _l1_backward(
-    total: Tile, i: int, k: int, q: Matrix, c: Matrix, g: Matrix, dq: OutMatrix, dc: OutMatrix
+    total: Tile, i: int, k: int, q: Matrix, c: Matrix, g: Matrix, dq: Out[Matrix], dc: Out[Matrix]
 ) -> None:
     queries, total = load_tile(total, q, i, k), load_tile(total, dq, i, k)
     for j in range(len(c)):
@@ -128,8 +119,8 @@ def _modulus_backward(
     q: Matrix,
     c: Matrix,
     g: Matrix,
-    dq: OutMatrix,
-    dc: OutMatrix,
+    dq: Out[Matrix],
+    dc: Out[Matrix],
 ) -> None:
     half = q.shape[1] // 2
     q_real, q_imaginary = load_tile(like, q[:, :half], i, k), load_tile(like, q[:, half:], i, k)
@@ -154,7 +145,7 @@ def _modulus_backward(
 
 @kernel
 def distances_backward(
-    term: int, q: Matrix, c: Matrix, g: Matrix, dq: OutMatrix, dc: OutMatrix
+    term: int, q: Matrix, c: Matrix, g: Matrix, dq: Out[Matrix], dc: Out[Matrix]
 ) -> None:
     """The gradients of queries (m, d) and candidates (n, d), from those of their scores (m, n)."""
     rows, width = q.shape
@@ -193,7 +184,7 @@ def _operand(x: Tile, bfloat16: bool) -> Tile:
 
 
 @kernel
-def squared_norms(rows: Matrix, bfloat16: bool, out: OutVector) -> None:
+def squared_norms(rows: Matrix, bfloat16: bool, out: Out[Vector]) -> None:
     for i in range(len(rows)):
         total = zero()
         for k in range(0, rows.shape[1], LANES):
@@ -204,7 +195,7 @@ def squared_norms(rows: Matrix, bfloat16: bool, out: OutVector) -> None:
 
 @kernel
 def l2_from_products(
-    q_norms: Vector, c_norms: Vector, offset: float, scores: OutMatrix, inverses: OutMatrix
+    q_norms: Vector, c_norms: Vector, offset: float, scores: Out[Matrix], inverses: Out[Matrix]
 ) -> None:
     """Turn the products in `scores` into scores, and keep 1 / distance."""
     for i in range(len(scores)):
@@ -217,7 +208,7 @@ def l2_from_products(
 
 @kernel
 def l2_weights(
-    g: Matrix, bfloat16: bool, weights: OutMatrix, row_sums: OutVector, column_sums: OutVector
+    g: Matrix, bfloat16: bool, weights: Out[Matrix], row_sums: Out[Vector], column_sums: Out[Vector]
 ) -> None:
     """Turn `weights` from 1 / distance into g / distance, and sum it both ways."""
     for i in range(len(g)):
@@ -231,7 +222,7 @@ def l2_weights(
 
 
 @kernel
-def subtract_scaled(rows: Matrix, scales: Vector, bfloat16: bool, out: OutMatrix) -> None:
+def subtract_scaled(rows: Matrix, scales: Vector, bfloat16: bool, out: Out[Matrix]) -> None:
     """out -= scales[:, None] * rows."""
     for i in range(len(rows)):
         for k in range(0, rows.shape[1], LANES):

@@ -35,19 +35,18 @@ HAS_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
 # measured on Intel, where fast bfloat16 means another unit (AMX).
 BFLOAT16_IS_FASTER = HAS_BFLOAT16 and "sse4a" in FEATURES
 # Rows may lie at any stride, but vector loads take the floats of a row to be adjacent.
-Matrix = Annotated[Floats, types.Array(types.float32, 2, "A", readonly=True)]
-OutMatrix = Annotated[Floats, types.Array(types.float32, 2, "A")]
-Vector = Annotated[Floats, types.Array(types.float32, 1, "C", readonly=True)]
-OutVector = Annotated[Floats, types.Array(types.float32, 1, "C")]
-Index = Annotated[Ids, types.Array(types.int64, 1, "C", readonly=True)]
-OutIndex = Annotated[Ids, types.Array(types.int64, 1, "C")]
-IndexMatrix = Annotated[Ids, types.Array(types.int64, 2, "C", readonly=True)]
-OutIndexMatrix = Annotated[Ids, types.Array(types.int64, 2, "C")]
-NarrowIndex = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
-OutMaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C")]
-Mask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C", readonly=True)]
-MaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C", readonly=True)]
-OutMask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C")]
+Matrix = Annotated[Floats, types.Array(types.float32, 2, "A")]
+Vector = Annotated[Floats, types.Array(types.float32, 1, "C")]
+Index = Annotated[Ids, types.Array(types.int64, 1, "C")]
+IndexMatrix = Annotated[Ids, types.Array(types.int64, 2, "C")]
+NarrowIndex = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
+Mask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C")]
+MaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C")]
+T = TypeVar("T")
+Out = Annotated[T, "written"]  # any other array may be read-only
+OutIndex = Out[Index]  # SHIM
+OutMatrix = Out[Matrix]  # SHIM
+OutVector = Out[Vector]  # SHIM
 _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
 # Kernels allocate nothing, so taking a row need not count references (_nrt).
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -62,17 +61,20 @@ def nominal_flops(bfloat16: bool) -> float:
 
 def kernel(function: Function) -> Function:
     """Compile a function on import, so that a parent has cached it before its workers start."""
-    signature = tuple(
-        _SCALARS.get(annotation) or get_args(annotation)[1]
-        for name, annotation in function.__annotations__.items()
-        if name != "return"
-    )
+    signature = tuple(_type(a) for name, a in function.__annotations__.items() if name != "return")
     users_folder = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = _kernel_cache()
     try:
         return cast(Function, numba.njit(signature, cache=True, nogil=True, **_OPTIONS)(function))
     finally:
         numba.config.CACHE_DIR = users_folder
+
+
+def _type(annotation: Any) -> Any:
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    _, array, *written = get_args(annotation)
+    return array.copy(readonly=not written)
 
 
 def inline(function: Function) -> Function:

@@ -8,18 +8,7 @@ two of a step's three matrix products become sparse.
 import numpy as np
 
 from kgtrain.core.arrays import Floats
-from kgtrain.kernels.cpu.jit import (
-    LANES,
-    Index,
-    MaskMatrix,
-    Matrix,
-    OutIndex,
-    OutMatrix,
-    OutVector,
-    Vector,
-    inline,
-    kernel,
-)
+from kgtrain.kernels.cpu.jit import LANES, Index, MaskMatrix, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.tile_math import exp_nonpositive, fma, if_less, log1p_unit, maximum
 from kgtrain.kernels.cpu.tiles import (
     Tile,
@@ -40,7 +29,7 @@ _PHASES = np.linspace(0, 1, LANES, endpoint=False, dtype=np.float32)
 
 @inline
 def _excess(x: Tile, hinge: bool, margin: float) -> tuple[Tile, Tile]:
-    """The loss of a score x that ought to be low, and its slope."""
+    """The loss of a score x that ought to be low, and its derivative."""
     if hinge:
         return maximum(x + margin, 0.0), if_less(0.0, x + margin, 1.0, 0.0)
     small = exp_nonpositive(-abs(x))
@@ -49,8 +38,8 @@ def _excess(x: Tile, hinge: bool, margin: float) -> tuple[Tile, Tile]:
 
 @kernel
 def loss_and_gradient(
-    positives: OutVector,
-    negatives: OutMatrix,
+    positives: Out[Vector],
+    negatives: Out[Matrix],
     weights: Vector,
     own_columns: Index,
     hinge: bool,
@@ -72,27 +61,24 @@ def loss_and_gradient(
             highest = maximum(load_or(row, k, ABSENT), highest)
         peak, baseline = max_lanes(highest), positives[i] if pairwise else np.float32(0)
 
-        shares, losses, slopes = zero(), zero(), zero()
+        shares, losses, grads = zero(), zero(), zero()
         for k in range(0, len(row), LANES):
             score = load_or(row, k, ABSENT)
             share = if_less(score, ABSENT / 2, 0.0, exp_nonpositive((score - peak) * temperature))
-            loss, slope = _excess(score - baseline, hinge, margin)
-            shares, losses, slopes = (
-                shares + share,
-                fma(share, loss, losses),
-                fma(share, slope, slopes),
-            )
-            store(row, k, share * slope)
+            loss, grad = _excess(score - baseline, hinge, margin)
+            shares += share
+            losses, grads = fma(share, loss, losses), fma(share, grad, grads)
+            store(row, k, share * grad)
         scale = weight / max(sum_lanes(shares), np.float32(0.5))  # 1 or more, unless none counts
         negative_loss += scale * sum_lanes(losses)
 
         if pairwise:
             positive_loss = negative_loss
-            positives[i] = -scale * sum_lanes(slopes)
+            positives[i] = -scale * sum_lanes(grads)
         else:
-            loss, slope = _excess(zero() - positives[i], hinge, margin)
+            loss, grad = _excess(zero() - positives[i], hinge, margin)
             positive_loss += weight * max_lanes(loss)
-            positives[i] = -0.5 * weight * max_lanes(slope)
+            positives[i] = -0.5 * weight * max_lanes(grad)
             scale *= np.float32(0.5)
         for k in range(0, len(row), LANES):
             store(row, k, load(row, k) * scale)
@@ -100,7 +86,7 @@ def loss_and_gradient(
 
 
 @kernel
-def strike(scores: OutMatrix, columns: Index, starts: Index, stops: Index) -> None:
+def mask(scores: Out[Matrix], columns: Index, starts: Index, stops: Index) -> None:
     """Leave `columns[starts[i] : stops[i]]` out of row i's loss."""
     for i in range(len(scores)):
         for at in range(starts[i], stops[i]):
@@ -108,7 +94,7 @@ def strike(scores: OutMatrix, columns: Index, starts: Index, stops: Index) -> No
 
 
 @kernel
-def strike_types(scores: OutMatrix, takes: MaskMatrix, types: Index) -> None:
+def mask_types(scores: Out[Matrix], takes: MaskMatrix, types: Index) -> None:
     """Leave column j out of row i's loss, unless `takes[i, types[j]]`."""
     for i in range(len(scores)):
         row, is_taken = scores[i], takes[i]
@@ -118,29 +104,33 @@ def strike_types(scores: OutMatrix, takes: MaskMatrix, types: Index) -> None:
 
 @kernel
 def softmax_and_gradient(
-    positives: OutVector, rivals: OutVector, negatives: OutMatrix, shifts: Vector, weights: Vector
+    positives: Out[Vector],
+    anchors: Out[Vector],
+    negatives: Out[Matrix],
+    logq: Vector,
+    weights: Vector,
 ) -> float:
     """Replace scores (n,), (n,) and (n, m) by their gradients. Returns the weighted sum of losses.
 
-    Triple i's softmax is over its positive, its one rival, and its negatives plus `shifts` (m,).
+    Triple i's softmax is over its positive, its anchor, and its negatives plus `logq` (m,).
     """
     loss = 0.0
     for i in range(len(positives)):
-        row, highest = negatives[i], zero() + max(positives[i], rivals[i])
+        row, highest = negatives[i], zero() + max(positives[i], anchors[i])
         for k in range(0, len(row), LANES):
-            highest = maximum(load_or(row, k, ABSENT) + load(shifts, k), highest)
+            highest = maximum(load_or(row, k, ABSENT) + load(logq, k), highest)
         peak, shares = max_lanes(highest), zero()
         for k in range(0, len(row), LANES):
-            share = exp_nonpositive(load_or(row, k, ABSENT) + load(shifts, k) - peak)
+            share = exp_nonpositive(load_or(row, k, ABSENT) + load(logq, k) - peak)
             shares += share
             store(row, k, share)
-        rival = np.exp(rivals[i] - peak)
-        others = sum_lanes(shares) + rival
+        anchor = np.exp(anchors[i] - peak)
+        others = sum_lanes(shares) + anchor
         total = others + np.exp(positives[i] - peak)
         loss += weights[i] * (np.log(total) + (peak - positives[i]))
 
         scale = weights[i] / total
-        positives[i], rivals[i] = -scale * others, scale * rival
+        positives[i], anchors[i] = -scale * others, scale * anchor
         for k in range(0, len(row), LANES):
             store(row, k, load(row, k) * scale)
     return loss
@@ -148,25 +138,25 @@ def softmax_and_gradient(
 
 @kernel
 def _draw(
-    slopes: Matrix,
+    grads: Matrix,
     samples: int,
     dither: Vector,
     phases: Vector,
-    lanes: OutVector,
-    last: OutIndex,
-    previous: OutIndex,
-    rows: OutIndex,
-    values: OutVector,
+    lanes: Out[Vector],
+    last: Out[Index],
+    previous: Out[Index],
+    rows: Out[Index],
+    values: Out[Vector],
 ) -> None:
-    """Round the small slopes of each row at random, without bias, to zero or to one quantum.
+    """Round the small gradients of each row at random, without bias, to zero or to one quantum.
 
-    A quantum is 1 / `samples` of the row's sum. Each lane adds up its slopes from a random start,
+    A quantum is 1 / `samples` of the row's sum. Each lane sums its gradients from a random start,
     and keeps those that pass a whole quantum, so a row keeps at most `samples` + LANES of them.
     Column j's entries form a list: `last[j]`, then `previous` of that, and so on.
     """
     count = 0
-    for i in range(len(slopes)):
-        row, total = slopes[i], zero()
+    for i in range(len(grads)):
+        row, total = grads[i], zero()
         for k in range(0, len(row), LANES):
             total += load(row, k)
         quantum = sum_lanes(total) / np.float32(samples)
@@ -175,9 +165,9 @@ def _draw(
         level = (load(phases, 0) + dither[i]) * quantum
         level = if_less(level, quantum, level, level - quantum)
         for k in range(0, len(row), LANES):
-            slope = load(row, k)
-            level += if_less(slope, quantum, slope, quantum)
-            kept = if_less(level, quantum, 0.0, if_less(0.0, slope, maximum(slope, quantum), 0.0))
+            grad = load(row, k)
+            level += if_less(grad, quantum, grad, quantum)
+            kept = if_less(level, quantum, 0.0, if_less(0.0, grad, maximum(grad, quantum), 0.0))
             level = if_less(level, quantum, level, level - quantum)
             if max_lanes(kept) > 0:
                 store(lanes, 0, kept)
@@ -196,8 +186,8 @@ def _spread(
     values: Vector,
     queries: Matrix,
     candidates: Matrix,
-    d_queries: OutMatrix,
-    d_candidates: OutMatrix,
+    d_queries: Out[Matrix],
+    d_candidates: Out[Matrix],
 ) -> None:
     """Column by column, so that the candidates, which outgrow the cache, go by once."""
     width = queries.shape[1]
@@ -209,22 +199,22 @@ def _spread(
         for k in range(0, width, LANES):
             store(d_candidate, k, zero())
         while entry != _NONE:
-            query, d_query, slope = queries[rows[entry]], d_queries[rows[entry]], values[entry]
+            query, d_query, grad = queries[rows[entry]], d_queries[rows[entry]], values[entry]
             entry = previous[entry]
             later = rows[max(0, entry if entry != _NONE else last[min(j + 1, len(last) - 1)])]
             for k in range(0, width, LANES):
                 prefetch(queries[later], k)
                 prefetch(d_queries[later], k)
-                store(d_query, k, fma(slope, load(candidate, k), load(d_query, k)))
-                store(d_candidate, k, fma(slope, load(query, k), load(d_candidate, k)))
+                store(d_query, k, fma(grad, load(candidate, k), load(d_query, k)))
+                store(d_candidate, k, fma(grad, load(query, k), load(d_candidate, k)))
 
 
 def sampled_backward(
-    samples: int, dither: Floats, q: Floats, c: Floats, slopes: Floats, dq: Floats, dc: Floats
+    samples: int, dither: Floats, q: Floats, c: Floats, grads: Floats, dq: Floats, dc: Floats
 ) -> None:
-    """As `Dot.backward` on average, for slopes (m, n) >= 0 and `dither` (m,) uniform in [0, 1)."""
-    room = len(q) * min(samples + LANES, len(c))
-    last, previous, rows = np.full(len(c), _NONE), np.empty(room, int), np.zeros(room, int)
-    lists = last, previous, rows, np.empty(room, np.float32)
-    _draw(slopes, samples, dither, _PHASES, np.empty(LANES, np.float32), *lists)
+    """As `Dot.backward` on average, for `grads` (m, n) >= 0 and `dither` (m,) uniform in [0, 1)."""
+    capacity = len(q) * min(samples + LANES, len(c))
+    last, previous, rows = np.full(len(c), _NONE), np.empty(capacity, int), np.zeros(capacity, int)
+    lists = last, previous, rows, np.empty(capacity, np.float32)
+    _draw(grads, samples, dither, _PHASES, np.empty(LANES, np.float32), *lists)
     _spread(*lists, q, c, dq, dc)

@@ -6,7 +6,7 @@ pair gets the same bits wherever it stands, which is what lets ranking see true 
 
 from kgtrain.core.arrays import Floats
 from kgtrain.kernels.buffers import Scratch
-from kgtrain.kernels.cpu.jit import LANES, REGISTERS, Matrix, OutMatrix, inline, kernel
+from kgtrain.kernels.cpu.jit import LANES, REGISTERS, Matrix, Out, inline, kernel
 from kgtrain.kernels.cpu.tile_math import (
     fma,
     fma_pairs,
@@ -51,7 +51,7 @@ def _product(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> Ti
 
 
 @kernel
-def multiply(term: int, a: Matrix, b: Matrix, out: OutMatrix, add: bool) -> None:
+def multiply(term: int, a: Matrix, b: Matrix, out: Out[Matrix], add: bool) -> None:
     """out (m, n) = a (m, k) @ b (k, n), or `+=`. `a` may be a transposed view."""
     rows, columns = out.shape
     edge = columns - columns % (2 * LANES)
@@ -91,7 +91,7 @@ def _distance(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> T
 
 
 @kernel
-def distances(term: int, a: Matrix, b: Matrix, offset: float, out: OutMatrix) -> None:
+def distances(term: int, a: Matrix, b: Matrix, offset: float, out: Out[Matrix]) -> None:
     """out (m, n) = offset - the distance from each row of a (m, k) to each column of b (k, n)."""
     rows, columns = out.shape
     for j in range(0, columns, LANES):
@@ -100,7 +100,7 @@ def distances(term: int, a: Matrix, b: Matrix, offset: float, out: OutMatrix) ->
 
 
 @kernel
-def transpose(a: Matrix, out: OutMatrix) -> None:
+def transpose(a: Matrix, out: Out[Matrix]) -> None:
     for i in range(0, a.shape[0], LANES):
         for j in range(0, a.shape[1], LANES):
             store_tile(out, j, i, transposed(load_tile(_square(), a, i, j)))
@@ -108,7 +108,7 @@ def transpose(a: Matrix, out: OutMatrix) -> None:
 
 @kernel
 def _multiply_turned(
-    term: int, a: Matrix, b: Matrix, panel: OutMatrix, out: OutMatrix, add: bool
+    term: int, a: Matrix, b: Matrix, panel: Out[Matrix], out: Out[Matrix], add: bool
 ) -> None:
     """`multiply` by b.T, which is turned a panel at a time, so that it never leaves the cache."""
     for start in range(0, len(b), panel.shape[1]):
@@ -119,14 +119,14 @@ def _multiply_turned(
 
 
 @kernel
-def _pair_columns(a: Matrix, out: OutMatrix) -> None:
+def _pair_columns(a: Matrix, out: Out[Matrix]) -> None:
     for i in range(len(a)):
         for k in range(0, out.shape[1], LANES):
             store(out[i], k, pair_neighbours(load(a[i], 2 * k), load(a[i], 2 * k + LANES)))
 
 
 @kernel
-def _pair_rows(a: Matrix, out: OutMatrix) -> None:
+def _pair_rows(a: Matrix, out: Out[Matrix]) -> None:
     for i in range(len(out)):
         for k in range(0, a.shape[1], LANES):
             second = load(a[2 * i + 1], k) if 2 * i + 1 < len(a) else zero()

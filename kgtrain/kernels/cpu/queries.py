@@ -11,19 +11,13 @@ import numpy as np
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import Floats, Ids, Rows, Side, runs
 from kgtrain.kernels.cpu import bilinear
-from kgtrain.kernels.cpu.jit import LANES, Index, Matrix, OutMatrix, Vector, inline, kernel
+from kgtrain.kernels.cpu.jit import LANES, Index, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.rows import upcoming
 from kgtrain.kernels.cpu.tile_math import cos_sin, fma
 from kgtrain.kernels.cpu.tiles import Tile, load, prefetch, store
 
 TRANSLATE, SCALE, COMPLEX, ROTATE, SIMPLE = range(5)
-OPERATORS = {
-    "translate": TRANSLATE,
-    "scale": SCALE,
-    "complex": COMPLEX,
-    "rotate": ROTATE,
-    "simple": SIMPLE,
-}
+_OPERATORS = "translate", "scale", "complex", "rotate", "simple"  # in that order
 
 
 @inline
@@ -57,7 +51,7 @@ def apply(
     anchors: Index,
     relations: Matrix,
     ids: Index,
-    queries: OutMatrix,
+    queries: Out[Matrix],
 ) -> None:
     width = entities.shape[1]
     half = width // 2
@@ -88,8 +82,8 @@ def backward(
     anchors: Index,
     relations: Matrix,
     ids: Index,
-    gradients: OutMatrix,
-    d_relations: OutMatrix,
+    gradients: Out[Matrix],
+    d_relations: Out[Matrix],
 ) -> None:
     """Turn `gradients` from the queries' into the anchors', and write the relations'."""
     width = entities.shape[1]
@@ -138,7 +132,7 @@ def by_relation(relations: Ids) -> tuple[Ids, Ids]:
 
 def _vector_operator(spec: ScoreSpec, side: Side) -> tuple[int, float, float]:
     assert spec.model.fused, "the others take the plain head and scorer"
-    return OPERATORS[spec.model.fused], 1.0 if side == "tail" else -1.0, spec.init_range
+    return _OPERATORS.index(spec.model.fused), 1.0 if side == "tail" else -1.0, spec.init_range
 
 
 def make_queries(spec: ScoreSpec, side: Side, anchors: Rows, relations: Rows, out: Floats) -> None:

@@ -1,24 +1,14 @@
 """Reading rows from tables, merging their gradients, updating them, and packing them to send.
 
-A message is a flat array of four-byte words. In a halved row, word k pairs the k-th floats of the
+A message is a flat array of four-byte words. In a bfloat16 row, word k pairs the k-th floats of the
 row's two halves.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from kgtrain.kernels.cpu.jit import (
-    LANES,
-    Index,
-    Mask,
-    Matrix,
-    OutIndex,
-    OutMask,
-    OutMatrix,
-    OutVector,
-    Vector,
-    inline,
-    kernel,
-)
+from kgtrain.kernels.cpu.jit import LANES, Index, Mask, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.tile_math import (
     first_of_pairs,
     fma,
@@ -32,6 +22,18 @@ from kgtrain.kernels.cpu.tiles import Tile, load, prefetch, store, sum_lanes, ze
 _GOLDEN = 2654435761  # spreads consecutive ids over a hash table
 
 
+class Penalty(NamedTuple):
+    """coefficient * sum(|x| ** norm) on each occurrence of a row."""
+
+    coefficient: float = 0.0
+    norm: int = 0
+    once: bool = False  # only on its first occurrence in the block
+    is_complex: bool = False  # x is the modulus of the row's halves, and the norm is 3
+
+
+NO_PENALTY = Penalty()
+
+
 @inline
 def upcoming(ids: Index, i: int) -> int:
     """The row to prefetch while working on `ids[i]`. The CPU cannot foresee a random one."""
@@ -39,7 +41,7 @@ def upcoming(ids: Index, i: int) -> int:
 
 
 @kernel
-def gather(table: Matrix, ids: Index, out: OutMatrix) -> None:
+def gather(table: Matrix, ids: Index, out: Out[Matrix]) -> None:
     for i in range(len(ids)):
         row, later = table[ids[i]], table[upcoming(ids, i)]
         for k in range(0, len(row), LANES):
@@ -48,7 +50,7 @@ def gather(table: Matrix, ids: Index, out: OutMatrix) -> None:
 
 
 @kernel
-def accumulate(values: Matrix, out: OutMatrix, add: bool) -> None:
+def accumulate(values: Matrix, out: Out[Matrix], add: bool) -> None:
     """out = values, or `+=`. NumPy takes padded rows several times more slowly."""
     for i in range(len(values)):
         for k in range(0, values.shape[1], LANES):
@@ -58,12 +60,12 @@ def accumulate(values: Matrix, out: OutMatrix, add: bool) -> None:
 @kernel
 def claim_slots(
     ids: Index,
-    buckets: OutIndex,
-    distinct: OutIndex,
-    count: OutIndex,
-    claimed: OutMask,
-    slots: OutIndex,
-    first: OutMask,
+    buckets: Out[Index],
+    distinct: Out[Index],
+    count: Out[Index],
+    claimed: Out[Mask],
+    slots: Out[Index],
+    first: Out[Mask],
 ) -> None:
     """Find each id's place in `distinct[: count[0]]`, appending new ones.
 
@@ -82,14 +84,14 @@ def claim_slots(
 
 
 @inline
-def penalty_slope(x: Tile, norm: int) -> Tile:
+def penalty_gradient(x: Tile, norm: int) -> Tile:
     """sign(x) |x| ** (norm - 1). Times x, it is the penalty |x| ** norm."""
     if norm == 3:
         return x * abs(x)
-    slope = times_sign(1.0, x)
+    grad = times_sign(1.0, x)
     for _ in range(norm - 1):
-        slope *= abs(x)
-    return slope
+        grad *= abs(x)
+    return grad
 
 
 @kernel
@@ -103,8 +105,8 @@ def merge(
     is_complex: bool,
     slots: Index,
     first: Mask,
-    sums: OutMatrix,
-    squares: OutVector,
+    sums: Out[Matrix],
+    squares: Out[Vector],
 ) -> float:
     """Add each occurrence's gradient, with its penalty's, into its slot. Returns the penalty.
 
@@ -128,11 +130,11 @@ def merge(
                     prefetch(later, start + k)
                     x = load(row, k)
                     if is_complex:
-                        slope = x * sqrt(fma(x, x, load(partner, k) * load(partner, k)))
+                        grad = x * sqrt(fma(x, x, load(partner, k) * load(partner, k)))
                     else:
-                        slope = penalty_slope(x, norm)
-                    penalty = fma(slope, x, penalty)
-                    g = fma(slope, coefficient * norm, g)
+                        grad = penalty_gradient(x, norm)
+                    penalty = fma(grad, x, penalty)
+                    g = fma(grad, coefficient * norm, g)
                 square = fma(g, g, square)
                 store(total, k, g if is_first else g + load(total, k))
         squares[slots[i]] = sum_lanes(square) / width + (0 if is_first else squares[slots[i]])
@@ -141,8 +143,8 @@ def merge(
 
 @kernel
 def row_adagrad(
-    table: OutMatrix,
-    state: OutVector,
+    table: Out[Matrix],
+    state: Out[Vector],
     frozen: Mask,
     ids: Index,
     sums: Matrix,
@@ -181,7 +183,7 @@ def row_adagrad(
 
 @kernel
 def adagrad(
-    table: OutMatrix, state: OutMatrix, frozen: Mask, ids: Index, sums: Matrix, lr: float
+    table: Out[Matrix], state: Out[Matrix], frozen: Mask, ids: Index, sums: Matrix, lr: float
 ) -> None:
     """Adagrad with a sum of squares for each coordinate."""
     for i in range(len(ids)):
@@ -199,7 +201,7 @@ def adagrad(
 
 
 @kernel
-def scale(values: OutMatrix, factor: float) -> float:
+def scale(values: Out[Matrix], factor: float) -> float:
     """Multiply in place. Returns the sum of the squares of what was there."""
     total = 0.0
     for i in range(len(values)):
@@ -213,15 +215,15 @@ def scale(values: OutMatrix, factor: float) -> float:
 
 
 @kernel
-def pack(table: Matrix, ids: Index, halved: bool, message: OutVector, starts: Index) -> None:
+def pack(table: Matrix, ids: Index, bfloat16: bool, message: Out[Vector], starts: Index) -> None:
     width = table.shape[1]
-    words = (width + 1) // 2 if halved else width
+    words = (width + 1) // 2 if bfloat16 else width
     for i in range(len(ids)):
         row, later = table[ids[i]], table[upcoming(ids, i)]
         low, high, out = row[:words], row[words:], message[starts[i] : starts[i] + words]
         for k in range(0, words, LANES):
             prefetch(later, k)
-            if halved:
+            if bfloat16:
                 prefetch(later, words + k)
                 store(out, k, pair_lanes(load(low, k), load(high, k)))
             else:
@@ -230,18 +232,18 @@ def pack(table: Matrix, ids: Index, halved: bool, message: OutVector, starts: In
 
 @kernel
 def unpack(
-    message: Vector, starts: Index, halved: bool, table: OutMatrix, ids: Index, first: Mask
+    message: Vector, starts: Index, bfloat16: bool, table: Out[Matrix], ids: Index, first: Mask
 ) -> None:
     """Add each row to its place in the table, or put it there if it is the `first`."""
     width = table.shape[1]
-    words = (width + 1) // 2 if halved else width
+    words = (width + 1) // 2 if bfloat16 else width
     for i in range(len(ids)):
         row, later, is_first = table[ids[i]], table[upcoming(ids, i)], first[i]
         low, high, sent = row[:words], row[words:], message[starts[i] : starts[i] + words]
         for k in range(0, words, LANES):
             prefetch(later, k)
             x = load(sent, k)
-            if halved:
+            if bfloat16:
                 prefetch(later, words + k)
                 x, y = first_of_pairs(x), second_of_pairs(x)
                 store(high, k, y if is_first else y + load(high, k))

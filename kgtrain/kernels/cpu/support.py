@@ -10,11 +10,7 @@ from kgtrain.kernels.cpu.jit import (
     MaskMatrix,
     Matrix,
     NarrowIndex,
-    OutIndexMatrix,
-    OutMask,
-    OutMaskMatrix,
-    OutMatrix,
-    OutVector,
+    Out,
     Vector,
     inline,
     kernel,
@@ -47,13 +43,13 @@ def collate(
     answers: Index,
     answer_offsets: Index,
     answer_ids: NarrowIndex,
-    answer_chances: Vector,
+    answer_probabilities: Vector,
     target_offsets: Index,
     target_ids: NarrowIndex,
-    target_chances: Vector,
-    ids: OutIndexMatrix,
-    chances: OutMatrix,
-    counted: OutMaskMatrix,
+    target_probabilities: Vector,
+    ids: Out[IndexMatrix],
+    probabilities: Out[Matrix],
+    counted: Out[MaskMatrix],
 ) -> int:
     """Fill the supports from the queries' rows. Returns a triple that has no label there, or -1."""
     for i in range(len(rows)):
@@ -63,30 +59,34 @@ def collate(
         if place < 0:
             return i
         for j in range(ids.shape[1]):
-            ids[i, j], chances[i, j], counted[i, j] = answers[i], 0, j == ANSWER
+            ids[i, j], probabilities[i, j], counted[i, j] = answers[i], 0, j == ANSWER
         ids[i, ANCHOR], counted[i, ANCHOR] = anchors[i], _place(known, anchors[i]) < 0
-        chances[i, ANSWER] = answer_chances[start + place]
-        total, first = np.float64(chances[i, ANSWER]), target_offsets[rows[i]]
+        probabilities[i, ANSWER] = answer_probabilities[start + place]
+        total, first = np.float64(probabilities[i, ANSWER]), target_offsets[rows[i]]
         for at in range(first, target_offsets[rows[i] + 1]):
             j = ANCHOR if target_ids[at] == anchors[i] else FIRST_TARGET + at - first
-            ids[i, j], chances[i, j], counted[i, j] = target_ids[at], target_chances[at], True
-            total += target_chances[at]
+            ids[i, j], probabilities[i, j], counted[i, j] = (
+                target_ids[at],
+                target_probabilities[at],
+                True,
+            )
+            total += target_probabilities[at]
         if total == 0:  # with no target, both parts of the loss are the cross-entropy
-            chances[i, ANSWER] = total = np.float64(1)
+            probabilities[i, ANSWER] = total = np.float64(1)
         for j in range(ids.shape[1]):
-            chances[i, j] /= total
+            probabilities[i, j] /= total
     return -1
 
 
 @inline
-def _strike(ordered: Index, order: Index, entity: int, counted: OutMask) -> None:
+def _mask(ordered: Index, order: Index, entity: int, counted: Out[Mask]) -> None:
     at = _place(ordered, entity)
     while 0 <= at < len(ordered) and ordered[at] == entity:
         counted[order[at]], at = False, at + 1
 
 
 @kernel
-def strike_shared(
+def mask_shared(
     rows: Index,
     answer_offsets: Index,
     answer_ids: NarrowIndex,
@@ -94,7 +94,7 @@ def strike_shared(
     ordered: Index,
     order: Index,
     sieve: Mask,
-    counted: OutMaskMatrix,
+    counted: Out[MaskMatrix],
 ) -> None:
     """Leave each triple's support and known answers out of a chunk's candidates.
 
@@ -105,18 +105,18 @@ def strike_shared(
         known = answer_ids[answer_offsets[rows[i]] : answer_offsets[rows[i] + 1]]
         for j in range(support.shape[1]):
             if sieve[support[i, j] & bits]:
-                _strike(ordered, order, support[i, j], counted[i])
+                _mask(ordered, order, support[i, j], counted[i])
         if len(known) > 16 * len(ordered):  # a hub must not set the step's time
             for j in range(len(ordered)):
                 counted[i, order[j]] &= _place(known, ordered[j]) < 0
         else:
             for j in range(len(known)):
                 if sieve[known[j] & bits]:
-                    _strike(ordered, order, known[j], counted[i])
+                    _mask(ordered, order, known[j], counted[i])
 
 
 @kernel
-def keep(scores: OutMatrix, counted: MaskMatrix) -> None:
+def keep(scores: Out[Matrix], counted: MaskMatrix) -> None:
     for i in range(len(scores)):
         for j in range(scores.shape[1]):
             if not counted[i, j]:
@@ -124,7 +124,7 @@ def keep(scores: OutMatrix, counted: MaskMatrix) -> None:
 
 
 @kernel
-def forward(queries: Matrix, table: Matrix, owners: Index, ids: Index, scores: OutVector) -> None:
+def forward(queries: Matrix, table: Matrix, owners: Index, ids: Index, scores: Out[Vector]) -> None:
     """The product of each pair: of query `owners[i]`, and row `ids[i]`."""
     for i in range(len(ids)):
         query, row, later = queries[owners[i]], table[ids[i]], table[upcoming(ids, i)]
@@ -141,23 +141,23 @@ def backward(
     table: Matrix,
     owners: Index,
     ids: Index,
-    slopes: Vector,
-    d_queries: OutMatrix,
+    grads: Vector,
+    d_queries: Out[Matrix],
     slots: Index,
     first: Mask,
-    sums: OutMatrix,
-    squares: OutVector,
+    sums: Out[Matrix],
+    squares: Out[Vector],
 ) -> None:
     """Add into the queries' gradients, and into a block's, as `rows.merge` does."""
     for i in range(len(ids)):
         query, d_query = queries[owners[i]], d_queries[owners[i]]
-        row, total, slope, square = table[ids[i]], sums[slots[i]], slopes[i], zero()
+        row, total, grad, square = table[ids[i]], sums[slots[i]], grads[i], zero()
         later, later_total = table[upcoming(ids, i)], sums[upcoming(slots, i)]
         for k in range(0, len(row), LANES):
             prefetch(later, k)
             prefetch(later_total, k)
-            g = load(query, k) * slope
+            g = load(query, k) * grad
             square = fma(g, g, square)
             store(total, k, g if first[i] else g + load(total, k))
-            store(d_query, k, fma(load(row, k), slope, load(d_query, k)))
+            store(d_query, k, fma(load(row, k), grad, load(d_query, k)))
         squares[slots[i]] = sum_lanes(square) / len(row) + (0 if first[i] else squares[slots[i]])

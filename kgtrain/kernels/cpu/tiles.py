@@ -6,10 +6,11 @@ Functions that take `like` use only its shape. Arithmetic is in `tile_math`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import float32, intp, none, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -115,189 +116,145 @@ def _rows_from(builder: Any, array: Any, first: Any, count: int) -> list[Any]:
     return [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
 
 
-def _emitter(returns: Any, arguments: Sequence[Any], emit: Callable[..., Any]) -> Any:
-    """The signature and code of an intrinsic. `emit` gets a tile as a list of its registers."""
+class _Registers(list[Any]):
+    """A tile, as the code of an intrinsic gets it."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+    def __init__(self, kind: TileType, registers: Sequence[Any]) -> None:
+        super().__init__(registers)
+        self.kind = kind
+
+
+def _intrinsic(typing: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make an intrinsic of a function that emits its code.
+
+    `typing` gives its signature, from numba's context and the types of a call's arguments.
+    """
+
+    def generate(emit: Any, context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def unwrap(kind: Any, value: Any) -> Any:
-            if isinstance(kind, types.Array):
-                return context.make_array(kind)(context, builder, value)
-            return cgutils.unpack_tuple(builder, value) if isinstance(kind, TileType) else value
+            if isinstance(kind, TileType):
+                return _Registers(kind, cgutils.unpack_tuple(builder, value))
+            is_array = isinstance(kind, types.Array)
+            return context.make_array(kind)(context, builder, value) if is_array else value
 
-        result = emit(builder, *map(unwrap, signature.args, values))
-        if returns is types.none:
+        result, returns = emit(builder, *map(unwrap, signature.args, values)), signature.return_type
+        if returns is none:
             return context.get_dummy_value()
         return cgutils.pack_array(builder, result) if isinstance(returns, TileType) else result
 
-    return returns(*arguments), generate
+    return lambda emit: intrinsic(wraps(typing)(lambda *k: (typing(*k), partial(generate, emit))))
 
 
 def zeros_of(rows: int, vectors: int) -> Callable[[], Tile]:
     """Make a function that gives, inside a kernel, a tile of zeros of this shape."""
-
-    @intrinsic
-    def zeros(_: Any) -> Any:
-        return _emitter(TileType(rows, vectors), [], lambda builder: [ZERO] * (rows * vectors))
-
-    return zeros
+    return _intrinsic(lambda _: TileType(rows, vectors)())(lambda _: [ZERO] * (rows * vectors))
 
 
 zero = zeros_of(1, 1)
 
 
-@intrinsic
-def load(_: Any, row: Any, k: Any) -> Any:
+@_intrinsic(lambda _, row, k: VECTOR(row, intp))
+def load(builder: Any, row: Any, k: Any) -> Any:
     """`row[k : k + LANES]`, with zeros past the end."""
-
-    def emit(builder: Any, row: Any, k: Any) -> Any:
-        return [_Row(builder, row, None, k).load(0)]
-
-    return _emitter(VECTOR, [row, types.intp], emit)
+    return [_Row(builder, row, None, k).load(0)]
 
 
-@intrinsic
-def load_or(_: Any, row: Any, k: Any, fill: Any) -> Any:
+@_intrinsic(lambda _, row, k, fill: VECTOR(row, intp, float32))
+def load_or(builder: Any, row: Any, k: Any, fill: Any) -> Any:
     """`row[k : k + LANES]`, with `fill` past the end."""
-
-    def emit(builder: Any, row: Any, k: Any, fill: Any) -> Any:
-        return [_Row(builder, row, None, k).load(0, splat(builder, fill))]
-
-    return _emitter(VECTOR, [row, types.intp, types.float32], emit)
+    return [_Row(builder, row, None, k).load(0, splat(builder, fill))]
 
 
-@intrinsic
-def store(_: Any, row: Any, k: Any, vector: Any) -> Any:
+@_intrinsic(lambda _, row, k, vector: none(row, intp, VECTOR))
+def store(builder: Any, row: Any, k: Any, vector: Any) -> None:
     """`row[k : k + LANES] = vector`, as far as the row goes."""
-
-    def emit(builder: Any, row: Any, k: Any, vector: Any) -> None:
-        _Row(builder, row, None, k).store(0, vector[0])
-
-    return _emitter(types.none, [row, types.intp, VECTOR], emit)
+    _Row(builder, row, None, k).store(0, vector[0])
 
 
-@intrinsic
-def load_tile(_: Any, like: Any, matrix: Any, i: Any, j: Any) -> Any:
+@_intrinsic(lambda _, like, matrix, i, j: like(like, matrix, intp, intp))
+def load_tile(builder: Any, like: Any, matrix: Any, i: Any, j: Any) -> Any:
     """The tile at `matrix[i, j]`: zeros past the last column, the last row again past the last."""
-
-    def emit(builder: Any, _: Any, matrix: Any, i: Any, j: Any) -> Any:
-        rows = [_Row(builder, matrix, row, j) for row in _rows_from(builder, matrix, i, like.rows)]
-        return [rows[row].load(vector) for row, vector in like.cells()]
-
-    return _emitter(like, [like, matrix, types.intp, types.intp], emit)
+    rows = [_Row(builder, matrix, row, j) for row in _rows_from(builder, matrix, i, like.kind.rows)]
+    return [rows[row].load(vector) for row, vector in like.kind.cells()]
 
 
-@intrinsic
-def store_tile(_: Any, matrix: Any, i: Any, j: Any, tile: Any) -> Any:
+@_intrinsic(lambda _, matrix, i, j, tile: none(matrix, intp, intp, tile))
+def store_tile(builder: Any, matrix: Any, i: Any, j: Any, tile: Any) -> None:
     """Write a tile at `matrix[i, j]`, as far as the matrix goes."""
-
-    def emit(builder: Any, matrix: Any, i: Any, j: Any, registers: Any) -> None:
-        # Backwards, so that the true last row overwrites those that fell on it from beyond.
-        rows = [_Row(builder, matrix, row, j) for row in _rows_from(builder, matrix, i, tile.rows)]
-        for (row, vector), register in reversed(list(zip(tile.cells(), registers, strict=True))):
-            rows[row].store(vector, register)
-
-    return _emitter(types.none, [matrix, types.intp, types.intp, tile], emit)
+    # Backwards, so that the true last row overwrites those that fell on it from beyond.
+    rows = [_Row(builder, matrix, row, j) for row in _rows_from(builder, matrix, i, tile.kind.rows)]
+    for (row, vector), register in reversed(list(zip(tile.kind.cells(), tile, strict=True))):
+        rows[row].store(vector, register)
 
 
-@intrinsic
-def across(_: Any, like: Any, matrix: Any, k: Any, j: Any) -> Any:
+@_intrinsic(lambda _, like, matrix, k, j: TileType(1, like.vectors)(like, matrix, intp, intp))
+def across(builder: Any, like: Any, matrix: Any, k: Any, j: Any) -> Any:
     """Row `k` from column `j`, as wide as `like`. Only a one-vector tile may pass the edge."""
-
-    def emit(builder: Any, _: Any, matrix: Any, k: Any, j: Any) -> Any:
-        row = _Row(builder, matrix, k, j)
-        if like.vectors == 1:
-            return [row.load(0)]
-        return [builder.load(row.address(vector), align=4) for vector in range(like.vectors)]
-
-    return _emitter(TileType(1, like.vectors), [like, matrix, types.intp, types.intp], emit)
+    row = _Row(builder, matrix, k, j)
+    if like.kind.vectors == 1:
+        return [row.load(0)]
+    return [builder.load(row.address(vector), align=4) for vector in range(like.kind.vectors)]
 
 
-@intrinsic
-def down(_: Any, like: Any, matrix: Any, i: Any, k: Any) -> Any:
+@_intrinsic(lambda _, like, matrix, i, k: TileType(like.rows, 1)(like, matrix, intp, intp))
+def down(builder: Any, like: Any, matrix: Any, i: Any, k: Any) -> Any:
     """Column `k` from row `i`, as tall as `like`, each value in all lanes. Any strides will do."""
-
-    def emit(builder: Any, _: Any, matrix: Any, i: Any, k: Any) -> Any:
-        row_stride, column_stride = cgutils.unpack_tuple(builder, matrix.strides)
-        start = builder.bitcast(matrix.data, cgutils.voidptr_t)
-        registers = []
-        for row in _rows_from(builder, matrix, i, like.rows):
-            address = builder.gep(start, [builder.mul(row, row_stride)])
-            address = builder.gep(address, [builder.mul(k, column_stride)])
-            value = builder.load(builder.bitcast(address, matrix.data.type))
-            registers.append(splat(builder, value))
-        return registers
-
-    return _emitter(TileType(like.rows, 1), [like, matrix, types.intp, types.intp], emit)
+    row_stride, column_stride = cgutils.unpack_tuple(builder, matrix.strides)
+    start = builder.bitcast(matrix.data, cgutils.voidptr_t)
+    registers = []
+    for row in _rows_from(builder, matrix, i, like.kind.rows):
+        address = builder.gep(start, [builder.mul(row, row_stride)])
+        address = builder.gep(address, [builder.mul(k, column_stride)])
+        value = builder.load(builder.bitcast(address, matrix.data.type))
+        registers.append(splat(builder, value))
+    return registers
 
 
-@intrinsic
-def prefetch(_: Any, row: Any, k: Any) -> Any:
+@_intrinsic(lambda _, row, k: none(row, intp))
+def prefetch(builder: Any, row: Any, k: Any) -> None:
     """Start to fetch the cache line of `row[k]`."""
-
-    def emit(builder: Any, row: Any, k: Any) -> None:
-        address = builder.bitcast(_Row(builder, row, None, k).start, cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
-
-    return _emitter(types.none, [row, types.intp], emit)
+    address = builder.bitcast(_Row(builder, row, None, k).start, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
 
 
-@intrinsic
-def keep_rolled(_: Any, like: Any) -> Any:
+@_intrinsic(lambda _, like: none(like))
+def keep_rolled(builder: Any, like: Any) -> None:
     """In a loop over a tile that takes most of the registers, forbid unrolling.
 
     LLVM would start the next turn's loads early, and move a sum to memory to make room for them.
     """
-
-    def emit(builder: Any, registers: Any) -> None:
-        if 2 * len(registers) > REGISTERS:
-            nothing = builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-            nothing.attributes.add("convergent")
-
-    return _emitter(types.none, [like], emit)
+    if 2 * len(like) > REGISTERS:
+        nothing = builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+        nothing.attributes.add("convergent")
 
 
-@intrinsic
-def transposed(_: Any, tile: Any) -> Any:
+@_intrinsic(lambda _, tile: tile(tile))
+def transposed(builder: Any, rows: Any) -> Any:
     """The transpose of a LANES x 1 tile."""
-
-    def emit(builder: Any, rows: Any) -> Any:
-        half = LANES // 2
-        low = [lane + source for lane in range(half) for source in (0, LANES)]
-        high = [lane + half for lane in low]
-        for _ in range(LANES.bit_length() - 1):  # log2(LANES) perfect shuffles
-            rows = [
-                shuffle(builder, rows[row], rows[row + half], lanes)
-                for row in range(half)
-                for lanes in (low, high)
-            ]
-        return rows
-
-    return _emitter(tile, [tile], emit)
+    half = LANES // 2
+    low = [lane + source for lane in range(half) for source in (0, LANES)]
+    orders = low, [lane + half for lane in low]
+    for _ in range(LANES.bit_length() - 1):  # log2(LANES) perfect shuffles
+        rows = [shuffle(builder, rows[r], rows[r + half], o) for r in range(half) for o in orders]
+    return rows
 
 
-@intrinsic
-def sum_rows(_: Any, tile: Any) -> Any:
+@_intrinsic(lambda _, tile: VECTOR(tile))
+def sum_rows(builder: Any, rows: Any) -> Any:
     """The sum of the rows of a one-vector-wide tile."""
-
-    def emit(builder: Any, rows: Any) -> Any:
-        while len(rows) > 1:
-            rows = [*rows[2:], builder.fadd(rows[0], rows[1])]
-        return rows
-
-    return _emitter(VECTOR, [tile], emit)
+    while len(rows) > 1:
+        rows = [*rows[2:], builder.fadd(rows[0], rows[1])]
+    return rows
 
 
 def _lane_reduction(combine: Callable[[Any, Any, Any], Any]) -> Callable[[Tile], float]:
-    def emit(builder: Any, registers: Any) -> Any:
+    @_intrinsic(lambda _, vector: float32(VECTOR))
+    def reduce(builder: Any, registers: Any) -> Any:
         (vector,) = registers
         for level in range(LANES.bit_length() - 1):
             partners = [lane ^ (LANES >> (level + 1)) for lane in range(LANES)]
             vector = combine(builder, vector, shuffle(builder, vector, vector, partners))
         return builder.extract_element(vector, I32(0))
-
-    @intrinsic
-    def reduce(_: Any, vector: Any) -> Any:
-        return _emitter(types.float32, [VECTOR], emit)
 
     return reduce
 

@@ -1,6 +1,6 @@
 """Sums over the rows of sparse gradients, and the correction of one by a snapshot's."""
 
-from kgtrain.kernels.cpu.jit import LANES, Index, Matrix, OutMatrix, OutVector, Vector, kernel
+from kgtrain.kernels.cpu.jit import LANES, Index, Matrix, Out, Vector, kernel
 from kgtrain.kernels.cpu.rows import upcoming
 from kgtrain.kernels.cpu.tile_math import fma
 from kgtrain.kernels.cpu.tiles import load, prefetch, store, sum_lanes, zero
@@ -8,7 +8,12 @@ from kgtrain.kernels.cpu.tiles import load, prefetch, store, sum_lanes, zero
 
 @kernel
 def correct(
-    sums: OutMatrix, squares: OutVector, old: Matrix, total: Matrix, slots: Index, counts: Vector
+    sums: Out[Matrix],
+    squares: Out[Vector],
+    old: Matrix,
+    total: Matrix,
+    slots: Index,
+    counts: Vector,
 ) -> None:
     """sums[i] += total[s] / counts[s] - old[i], where s = slots[i].
 

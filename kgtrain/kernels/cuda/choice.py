@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from torch import Tensor
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.errors import log
-from kgtrain.heads.link.device_layout import StepLayout
 from kgtrain.kernels import scores
 from kgtrain.kernels.cuda import products, updates
 from kgtrain.kernels.cuda.devices import Device, first_line
-from kgtrain.kernels.cuda.updates import DeviceTable, Merged, Runs, Update
+from kgtrain.kernels.cuda.updates import DeviceTable, Layout, Merged, Runs, Update
 
 Pairwise = Callable[[str, Tensor, Tensor], Tensor]
 
@@ -23,30 +22,32 @@ _WIDEST = 1088  # of a checked row: more than a kernel takes at once
 _ROWS = 9  # of a checked table
 
 
-class Kernels(NamedTuple):
-    precision: str  # of products
-    pairwise: Pairwise
-    rows: Any  # `gpu.updates`, or a module like it
-
-
-def choose(settings: Settings, layout: StepLayout, device: Device) -> Kernels:
+def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
+    """With the precision of its products."""
     spec, wanted = ScoreSpec.of(settings.model), settings.numerics.precision
-    by_products: Pairwise = partial(products.pairwise, torch.bmm)
-    has_products = spec.comparator in ("dot", "l2")
     if not settings.compute.fused:
-        return Kernels("float32", scores.pairwise, updates)
+        return "float32", scores.pairwise
+    has_products = spec.comparator in ("dot", "l2")
     may_round = wanted != "float32" and (has_products or spec.projected)
     precision = "TF32" if may_round and device.has_tensor_cores else "float32"
-    pairwise = by_products if has_products else distances(spec, device)
-    if wanted == "bfloat16" and has_products:
-        rounded = partial(products.pairwise, products.in_bfloat16)
-        trial = partial(_compared, spec, device)
-        if _agrees("bfloat16 product", lambda: trial(rounded), trial(by_products), 0.05):
-            precision, pairwise = "bfloat16", rounded
-    rows, update = updates, partial(_updated, layout, settings.train.row_wise, device)
-    if device.has_triton and _agrees("update", lambda: update(_triton("rows")), update(updates)):
-        rows = _triton("rows")
-    return Kernels(precision, pairwise, rows)
+    if not has_products:
+        return precision, distances(spec, device)
+    exact, rounded = (partial(products.pairwise, p) for p in (torch.bmm, products.in_bfloat16))
+    trial = partial(_compared, spec, device)
+    if wanted == "bfloat16" and _agrees(
+        "bfloat16 product", lambda: trial(rounded), trial(exact), 0.05
+    ):
+        return wanted, rounded
+    return precision, exact
+
+
+def row_kernels(layout: Layout, row_wise: bool, device: Device, fused: bool) -> Any:
+    """The module `triton_rows`, or else `updates`."""
+    trial = partial(_updated, layout, row_wise, device)
+    fused &= device.has_triton
+    if fused and _agrees("update", lambda: trial(_triton("rows")), trial(updates)):
+        return _triton("rows")
+    return updates
 
 
 def distances(spec: ScoreSpec, device: Device) -> Pairwise:
@@ -104,7 +105,7 @@ def _compared(spec: ScoreSpec, device: Device, pairwise: Pairwise) -> list[Tenso
     return [result.detach(), *gradients]
 
 
-def _updated(layout: StepLayout, row_wise: bool, device: Device, kernels: Any) -> list[Tensor]:
+def _updated(layout: Layout, row_wise: bool, device: Device, kernels: Any) -> list[Tensor]:
     """A small table after each of the run's kinds of update."""
     noise, results = _noise(device), []
     ids = torch.tensor([7, 1, 1, 4, 1, 1, 0, 1, 7, 1, 2], device=device.place)

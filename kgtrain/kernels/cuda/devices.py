@@ -41,8 +41,10 @@ class Device:
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
-    def send(self, values: np.ndarray, out: Tensor | None = None) -> Tensor:
-        """Queue the transfer of a small array."""
+    def send(self, values: np.ndarray | Tensor, out: Tensor | None = None) -> Tensor:
+        """Queue the transfer of a small array, or the copy of a tensor that is here."""
+        if isinstance(values, Tensor):
+            return values.clone() if out is None else out.copy_(values)
         dtype = torch.from_numpy(np.empty(0, values.dtype)).dtype
         staged = self.pinned(values.shape, dtype)
         staged.numpy()[...] = values

@@ -19,8 +19,8 @@ class _Bfloat16(torch.autograd.Function):
         return _widened(a, b)
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, Tensor]:
-        (a, b), rounded = context.saved_tensors, slopes[0].bfloat16()
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        (a, b), rounded = context.saved_tensors, grads[0].bfloat16()
         return _widened(rounded, b.mT), _widened(a.mT, rounded)
 
 
@@ -34,7 +34,7 @@ def in_bfloat16(a: Tensor, b: Tensor) -> Tensor:
 
 
 def pairwise(product: Product, comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
-    """(chunks, m, d) queries against (chunks, n, d) candidates, as in `scoring.scores`."""
+    """(chunks, m, d) queries against (chunks, n, d) candidates, as in `kernels.scores`."""
     dots = product(queries, candidates.mT)
     if comparator == "dot":
         return dots

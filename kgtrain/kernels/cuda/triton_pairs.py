@@ -58,7 +58,7 @@ def _scores(
 def _gradients(
     own: tl.tensor,
     others: tl.tensor,
-    slopes: tl.tensor,
+    grads: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -68,7 +68,7 @@ def _gradients(
     FLOATS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """own, out: (chunks, m, PARTS, width). others: the same, with n. slopes: (chunks, n, m)."""
+    """own, out: (chunks, m, PARTS, width). others: the same, with n. grads: (chunks, n, m)."""
     tile = tl.program_id(0).to(tl.int64)
     down, across = (m + ROWS - 1) // ROWS, (width + FLOATS - 1) // FLOATS
     chunk = tile // across // down
@@ -82,28 +82,28 @@ def _gradients(
     while start < n:
         for offset in tl.static_range(UNROLL):
             j = start + offset
-            slope = tl.load(slopes + (chunk * n + j) * m + i, (i < m) & (j < n), 0.0)
+            grad = tl.load(grads + (chunk * n + j) * m + i, (i < m) & (j < n), 0.0)
             other, has_k = others + (chunk * n + j) * PARTS * width + k, (k < width) & (j < n)
             x = real - tl.load(other, has_k, 0.0)
             if PARTS == 2:
                 y = imaginary - tl.load(other + width, has_k, 0.0)
-                scale = slope * tl.rsqrt(x * x + y * y + 1e-30)
+                scale = grad * tl.rsqrt(x * x + y * y + 1e-30)
                 d_real -= scale * x
                 d_imaginary -= scale * y
             else:
-                d_real -= tl.where(x > 0, slope, tl.where(x < 0, -slope, 0.0))
+                d_real -= tl.where(x > 0, grad, tl.where(x < 0, -grad, 0.0))
         start += UNROLL
     tl.store(out + places, d_real, inside)
     if PARTS == 2:
         tl.store(out + places + width, d_imaginary, inside)
 
 
-def _gradient(own: Tensor, others: Tensor, slopes: Tensor, parts: int) -> Tensor:
+def _gradient(own: Tensor, others: Tensor, grads: Tensor, parts: int) -> Tensor:
     (chunks, m, floats), n, rows, columns = own.shape, others.shape[1], 16, 64
-    own, others, slopes = own.contiguous(), others.contiguous(), slopes.contiguous()
+    own, others, grads = own.contiguous(), others.contiguous(), grads.contiguous()
     out, width = torch.empty_like(own), floats // parts
     tiles = chunks * triton.cdiv(m, rows) * triton.cdiv(width, columns)
-    _gradients[tiles,](own, others, slopes, out, m, n, width, parts, rows, columns, _UNROLL)
+    _gradients[tiles,](own, others, grads, out, m, n, width, parts, rows, columns, _UNROLL)
     return out
 
 
@@ -120,15 +120,15 @@ class _Distances(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
         queries, candidates = context.saved_tensors
         return (  # a distance is the same from either end
-            _gradient(queries, candidates, slopes[0].mT, context.parts),
-            _gradient(candidates, queries, slopes[0], context.parts),
+            _gradient(queries, candidates, grads[0].mT, context.parts),
+            _gradient(candidates, queries, grads[0], context.parts),
             None,
         )
 
 
 def pairwise(comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
-    """(chunks, m, d) queries against (chunks, n, d) candidates, as in `scoring.scores`."""
+    """(chunks, m, d) queries against (chunks, n, d) candidates, as in `kernels.scores`."""
     return _Distances.apply(queries, candidates, {"l1": 1, "modulus": 2}[comparator])

@@ -1,4 +1,4 @@
-"""`gpu.updates` in Triton. Each distinct row has one program, so there are no atomic sums."""
+"""`updates` in Triton. Each distinct row has one program, so there are no atomic sums."""
 
 import triton
 import triton.language as tl
@@ -50,13 +50,13 @@ def _merge(
                 if COMPLEX:
                     partner = tl.where(k < width // 2, k + width // 2, k - width // 2)
                     y = tl.load(row + partner, inside & counts, 0.0)
-                    slope = x * tl.sqrt(x * x + y * y)
+                    grad = x * tl.sqrt(x * x + y * y)
                 else:
-                    slope = tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))
+                    grad = tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))
                     for _ in tl.static_range(NORM - 1):
-                        slope *= tl.abs(x)
-                penalty += slope * x
-                g += coefficient * NORM * slope
+                        grad *= tl.abs(x)
+                penalty += grad * x
+                g += coefficient * NORM * grad
             total += g
             apart += g * g
             at += OCCURRENCES

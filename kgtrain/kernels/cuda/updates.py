@@ -1,16 +1,13 @@
 """The sparse update in plain PyTorch, on static shapes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.core.arrays import Ids
-from kgtrain.kernels.cuda.devices import Device
-from kgtrain.storage.device import _parts, upload
-from kgtrain.storage.gradients import NO_PENALTY, Penalty
-from kgtrain.storage.tables import EmbeddingTable
+from kgtrain.config.spec import TableSpec
+from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
 
 
 class Update(NamedTuple):
@@ -22,6 +19,7 @@ class Update(NamedTuple):
     penalty: Penalty = NO_PENALTY
     penalised: int = 0  # the penalty is on so many of the first occurrences,
     single: int = 0  # but among so many of the first it counts a row once
+    damping: float = 0.0  # as in `row_adagrad`
 
     @property
     def size(self) -> int:
@@ -45,6 +43,34 @@ class Runs(NamedTuple):
         return cls(order, starts, padded.gather(-1, starts[..., :-1]))
 
 
+class Layout:
+    """A step's fixed shapes: how many rows it `reads` from each table, and its `updates`.
+
+    Merging needs the occurrences of each row side by side. That depends on the ids alone, so it is
+    packed with them into a row of int64 *words*, and the step itself sorts nothing.
+    """
+
+    def __init__(
+        self, specs: Mapping[str, TableSpec], reads: Mapping[str, int], updates: list[Update]
+    ) -> None:
+        self.specs, self.reads, self.updates = specs, reads, [u for u in updates if u.size]
+        self.capacities = [min(u.size, specs[u.table].rows) for u in self.updates]
+        self.sizes = [*reads.values()]  # of the parts of the words
+        for update, capacity in zip(self.updates, self.capacities, strict=True):
+            self.sizes += [update.size, capacity + 1, capacity]
+
+    def pack(self, ids: Mapping[str, Tensor]) -> Tensor:
+        parts = [ids[name] for name in self.reads]
+        for update, capacity in zip(self.updates, self.capacities, strict=True):
+            parts += Runs.of(ids[update.table][..., update.span], capacity)
+        return torch.cat(parts, -1)
+
+    def unpack(self, words: Tensor) -> tuple[dict[str, Tensor], list[Runs]]:
+        parts = iter(words.split(self.sizes))
+        ids = {name: next(parts) for name in self.reads}
+        return ids, [Runs(*(next(parts) for _ in Runs._fields)) for _ in self.updates]
+
+
 class Merged(NamedTuple):
     """For each slot of some runs. The sums of an empty slot mean nothing."""
 
@@ -54,33 +80,11 @@ class Merged(NamedTuple):
 
 
 class DeviceTable(NamedTuple):
-    """Rows that the device updates, and behind them room for copies, which count as frozen."""
+    """Rows that the device updates, and behind them buffers for copies, which count as frozen."""
 
-    values: Tensor  # (kept + room, width)
+    values: Tensor  # (kept + copies, width)
     state: Tensor  # (kept,) or (kept, width)
-    frozen: Tensor  # (kept + room,) uint8
-
-    @classmethod
-    def of(
-        cls, table: EmbeddingTable, device: Device, kept: Ids | None = None, room: int = 0
-    ) -> Self:
-        """With the `kept` rows of a table, or all."""
-        values, state, frozen = table.values.array, table.state.array, table.frozen.array
-        count = len(values if kept is None else kept)
-        copy = cls(
-            device.zeros(count + room, values.shape[1]),
-            device.zeros(count, *state.shape[1:]),
-            device.zeros(count + room, dtype=torch.uint8),
-        )
-        copy.frozen[count:] = 1
-        for array, out in zip((values, state, frozen.view(np.uint8)), copy, strict=True):
-            upload(array, out[:count], device, kept)
-        return copy
-
-    def write_back(self, table: EmbeddingTable, kept: Ids | None = None) -> None:
-        for array, rows in (table.values.array, self.values), (table.state.array, self.state):
-            for part in _parts(array, len(self.state)):
-                array[part if kept is None else kept[part]] = rows[part].cpu().numpy()
+    frozen: Tensor  # (kept + copies,) uint8
 
 
 def merge(update: Update, gradients: Tensor, rows: Tensor, runs: Runs, out: Merged) -> None:
@@ -94,16 +98,24 @@ def merge(update: Update, gradients: Tensor, rows: Tensor, runs: Runs, out: Merg
         counts = (runs.order >= update.single) | (places == runs.starts[slots])
         x = rows[runs.order] * (counts & (runs.order < update.penalised))[:, None]
         if is_complex:
-            slopes = x * torch.hypot(x, x.roll(x.shape[1] // 2, 1))
+            grads = x * torch.hypot(x, x.roll(x.shape[1] // 2, 1))
         else:
-            slopes = x.sign() * x.abs() ** (norm - 1)
-        gradients = gradients + coefficient * norm * slopes
-        out.penalties.index_add_(0, slots, coefficient * (slopes * x).sum(1))
+            grads = x.sign() * x.abs() ** (norm - 1)
+        gradients = gradients + coefficient * norm * grads
+        out.penalties.index_add_(0, slots, coefficient * (grads * x).sum(1))
     out.sums.zero_().index_add_(0, slots, gradients)
     if update.once:
         out.squares.copy_(out.sums.square().mean(1))
     else:
         out.squares.zero_().index_add_(0, slots, gradients.square().mean(1))
+
+
+def damped(merged: Merged, state: Tensor, damping: float) -> Merged:
+    """Shortened, so that `adagrad` takes the step of `row_adagrad` from these rows' `state`."""
+    common = (merged.sums.square().mean(1) - merged.squares).clamp(min=0)
+    state = state + merged.squares
+    shares = state / (state + damping * common).clamp(min=1e-30)
+    return merged._replace(sums=merged.sums * shares.sqrt()[:, None])
 
 
 def adagrad(table: DeviceTable, ids: Tensor, merged: Merged, lr: Tensor) -> None:

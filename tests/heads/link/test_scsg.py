@@ -97,14 +97,14 @@ def test_svrg_solves_least_squares_at_a_rate_at_which_sgd_stalls():
         x, out = np.zeros((1, 5), np.float32), allocate(blocks)
         snapshot = Snapshot(blocks, {"x": 1}, 20, True)
 
-        def slope(k, out):
+        def grad(k, out):
             gradient = (a[k] @ x[0] - b[k]) @ a[k] / 4
             out["x"].add(Rows(x, np.zeros(1, np.int64)), gradient[None].astype(np.float32))
 
         for _ in range(30):
-            snapshot.take(slope)
+            snapshot.take(grad)
             for k in random.permutation(20):
-                slope(k, cleared(out))
+                grad(k, cleared(out))
                 if is_corrected:
                     snapshot.correct(k, out)
                 x -= 0.05 * out["x"].sums

@@ -67,7 +67,7 @@ def test_a_step_counts_only_the_types_that_each_triple_takes(model, variant, fus
         random = np.random.default_rng(0)
         takes = random.random((len(batch.anchors), 4)) < 0.5
         takes[0] = False
-        return replace(batch, takes=takes, types=random.integers(3, size=batch.shifts.shape))
+        return replace(batch, takes=takes, types=random.integers(3, size=batch.logq.shape))
 
     settings = settings_for(model, fused=fused, **VARIANTS[variant])
     check_step(settings, random_tables(settings), "head", changed=with_types)
@@ -89,7 +89,7 @@ def test_a_softmax_over_typed_negatives_estimates_the_sum_over_the_domain(in_chu
             counted = batch.takes[i, batch.types[i // 4]]
             assert (counted == np.isin(own, domain)).all()
             assert batch.takes[i, -1] == (batch.anchors[i] in domain)
-            estimate = np.exp(batch.shifts[i // 4])[counted & (own != batch.answers[i])].sum()
+            estimate = np.exp(batch.logq[i // 4])[counted & (own != batch.answers[i])].sum()
             sums.setdefault((batch.side, relation), []).append(estimate / (len(domain) - 1))
     assert all(0.75 < np.mean(each) < 1.25 for each in sums.values()), sums.keys()
 
@@ -149,6 +149,3 @@ def test_types_can_be_given_at_ranking_and_are_asked_for(cli):
         for flags in ("", "--typed_eval --type_separator _")
     )
     assert typed["MR"] < plain["MR"]
-    assert "for the CPU" in cli.refusal(
-        f"kgtrain train {TYPED} --output b --typed_negatives --gpu 0"
-    )

@@ -1,25 +1,98 @@
-"""Batches drawn on the device. One follows from (seed, step) alone, on any kind of device.
+"""Batches for a device: their layout, and a sampler that draws them there.
 
-Nothing is sorted or stored for a pass. A *walk* over n things starts at a random one, and takes a
+It sorts and stores nothing for a pass. A *walk* over n things starts at a random one, and takes a
 random stride that shares no factor with n, so it meets each once. A pass walks the shuffled edges,
 and a softmax's distinct negatives are the start of a walk over the entities.
 """
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ENTITIES
+from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, ROWS_AT_ONCE, SIDES, Floats, Triples
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.edges import EdgeOrder
-from kgtrain.heads.link.device_layout import StepLayout
+from kgtrain.heads.link.loss import NEGATIVES, POSITIVES, RELATION_ROWS, damping, row_penalties
+from kgtrain.heads.link.sampler import Batch
 from kgtrain.kernels.cuda.devices import Device
+from kgtrain.kernels.cuda.updates import Layout, Update
+from kgtrain.storage.device import DeviceBatch
+from kgtrain.storage.tables import Specs
 
 _STRIDES = 1 << 14  # that are tried; at least a seventh share no factor
 # A draw takes some hundred launches, so it serves many steps.
 _WORDS_PER_DRAW, _MOST_STEPS = 1 << 21, 128
+
+
+class StepLayout(Layout):
+    """The entities are the anchors, the answers, the negatives, and then any supports.
+
+    The input "floats" has the triples' weights, and then the candidates' logQ corrections.
+    """
+
+    def __init__(self, settings: Settings, specs: Specs, support_width: int = 0) -> None:
+        batch, size, self._spec = (
+            settings.batch,
+            settings.batch.triples,
+            ScoreSpec.of(settings.model),
+        )
+        self.triples, self.chunks, self.support_width = size, size // batch.chunk, support_width
+        self.negatives = settings.negatives(specs[ENTITIES].rows)
+        self.floats = size * (1 + batch.neg_deg_sample) + self.chunks * self.negatives
+        self._every = specs[RELATIONS].rows if settings.loss.relation_prediction else 0
+        ends, drawn = 2 * size, self.chunks * self.negatives
+        entities, penalties = (
+            ends + drawn + size * support_width,
+            row_penalties(self._spec, settings),
+        )
+        reads = {ENTITIES: entities, RELATIONS: size + self._every}
+
+        def update(table: str, start: int, stop: int, *rest: Any) -> Update:
+            return Update(table, slice(start, stop), *rest)._replace(
+                damping=damping(table, settings)
+            )
+
+        on_ends, on_negatives = penalties[POSITIVES], penalties[NEGATIVES]
+        if settings.train.row_wise:
+            updates = [update(ENTITIES, 0, ends, True, on_ends, ends, ends * on_ends.once)]
+            updates += [update(ENTITIES, ends, entities, False, on_negatives, drawn)]
+        else:
+            penalised = ends + drawn * bool(on_negatives.coefficient)
+            updates = [
+                update(ENTITIES, 0, entities, False, on_ends, penalised, ends * on_ends.once)
+            ]
+        updates += [update(RELATIONS, 0, reads[RELATIONS], False, penalties[RELATION_ROWS], size)]
+        if PROJECTIONS in specs:  # once for the positive scores, and once for the negative
+            reads[PROJECTIONS], part = ends, size if settings.train.row_wise else ends
+            updates += [update(PROJECTIONS, start, start + part) for start in range(0, ends, part)]
+        super().__init__(specs, reads, updates)
+
+    def ids(self, turn: int, relations: Tensor, *entities: Tensor) -> dict[str, Tensor]:
+        """Each table's occurrences (..., n), in batches that ask for tails (`turn` 0) or heads."""
+        if self._spec.inverse and turn:
+            relations = relations + self.specs[RELATIONS].rows // 2
+        every = torch.arange(self._every, device=relations.device)
+        ids = {
+            ENTITIES: torch.cat(entities, -1),
+            RELATIONS: torch.cat([relations, every.expand(*relations.shape[:-1], -1)], -1),
+        }
+        return ids | {PROJECTIONS: relations.tile(2)} if self._spec.projected else ids
+
+    def of_host(self, batch: Batch) -> DeviceBatch:
+        columns = [batch.relations, batch.anchors, batch.answers, batch.negatives.ravel()]
+        inputs: dict[str, Any] = {"floats": np.concatenate([batch.weights, batch.logq.ravel()])}
+        if support := batch.support:  # whose masks allow for types
+            columns.append(support.entities.ravel())
+            counted = np.hstack([support.counted, support.candidates])
+            inputs |= {"probabilities": support.probabilities, "counted": counted}
+        elif batch.takes is not None:
+            inputs |= {"takes": batch.takes, "types": batch.types}
+        turn = SIDES.index(batch.side)
+        return DeviceBatch(turn, self.ids(turn, *map(torch.from_numpy, columns)), inputs)
 
 
 def scrambled(values: Tensor) -> Tensor:
@@ -41,6 +114,8 @@ class _Walks:
 
 
 class DeviceSampler:
+    """A batch follows from (seed, step) alone, on any kind of device. It has no types."""
+
     def __init__(
         self,
         triples: Triples,
@@ -72,17 +147,16 @@ class DeviceSampler:
         random = generator(seed, Stream.NEGATIVES)
         self._keys = random.integers(2**60, size=(2, 2)).tolist()  # by turn: passes, negatives
         self._passes, self._samples = (_Walks(n, random, device) for n in (count, self._entities))
-        self._steps = min(max(1, _WORDS_PER_DRAW // layout.words), _MOST_STEPS)
+        self._steps = min(max(1, _WORDS_PER_DRAW // sum(layout.sizes)), _MOST_STEPS)
         self._drawn: dict[int, tuple[int, Tensor, Tensor]] = {}
 
-    def batch(self, step: int) -> tuple[Tensor, Tensor]:
-        """The words and floats of the layout."""
+    def batch(self, step: int) -> DeviceBatch:
         position, turn = divmod(step, 2)
         draw, index = divmod(position, self._steps)
         if turn not in self._drawn or self._drawn[turn][0] != draw:
             self._drawn[turn] = draw, *self._draw(turn, draw * self._steps)
         _, words, floats = self._drawn[turn]
-        return words[index], floats[index]
+        return DeviceBatch(turn, words[index], {"floats": floats[index]})
 
     def _numbers(self, first: int, *shape: int) -> Tensor:
         """(steps, *shape): a number for each place of each step, counted from the run's start."""
@@ -103,14 +177,16 @@ class DeviceSampler:
         if self._softmax:
             keys = self._numbers(first, layout.chunks, 1) + negatives_key
             negatives = self._samples.at(keys, torch.arange(layout.negatives, device=self._place))
-            floats[:, layout.triples :] = self._shifts(turn, answers, negatives)
+            floats[:, layout.triples :] = self._logq(turn, answers, negatives)
         else:
             keys = self._numbers(first, layout.chunks, layout.negatives) + negatives_key
             negatives = scrambled(keys) % self._entities
-        return layout.pack(layout.ids(turn, anchors, columns[1], answers, negatives)), floats
+        return layout.pack(
+            layout.ids(turn, columns[1], anchors, answers, negatives.flatten(1))
+        ), floats
 
-    def _shifts(self, turn: int, answers: Tensor, negatives: Tensor) -> Tensor:
-        """As `sampling.negatives` has them."""
+    def _logq(self, turn: int, answers: Tensor, negatives: Tensor) -> Tensor:
+        """As `Negatives.logq`."""
         expected = torch.full((), self._layout.negatives / self._entities, device=self._place)
         if self._in_chunk:
             answers = answers.unflatten(1, (self._layout.chunks, -1))
