@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kgtrain.core.arrays import Floats, Ids, Rows
+from kgtrain.core.arrays import Floats, Ids, Mask, Rows
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import rows as kernels
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
@@ -42,7 +41,7 @@ class GradientBlock:
         self._buckets = np.full(4 << capacity.bit_length(), -1, np.int64)
 
     def grow(self, more: int) -> None:
-        """By so many rows. How many the other ranks will push has no useful bound."""
+        """To hold so many more rows. What the other ranks will push has no useful bound."""
         ids, sums, squares = self.ids, self.sums, self.squares
         if len(ids) + more > len(self._ids):
             self._allocate(2 * (len(ids) + more))
@@ -60,7 +59,7 @@ class GradientBlock:
         self._count[0] = 0
         self._buckets.fill(-1)
 
-    def claim(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
+    def claim(self, ids: Ids) -> tuple[Ids, Mask]:
         """Each id's row of `sums`, and whether it is the first there and so must overwrite it."""
         slots, first = np.empty(len(ids), np.int64), np.empty(len(ids), np.bool_)
         kernels.claim_slots(ids, self._buckets, self._ids, self._count, self._claimed, slots, first)
@@ -74,9 +73,7 @@ class GradientBlock:
     def add(self, rows: Rows, gradients: Floats, penalty: Penalty = NO_PENALTY) -> float:
         """Add one gradient for each of `rows`, with that of a penalty, which is returned."""
         slots, first = self.claim(rows.ids)
-        return kernels.merge(
-            gradients, rows.table, rows.ids, *penalty, slots, first, self.sums, self.squares
-        )
+        return kernels.merge(gradients, *rows, *penalty, slots, first, self.sums, self.squares)
 
     def absorb(self, other: "GradientBlock") -> Ids:
         """Add each of its sums, as one occurrence. Returns the rows of `sums` that they went to."""

@@ -42,7 +42,8 @@ class LinkProbe(Probe):
             objective = Distillation(head, settings.decoder.distillation) if head else LINKS
             head = settings.model.objective[0]
             weight = settings.joint.link_weight if len(settings.model.objective) > 1 else 1.0
-        specs = {name: TableSpec(*t.values.array.shape, 0.0) for name, t in tables.items()}  # type: ignore[call-arg]
+        arrays = {name: table.values.array for name, table in tables.items()}
+        specs = {name: TableSpec(len(each), each.shape[1], 0.0) for name, each in arrays.items()}
         self.head, self.settings, self.edges = head, settings, edges
         self.entities, self.triples = specs[ENTITIES].rows, settings.batch.triples
         self.blocks = gradient_blocks(specs, settings, objective.support_width)

@@ -12,7 +12,14 @@ from kgtrain.core.arrays import Floats, Ids, Rows
 from kgtrain.heads.link.sampler import Batch
 from kgtrain.heads.steps import BatchLoss, HostSteps
 from kgtrain.kernels.cpu.variance import correct
-from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpec, allocate, cleared
+from kgtrain.storage.gradients import (
+    GradientBlock,
+    Gradients,
+    GradientSpec,
+    GradientSpecs,
+    allocate,
+    cleared,
+)
 
 ByTable = dict[str, GradientBlock]
 # Adds the gradients of the megabatch's batch of that number.
@@ -30,20 +37,18 @@ def folded(gradients: Gradients) -> ByTable:
     return last
 
 
-def _last_blocks(blocks: Mapping[str, GradientSpec]) -> dict[str, GradientSpec]:
+def _last_blocks(blocks: GradientSpecs) -> dict[str, GradientSpec]:
     return {spec.table: spec for spec in blocks.values()}
 
 
-def gradient_bytes(blocks: Mapping[str, GradientSpec]) -> int:
+def gradient_bytes(blocks: GradientSpecs) -> int:
     return sum(4 * spec.capacity * spec.width for spec in _last_blocks(blocks).values())
 
 
 class Total:
     """The sum of up to `count` gradients, for tables of so many `rows`."""
 
-    def __init__(
-        self, blocks: Mapping[str, GradientSpec], rows: Mapping[str, int], count: int
-    ) -> None:
+    def __init__(self, blocks: GradientSpecs, rows: Mapping[str, int], count: int) -> None:
         self.sums: ByTable = {
             table: GradientBlock(replace(spec, capacity=min(rows[table], count * spec.capacity)))
             for table, spec in _last_blocks(blocks).items()
@@ -71,7 +76,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, blocks: dict[str, GradientSpec], rows: Mapping[str, int], count: int, keeps: bool
+        self, blocks: GradientSpecs, rows: Mapping[str, int], count: int, keeps: bool
     ) -> None:
         self.total, self._count, self._keeps = Total(blocks, rows, count), count, keeps
         spare, last = allocate(blocks), {spec.table: name for name, spec in blocks.items()}
@@ -111,7 +116,7 @@ class Scsg:
         self,
         settings: VarianceSettings,
         tables: Mapping[str, Floats],
-        blocks: dict[str, GradientSpec],
+        blocks: GradientSpecs,
         epoch: int,
         beat: Callable[[], None],
     ) -> None:
@@ -134,15 +139,15 @@ class Scsg:
         start = self.first + number * self.count
         return number, range(start, start + self.count), taken % self.count
 
-    def take(self, head: BatchLoss, batch_of: Callable[[int], Batch]) -> None:
+    def take(self, loss: BatchLoss, batch_of: Callable[[int], Batch]) -> None:
         if not self._keeps:
             self._copies.clear()
             self._copies |= {name: table.copy() for name, table in self._tables.items()}
         tables = self._copies or self._tables
 
         def gradient_of(number: int, out: Gradients) -> None:
-            needs = head.needs(batch := batch_of(number))
-            head.step(batch, {name: Rows(tables[name], ids) for name, ids in needs.items()}, out)
+            needs = loss.needs(batch := batch_of(number))
+            loss.step(batch, {name: Rows(tables[name], ids) for name, ids in needs.items()}, out)
             self._beat()
 
         self.snapshot.take(gradient_of)
