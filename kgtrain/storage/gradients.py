@@ -72,8 +72,8 @@ class GradientBlock:
 
     def add(self, rows: Rows, gradients: Floats, penalty: Penalty = NO_PENALTY) -> float:
         """Add one gradient for each of `rows`, with that of a penalty, which is returned."""
-        slots, first = self.claim(rows.ids)
-        return kernels.merge(gradients, *rows, *penalty, slots, first, self.sums, self.squares)
+        (table, ids), (slots, first) = rows, self.claim(rows.ids)
+        return kernels.merge(gradients, table, ids, *penalty, slots, first, self.sums, self.squares)
 
     def absorb(self, other: "GradientBlock") -> Ids:
         """Add each of its sums, as one occurrence. Returns the rows of `sums` that they went to."""
