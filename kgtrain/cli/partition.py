@@ -11,7 +11,7 @@ from kgtrain.data.partition_methods import METHODS, MOST_PARTS
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
-    from kgtrain.data.partitions import PartitionReport
+    from kgtrain.data.partitions import Partitioning, PartitionReport
 
 SUMMARY = "split a graph for sharded training, and report balance and cut"
 USAGE = "%(prog)s DATA --num_parts K --output DIR [flags]"
@@ -19,21 +19,14 @@ EXAMPLES = "kgtrain partition sample --num_parts 4 --output parts/sample"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="as for train, or a partition folder")
-    parser.add_argument("--num_parts", metavar="K", type=int, required=True, help="how many parts")
-    parser.add_argument(
-        "--output", metavar="DIR", type=Path, required=True, help="the partition folder"
-    )
-    parser.add_argument(
-        "--method",
-        choices=METHODS,
-        default="random",
-        help="deal edges at random, keep relations whole, or keep neighbours together [random]",
-    )
-    parser.add_argument("--seed", metavar="N", type=int, help="seed of the partition [0]")
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace a partition folder that is there"
-    )
+    add = parser.add_argument
+    add("data", metavar="DATA", help="as for train, or a partition folder")
+    add("--num_parts", metavar="K", type=int, required=True, help="how many parts")
+    add("--output", metavar="DIR", type=Path, required=True, help="the partition folder")
+    text = "deal edges at random, keep relations whole, or keep neighbours together [random]"
+    add("--method", choices=METHODS, default="random", help=text)
+    add("--seed", metavar="N", type=int, help="seed of the partition [0]")
+    add("--overwrite", action="store_true", help="replace a partition folder that is there")
     add_data_flags(parser, has_weights=True)
 
 
@@ -44,13 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
         log.warning(f"with --method {method}, --seed only sets the report: training deals its own")
 
     from kgtrain.data.partition_folder import check_free, save_partition
-    from kgtrain.data.partitions import measure, place
 
     check_free(arguments.output, arguments.overwrite)
     graph, texts = load_whole(arguments), load_texts(arguments)
-    announce(graph, method, parts)
-    placement = place(graph, method, parts, seed)
-    report = measure(graph, placement)
+    placement, report = partition(graph, method, parts, seed)
     graph = replace(graph, parts=placement.entities if method == "metis" else None)
     description = {"method": method, "num_parts": parts, "seed": seed, "report": asdict(report)}
     save_partition(arguments.output, graph, texts, description, arguments.overwrite)
@@ -68,11 +58,22 @@ def check_request(method: str, parts: int, seed: int, flag: str) -> None:
         require_metis()
 
 
-def announce(graph: "Graph", method: str, parts: int) -> None:
+def partition(
+    graph: "Graph", method: str, parts: int, seed: int, by_entity: bool = False
+) -> tuple["Partitioning", "PartitionReport"]:
+    """`by_entity`: at random too, it is the entities that are placed, and edges follow them."""
+    from kgtrain.data.partitions import measure, partition_randomly, place, place_by_tail
+
     log.info(
         f"Placing {len(graph.entities):,} entities, {len(graph.relations):,} relations and "
         f"{len(graph.splits['train']):,} training triples (method: {method}, parts: {parts:,})."
     )
+    if by_entity and method == "random":
+        owners = partition_randomly(len(graph.entities), parts, seed)
+        placement = place_by_tail(graph, owners, parts)
+    else:
+        placement = place(graph, method, parts, seed)
+    return placement, measure(graph, placement)
 
 
 def print_report(report: "PartitionReport") -> None:

@@ -21,26 +21,16 @@ EXAMPLES = "kgtrain split edges.csv --output data/mine --eval_relations treats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", metavar="FILE", help="the triples; the splits of other DATA are pooled"
-    )
-    parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the data folder")
+    add = parser.add_argument
+    add("data", metavar="FILE", help="the triples; the splits of other DATA are pooled")
+    add("--output", metavar="DIR", type=Path, required=True, help="the data folder")
     for split in ("valid", "test"):
-        parser.add_argument(
-            f"--{split}_size",
-            metavar="X",
-            type=float,
-            default=0.1,
-            help=f"the {split} split's share of the triples, or from 1 on its size [0.1]",
-        )
-    parser.add_argument(
-        "--eval_relations",
-        metavar="NAME",
-        nargs="+",
-        help="hold out only these, and count shares of them",
-    )
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="of the choice [0]")
-    parser.add_argument("--overwrite", action="store_true", help="replace splits that are there")
+        text = f"the {split} split's share of the triples, or from 1 on its size [0.1]"
+        add(f"--{split}_size", metavar="X", type=float, default=0.1, help=text)
+    text = "hold out only these, and count shares of them"
+    add("--eval_relations", metavar="NAME", nargs="+", help=text)
+    add("--seed", metavar="N", type=int, default=0, help="of the choice [0]")
+    add("--overwrite", action="store_true", help="replace splits that are there")
     add_data_flags(parser, has_weights=True)
 
 

@@ -1,7 +1,6 @@
 """`dglke_convert`."""
 
 import argparse
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,40 +12,31 @@ from kgtrain.dglke.flags import check_data, data_paths, read_data
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_convert"):
-        parser = argparse.ArgumentParser(
-            "dglke_convert",
-            **introduction(
-                "Turn triples of names into triples of ids, with DGL-KE's flags. The "
-                "mappings go to --data_path, as entities.tsv and relations.tsv.",
-                "dglke_convert --data_path folder --data_files train.tsv valid.tsv test.tsv",
-            ),
+        about = introduction(
+            "Turn triples of names into triples of ids, with DGL-KE's flags. The mappings go to "
+            "--data_path, as entities.tsv and relations.tsv.",
+            "dglke_convert --data_path folder --data_files train.tsv valid.tsv test.tsv",
         )
-        parser.add_argument("--data_path", default="data", help="the data folder [data]")
-        parser.add_argument("--data_files", nargs="+", required=True, help="train [valid test]")
-        parser.add_argument("--delimiter", default="\t", help="between the columns [a tab]")
-        parser.add_argument(
-            "--input_format",
-            dest="format",
-            metavar="FORMAT",
-            default="raw_udd_hrt",
-            help="raw_udd_XYZ, where XYZ orders h, r and t [raw_udd_hrt]",
-        )
-        parser.add_argument(
-            "--output_format", metavar="FORMAT", default="udd_hrt", help="udd_XYZ [udd_hrt]"
-        )
-        parser.add_argument("--output_path", default="data", help="for SPLIT_output.txt [data]")
+        parser = argparse.ArgumentParser("dglke_convert", **about)
+        add = parser.add_argument
+        add("--data_path", default="data", help="the data folder [data]")
+        add("--data_files", nargs="+", required=True, help="train [valid test]")
+        add("--delimiter", default="\t", help="between the columns [a tab]")
+        text = "raw_udd_XYZ, where XYZ orders h, r and t [raw_udd_hrt]"
+        add("--input_format", dest="format", default="raw_udd_hrt", help=text)
+        add("--output_format", metavar="FORMAT", default="udd_hrt", help="udd_XYZ [udd_hrt]")
+        add("--output_path", default="data", help="for SPLIT_output.txt [data]")
         parser.set_defaults(dataset="")
         flags = parser.parse_args(argv)
         check_data(flags)
-        for flag, value, kind in [
-            ("input", flags.format, "raw_udd"),
-            ("output", flags.output_format, "udd"),
-        ]:
-            require(
-                bool(re.fullmatch(f"{kind}_[hrt]{{3}}", value)) and len({*value[-3:]}) == 3,
-                f"--{flag}_format {value} is not {kind}_XYZ, where XYZ is an order of h, r and t",
-            )
+        _check_format("--input_format", flags.format, "raw_udd")
+        _check_format("--output_format", flags.output_format, "udd")
         _convert(flags)
+
+
+def _check_format(flag: str, value: str, kind: str) -> None:
+    is_valid = value[:-3] == f"{kind}_" and {*value[-3:]} == {*"hrt"}
+    require(is_valid, f"{flag} {value} is not {kind}_XYZ, where XYZ is an order of h, r and t")
 
 
 def _convert(flags: argparse.Namespace) -> None:

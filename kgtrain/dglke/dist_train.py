@@ -20,14 +20,14 @@ from kgtrain.distributed.agent import JobSpec
 from kgtrain.distributed.watchdog import timeouts
 
 _FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
-# Beside ADDED, these must be spelled out.
-_ADDED = ("resume", "dry_run", "ssh_option", "remote_python", "stop_timeout")
 # DGL-KE has these in dglke_train alone, so here a prefix means one only if it fits nothing else.
 _BORROWED = ("gpu", "valid", "mix_cpu_gpu", "rel_part", "async_update", "has_edge_importance")
 
 
 class JobParser(Parser):
     """Takes the flags of dglke_train, and keeps their text for the ranks."""
+
+    added = (*Parser.added, "resume", "dry_run", "ssh_option", "remote_python", "stop_timeout")
 
     def __init__(self, name: str, description: str, count_flag: str, over_ssh: bool) -> None:
         example = f"--ip_config ip_config.txt {count_flag} 16 --dataset FB15k --max_step 500"
@@ -53,7 +53,7 @@ class JobParser(Parser):
         launch.add_arguments(hosts, over_ssh)
 
     def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
-        matches = [m for m in super()._get_option_tuples(option_string) if m[0].dest not in _ADDED]
+        matches = super()._get_option_tuples(option_string)
         return [match for match in matches if match[0].dest not in _BORROWED] or matches
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:

@@ -13,8 +13,8 @@ from kgtrain.core import atomic, files
 from kgtrain.core.arrays import Ids, Triples
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.graph import Graph
-from kgtrain.data.partition_folder import BOOK
 from kgtrain.data.partitions import Partitioning
+from kgtrain.dglke.partition_book import BOOK
 
 _FILES = (BOOK, "train.txt", "local_to_global.txt", "relation_count.txt")
 _LINES_AT_ONCE = 1 << 18

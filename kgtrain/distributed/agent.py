@@ -45,14 +45,8 @@ class JobSpec(NamedTuple):
 
     def arguments(self, host: int, module: Sequence[str]) -> list[str]:
         """Python's, to start the agent of a host whose ranks run `python -m` on `module`."""
-        return [
-            "-P",
-            "-m",
-            "kgtrain.distributed.agent",
-            str(host),
-            json.dumps(self._asdict()),
-            *module,
-        ]
+        spec = json.dumps(self._asdict())
+        return ["-P", "-m", "kgtrain.distributed.agent", str(host), spec, *module]
 
 
 class _Agent:
@@ -74,18 +68,18 @@ class _Agent:
                 self._exit({}, 1)
 
     def _obey(self) -> None:
-        watchdog, beats, order = Watchdog(self._spec.peer_timeout + 10, LOST), 0, GO_ON
-        while order == GO_ON:
+        watchdog = Watchdog(self._spec.peer_timeout + 10, LOST)  # a cut link gives no end of file
+        beats, order = 0, GO_ON
+        while order == GO_ON and not (fault := watchdog.check({"the launcher": beats})):
             if select.select([0], [], [], HEARTBEAT_SECONDS)[0]:
                 beats, order = beats + 1, os.read(0, 4096)[-1:]
-            if fault := watchdog.check({"the launcher": beats}):  # a cut link gives no end of file
-                say(fault)
-                break
-        if _ranks():  # without any, torchrun may be waiting for a host, and deaf to signals
+        if ranks := _ranks():  # without any, torchrun may be waiting for a host, deaf to signals
             os.kill(os.getpid(), signal.SIGTERM)
-            while order != KILL:
-                if not (order := os.read(0, 4096)[-1:]):
-                    return
+        if fault:
+            say(fault)
+        while ranks and order != KILL:
+            if not (order := os.read(0, 4096)[-1:]):
+                return
         self._exit({}, 128 + signal.SIGTERM)
 
     def _stop(self, number: int, _: object) -> None:
@@ -102,15 +96,16 @@ class _Agent:
     def _exit(self, returncodes: Mapping[str, int], otherwise: int = 0) -> NoReturn:
         """With the status of the rank that caused the end. No process is left."""
         self._exiting.acquire()  # for good, so that only one thread does this
+        left = _ranks()
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         statuses = {name: exit_status(code) for name, code in returncodes.items() if code}
         for name, status in (causes := root_causes(statuses)).items():
             if status != 1:  # with 1 it has given its own reason
                 say(f"{name} {describe(status)}")
-        for name in _ranks().values():
+        for name in left.values():
             say(f"{name} had not stopped, and was killed")
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
         os.closerange(1, 3)
         for thread in self._relays:
             thread.join(2)  # behind a cut link, the output has nowhere to go

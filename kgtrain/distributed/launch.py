@@ -70,8 +70,8 @@ def check_host(address: str, earlier: Sequence[str]) -> None:
         "a machine is an IPv4 address or a host name, with no user or port attached",
     )
     require(address.lower() not in map(str.lower, earlier), "this machine is listed twice")
-    is_loopback = {not re.fullmatch(r"localhost|127\.[0-9.]+", a) for a in [address, *earlier[:1]]}
-    require(len(is_loopback) == 1, "other machines cannot reach a loopback address")
+    kinds = {bool(re.fullmatch(r"localhost|127\.[0-9.]+", a)) for a in (address, *earlier[:1])}
+    require(len(kinds) == 1, "other machines cannot reach a loopback address")
 
 
 def over_ssh(spec: JobSpec, module: Sequence[str], flags: argparse.Namespace) -> None:

@@ -223,8 +223,12 @@ def _work(job: object, rank: int, counts: SharedArray, rendezvous: Path, pipe: C
         if event.is_awaited:
             answer()
 
+    def forward(record: logging.LogRecord) -> bool:
+        report(Logged(record.levelno, record.getMessage()))
+        return False
+
     launcher.worker_number = rank
-    log.addHandler(_Forwarder(report))
+    log.addFilter(forward)
     log.setLevel(logging.INFO)  # the parent's level decides
     try:
         from kgtrain.distributed.gloo import GlooGroup
@@ -242,15 +246,6 @@ def _work(job: object, rank: int, counts: SharedArray, rendezvous: Path, pipe: C
     except Exception:
         report(Failed(traceback.format_exc(), expected=False))
     os._exit(0)  # nothing is left to flush, and unloading PyTorch takes a second
-
-
-class _Forwarder(logging.Handler):
-    def __init__(self, report: Report) -> None:
-        super().__init__()
-        self._report = report
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._report(Logged(record.levelno, record.getMessage()))
 
 
 def _live_with_parent(heartbeat: Heartbeat, folder: Path) -> None:
