@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from kgtrain.core.errors import log
 from kgtrain.distributed import watchdog
 from kgtrain.distributed.events import Finished
 from kgtrain.distributed.supervisor import worker_pool
@@ -43,13 +44,15 @@ class Tally:
         self.total += int(values[0])
 
     def tell(self, group, report):
+        log.warning("100% the same")
         report(Finished(group.rank, self.total))
 
 
 @pytest.mark.parametrize(("workers", "total"), [(1, 2), (2, 6)])
-def test_workers_keep_their_job_between_calls(workers, total):
+def test_workers_keep_their_job_between_calls_and_say_a_thing_once(caplog, workers, total):
     events = []
     with worker_pool(Tally(), workers, 120) as call:
         for method in ("add", "add", "tell"):
             call(method, events.append)
         assert set(events) == {Finished(rank, total) for rank in range(workers)}
+    assert caplog.messages == ["100% the same"]
