@@ -12,28 +12,27 @@ import numpy as np
 from benchmarks.long_runs import Table, kgtrain, print_table
 from benchmarks.published import MODELS, flags_of
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import LINK, MEMORY, MOST_TARGETS, ComputeSettings, EvalSettings
+from kgtrain.config.options import MOST_TARGETS, ComputeSettings, EvalSettings
 from kgtrain.config.recipes import resolve
 from kgtrain.core.arrays import SIDES, Ids, SharedArray
 from kgtrain.core.timers import Timers
 from kgtrain.data.graph import Graph, numbered
-from kgtrain.data.targets import DTYPES, Targets, query_codes
+from kgtrain.data.targets import DTYPES, query_codes
 from kgtrain.distributed.group import Group
-from kgtrain.inference.evaluator import WHOLE
-from kgtrain.inference.interpolation import Remembering
-from kgtrain.inference.memory_ranks import mixed_ranks, sparse_only
-from kgtrain.inference.metrics import paired
+from kgtrain.inference.context import Context
+from kgtrain.inference.evaluator import Ranking
+from kgtrain.inference.interpolation import MemoryContext
+from kgtrain.inference.metrics import paired, sparse_only
 from kgtrain.inference.model_folder import load_model
-from kgtrain.inference.ranking import rank
-from kgtrain.inference.source import Source
+from kgtrain.inference.ranking import rank_model
 from kgtrain.training.shared_graph import SharedGraph
-from kgtrain.training.state import SharedHoldings
+from kgtrain.training.state import TrainingState
 
 HEADER = "", "Weight", "MRR", "Gain", "Sparse queries' MRR", "Gain"
 _KINDS = {
-    "Decoder, targets by Zipf's law": (MEMORY, 1.0),
-    "Decoder, uniform targets": (MEMORY, 0.0),
-    "Link": (LINK, 0.0),
+    "Decoder, targets by Zipf's law": ("memory", 1.0),
+    "Decoder, uniform targets": ("memory", 0.0),
+    "Link": ("link", 0.0),
 }
 _RELATIONS, _ROUNDS, _STEPS = 50, 7, 40
 
@@ -71,26 +70,26 @@ def transfer(data: Path, work: Path) -> Table:
 
 
 def rows_of(run: Path, memories: list[Path]) -> Table:
-    base = Source(load_model(run))
+    base = Context(load_model(run))
     triples, known = base.model.questions("test", None)
-    settings = EvalSettings(), ComputeSettings()
+    ranking = Ranking(len(base.graph.entities), triples, known, EvalSettings(), ComputeSettings())
 
     def cells(ranks: Ids, others: Ids) -> Iterator[str]:
-        for part in (ranks, sparse_only(base, triples, ranks)):
+        for part in (ranks, sparse_only(base.graph, triples, ranks)):
             found = paired(part, others)
             yield f"{found['MRR']:.4f}" if found else ""
             yield f"{found['gain']:+.4f} ± {np.ptp(found['interval']) / 2:.4f}" if found else ""
 
-    alone = rank(base.model, "test", triples, known, *settings).ranks
-    counts = [np.count_nonzero(part) for part in (alone, sparse_only(base, triples, alone))]
+    alone = rank_model(base.model, ranking).ranks
+    counts = [np.count_nonzero(part) for part in (alone, sparse_only(base.graph, triples, alone))]
     mrr, _, sparse, _ = cells(alone, alone)
     yield "{}: {:,} queries, {:,} sparse".format(run.name, *counts), "", mrr, "", sparse, ""
     ranks = {}
     for path in memories:
-        mixture = Remembering(base, path, None)
+        mixture = MemoryContext(base, path, None)
         weight = mixture.mix.weight
         ranks[path.name] = (
-            mixed_ranks(mixture, triples, known, *settings, WHOLE) if weight else alone
+            rank_model(base.model, ranking, None, mixture.scorer).ranks if weight else alone
         )
         yield f"+ {path.name}", f"{weight:g}", *cells(ranks[path.name], alone)
     for name in (name for name in ranks if name not in ("memory", "control")):
@@ -98,7 +97,7 @@ def rows_of(run: Path, memories: list[Path]) -> Table:
         yield f"{name} over control", "", "", gain, "", sparse
 
 
-def _holdings(entities: int, objective: str, skew: float) -> SharedHoldings:
+def _state(entities: int, objective: str, skew: float) -> TrainingState:
     """With two edges for each entity, and full targets, drawn by rank to the power of -`skew`."""
     random, sizes = np.random.default_rng(0), (entities, _RELATIONS, entities)
     train = random.integers(sizes, size=(2 * entities, 3))
@@ -114,20 +113,19 @@ def _holdings(entities: int, objective: str, skew: float) -> SharedHoldings:
         *(np.ones(count, np.float32), np.zeros(len(queries))),
     )
     pairs = zip(DTYPES.items(), arrays, strict=True)
-    targets = Targets({name: SharedArray.copy_of(a.astype(kind)) for (name, kind), a in pairs})
+    targets = {name: SharedArray.copy_of(a.astype(kind)) for (name, kind), a in pairs}
     graph = Graph(
         numbered(entities),
         numbered(_RELATIONS),
         {"train": train.astype(np.int32)},
-        targets=targets if objective == MEMORY else None,
     )
     given = {"objective": [objective], "hidden_dim": 256, "neg_sample_size": 500, "num_proc": 1}
     settings = resolve("auto", given, RunFacts(entities, _RELATIONS, len(train))).settings
-    holdings = SharedHoldings(settings, SharedGraph.of(graph, settings), None)
-    holdings.randomise()
-    for state in holdings.states.values():  # so that no step pays for its first touch
-        state.fill(1)
-    return holdings
+    state = TrainingState(settings, SharedGraph.of(graph, settings), targets, None)
+    state.initialise()
+    for each in state.states.values():  # so that no step pays for its first touch
+        each.fill(1)
+    return state
 
 
 def steps() -> Table:
@@ -138,12 +136,12 @@ def steps() -> Table:
 
 
 def _sizes(objective: str, skew: float) -> Table:
-    held = {entities: _holdings(entities, objective, skew) for entities in (100_000, 1_000_000)}
+    held = {entities: _state(entities, objective, skew) for entities in (100_000, 1_000_000)}
     steppers, sizes = {}, {}
-    for entities, holdings in held.items():
-        holdings.steps(Group(), Timers()).take(0, None, 0.1)  # which imports what it needs
+    for entities, state in held.items():
+        state.steps(Group(), Timers()).take(0, None, 0.1)  # which imports what it needs
         tracemalloc.start()
-        steppers[entities] = holdings.steps(Group(), Timers())
+        steppers[entities] = state.steps(Group(), Timers())
         for step in range(_STEPS):
             steppers[entities].take(step, None, 0.1)
         now, peak = tracemalloc.get_traced_memory()

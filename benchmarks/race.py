@@ -14,12 +14,12 @@ import pyarrow as pa
 from benchmarks import peers
 from benchmarks.runs import ENVIRONMENT, Bench, first_cores
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
-from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec
+from kgtrain.config.spec import ENTITIES, RELATIONS
 from kgtrain.data.graph import Graph
 from kgtrain.data.sources import load_graph
-from kgtrain.distributed.group import Group
-from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.evaluator import Evaluator, Ranking
 from kgtrain.inference.metrics import metrics_of
+from kgtrain.inference.model import scorer_of
 
 Calibrator = list[tuple[float, float]]  # (seconds, MRR)
 
@@ -84,17 +84,10 @@ def rank_copies(graph: Graph, folder: Path) -> Calibrator:
             hidden_dim=tables[ENTITIES].shape[1],
             inverse_relations=len(tables[RELATIONS]) > len(relations),
         )
-        evaluator = Evaluator(
-            ScoreSpec.of(model),
-            tables,
-            splits["valid"],
-            list(splits.values()),
-            EvalSettings(),
-            ComputeSettings(num_thread=_CORES),
-            Group(),
-            _TRIPLES,
-        )
-        curve.append((float(path.stem), metrics_of(evaluator.ranks())["MRR"]))
+        compute, known = ComputeSettings(num_thread=_CORES), [*splits.values()]
+        asked = len(tables[ENTITIES]), splits["valid"], known, EvalSettings(), compute
+        ranks = Evaluator(Ranking(*asked, most=_TRIPLES)).ranks(scorer_of(model, tables, compute))
+        curve.append((float(path.stem), metrics_of(ranks)["MRR"]))
     return sorted(curve)
 
 

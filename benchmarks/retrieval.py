@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 
 from benchmarks.long_runs import Table, kgtrain, print_table
-from kgtrain.config.options import TextSettings
 from kgtrain.core.system import peak_bytes
 from kgtrain.data.descriptions import read_texts
 from kgtrain.data.sources import text_files
+from kgtrain.heads.text.recipe import TextSettings
 from kgtrain.inference.model_folder import load_model
 
 _TEXTS, _CHUNK, _STEPS = 1024, 32, 2

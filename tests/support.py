@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import tomllib
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
@@ -26,9 +27,14 @@ from kgtrain.heads.link.loss import gradient_blocks
 from kgtrain.heads.link.sampler import Batch
 from kgtrain.heads.link.steps import LINKS, make_loss
 from kgtrain.heads.memory.decoder import Distillation
+from kgtrain.heads.memory.head import DecoderSettings
+from kgtrain.inference.evaluator import Evaluator, Ranking
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import copy_model
+from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.storage.tables import LocalStore, SharedTables
+from kgtrain.training import workers
+from kgtrain.training.shared_graph import GraphShard
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
 
@@ -82,7 +88,7 @@ def random_batch(settings, side, entities=30, relations=4, seed=0):
 def objective_of(settings):
     """For batches that have been collated."""
     is_decoder = "memory" in settings.model.objective
-    return Distillation(None, settings.decoder.distillation) if is_decoder else LINKS
+    return Distillation(None, settings.of(DecoderSettings).distillation) if is_decoder else LINKS
 
 
 class Trainer:
@@ -112,6 +118,28 @@ class Trainer:
         for block in gradients.values():
             dense[block.spec.table][block.ids] += block.sums[: len(block.ids)]
         return dense
+
+
+def ranks_of(settings, tables, triples, known, group=None, **more):
+    """Those of the package's evaluator."""
+    ranking = Ranking(
+        len(tables["entities"]), triples, [known], settings.eval, settings.compute, **more
+    )
+    return Evaluator(ranking, group).ranks(ranking_scorer(settings.model, tables, settings.compute))
+
+
+@contextmanager
+def shards_noted():
+    """Gives each rank's latest part of the graph, by its number."""
+    found = {}
+
+    def noted(graph, settings, group):
+        shard = GraphShard(graph, settings, group)
+        found[group.rank] = shard
+        return shard
+
+    with patch.object(workers, "GraphShard", noted):
+        yield found
 
 
 def assert_close(actual, expected, tolerance=2e-5):

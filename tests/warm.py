@@ -8,7 +8,7 @@ _LOADED = [
     "kgtrain.storage.staged",
     "kgtrain.data.dgl_edges",
     "kgtrain.training.trainer",
-    "kgtrain.training.text_holdings",
+    "kgtrain.heads.text.steps",
     "pandas",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",

@@ -19,10 +19,10 @@ from kgtrain.data.graph import Graph
 from kgtrain.distributed.events import Event, Report, Started, Trained
 from kgtrain.training import trainer
 from kgtrain.training.jobs import TrainJob
+from kgtrain.training.trainer import Trainer
 
 split = sys.argv.index("--")
 DATA, OUT, MARKS = sys.argv[1], Path(sys.argv[2]), [*map(float, sys.argv[3:split])]
-train = trainer.train
 jobs: list[TrainJob] = []
 
 
@@ -31,9 +31,9 @@ def make_job(*arguments: Any) -> TrainJob:
     return jobs[-1]
 
 
-def watched(graph: Graph, state: Any, make_folder: Any, report: Report, *rest: Any) -> None:
+def watched(graph: Graph, state: Any, report: Report, *rest: Any) -> Trainer:
     def copy() -> None:
-        tables: dict[str, Any] = dict(jobs[-1].holdings.values)
+        tables: dict[str, Any] = dict(jobs[-1].state.values)
         np.savez(OUT / f"{time.monotonic() - start:.1f}.npz", **tables)
 
     def copy_at_marks() -> None:
@@ -53,8 +53,8 @@ def watched(graph: Graph, state: Any, make_folder: Any, report: Report, *rest: A
     names = [graph.entities.to_pylist(), graph.relations.to_pylist()]
     (OUT / "names.json").write_text(json.dumps(names))
     start, ended = time.monotonic(), threading.Event()
-    train(graph, state, make_folder, watch, *rest)
+    return Trainer(graph, state, watch, *rest)
 
 
-with patch.object(trainer, "train", watched), patch.object(trainer, "TrainJob", make_job):
+with patch.object(trainer, "Trainer", watched), patch.object(trainer, "TrainJob", make_job):
     main(["train", DATA, "--output", str(OUT / "run"), *sys.argv[split + 1 :]])

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from kgtrain.config.reading import Reading
 from kgtrain.core.errors import log, require
 from kgtrain.data.descriptions import or_else, read_texts
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.loading import with_descriptions
-from kgtrain.data.reading import Reading
 from kgtrain.data.tables import shown
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.unseen import require_text, with_newcomers
+from kgtrain.inference.unseen import require_inductive, with_entities
 
 
 def added(model: StoredModel, source: Any, reading: Reading) -> StoredModel:
 
-    require_text(model, "adding entities")
+    require_inductive(model, "adding entities")
     names, texts = read_texts(source, reading.encoding)
     require("" not in names.to_pylist(), "a text has no name")
     is_new = np.asarray(
@@ -34,6 +34,6 @@ def added(model: StoredModel, source: Any, reading: Reading) -> StoredModel:
         "the model ranks by type, so an entity without one would be no answer: give "
         "--entity_types or --type_separator",
     )
-    return with_newcomers(
+    return with_entities(
         model, new, or_else(texts.filter(is_new), or_else(new.labels, new.entities))
     )

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.config.custom import OwnScore, ScoreFunction
+from kgtrain.config.custom import CUSTOM, CustomScore, ScoreFunction
 from kgtrain.config.file import check_keywords
+from kgtrain.config.reading import NAMES, Reading
 from kgtrain.config.sections import Section
 from kgtrain.core.errors import require
 from kgtrain.data.loading import with_lists
 from kgtrain.data.name_lists import as_names
-from kgtrain.data.reading import NAMES, Reading
 
 StrPath = str | os.PathLike[str]
 TextSource = StrPath | Mapping[Any, str]
@@ -52,7 +52,7 @@ def with_score(settings: Mapping[str, Any], score: ScoreFunction | None) -> dict
         return dict(settings)
     require(callable(score), "score must be a function of heads, relations and tails")
     require("model_name" not in settings, "give score or model_name, not both")
-    return {**settings, "model_name": OwnScore(score)}
+    return {**settings, "model_name": CUSTOM, "custom": CustomScore(score)}
 
 
 def path_of(path: StrPath | None) -> Path | None:

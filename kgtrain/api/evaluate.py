@@ -1,34 +1,35 @@
 """Ranking and classifying held-out triples with a trained model."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 from kgtrain.api.predict import with_memory
 from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ComputeSettings, EvalSettings
+from kgtrain.config.reading import DESCRIBING, Reading
 from kgtrain.config.recipes import workers_for
 from kgtrain.core.arrays import Triples
 from kgtrain.core.errors import KgtrainError, log, require, warn
+from kgtrain.core.scorer import Scorer
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut, among
 from kgtrain.data.loading import triples_of, with_descriptions
-from kgtrain.data.reading import DESCRIBING, Reading
 from kgtrain.data.sources import negatives_file
 from kgtrain.inference.baselines import MOST_TRIPLES
 from kgtrain.inference.classification import Judged, classify
-from kgtrain.inference.interpolation import Remembering
-from kgtrain.inference.memory_ranks import comparison, mixed_ranks
+from kgtrain.inference.context import Context
+from kgtrain.inference.evaluator import Ranking
+from kgtrain.inference.interpolation import MemoryContext
 from kgtrain.inference.metrics import report
+from kgtrain.inference.mixtures import Ensemble
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.ranking import rank
+from kgtrain.inference.ranking import note_loss, rank_model
 from kgtrain.inference.scope import Scope, protocol_of
-from kgtrain.inference.source import Source
-from kgtrain.training.trainer import note_loss
+from kgtrain.inference.shortlists import Component
 
 _FEW = 0.05
 
@@ -44,6 +45,7 @@ class Evaluation:
     valid_false_triples: Any
     memory: Path | None = None
     memory_weight: Any = None
+    together_with: Sequence[StoredModel] = ()
 
     def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
 
@@ -57,39 +59,60 @@ class Evaluation:
         train = self._kept("train", data)
         scope = self._scope(settings, data, train)
         scope.require_some(triples, split)
-        mixture = self._mixture(data)
-        held = self._held_out(scope.within(triples), train, mixture)
-        classes = self._classified(triples := held.triples, data, scope)
-        if mixture:
-            self._doubt(mixture, triples, bool(classes))
-            known += mixture.recall.facts
-        ranked = rank(model, split, triples, known, settings, compute, scope, self._taught(train))
-        ranks, start = ranked.ranks, perf_counter()
-        if mixture and mixture.mix.weight:
-            ranks = mixed_ranks(mixture, ranked.triples, known, settings, compute, scope)
-        seconds = ranked.result.seconds + perf_counter() - start
+        first, *others = models = self._models(data)
+        held, scorer = self._held_out(scope.within(triples), train, models), first.context.scorer
+        memory = first.context if isinstance(first.context, MemoryContext) else None
+        if others:
+            scorer = Ensemble([each.scorer for each in models], first.context.excluded)
+            known += [
+                m.back.triples(own) for m in others for own in m.context.graph.splits.values()
+            ]
+        classes = self._classified(scorer, triples := held.triples, data, scope)
+        if memory:
+            self._warn_of(memory, triples, bool(classes))
+            known += memory.retriever.facts
+        ranking = Ranking(len(model.graph.entities), triples, known, settings, compute, scope)
+        ranked = rank_model(model, ranking, self._taught(train), scorer if others else None)
+        ranks, seconds = ranked.ranks, ranked.seconds
+        if memory and memory.mix.weight and not others:
+            mixed = rank_model(model, ranking, None, scorer)
+            ranks, seconds = mixed.ranks, seconds + mixed.seconds
         is_file = isinstance(self.source, str | os.PathLike) and Path(self.source).is_file()
         log.info(f"Ranked {self.source if is_file else f'the {split} split'} in {seconds:.1f} s:")
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
         protocol = protocol_of(settings, model.graph, scope, triples)
         found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
-        if mixture:
-            found["memory"] = comparison(mixture, ranked.triples, ranks, ranked.ranks)
+        if memory and not others:
+            found["memory"] = memory.comparison(ranked.triples, ranks, ranked.ranks)
         note_loss(
             found["MRR"], {name: own["MRR"] for name, own in found["baselines"].items()}, split
         )
         return found | ({"classification": classes} if classes else {})
 
+    def _models(self, data: Graph | None) -> list[Component]:
+        found = []
+        for model in [self.model, *self.together_with]:
+            model.settings.require_function()
+            model.verify()
+            needs_facts = not model.graph.splits and (self.memory or self.together_with)
+            context = Context(model, data if needs_facts else None)
+            context = with_memory(context, self.memory, self.memory_weight)
+            found.append(Component(context, self.model.graph))
+        return found
+
     def _held_out(
-        self, triples: Triples, train: Triples | None, mixture: Remembering | None
+        self, triples: Triples, train: Triples | None, models: list[Component]
     ) -> HeldOut:
         """Only the training split itself is ranked with triples that were trained on."""
-        graph = self.model.graph
+        graph, learner = self.model.graph, "a model" if self.together_with else "the model"
         if self.split == "train":
             return HeldOut.of(graph, triples)
         trained = graph.trained or ([] if train is None else [train])
-        held = HeldOut.of(graph, triples, *trained, *(mixture.recall.trained if mixture else ()))
-        learner = f"the model or its {mixture.recall.kind}" if mixture else "the model"
+        trained += [m.back.triples(part) for m in models[1:] for part in m.context.graph.trained]
+        if isinstance(first := models[0].context, MemoryContext):
+            trained += first.retriever.trained
+            learner += f" or its {first.retriever.kind}"
+        held = HeldOut.of(graph, triples, *trained)
         require(
             len(held.triples) > 0,
             f"{learner} was trained on all {held.trained_on:,} triples to rank: give held-out "
@@ -97,14 +120,9 @@ class Evaluation:
         )
         return held
 
-    def _mixture(self, data: Graph | None) -> Remembering | None:
-        base = Source(self.model, None if self.model.graph.splits or not self.memory else data)
-        source = with_memory(base, self.memory, self.memory_weight)
-        return source if isinstance(source, Remembering) else None
-
     @staticmethod
-    def _doubt(source: Remembering, triples: Triples, classifies: bool) -> None:
-        if source.gain is not None and among(source.graph, triples, source.unseen).mean() > _FEW:
+    def _warn_of(memory: MemoryContext, triples: Triples, classifies: bool) -> None:
+        if memory.gain is not None and among(memory.graph, triples, memory.held_out).mean() > _FEW:
             log.warning("the mix is fitted on some of these very triples, which flatters it")
         if classifies:
             log.warning("--memory has no effect on classification")
@@ -118,6 +136,10 @@ class Evaluation:
             implied["typed_eval"] = True
         settings, compute = EvalSettings.pick(typed | implied), ComputeSettings.pick(typed)
         warn(settings.unused_flags(typed) + compute.unused_in_ranking(typed))
+        for name in (
+            sorted(typed.keys() & vars(compute).keys() - {"seed"}) if self.together_with else ()
+        ):
+            log.warning(f"--{name} has no effect on several models, which NumPy scores")
         if self.model.settings.model_name == CUSTOM:
             require(not compute.gpus, "a score function of your own runs on the CPU: drop --gpu")
         return settings, compute
@@ -151,7 +173,7 @@ class Evaluation:
         return None
 
     def _classified(
-        self, triples: Triples, data: Graph | None, scope: Scope
+        self, scorer: Scorer, triples: Triples, data: Graph | None, scope: Scope
     ) -> dict[str, Any] | None:
 
         def judged(true: Triples | None, false: Any) -> Judged | None:
@@ -159,7 +181,7 @@ class Evaluation:
                 return None
             false = triples_of(false, self.reading, "test").renumbered("test", graph, strict=True)
             both = [scope.within(true), scope.within(false)]
-            return Judged.of(self.model.links(), *both) if all(map(len, both)) else None
+            return Judged.of(scorer, *both) if all(map(len, both)) else None
 
         graph, (false, valid_false) = self.model.graph, self._false_sources()
         if false is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,23 +15,19 @@ from kgtrain.core.files import MODEL_FOLDER
 from kgtrain.core.machine import require_memory
 from kgtrain.core.numerics import denormals_flushed, torch_threads
 from kgtrain.core.seeds import Stream, generator
+from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
-from kgtrain.data.edges import ArrayEdgeSampler
 from kgtrain.data.graph import Graph
 from kgtrain.diagnostics.findings import measure
 from kgtrain.distributed.group import Group
-from kgtrain.heads.link.probe import LinkProbe
+from kgtrain.heads.base import Inputs, Worker
 from kgtrain.heads.link.scsg import folded
 from kgtrain.heads.probes import Probe
-from kgtrain.heads.text import network as text
-from kgtrain.heads.text.probe import TextProbe
 from kgtrain.inference.model import StoredModel
-from kgtrain.storage.dense import moments_for
 from kgtrain.storage.gradients import allocate, cleared
-from kgtrain.storage.tables import EmbeddingTable
+from kgtrain.storage.tables import EmbeddingTable, SharedTables
 from kgtrain.training.checkpoints import STATE, Checkpoints
 from kgtrain.training.run_folder import RunFolder
-from kgtrain.training.state import table_specs
 
 _BATCHES_FOR_STATE = 20
 
@@ -50,52 +47,55 @@ def checkpoints_of(model: StoredModel) -> Checkpoints | None:
 
 
 def examine(
-    model: StoredModel, graph: Graph, settings: Settings, lr: float
+    model: StoredModel, graph: Graph, settings: Settings, inputs: Inputs, lr: float
 ) -> list[dict[str, Any]]:
     """For each head. `graph` is in the model's ids."""
     sizes = len(graph.entities), len(graph.relations)
-    if settings.links:
+    if settings.model.has_embeddings:
         held = settings.changed(variance_reduction="scsg", gpu=(), mix_cpu_gpu=False)
         needed = cost.table_bytes(held, *sizes)[1] + cost.worker_bytes(held, *sizes)
         require_memory(
             needed, "the tables and a snapshot", "lower --batch_size or --megabatch_size"
         )
     with torch_threads(settings.compute.num_thread), denormals_flushed():
-        found = (measure(probe, 0, lr, Group()) for probe in _probes(model, graph, settings))
+        found = (
+            measure(probe, 0, lr, Group()) for probe in _probes(model, graph, settings, inputs)
+        )
         measured = [each for each in found if each]
     require(bool(measured), "the run froze every row, so there is no gradient to measure")
     return measured
 
 
-def _probes(model: StoredModel, graph: Graph, settings: Settings) -> Iterator[Probe]:
-    train = graph.splits["train"]
-    edges = ArrayEdgeSampler(train, graph.weights)
-    specs = table_specs(settings, len(graph.entities), len(graph.relations))
-    tables = {
-        name: replace(
-            EmbeddingTable.zeros(spec, settings.train.row_wise), values=model.tables[name]
-        )
-        for name, spec in specs.items()
+def _probes(
+    model: StoredModel, graph: Graph, settings: Settings, inputs: Inputs
+) -> Iterator[Probe]:
+    entities, relations, train = len(graph.entities), len(graph.relations), graph.splits["train"]
+    checkpoints, is_frozen = checkpoints_of(model), None
+    if checkpoints and settings.train.freeze_known and (growth := checkpoints.load().growth):
+        is_frozen = partial(growth.knows, relations=relations)
+    specs = cost.table_specs(settings, entities, relations)
+    shared = SharedTables(specs, settings.train.row_wise, 0, is_frozen)
+    shared.tables = {n: replace(t, values=model.tables[n]) for n, t in shared.tables.items()}
+    shapes = model.shapes(settings.model, entities)
+    states = {
+        name: SharedArray.zeros(shape, np.float32)
+        for head in settings.heads
+        for name, shape in head.states(settings, shapes).items()
     }
-    states = {name: table.state for name, table in tables.items()}
-    for name in text.LEARNED if settings.retrieves else ():
-        states[name] = SharedArray.zeros(moments_for(model.arrays[name].shape), np.float32)
-    if checkpoints := checkpoints_of(model):
-        checkpoints.read_tables(STATE, {name: each.array for name, each in states.items()})
-        if settings.train.freeze_known and (growth := checkpoints.load().growth):
-            tables = {n: growth.frozen(n, t, len(graph.relations)) for n, t in tables.items()}
+    if checkpoints:
+        checkpoints.read_tables(STATE, shared.states | {n: s.array for n, s in states.items()})
     else:
         log.info("There is no checkpoint, so the optimiser's state is estimated.")
-    if settings.links:
-        probe = LinkProbe(settings, tables, edges, Domains.for_run(graph, settings), graph.targets)
-        if not checkpoints:
-            _guess_states(probe, tables)
-        yield probe
-    if settings.retrieves:
-        yield TextProbe(settings, model.tables, states, edges, train)
+    own = shared, model.tables, states, inputs, entities, (train, graph.weights), train
+    worker = Worker(settings, *own, Domains.for_run(graph, settings), Group(), Timers())
+    for head in settings.heads:
+        if probe := head.probe(worker):
+            if not checkpoints and probe.rows.keys() <= specs.keys():
+                _guess_states(probe, {name: shared.tables[name] for name in probe.rows})
+            yield probe
 
 
-def _guess_states(probe: LinkProbe, tables: Mapping[str, EmbeddingTable]) -> None:
+def _guess_states(probe: Probe, tables: Mapping[str, EmbeddingTable]) -> None:
     """As if every step of the run had had gradients like today's."""
     point, room = probe.point(), allocate(probe.blocks)
     random = generator(probe.settings.compute.seed, Stream.DIAGNOSTICS)

@@ -2,19 +2,18 @@
 
 import math
 import numbers
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from kgtrain.api.predict import count_of
+from kgtrain.config.reading import DESCRIBING, NAMES, Reading
 from kgtrain.core import files
 from kgtrain.core.errors import log, require
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import among, with_ancestor
 from kgtrain.data.loading import triples_of
-from kgtrain.data.reading import DESCRIBING, NAMES, Reading
 from kgtrain.heads.memory.building import coverage, target_arrays
 from kgtrain.heads.memory.datastore import Datastore, Keys, KnnSettings, in_order
 from kgtrain.heads.memory.folder import locked, require_place, write_memory
@@ -46,28 +45,36 @@ def add_facts(path: Path, source: Any, reading: Reading) -> int:
     return count
 
 
-def build(model: StoredModel, flags: Mapping[str, Any], reading: Reading) -> None:
-
-    count, heat = count_of(flags, "neighbours", KnnSettings().neighbours), flags["temperature"]
+def build(
+    model: StoredModel,
+    output: Path,
+    data: Any,
+    reading: Reading,
+    neighbours: int | None,
+    temperature: Any,
+    exact: bool,
+    overwrite: bool,
+) -> None:
+    count = count_of("neighbours", neighbours, KnnSettings().neighbours)
     require(count <= _MOST_NEIGHBOURS, f"--neighbours must be at most {_MOST_NEIGHBOURS}")
-    heat = KnnSettings().temperature if heat is None else heat
-    is_valid = isinstance(heat, numbers.Real) and 0 < float(heat) < math.inf
-    require(is_valid, f"--temperature must be a number above 0, not {heat!r}")
-    require_place(folder := flags["output"].resolve(), flags["overwrite"])
+    temperature = KnnSettings().temperature if temperature is None else temperature
+    is_valid = isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf
+    require(is_valid, f"--temperature must be a number above 0, not {temperature!r}")
+    require_place(folder := output.resolve(), overwrite)
     model.verify()
-    splits = _splits(model, flags["data"], reading)
-    train, reach = in_order(splits["train"]), KnnSettings(count, float(heat))
+    splits = _splits(model, data, reading)
+    train, reach = in_order(splits["train"]), KnnSettings(count, float(temperature))
     store = Datastore(Keys.of_model(model), [train])
     with files.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tqdm(total=2 * len(train), unit="answer", leave=False, delay=1, disable=None) as bar:
-            targets = target_arrays(store, reach, flags["exact"], folder.parent, bar.update)
+            targets = target_arrays(store, reach, exact, folder.parent, bar.update)
     graph = Graph(model.graph.entities, model.graph.relations, {"train": train})
     graph = with_ancestor(graph, model.graph) if model.graph.trained else graph  # in the keys
-    write_memory(folder, graph, store.keys, reach, targets, flags["overwrite"])
+    write_memory(folder, graph, store.keys, reach, targets, overwrite)
     log.info(
         f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
-        f"{flags['output']}. Their targets drop {targets['dropped'].mean():.0%} of the chance."
+        f"{output}. Their targets drop {targets['dropped'].mean():.0%} of the chance."
     )
     for split in ("train", "valid"):
         if len(splits.get(split, ())):

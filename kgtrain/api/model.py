@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Collection, Iterable, Sized
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -12,28 +12,22 @@ from numpy.typing import NDArray
 
 from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
 from kgtrain.api.diagnose import FLAGS, diagnosed
-from kgtrain.api.predict import (
-    predictor_for,
-    rows_for,
-    sources_of,
-    texts_of,
-    with_memory,
-    with_texts_named,
-)
+from kgtrain.api.predict import PredictRequest, SimilarRequest, contexts_of, with_memory
 from kgtrain.config.custom import CUSTOM, ScoreFunction
-from kgtrain.config.options import LINK, ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
+from kgtrain.config.reading import NAMES, Reading, Weights
+from kgtrain.config.sections import picked
 from kgtrain.config.settings import SECTIONS
-from kgtrain.config.spec import ENTITIES, RELATIONS, require_function
+from kgtrain.config.spec import ENTITIES, RELATIONS
 from kgtrain.core.errors import KgtrainError, hint, require
 from kgtrain.data.graph import SPLITS, Names
 from kgtrain.data.loading import OF_ENTITIES, load_data, with_descriptions
 from kgtrain.data.name_lists import as_names, ids_of
-from kgtrain.data.reading import NAMES, Reading, Weights
+from kgtrain.inference.context import Context
 from kgtrain.inference.loaders import open_model, retyped
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import copy_model
 from kgtrain.inference.retrievers import version_of
-from kgtrain.inference.source import Source
 
 Name = str | int
 
@@ -42,16 +36,18 @@ class Model:
     """A trained model, from `kgtrain.train` or `kgtrain.load`. Threads may share it."""
 
     def __init__(self, _stored: StoredModel) -> None:
-        self._stored, self._graph, self._source = _stored, _stored.graph, Source(_stored)
-        self._mixed: tuple[object, Source] | None = None
+        self._stored, self._graph, self._context = _stored, _stored.graph, Context(_stored)
+        self._mixed: tuple[object, Context] | None = None
         self._mixing = threading.Lock()
 
     def __repr__(self) -> str:
         settings, graph = self._stored.settings, self._graph
-        heads = (settings.model_name if head == LINK else head for head in settings.objective)
+        heads = " and ".join(head.title(settings) for head in settings.heads)
+        has_vectors = any(head.vectors for head in settings.heads)
+        width = f" of {self._stored.vectors[ENTITIES].shape[1]} floats" if has_vectors else ""
         return (
-            f"<kgtrain.Model: {' and '.join(heads)}, {len(graph.entities):,} entities of "
-            f"{self._stored.vectors[ENTITIES].shape[1]} floats, {len(graph.relations):,} relations>"
+            f"<kgtrain.Model: {heads}, {len(graph.entities):,} entities{width}, "
+            f"{len(graph.relations):,} relations>"
         )
 
     def __reduce__(self) -> NoReturn:
@@ -85,7 +81,7 @@ class Model:
 
     def score(self, triples: Any, **reading: Any) -> NDArray[np.float32]:
         """A score for each of some triples, in any form that `train` takes. Higher is likelier."""
-        require_function(self._stored.settings)
+        self._stored.settings.require_function()
         is_flat = isinstance(triples, tuple | list) or getattr(triples, "ndim", None) == 1
         if is_flat and isinstance(next(iter(triples), None), Name | np.integer):
             triples = [tuple(triples)]
@@ -98,7 +94,7 @@ class Model:
             not is_rows or len(ids) == len(triples),
             "some of the rows are blank, negated or a header, and so can have no score",
         )
-        return self._source.links.exact(ids)
+        return self._context.scorer.exact(ids)
 
     def predict(
         self,
@@ -127,29 +123,23 @@ class Model:
 
         Leave out the part that you ask for. `together_with` are other models of the same graph.
         """
-        flags = dict(locals())
-        flags, texts = with_texts_named(flags)
-        models = [
-            self,
-            *(together_with if isinstance(together_with, Iterable) else [together_with]),
-        ]
-        require(all(isinstance(m, Model) for m in models), "together_with takes models")
-        form, sources = _of_data(reading, "predict", NAMES), [model._source for model in models]
+        form = _of_data(reading, "predict", NAMES)
+        request = picked(PredictRequest, locals(), reading=form, memory=path_of(memory))
+        models, texts = [self, *_models(together_with)], request.texts
+        contexts = [model._context for model in models]
         if data is not None or form.given() or texts:
-            sources = sources_of([model._stored for model in models], data, form, texts)
-        mixed = partial(self._with_memory, memory=path_of(memory), weight=memory_weight)
-        return [
-            row for rows in predictor_for(sources, flags, form, mixed).answers() for row in rows
-        ]
+            contexts = contexts_of([model._stored for model in models], data, form, texts)
+        answers = request.predictor(contexts, self._with_memory).answers()
+        return [row for rows in answers for row in rows]
 
-    def _with_memory(self, source: Source, memory: Path | None, weight: Any) -> Source:
+    def _with_memory(self, context: Context, memory: Path | None, weight: Any) -> Context:
         """The last one stays open, for as long as its folder stays as it is."""
-        if memory is None or source is not self._source:
-            return with_memory(source, memory, weight)
+        if memory is None or context is not self._context:
+            return with_memory(context, memory, weight)
         with self._mixing:
             state = weight, version_of(memory)
             if not self._mixed or self._mixed[0] != state:
-                self._mixed = state, with_memory(source, memory, weight)
+                self._mixed = state, with_memory(context, memory, weight)
             return self._mixed[1]
 
     def similar(
@@ -166,12 +156,11 @@ class Model:
         **reading: Any,
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain similar --json`, whose flags are the keywords."""
-        flags = dict(locals())
         form = _of_data(reading, "similar", OF_ENTITIES)
-        source = self._source
-        if (texts := texts_of(flags)) or form.given():
-            (source,) = sources_of([self._stored], None, form, texts)
-        return rows_for(source, flags, form)
+        request, context = picked(SimilarRequest, locals(), reading=form), self._context
+        if (texts := request.texts) or form.given():
+            (context,) = contexts_of([self._stored], None, form, texts)
+        return request.rows(context)
 
     def with_entities(self, texts: TextSource, **reading: Any) -> "Model":
         """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
@@ -181,7 +170,7 @@ class Model:
 
     def build_index(self) -> dict[str, float]:
         """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
-        return self._source.indexes.build()
+        return self._context.indexes.build()
 
     def build_memory(
         self,
@@ -195,10 +184,10 @@ class Model:
         **reading: Any,
     ) -> None:
         """As `kgtrain memory build`, whose flags are the keywords."""
-        flags = dict(locals(), output=as_path(output))
         from kgtrain.api.memory import build
 
-        build(self._stored, flags, _of_data(reading, "build_memory", NAMES))
+        form, knn = _of_data(reading, "build_memory", NAMES), (neighbours, temperature)
+        build(self._stored, as_path(output), data, form, *knn, exact, overwrite)
 
     def export(
         self, output: StrPath, format: str = "parquet", *, overwrite: bool = False, **reading: Any
@@ -220,6 +209,7 @@ class Model:
         valid_false_triples: Any = None,
         memory: StrPath | None = None,
         memory_weight: float | None = None,
+        together_with: "Model | Iterable[Model]" = (),
         **settings: Any,
     ) -> dict[str, Any]:
         """The figures of `kgtrain eval --json`, whose flags are the keywords.
@@ -230,7 +220,8 @@ class Model:
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
-        more = false_triples, valid_false_triples, path_of(memory), memory_weight
+        others = [model._stored for model in _models(together_with)]
+        more = false_triples, valid_false_triples, path_of(memory), memory_weight, others
         return Evaluation(self._stored, data, reading, split, baselines, *more).report(flags)
 
     def diagnose(self, data: Any = None, **settings: Any) -> list[dict[str, Any]]:
@@ -241,6 +232,12 @@ class Model:
     def save(self, output: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder, which `load` and the commands take."""
         copy_model(self._stored, as_path(output), overwrite)
+
+
+def _models(others: "Model | Iterable[Model]") -> list[Model]:
+    models = [*others] if isinstance(others, Iterable) else [others]
+    require(all(isinstance(each, Model) for each in models), "together_with takes models")
+    return models
 
 
 def _require_taken(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> None:
@@ -282,9 +279,4 @@ def load(
     stored = open_model(as_path(path), given := with_score(flags, score), path_of(mappings))
     name = stored.settings.model_name
     require(score is None or name == CUSTOM, f"{path} holds a {name} model, which takes no score")
-    stored = retyped(stored, given)
-    if score is not None:
-        from kgtrain.config.custom_checks import check_function
-
-        check_function(score, stored.settings.entity_dim, stored.settings.relation_dim)
-    return Model(stored.only(objective))
+    return Model(retyped(stored, given).only(objective))

@@ -8,7 +8,7 @@ from typing import Any
 from kgtrain.api.arguments import StrPath, TextSource, parted, path_of, with_score
 from kgtrain.api.model import Model, load
 from kgtrain.config.custom import ScoreFunction
-from kgtrain.config.settings import SECTIONS
+from kgtrain.config.settings import all_sections
 from kgtrain.core.errors import log, require
 from kgtrain.core.messages import messages
 from kgtrain.distributed.events import Evaluated, Event, Report, Saved
@@ -49,7 +49,7 @@ def train(
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")
     require(callback is None or callable(callback), "callback takes a function of (step, values)")
-    reading, flags = parted(settings, SECTIONS, "train")
+    reading, flags = parted(settings, all_sections(), "train")
     with ExitStack() as stack:
         if progress:
             stack.enter_context(messages(alone=True))
@@ -82,7 +82,7 @@ def train(
             if isinstance(event, Evaluated) and event.split == "test":
                 log.info(f"test  {in_a_line(event.metrics, event.protocol)}")
 
-        from kgtrain.training.lead import lead
+        from kgtrain.training import trainer
 
-        lead(request, request.typed(), began, show, None)
+        trainer.train(request, request.typed(), began, show, None)
         return load(resume or output or "", score=score)

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from kgtrain.cli.flags import add_data_flags
+from kgtrain.config.reading import Reading
 from kgtrain.core.errors import log
 from kgtrain.data.loading import OF_ENTITIES
-from kgtrain.data.reading import Reading
 
 SUMMARY = "add entities to a model by their texts, with no training"
 USAGE = "%(prog)s MODEL FILE --output DIR [flags]"

@@ -5,8 +5,8 @@ import json
 
 from kgtrain.api.diagnose import FLAGS, FROM_THE_RUN, diagnosed
 from kgtrain.cli.flags import add_data_flags, add_flags, add_model, add_model_flags, given, opened
+from kgtrain.config.reading import Reading
 from kgtrain.config.settings import SECTIONS
-from kgtrain.data.reading import Reading
 
 SUMMARY = "measure the noise of a model's gradients, and advise on batches and negatives"
 USAGE = "%(prog)s MODEL [DATA] [flags]"

@@ -63,7 +63,7 @@ def as_rank(
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we name a fault, in one line
             from kgtrain.distributed.cluster import Cluster, RankInfo
             from kgtrain.training.preflight import Ranks
-            from kgtrain.training.workers import Follower, ShardedTeam
+            from kgtrain.training.workers import Follower, ShardedWorkers
 
             cluster = Cluster(me := RankInfo(dict(flags), _digest(data), *checkpoint))
             with cluster.group() as group:
@@ -72,7 +72,7 @@ def as_rank(
                 else:
                     ranks, has_data = Ranks(group, cluster.memory), me.data is not None
                     lead(LaunchedJob(ranks, cluster.launchers, cluster.resumes, has_data))
-                    ShardedTeam(group).dismiss()
+                    ShardedWorkers(group).dismiss()
         status = 0
     except SystemExit as stop:
         status = int(stop.code or 0)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from kgtrain.cli.flags import (
     add_data_flags,
@@ -13,7 +14,7 @@ from kgtrain.cli.flags import (
     opened,
 )
 from kgtrain.config.options import ComputeSettings, EvalSettings
-from kgtrain.data.reading import Reading
+from kgtrain.config.reading import Reading
 
 SUMMARY = "rank held-out triples with a trained model"
 USAGE = "%(prog)s MODEL [DATA] [flags]"
@@ -45,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="to fit the thresholds on [DATA's valid_negatives file]",
     )
+    more = "other models of the graph: rank by all of them, as predict does"
+    add("--together_with", metavar="MODEL", nargs="+", type=Path, default=[], help=more)
     add_memory_flags(parser)
     add_flags(parser, _SECTIONS)
     add_data_flags(parser)
@@ -65,6 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.valid_false_triples,
         arguments.memory,
         arguments.memory_weight,
+        [opened(path, arguments) for path in arguments.together_with],
     )
     found = evaluation.report(given(arguments, _SECTIONS))
     print(json.dumps(found) if arguments.json else "\n".join(lines(found, arguments.by_relation)))

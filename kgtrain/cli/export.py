@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from kgtrain.cli.flags import add_data_flags, add_model, add_model_flags, opened
+from kgtrain.config.reading import Reading
 from kgtrain.data.loading import OF_ENTITIES, note_encoding, with_descriptions
-from kgtrain.data.reading import Reading
 
 SUMMARY = "write a model's vectors, with their names, for other programs"
 USAGE = "%(prog)s MODEL --output DIR [--format FORMAT] [flags]"

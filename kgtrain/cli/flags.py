@@ -8,11 +8,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.config.options import LINK, RETRIEVAL, ModelSettings
+from kgtrain.config.options import ModelSettings
+from kgtrain.config.reading import NAMES, SWITCHES, Reading, Weights
 from kgtrain.config.sections import ITEMS, Section
+from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import MODEL_NAMES
 from kgtrain.data.loading import load_data, with_lists
-from kgtrain.data.reading import NAMES, SWITCHES, Reading, Weights
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
@@ -45,7 +46,7 @@ def add_flags(
     """
     for section in sections:
         own = parser.add_argument_group(section.__doc__)
-        for setting in fields(section):
+        for setting in section.options():
             name, facts = setting.name, setting.metadata
             if only is not None and name not in only:
                 continue
@@ -55,7 +56,7 @@ def add_flags(
             by_recipe = name in (overridden or ())
             if setting.type is not bool:
                 default = chooser if by_recipe else setting.default
-                choices = facts.get("choices")
+                choices = (*facts.get("choices", ()),) or None
                 listed = f" ({', '.join(choices)})" if choices else ""
                 kind: Any = setting.type
                 if kind in ITEMS:
@@ -83,7 +84,7 @@ def add_flags(
 
 def given(arguments: argparse.Namespace, sections: Iterable[type[Section]]) -> dict[str, Any]:
     """The settings that the user typed."""
-    names = {setting.name for section in sections for setting in fields(section)}
+    names = {setting.name for section in sections for setting in section.options()}
     typed = {name: value for name, value in vars(arguments).items() if name in names}
     return with_lists(typed, getattr(arguments, "encoding", None))
 
@@ -170,8 +171,9 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
 
 def add_model_flags(parser: argparse.ArgumentParser, has_heads: bool = True) -> None:
     if has_heads:
+        mixable = [name for name, head in HEADS.items() if not head.targets]
         parser.add_argument_group("A model of two heads").add_argument(
-            "--objective", dest="only", choices=(LINK, RETRIEVAL), help="use only this head"
+            "--objective", dest="only", choices=mixable, help="use only this head"
         )
     tables = parser.add_argument_group("A folder of DGL-KE's, or of bare .npy tables")
     add_mappings_flag(tables)

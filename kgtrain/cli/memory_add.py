@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from kgtrain.cli.flags import add_data_flags
-from kgtrain.data.reading import Reading
+from kgtrain.config.reading import Reading
 
 SUMMARY = "add facts among known entities to a memory, with no training"
 USAGE = "%(prog)s MEMORY DATA [flags]"

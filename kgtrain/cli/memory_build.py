@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from kgtrain.cli.flags import add_data_flags, add_model, add_model_flags, opened
-from kgtrain.data.reading import Reading
+from kgtrain.config.reading import Reading
 
 SUMMARY = "store the answers of a model's training queries, for similar queries to borrow"
 USAGE = "%(prog)s MODEL [DATA] --output DIR [flags]"
@@ -28,4 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from kgtrain.api.memory import build
 
-    build(opened(arguments.model, arguments), vars(arguments), Reading.pick(vars(arguments)))
+    model, reading = opened(arguments.model, arguments), Reading.pick(vars(arguments))
+    more = arguments.neighbours, arguments.temperature, arguments.exact, arguments.overwrite
+    build(model, arguments.output, arguments.data, reading, *more)

@@ -2,24 +2,15 @@
 
 import argparse
 import sys
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from kgtrain.api.predict import (
-    ENDS,
-    PARTS,
-    PATHS,
-    TOP,
-    predictor_for,
-    sources_of,
-    with_memory,
-    with_texts_named,
-)
+from kgtrain.api.predict import ENDS, PARTS, PATHS, TOP, PredictRequest, contexts_of
 from kgtrain.cli.flags import add_data_flags, add_memory_flags, add_model, add_model_flags, opened
-from kgtrain.data.reading import Reading
+from kgtrain.config.reading import Reading
+from kgtrain.config.sections import picked
 
-SUMMARY = "find missing links, with the grounds to trust them"
+SUMMARY = "find missing links, with the evidence for each"
 USAGE = (
     "%(prog)s MODEL [MODEL ...] --head H --relation R [flags]\n"
     "       %(prog)s MODEL [MODEL ...] --queries FILE [flags]"
@@ -67,12 +58,10 @@ def run(arguments: argparse.Namespace) -> None:
     from kgtrain.core.table import print_rows
     from kgtrain.data.name_lists import ids_of
 
-    reading = Reading.pick(vars(arguments))
+    request = picked(PredictRequest, vars(arguments), reading=Reading.pick(vars(arguments)))
     models = [opened(path, arguments) for path in arguments.model]
-    flags, texts = with_texts_named(vars(arguments))
-    sources = sources_of(models, arguments.data, reading, texts)
-    mixed = partial(with_memory, memory=arguments.memory, weight=arguments.memory_weight)
-    predictor, graph = predictor_for(sources, flags, reading, mixed), sources[0].graph
+    contexts = contexts_of(models, request.data, request.reading, request.texts)
+    predictor, graph = request.predictor(contexts), contexts[0].graph
     answers = predictor.answers()
     if len(predictor) > 1 and sys.stderr.isatty():
         from tqdm import tqdm

@@ -2,11 +2,12 @@
 
 import argparse
 
-from kgtrain.api.predict import MEASURES, rows_for, sources_of, texts_of
+from kgtrain.api.predict import MEASURES, SimilarRequest, contexts_of
 from kgtrain.cli.flags import add_data_flags, add_model, add_model_flags, opened
 from kgtrain.cli.predict import add_list_flags
+from kgtrain.config.reading import Reading
+from kgtrain.config.sections import picked
 from kgtrain.data.loading import OF_ENTITIES, note_encoding
-from kgtrain.data.reading import Reading
 
 SUMMARY = "find the entities that are most like one"
 USAGE = "%(prog)s MODEL NAME [flags]"
@@ -31,6 +32,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     reading = Reading.pick(vars(arguments))
     note_encoding(reading, arguments.candidates is not None)
-    model = opened(arguments.model, arguments)
-    (source,) = sources_of([model], None, reading, texts_of(vars(arguments)))
-    print_rows(rows_for(source, vars(arguments), reading), COLUMNS, arguments.json)
+    request = picked(SimilarRequest, vars(arguments), reading=reading)
+    (context,) = contexts_of([opened(arguments.model, arguments)], None, reading, request.texts)
+    print_rows(request.rows(context), COLUMNS, arguments.json)

@@ -2,20 +2,19 @@
 
 import argparse
 import time
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kgtrain.cli.entry import as_rank
 from kgtrain.cli.flags import add_data_flags, add_flags, add_mappings_flag, data_files, given
+from kgtrain.config.reading import FILES, TEXTS, Reading
 from kgtrain.config.recipes import RECIPES
-from kgtrain.config.settings import SECTIONS
+from kgtrain.config.sections import picked
+from kgtrain.config.settings import all_sections
 from kgtrain.core.errors import log
 from kgtrain.core.launcher import is_rank
-from kgtrain.data.reading import FILES, TEXTS, Reading
-from kgtrain.heads.link import recipe as auto
-from kgtrain.heads.text import recipe as retrieval
+from kgtrain.core.registry import HEADS
 from kgtrain.training.request import Request
 
 if TYPE_CHECKING:
@@ -85,18 +84,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory", metavar="DIR", type=Path, help="for --objective memory: the one to learn from"
     )
     add_data_flags(parser)
-    add_flags(parser, SECTIONS, overridden=auto.CHOSEN | retrieval.CHOSEN, leading=_MOST_USED)
+    chosen = {name for head in HEADS.values() for name in head.chosen()}
+    add_flags(parser, all_sections(), overridden=chosen, leading=_MOST_USED)
 
 
 def run(arguments: argparse.Namespace) -> None:
     began, values = time.monotonic(), vars(arguments)
-    values |= {"reading": Reading.pick(values), "flags": given(arguments, SECTIONS)}
-    request = Request(**{f.name: values[f.name] for f in fields(Request) if f.name in values})
+    reading, flags = Reading.pick(values), given(arguments, all_sections())
+    request = picked(Request, values, reading=reading, flags=flags)
     typed = request.typed()
-    from kgtrain.training.lead import lead
+    from kgtrain.training.trainer import train
 
     if not is_rank():
-        lead(request, typed, began, _show, None)
+        train(request, typed, began, _show, None)
         return
 
     from kgtrain.training.run_folder import RunFolder
@@ -107,7 +107,7 @@ def run(arguments: argparse.Namespace) -> None:
     progress, launchers = RunFolder(path).checkpoints.glance() if path else ([], [])
     checkpoint = progress, None if request.resume else launchers
     data = data_files(request.data) or request.data
-    as_rank("kgtrain", common, data, checkpoint, partial(lead, request, typed, began, _show))
+    as_rank("kgtrain", common, data, checkpoint, partial(train, request, typed, began, _show))
 
 
 def _show(event: "Event", lines: "Report") -> None:

@@ -1,13 +1,60 @@
-"""Settings that can have no effect beside those of other groups."""
+"""Which features go together, and which flags can have no effect beside the others."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from kgtrain.config.settings import Settings
+from kgtrain.config.custom import CUSTOM
+from kgtrain.config.options import BRIEF_SNAPSHOT
+from kgtrain.core.errors import require
 from kgtrain.core.launcher import is_rank, ranks_on_host
+from kgtrain.core.registry import HEADS
+
+if TYPE_CHECKING:
+    from kgtrain.config.settings import Settings
+
+_FEATURES: dict[str, Callable[["Settings"], object]] = {
+    "scsg": lambda s: s.variance.is_on,
+    "long snapshots": lambda s: s.variance.is_on and not s.variance.is_brief,
+    "diagnostics": lambda s: s.watching.diagnostics,
+    "sharded": lambda s: s.shards.sharded,
+    "gpu": lambda s: s.compute.gpus,
+    "custom score": lambda s: s.model.model_name == CUSTOM,
+    "time limit": lambda s: s.train.time_limit,
+    "refit": lambda s: s.validation.refit,
+    "frozen rows": lambda s: s.train.freeze_known,
+    "no embeddings": lambda s: not s.model.has_embeddings,
+    "inductive": lambda s: s.model.is_inductive,
+    "targets": lambda s: any(head.targets for head in s.heads),
+}
+# Any two features that are not here work together.
+REFUSED = {
+    ("scsg", "no embeddings"): "--variance_reduction corrects the sparse steps of embeddings, and "
+    "this head has none: drop it",
+    ("scsg", "sharded"): "--variance_reduction needs gradients at one snapshot of the whole "
+    "model, which no rank has: drop it, or --sharded",
+    ("scsg", "gpu"): "--variance_reduction sums over all the rows of a megabatch, whose number "
+    "varies, and a GPU's step has fixed shapes: drop it, or --gpu",
+    ("diagnostics", "sharded"): "--diagnostics needs whole tables, to take steps on a copy of "
+    "them: drop it, and run `kgtrain diagnose` on the model",
+    ("long snapshots", "time limit"): "--time_limit cannot pace snapshots of over "
+    f"{BRIEF_SNAPSHOT} batches or steps: drop it, or lower --megabatch_size and "
+    "--recalibration_interval",
+    ("targets", "refit"): "the memory has no targets for the validation triples: drop --refit",
+    ("frozen rows", "inductive"): "--freeze_known cannot hold vectors that all follow from the "
+    "same weights: drop it, or add entities with `kgtrain add`",
+    **dict.fromkeys(
+        [("custom score", "gpu"), ("custom score", "sharded")],
+        "a score function of your own runs on one host's CPUs: drop --gpu and --sharded",
+    ),
+}
 
 
-def unused_flags(settings: Settings, given: Mapping[str, Any]) -> list[str]:
+def require_compatible(settings: "Settings") -> None:
+    for pair, reason in REFUSED.items():
+        require(not all(_FEATURES[name](settings) for name in pair), reason)
+
+
+def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
     """A line for each setting in `given` that can have no effect."""
     unused: dict[str, str] = {}
     if settings.compute.num_proc == 1:
@@ -29,7 +76,7 @@ def unused_flags(settings: Settings, given: Mapping[str, Any]) -> list[str]:
     if settings.train.init_size and score.is_product:
         unused["gamma"] = f"on {score.name} with --init_size"
     if score.comparator == "l1" and not (
-        score.is_projected or settings.shards.sharded or settings.retrieves
+        score.is_projected or settings.shards.sharded or len(settings.heads) > 1
     ):
         unused["precision"] = f"on {score.name}, which has no products"
     if not settings.is_fused:
@@ -54,34 +101,27 @@ def unused_flags(settings: Settings, given: Mapping[str, Any]) -> list[str]:
         if name in given
     ]
     rest = {name: value for name, value in given.items() if name not in unused}
-    return notes + [note for part in vars(settings).values() for note in part.unused_flags(rest)]
+    return notes + [note for part in settings.sections for note in part.unused_flags(rest)]
 
 
-def _by_objective(settings: Settings) -> dict[str, str]:
+def _by_objective(settings: "Settings") -> dict[str, str]:
     unused: dict[str, str] = {}
-    if not (settings.links and settings.retrieves):
+    if len(settings.heads) == 1:
         unused |= dict.fromkeys(vars(settings.joint), "without --objective link retrieval")
-    if not settings.retrieves:
-        unused |= dict.fromkeys(vars(settings.text), "without --objective retrieval")
-    if settings.distils:
-        unused["num_thread"] = "on a decoder's steps: use --num_proc"
-    else:
-        unused |= dict.fromkeys(vars(settings.decoder), "without --objective memory")
-    if not settings.links:
-        names = [*vars(settings.model), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
-        names += [
-            "optimizer",
-            "init_size",
-            "async_update",
-            "force_sync_interval",
-            "mix_cpu_gpu",
-        ]
+    for head in HEADS.values():
+        if head.name in settings.model.objective:
+            unused |= head.unused(settings)
+        elif head.section:
+            unused |= dict.fromkeys(vars(head.section()), f"without --objective {head.name}")
+    if not settings.model.has_embeddings:
+        names = [*settings.model.stored(), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
+        names += ["optimizer", "init_size", "async_update", "force_sync_interval", "mix_cpu_gpu"]
         names = [name for name in names if name not in ("objective", "has_edge_importance")]
         unused |= dict.fromkeys(names, "without --objective link")
     return unused
 
 
-def _on_gpus(settings: Settings) -> dict[str, str]:
+def _on_gpus(settings: "Settings") -> dict[str, str]:
     unused = {"gradient_samples": "on a GPU, whose gradients are exact"}
     if settings.compute.num_proc == 1 and not settings.compute.mix_cpu_gpu:
         unused["async_update"] = "on one GPU's own tables"

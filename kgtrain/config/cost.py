@@ -1,18 +1,17 @@
 """What a run will take. The times are nominal, never measured, so that a seeded run repeats."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from kgtrain.config.options import MOST_TARGETS
 from kgtrain.config.settings import Settings
+from kgtrain.config.spec import TableSpec
 
 # With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
 LEAST_VALID = 100
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
 _RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
-_UNIT_BYTES, _ATTENTION_BYTES = 64, 0.25  # held for a token, by a float of an encoder layer's width
 START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
@@ -21,8 +20,6 @@ _DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
 _WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
 SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
 _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
-_TEXT_STEP_SECONDS = 1e-2  # autograd's share, and Adam's
-_TEXT_LAYER_FLOPS = 3000  # for one float of a text's features, through one layer and back
 _AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 # The same for a recent GPU. These are estimates from its published rates.
@@ -30,12 +27,6 @@ _GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
 _GPU_FLOPS, _GPU_DISTANCE_FLOPS = 1e14, 2e13
 _STAGING_SECONDS = 1.5e-3  # for the host to plan a step whose rows travel
 _HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one float
-
-
-class TextFacts(NamedTuple):
-    tokens: float = 32  # of a mean text
-    width: int = 384
-    weights: int = 0  # of an encoder, that fine-tuning changes
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,7 @@ class RunFacts:
     cores: int = 1
     memory: int = 2**34  # bytes
     flops: float = 1e11  # of one core, in matrix products
-    text: TextFacts = TextFacts()  # noqa: RUF009
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # that the heads have prepared
 
 
 def step_seconds(settings: Settings, facts: RunFacts) -> float:
@@ -80,19 +71,8 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     return seconds * (SCSG_SLOWDOWN if settings.variance.is_on else 1)
 
 
-def retrieval_seconds(settings: Settings, facts: RunFacts) -> float:
-    """For a step of that head on a frozen encoder."""
-    queries, negatives = (
-        2 * settings.retrieval.retrieval_batch_size,
-        settings.retrieval.retrieval_neg_sample_size,
-    )
-    texts = min(facts.entities, queries + (facts.entities if negatives < 0 else negatives))
-    flops = _TEXT_LAYER_FLOPS * (2 * texts + 3 * queries) + 6 * queries * texts
-    return _TEXT_STEP_SECONDS + flops * facts.text.width / facts.flops
-
-
 def _target_rows(settings: Settings) -> int:
-    return settings.batch.triples * MOST_TARGETS * settings.distils
+    return settings.batch.triples * sum(head.targets for head in settings.heads)
 
 
 def _gpu_seconds(settings: Settings, floats: int, scores: int) -> float:
@@ -163,23 +143,6 @@ def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int
     return min(gradients, model) + (gradients if keeps_gradients(gradients, model) else model)
 
 
-def retrieval_bytes(settings: Settings, entities: int, facts: TextFacts) -> int:
-    """For a worker's step of the retrieval head."""
-    own, text = settings.retrieval, settings.text
-    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
-    texts = min(
-        entities, queries + (entities if negatives < 0 else negatives) + text.hard_negatives
-    )
-    logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
-    held = min(text.encode_chunk_size or texts, texts) * text.tuned
-    # A layer has 12 weights for each float of its width squared. Attention grows with the text.
-    units = facts.weights / (12 * facts.width)
-    token = units * (_UNIT_BYTES + _ATTENTION_BYTES * facts.tokens)
-    copies = 16 * facts.weights * text.tuned  # with their gradients and two moments
-    on_device = int(logits + copies + held * facts.tokens * token)
-    return PROCESS_BYTES + on_device * (not settings.compute.gpus)
-
-
 def _relation_width(settings: Settings) -> int:
     """The floats of one relation's row, in all tables."""
     model = settings.model
@@ -188,13 +151,17 @@ def _relation_width(settings: Settings) -> int:
     return own + matrix * model.score.is_projected
 
 
+def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
+    """Of all heads."""
+    found = (head.tables(settings, entities, relations) for head in settings.heads)
+    return {name: spec for own in found for name, spec in own.items()}
+
+
 def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
     """Of the model, and of all that training holds: the optimiser's state too."""
-    if not settings.links:
-        return 0, 0
-    relations *= 1 + settings.model.inverse_relations
-    floats = entities * settings.model.entity_dim + relations * _relation_width(settings)
-    state = entities + relations if settings.train.row_wise else floats
+    specs = table_specs(settings, entities, relations).values()
+    floats = sum(spec.rows * spec.width for spec in specs)
+    state = sum(spec.rows for spec in specs) if settings.train.row_wise else floats
     return 4 * floats, 4 * (floats + state)
 
 
@@ -216,7 +183,7 @@ def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, 
 
 
 def rank_bytes(
-    settings: Settings, entities: int, relations: int, splits: Mapping[str, int], targets: int
+    settings: Settings, entities: int, relations: int, splits: Mapping[str, int], inputs: int
 ) -> dict[str, int]:
     """The memory of one rank of a sharded run, by its use. `splits` counts the triples."""
     ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
@@ -229,7 +196,7 @@ def rank_bytes(
     return {
         "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
         "edges": (12 + 4 * settings.loss.has_edge_importance) * -(-edges // ranks),
-        **({"the memory's targets": targets} if targets else {}),
+        **({"what its heads learn from": inputs} if inputs else {}),
         "counts of the entities' edges": 8 * entities * has_degrees,
         "triples to rank": _RANKED_BYTES * ranked,
         "libraries and a step's buffers": (

@@ -3,16 +3,15 @@
 import json
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
+from kgtrain.config import reading
 from kgtrain.config.sections import ITEMS, Numbers, Strings, check
-from kgtrain.config.settings import SECTIONS, Settings
+from kgtrain.config.settings import Settings, all_sections
 from kgtrain.core.errors import KgtrainError, nearest, require
-from kgtrain.data import reading
 
-_FIELDS = {setting.name: setting for section in SECTIONS for setting in fields(section)}
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -20,11 +19,6 @@ _KINDS = {
     str: "text in quotes",
     Numbers: "a list of whole numbers",
     Strings: "a list of names in quotes",
-}
-# What people may call a setting: its name, or its short flags.
-_SPELLINGS = {
-    **{flag.lstrip("-"): name for name, each in _FIELDS.items() for flag in each.metadata["short"]},
-    **{name: name for name in _FIELDS},
 }
 _FLAGS_ONLY = (
     "data",
@@ -40,11 +34,14 @@ _FLAGS_ONLY = (
 _MOST_BYTES = 50_000_000  # a list of candidates may be long
 
 
+def _fields() -> dict[str, "Field[Any]"]:
+    return {setting.name: setting for section in all_sections() for setting in section.options()}
+
+
 def to_toml(settings: Settings) -> str:
-    # JSON and TOML spell these values alike, but for one control character.
-    values = settings.flat().items()
-    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values)
-    return "".join(lines).replace("\x7f", r"\u007f")
+    import tomlkit
+
+    return tomlkit.dumps(settings.flat())
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -69,16 +66,22 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def check_keywords(values: Mapping[str, Any], others: Iterable[str]) -> None:
     _check_names(values, others)
+    known = _fields()
     for name, value in values.items():
-        check(_FIELDS[name], value, f"--{name}")
+        check(known[name], value, f"--{name}")
 
 
 def _check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
     """That each is a setting. A mistaken one may have been meant for one of the `others`."""
+    known = _fields()
     for name in names:
-        if name not in _FIELDS:
+        if name not in known:
             require(not name.startswith("no_"), f"there is no {name}: give {name[3:]} as false")
-            spellings = _SPELLINGS | {other: other for other in others}
+            spellings = {
+                flag.lstrip("-"): own
+                for own, each in known.items()
+                for flag in each.metadata["short"]
+            } | {other: other for other in [*known, *others]}
             meant = spellings[nearest(name, spellings) or name]
             raise KgtrainError(f"there is no setting {name!r}; the nearest is {meant}")
 
@@ -89,7 +92,7 @@ def _check(key: str, value: Any) -> None:
     if isinstance(value, dict):
         raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
     _check_names([key])
-    setting = _FIELDS[key]
+    setting = _fields()[key]
     kind: Any = setting.type
     if (choices := setting.metadata.get("choices")) and kind not in ITEMS:
         if value not in (*choices, *setting.metadata.get("unlisted", ())):

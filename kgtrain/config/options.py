@@ -1,20 +1,22 @@
-"""Every setting, by section. Its default and help stand here once, and its flag comes from them.
+"""The settings that are no single head's. A default and its help stand here once, for the flag.
 
-The defaults are DGL-KE's. `kgtrain.recipes` lays other choices over them.
+The defaults are DGL-KE's. A recipe lays other choices over them.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
-from kgtrain.config.custom import CUSTOM, OWN_MODEL
+from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL, CustomScore
 from kgtrain.config.sections import Numbers, Section, Strings, option
 from kgtrain.core.errors import require
+from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import BY_NAME, MODEL_NAMES
 from kgtrain.core.score_models.parts import ScoreModel
 
-DECODERS = ("ComplEx", "DistMult")
-LINK, RETRIEVAL, MEMORY = OBJECTIVES = "link", "retrieval", "memory"
+if TYPE_CHECKING:
+    from kgtrain.heads.base import Head
+
 MOST_TARGETS = 32  # that a memory keeps for a query, beside its known answers
 SUPPORT_WIDTH = MOST_TARGETS + 2  # a decoder scores those, and the triple's answer and anchor
 BRIEF_SNAPSHOT = 100  # steps
@@ -25,7 +27,7 @@ class ModelSettings(Section):
     """Model"""
 
     objective: Strings = option(
-        (LINK,), "the heads: of tables, of text, both, or a decoder of --memory", choices=OBJECTIVES
+        ("link",), "the heads: of tables, of text, both, or a decoder of --memory", choices=HEADS
     )
     model_name: str = option(
         "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=[CUSTOM]
@@ -37,15 +39,38 @@ class ModelSettings(Section):
     double_ent: bool = option(False, "make entity rows twice as wide", "-de")
     double_rel: bool = option(False, "make relation rows twice as wide", "-dr")
     inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
+    custom: CustomScore | None = field(default=None, compare=False)  # if the name is CUSTOM
+
+    def __getstate__(self) -> tuple[dict[str, Any], list["Head"]]:
+        return vars(self), self.heads
+
+    def __setstate__(self, state: tuple[dict[str, Any], list["Head"]]) -> None:
+        """A worker knows only the built-in heads, until it is sent others."""
+        vars(self).update(state[0])
+        for head in state[1]:
+            HEADS[head.name] = head
+
+    @property
+    def heads(self) -> list["Head"]:
+        return [HEADS[name] for name in HEADS if name in self.objective]
 
     @property
     def score(self) -> ScoreModel:
-        return BY_NAME.get(self.model_name, OWN_MODEL)
+        return BY_NAME.get(self.model_name, CUSTOM_MODEL)
 
     @property
-    def has_tables(self) -> bool:
-        """A decoder's are like those of a link head, and score alike."""
-        return self.objective != (RETRIEVAL,)
+    def has_embeddings(self) -> bool:
+        """Whether a head has the tables that the rest of these settings describe."""
+        return any(head.has_embeddings for head in self.heads)
+
+    @property
+    def is_whole_in_checkpoints(self) -> bool:
+        """The weights of two heads are not, since they are fitted only to rank or to save."""
+        return len(self.heads) == 1 and self.heads[0].is_whole_in_checkpoints
+
+    @property
+    def is_inductive(self) -> bool:
+        return self.heads[-1].is_inductive
 
     @property
     def entity_dim(self) -> int:
@@ -59,13 +84,32 @@ class ModelSettings(Section):
     def init_range(self) -> float:
         return (self.gamma + 2) / self.hidden_dim
 
+    def sample_scores(self) -> list[float]:
+        return self.custom.samples(self.entity_dim, self.relation_dim) if self.custom else []
+
+    def require_function(self) -> None:
+        require(
+            self.model_name != CUSTOM or self.custom is not None,
+            "the model scores by a function of its user's, which no folder holds: in Python, give "
+            "it as score= to kgtrain.load or kgtrain.train",
+        )
+
+    def check_function(self, stored: Sequence[float] = (), owner: object = "") -> None:
+        """That any function of the user's works, and gives the `sample_scores` that were stored."""
+        if self.custom:
+            self.custom.check(self.entity_dim, self.relation_dim)
+            require(
+                not stored or self.custom.gives(stored, self.entity_dim, self.relation_dim),
+                f"score is not the function that {owner} was trained with: it gives other scores",
+            )
+
     def _check_together(self) -> None:
-        require(bool(self.objective), f"--objective must name some of {OBJECTIVES}")
+        require(bool(self.objective), f"--objective must name some of {(*HEADS,)}")
         object.__setattr__(self, "objective", tuple(sorted({*self.objective})))
         name = self.model_name
-        if MEMORY in self.objective:
-            require(len(self.objective) == 1, "--objective memory takes no other head beside it")
-            require(name in DECODERS, f"a decoder is {' or '.join(DECODERS)}, not {name}")
+        for head in self.heads:
+            head.check_model(self)
+        require(len(self.objective) <= 2, "--objective takes two heads at most")
         if self.score.has_angles:
             require(self.double_ent, f"{name} needs --double_ent: its entities are complex")
             require(not self.double_rel, f"{name}'s relations are angles: drop --double_rel")
@@ -217,34 +261,6 @@ class TrainSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(Section):
-    """The retrieval head"""
-
-    encoder: str = option(
-        "sentence-transformers/all-MiniLM-L6-v2", "a Hugging Face encoder, by name or folder"
-    )
-    max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
-    hard_negatives: int = option(0, "mined for a step, beside the others", least=0, most=2**16)
-    head_dropout: float = option(0.15, "in the head's own layers", least=0, most=0.9)
-    fine_tune: bool = option(False, "train the encoder too")
-    warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
-    encoder_lr: float = option(2e-4, "the encoder's learning rate", least=0)
-    encoder_dropout: bool = option(False, "train the encoder with its dropout")
-    separate_encoders: bool = option(False, "train one copy for queries, and one for entities")
-    encode_chunk_size: int = option(0, "texts whose activations are held; 0 for all", least=0)
-
-    @property
-    def tuned(self) -> int:
-        """The number of encoders that are."""
-        return self.fine_tune * (1 + self.separate_encoders)
-
-    def _unused(self) -> Iterator[tuple[str, bool, str]]:
-        names = [*vars(self)]
-        for name in names[names.index("fine_tune") + 1 :]:
-            yield name, not self.fine_tune, "without --fine_tune"
-
-
-@dataclass(frozen=True, kw_only=True)
 class JointSettings(Section):
     """Both heads: the other groups' batches and rates are then the link head's"""
 
@@ -254,15 +270,6 @@ class JointSettings(Section):
     retrieval_batch_size: int = option(512, "its --batch_size", least=1, most=2**24)
     retrieval_neg_sample_size: int = option(1024, "its --neg_sample_size", least=-1, most=2**31)
     retrieval_lr: float = option(0.003, "its --lr", least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DecoderSettings(Section):
-    """The memory decoder"""
-
-    distillation: float = option(
-        0.5, "share of the loss that follows the memory, and not the triple", least=0, most=1
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,36 +2,32 @@
 
 import math
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from kgtrain.config.cost import RunFacts
 from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import (
-    LINK,
-    MEMORY,
-    RETRIEVAL,
-    BatchSettings,
     ComputeSettings,
-    LossSettings,
     ModelSettings,
-    TrainSettings,
 )
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import log, require
 from kgtrain.core.launcher import is_rank, ranks_on_host
+from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import are_one
-from kgtrain.heads.link import recipe as auto
-from kgtrain.heads.link.recipe import Search, plan_search
-from kgtrain.heads.memory import recipe as decoder
-from kgtrain.heads.text.recipe import alone, beside
 
+if TYPE_CHECKING:
+    from kgtrain.heads.base import Head
+
+SEARCH_SHARE = 0.35  # the most that trials take of a time limit
+WEIGHTS = (0.003, 0.01, 0.033, 0.11)  # about evenly spaced in their logarithms
+# A wider model overfits sooner. Its best weight grows as about this power of its width.
+_WIDTH_POWER = 1 / 6
 _ARRANGEMENT = "num_proc", "sharded", "mix_cpu_gpu"
 RECIPES = ("auto", "dglke")
 _SHARE_OF_STEPS, _LEAST_STEPS = 1 / 8, 200
-# Adagrad starts with no history, so its first step moves every float by the whole rate.
-_RATE_BY_SCALE = 0.5
 _VALIDATIONS = 2
 
 
@@ -62,8 +58,7 @@ def arranged(given: Mapping[str, Any], shards: bool, launched: int = 0) -> dict[
         on_host = values["num_proc"]
     has_own_gpu = on_host <= len(gpus) == len(set(gpus))
     if on_host > 1 and not compute.mix_cpu_gpu:
-        is_joint = len({*given.get("objective", ())}) > 1
-        values.setdefault("sharded", shards and has_own_gpu and not is_joint)
+        values.setdefault("sharded", shards and has_own_gpu)
         if not values["sharded"]:
             require("mix_cpu_gpu" not in given, "these workers share tables: drop --no_mix_cpu_gpu")
             values["mix_cpu_gpu"] = True
@@ -94,9 +89,30 @@ def carried(saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any
 
 
 @dataclass(frozen=True)
+class Search:
+    """Small trials choose the regulariser's weight, which no statistic of a graph foretells."""
+
+    trial: Settings
+    widening: float  # from a trial's rows to the run's
+
+    def choose(self, scores: Sequence[float]) -> dict[str, float]:
+        """From the validation MRR at each of WEIGHTS, which is 0 for a trial that did not run."""
+        if not all(scores):  # the best may be among the missing
+            return {}
+        best = max(range(len(scores)), key=scores.__getitem__)
+        weight = WEIGHTS[best]
+        if 0 < best < len(scores) - 1:  # the top of the parabola through it and its neighbours
+            below, at, above = scores[best - 1 : best + 2]
+            offset = (above - below) / (2 * at - below - above) / 2
+            weight *= math.sqrt(WEIGHTS[best + 1] / WEIGHTS[best - 1]) ** offset
+        weight = min(max(weight * self.widening**_WIDTH_POWER, WEIGHTS[0]), WEIGHTS[-1])
+        return {"regularization_coef": float(f"{weight:.2g}")}
+
+
+@dataclass(frozen=True)
 class Plan:
     settings: Settings
-    search: Search | None = None  # trials, which will revise the settings
+    search: Search | None = None  # which will revise the settings
     why_no_search: str = ""  # if there was a choice for trials to make
 
 
@@ -111,19 +127,17 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
         given.setdefault("normalize_weights", True)
     if given.get("model_name") == CUSTOM:
         require(not given.setdefault("fused", False), "your own score has no fused kernels")
-    if distils := MEMORY in given.get("objective", ()):
-        require(recipe == "auto", "--recipe dglke has no memory decoder: drop it")
-    elif RETRIEVAL in given.get("objective", ()):
-        require(recipe == "auto", "--recipe dglke has no retrieval head: drop it")
-        if LINK not in given["objective"]:
-            return Plan(alone(given, facts))
-        plan = resolve(recipe, given | {"objective": [LINK]}, facts)
-        return replace(plan, settings=beside(plan.settings, given, facts))
-    if recipe == "dglke":  # whose default counts the steps of each process
-        steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
-        return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
-    settings = (decoder if distils else auto).choose(given, facts)
-    return Plan(settings, *plan_search(settings, given, facts))
+    first, *others = heads_of(given)
+    plan = first.plan(recipe, given | {"objective": [first.name]}, facts)
+    for head in others:
+        plan = replace(plan, settings=head.beside(plan.settings, given, facts))
+    return plan
+
+
+def heads_of(given: Mapping[str, Any]) -> list["Head"]:
+    names = given.get("objective", ModelSettings.objective)
+    require(bool(names), f"--objective must name some of {(*HEADS,)}")
+    return [HEADS[name] for name in HEADS if name in names]
 
 
 def overlay(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,38 +148,17 @@ def overlay(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]
     return {name: value for name, value in file.items() if name not in replaced} | dict(flags)
 
 
-def inherited(
-    model: ModelSettings, trained_with: Mapping[str, Any], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The settings that an earlier model passes on."""
-    for name, value in vars(model).items():
-        is_same = name == "objective" or given.get(name, value) == value
+def require_unchanged(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name, value in earlier.items():
         require(
-            is_same or are_one(value, given[name]),
+            given.get(name, value) == value or are_one(value, given[name]),
             f"the model of --init_from has {name} = {value}, which cannot change: drop --{name}",
         )
-    require(not given.get("refit"), "--refit starts again from noise: drop it, or --init_from")
-    earlier = Settings.pick({**trained_with, **vars(model)}).flat()
-    names = [each.name for section in (LossSettings, BatchSettings) for each in fields(section)]
-    names.remove("has_edge_importance")  # which describes the data
-    if not (
-        earlier["has_edge_importance"]
-        and given.get("has_edge_importance")
-        and "normalize_weights" in trained_with
-    ):
-        names.remove("normalize_weights")
-    if given.get("loss_genre", earlier["loss_genre"]) != earlier["loss_genre"]:
-        return dict(vars(model))  # the rest was chosen to suit the earlier loss
-    if "batch_size" in given:
-        names.remove("chunk_size")
-    return vars(model) | {name: earlier[name] for name in [*names, "optimizer"]}
 
 
-def resolve_growth(recipe: str, given: Mapping[str, Any], scale: float, facts: RunFacts) -> Plan:
-    """`scale` is the root mean square of the earlier model's entities."""
-    # The run is too brief to overfit, so validation decides nothing.
-    values = {"lr": float(f"{_RATE_BY_SCALE * scale:.2g}"), "lr_decay": 1.0}
-    values |= {"keep_best": False, "patience": 0, **given}
+def resolve_growth(recipe: str, given: Mapping[str, Any], facts: RunFacts) -> Plan:
+    """For a model that starts from an earlier one. It is too brief a run to overfit."""
+    values = {"lr_decay": 1.0, "keep_best": False, "patience": 0, **given}
     if not ("steps" in given or given.get("epochs")):
         afresh = resolve(recipe, values, facts).settings.train.steps
         values["steps"] = max(math.ceil(afresh * _SHARE_OF_STEPS), _LEAST_STEPS)

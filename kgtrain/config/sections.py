@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_type_hints
 
 from kgtrain.core.errors import require
 
@@ -20,6 +20,12 @@ def option(default: T, help: str, *short: str, **limits: Any) -> T:
     return field(default=default, metadata={"help": help, "short": short, **limits})
 
 
+def picked(kind: type[T], values: Mapping[str, Any], **more: Any) -> T:
+    """A dataclass, from those of the values that are its fields."""
+    own: Any = kind
+    return kind(**{f.name: values[f.name] for f in fields(own) if f.name in values} | more)
+
+
 def check(setting: "Field[Any]", value: Any, flag: str) -> None:
     """Refuse a value that the setting cannot take, calling the setting `flag`."""
     if setting.type in ITEMS:
@@ -33,7 +39,7 @@ def check(setting: "Field[Any]", value: Any, flag: str) -> None:
 def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> None:
     allowed = (int, float) if kind is float else (kind,)
     if "choices" in limits:
-        choices = limits["choices"]
+        choices = (*limits["choices"],)
         require(
             value in (*choices, *limits.get("unlisted", ())), f"{flag} must be one of {choices}"
         )
@@ -52,11 +58,22 @@ def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> N
 @dataclass(frozen=True, kw_only=True)
 class Section:
     def __post_init__(self) -> None:
-        for setting in fields(self):
+        for setting in self.options():
             check(setting, getattr(self, setting.name), f"--{setting.name}")
             if setting.type in ITEMS:
                 object.__setattr__(self, setting.name, tuple(getattr(self, setting.name)))
         self._check_together()
+
+    @classmethod
+    def options(cls) -> list["Field[Any]"]:
+        """The fields that have a flag, and a key in files."""
+        for each in (found := [each for each in fields(cls) if each.metadata]):
+            if isinstance(each.type, str):  # under `from __future__ import annotations`
+                each.type = get_type_hints(cls)[each.name]
+        return found
+
+    def stored(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in self.options()}
 
     def _check_together(self) -> None:
         pass
@@ -75,4 +92,4 @@ class Section:
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Build the section from those of `values` that belong to it."""
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        return picked(cls, values)

@@ -1,45 +1,16 @@
 """What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from kgtrain.config.custom import CUSTOM, OwnScore
-from kgtrain.config.options import RETRIEVAL, ModelSettings
-from kgtrain.core.arrays import Ids, Side
-from kgtrain.core.errors import require
+from kgtrain.config.custom import CustomScore
+from kgtrain.config.options import ModelSettings
 from kgtrain.core.score_models.parts import Comparator, ScoreModel
 
+if TYPE_CHECKING:
+    from kgtrain.core.arrays import Ids, Side
+
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
-
-
-def require_function(model: ModelSettings) -> None:
-    require(
-        model.model_name != CUSTOM or isinstance(model.model_name, OwnScore),
-        "the model scores by a function of its user's, which no folder holds: in Python, give "
-        "it as score= to kgtrain.load or kgtrain.train",
-    )
-
-
-def sample_scores(model: ModelSettings) -> list[float]:
-    """Those of a user's function on fixed rows. None for any other model."""
-    if not isinstance(name := model.model_name, OwnScore):
-        return []
-    from kgtrain.config.custom_checks import scores_of_samples
-
-    return scores_of_samples(name.function, model.entity_dim, model.relation_dim)
-
-
-def require_same_function(model: ModelSettings, stored: Sequence[float], owner: object) -> None:
-    """That a user's function gives the `sample_scores` that were stored, if any were."""
-    if stored and isinstance(name := model.model_name, OwnScore):
-        from kgtrain.config.custom_checks import are_alike, check_function
-
-        check_function(name.function, model.entity_dim, model.relation_dim)
-        require(
-            are_alike(sample_scores(model), stored),
-            f"score is not the function that {owner} was trained with: it gives other scores",
-        )
 
 
 @dataclass(frozen=True)
@@ -62,9 +33,7 @@ class ScoreSpec:
     relation_dim: int
     init_range: float  # also the stored value that stands for half a turn in a rotation
     offset: float
-    own: OwnScore | None = field(default=None, compare=False)  # in the place of all that
-    has_link: bool = True  # which is the head that the rest describes
-    has_text: bool = False
+    own: CustomScore | None = field(default=None, compare=False)  # in the place of all that
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
@@ -75,9 +44,7 @@ class ScoreSpec:
             relation_dim=model.relation_dim,
             init_range=model.init_range,
             offset=0.0 if model.score.is_product else float(model.gamma),
-            own=model.model_name if isinstance(model.model_name, OwnScore) else None,
-            has_link=model.has_tables,
-            has_text=RETRIEVAL in model.objective,
+            own=model.custom,
         )
 
     @property
@@ -97,16 +64,13 @@ class ScoreSpec:
         """Of the squared norms of a triple's entities, and of its queries, as DURA published."""
         return (1.0, 1.0) if self.model.has_matrices else (0.5, 1.5)
 
-    def directed(self, side: Side, relations: Ids, rows: int) -> tuple[Side, Ids]:
+    def directed(self, side: "Side", relations: "Ids", rows: int) -> tuple["Side", "Ids"]:
         """The operator's side and the relations' rows, out of `rows`, that ask for `side`."""
         if self.inverse and side == "head":
             return "tail", relations + rows // 2
         return side, relations
 
     def tables(self, entities: int, relations: int, init_size: float = 0) -> dict[str, TableSpec]:
-        """Of the link head."""
-        if not self.has_link:
-            return {}
         relations *= 1 + self.inverse
         size = init_size or self.init_range
         matrix = self.entity_dim * self.relation_dim

@@ -29,6 +29,7 @@ ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
 ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
 SIDE_OF = {column: side for side, column in ANSWER_COLUMN.items()}
 RELATION_COLUMN = 1
+NO_TRIPLES: Triples = np.empty((0, 3), np.int32)
 ROWS_AT_ONCE = 1 << 18
 _MOST_IN_MEMORY = 1 << 22  # triples
 
@@ -98,6 +99,14 @@ def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
     """The place of each value in a sorted array, and whether it is there."""
     places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
     return places, ordered[places] == values
+
+
+def best(scores: np.ndarray, count: int) -> Ids:
+    """The places of the highest, from the highest down, but for those at minus infinity."""
+    rest = scores[scores > -np.inf]  # a partition is very slow where most values are equal
+    floor = np.partition(rest, -count)[-count] if count < len(rest) else -np.inf
+    places = np.flatnonzero(scores >= floor if floor > -np.inf else scores > floor)
+    return places[np.argsort(-scores[places], kind="stable")[:count]]
 
 
 def first_true(mask: ArrayLike) -> int | None:

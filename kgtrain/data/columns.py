@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kgtrain.config.reading import Column, Reading, Weights
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
-from kgtrain.data.reading import Column, Reading, Weights
 from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted, shown
 
 ONLY_RELATION = "linked_to"  # of an edge list

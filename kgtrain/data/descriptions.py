@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.config.reading import Reading
 from kgtrain.core.arrays import first_true
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.formats import open_table
 from kgtrain.data.graph import Graph, Names
-from kgtrain.data.reading import Reading
 from kgtrain.data.tables import Table, Wanted, shown
 
 # The names of the columns, from the likeliest on.

@@ -63,7 +63,7 @@ class Domains:
         """The domain of each relation's answers."""
         return self.numbers[SIDES.index(side)][relations]
 
-    def strike(self, side: Side, relations: np.ndarray, scores: np.ndarray) -> None:
+    def mask(self, side: Side, relations: np.ndarray, scores: np.ndarray) -> None:
         """In each query's scores of all entities, put last the types that it does not take."""
         numbers = self.asked(side, relations)
         for number in np.unique(numbers).tolist():

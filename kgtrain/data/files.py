@@ -38,10 +38,9 @@ def graph_files(graph: Graph) -> dict[str, Blocks]:
 
 
 def training_files(graph: Graph) -> dict[str, Blocks]:
-    """What only training needs of a graph: any weights, parts and targets."""
+    """What only training needs of a graph: any weights and parts."""
     columns = {WEIGHTS: graph.weights, PARTS: graph.parts}
-    own = {name: files.array_blocks(each) for name, each in columns.items() if each is not None}
-    return own | array_files(graph.targets.arrays if graph.targets else {})
+    return {name: files.array_blocks(each) for name, each in columns.items() if each is not None}
 
 
 def graph_counts(graph: Graph) -> dict[str, Any]:
@@ -95,7 +94,7 @@ def with_training_files(graph: Graph, folder: Path, names: Collection[str]) -> G
         graph = replace(graph, weights=weights)
     if PARTS in names:
         graph = replace(graph, parts=_read_column(folder / PARTS, np.int16, len(graph.entities)))
-    return replace(graph, targets=read_targets(folder)) if TARGET_FILES[0] in names else graph
+    return graph
 
 
 def read_targets(folder: Path) -> Targets:
@@ -123,7 +122,7 @@ def open_tables(
     return {name: open_table(paths[name], (spec.rows, spec.width)) for name, spec in specs.items()}
 
 
-def open_table(path: Path, shape: tuple[int, int]) -> SharedArray:
+def open_table(path: Path, shape: tuple[int, ...]) -> SharedArray:
     with reading(path):
         table = SharedArray.of_file(path)
     check_array(path, table.array, shape, np.float32)
@@ -135,7 +134,7 @@ def map_array(path: Path) -> Any:
         return np.ascontiguousarray(mapped(path))
 
 
-def check_array(path: Path, array: np.ndarray, shape: tuple[int, int], dtype: type) -> None:
+def check_array(path: Path, array: np.ndarray, shape: tuple[int, ...], dtype: type) -> None:
     if array.shape != shape or array.dtype != dtype:
         raise KgtrainError(
             f"{path} holds {array.dtype} values of shape {array.shape}, where the model's "

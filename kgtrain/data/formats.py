@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.config.reading import Reading
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.delimited import ENCODING_REMEDY, DelimitedText, IsHeader
-from kgtrain.data.reading import Reading
 from kgtrain.data.tables import (
     FIRST_ROWS,
     TRIPLE,

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of, joined, scrambled
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.tables import shown
-from kgtrain.data.targets import Targets
 
 SPLITS = ("train", "valid", "test")
 DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
@@ -33,7 +32,6 @@ class Graph:
     parts: NDArray[np.int16] | None = None  # of the entities, from 0, if the graph has been cut
     types: pa.Array | None = None  # of the entities: a string each, which is empty if it has none
     labels: pa.Array | None = None  # likewise
-    targets: Targets | None = None  # of the training queries, for a decoder
     # What earlier models were trained on, if this one started from them, and is not itself.
     ancestors: Triples | None = None
     has_unknown_ancestor: bool = False  # one that kept no record of what it was trained on
@@ -46,10 +44,6 @@ class Graph:
     @property
     def descriptions(self) -> list[str]:
         return [name for name in DESCRIPTIONS if getattr(self, name) is not None]
-
-    @property
-    def target_bytes(self) -> int:
-        return sum(part.nbytes for part in self.targets.arrays.values()) if self.targets else 0
 
     @cached_property
     def degrees(self) -> Ids:

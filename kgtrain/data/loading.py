@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kgtrain.config.reading import DESCRIBING, FILES, Reading, Weights
 from kgtrain.core.errors import require
-from kgtrain.data.reading import DESCRIBING, FILES, Reading, Weights
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph

@@ -1,13 +1,8 @@
-"""The partition folder: a graph in binary, and how to place it on ranks. And DGL-KE's book."""
+"""The partition folder: a graph in binary, and how to place it on ranks."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from kgtrain.core import files
 from kgtrain.core.errors import KgtrainError
@@ -23,11 +18,9 @@ from kgtrain.data.files import (
     with_training_files,
 )
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph
-from kgtrain.data.partition_methods import METHODS, MOST_PARTS
-from kgtrain.data.tables import read_lines
+from kgtrain.data.partition_methods import METHODS
 from kgtrain.data.writing import Texts, text_contents
 
-BOOK = "partition_book.txt"
 _GRAPH_FILES = graph_file_names({"triples": SPLITS, "entities_have": DESCRIPTIONS})
 PARTITION = FolderFormat(
     "partition",
@@ -85,34 +78,6 @@ def read_partition(path: Path) -> Graph:
     except KgtrainError as error:
         raise KgtrainError(f"{path} is damaged, so partition the data again: {error}") from error
     return graph
-
-
-def read_partition_book(folder: Path, entities: int) -> NDArray[np.int16] | None:
-    """The part of each entity, if `dglke_partition`, ours or DGL-KE's, has written in `folder`."""
-    path = folder / "partition_0" / BOOK
-    if not path.exists():
-        return None
-    parts, filled, last = np.empty(entities, np.int16), 0, 0
-    remedy = "run dglke_partition again, with the data flags that you train with"
-    for lines in read_lines(path):
-        text = pc.utf8_trim_whitespace(lines.text)
-        is_number = pc.match_substring_regex(text, "^[0-9]{1,9}$")
-        values = pc.if_else(is_number, text, str(MOST_PARTS)).cast(pa.int32()).to_numpy()
-        lines.refuse(values >= MOST_PARTS, f"expected one part, from 0 to {MOST_PARTS - 1}")
-        if filled + len(values) > entities:
-            raise lines.error(
-                entities - filled, f"more lines than the data's {entities:,} entities ({remedy})"
-            )
-        parts[filled : filled + len(values)] = values
-        filled, last = filled + len(values), lines.numbers[-1]
-    if not filled:
-        raise KgtrainError(f"{path} is empty: {remedy}")
-    if filled < entities:
-        raise KgtrainError(
-            f"{path} ends at line {last}, with parts for {filled:,} of the data's {entities:,} "
-            f"entities: {remedy}"
-        )
-    return parts
 
 
 def _read_index(folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.config.reading import FILES, TEXTS, Reading, Weights
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.system import cache_folder
 from kgtrain.data import downloads
@@ -18,7 +19,6 @@ from kgtrain.data.descriptions import described
 from kgtrain.data.graph import SPLITS, Graph, numbered
 from kgtrain.data.headers import SCOPE, role_of
 from kgtrain.data.mappings import TripleLayout, read_builtin, read_dglke
-from kgtrain.data.reading import FILES, TEXTS, Reading, Weights
 from kgtrain.data.sample import sample_graph
 from kgtrain.data.split_tables import SplitTables
 

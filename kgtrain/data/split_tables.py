@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.config.reading import FILES, FOR_TEXT, Reading, Weights
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
 from kgtrain.data.columns import Columns, choose_columns, is_header
@@ -16,7 +17,6 @@ from kgtrain.data.delimited import QUOTE_REMEDY, DelimitedText
 from kgtrain.data.formats import open_table, table_in_memory
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import SCOPE
-from kgtrain.data.reading import FILES, FOR_TEXT, Reading, Weights
 from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table, may_hold, shown
 from kgtrain.data.triples import encode_graph
 

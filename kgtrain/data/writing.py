@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.config.reading import Reading, Weights
 from kgtrain.core import files
 from kgtrain.core.arrays import Floats, blocks_of
 from kgtrain.core.errors import KgtrainError
@@ -18,7 +19,6 @@ from kgtrain.data.columns import choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
 from kgtrain.data.graph import Graph
 from kgtrain.data.headers import undeclared_headers
-from kgtrain.data.reading import Reading, Weights
 from kgtrain.data.tables import FIRST_ROWS, TRIPLE
 
 _ROWS_AT_ONCE = 1 << 14

@@ -29,9 +29,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _compare(flags: argparse.Namespace) -> None:
     import numpy as np
 
+    from kgtrain.core.scorer import finite
     from kgtrain.data.files import map_array
     from kgtrain.kernels.scan import Scan, exactly
-    from kgtrain.kernels.top import finite
 
     require(bool(flags.mfile or not flags.raw_data), "--raw_data needs --mfile")
     rows, measure = map_array(flags.emb_file), flags.sim_func

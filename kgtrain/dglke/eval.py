@@ -53,14 +53,20 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
 
         from kgtrain.dglke.log import banner, print_sizes
-        from kgtrain.inference.ranking import rank
+        from kgtrain.inference.evaluator import Ranking
+        from kgtrain.inference.metrics import metrics_of
+        from kgtrain.inference.ranking import rank_model
 
         print_sizes(graph, ["valid", "test"])
-        result = rank(model, "test", triples, known, settings, compute).result
-        print(*banner(result.metrics, ": "), f"Test takes {result.seconds:.3f} seconds", sep="\n")
+        result = rank_model(
+            model, Ranking(len(model.graph.entities), triples, known, settings, compute)
+        )
+        lines = banner(metrics_of(result.ranks), ": ")
+        print(*lines, f"Test takes {result.seconds:.3f} seconds", sep="\n")
 
 
 def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
+    from kgtrain.data.files import open_tables
     from kgtrain.dglke import folder
     from kgtrain.inference import model_folder
     from kgtrain.inference.loaders import open_model, retyped
@@ -78,7 +84,7 @@ def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
             f"{run} has no {missing[0]}: --model_path must be the folder of a finished run, such "
             "as ckpts/TransE_FB15k_0"
         )
-    tables = model_folder.open_tables(files, settings, graph)
+    tables = open_tables(files, settings, graph)
     model = retyped(model_folder.StoredModel(settings, replace(graph, splits={}), tables), typed)
     return _rightly_named(model, flags, graph)
 
@@ -102,7 +108,7 @@ def _rightly_named(model: "StoredModel", flags: argparse.Namespace, data: "Graph
     train = data.splits["train"]
     sample = replace(data, splits={"train": train[:: max(1, len(train) // _TRIPLES_TRIED)]})
     by_data, by_mappings = (
-        each.links().exact(sample.renumbered("train", each.graph, strict=True)).mean()
+        each.scorer().exact(sample.renumbered("train", each.graph, strict=True)).mean()
         for each in (model, other)
     )
     if by_mappings > by_data:

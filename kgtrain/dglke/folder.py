@@ -7,11 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
-from kgtrain.core.files import CONFIG, MODEL_FOLDER, link
+from kgtrain.core.files import CONFIG, MODEL_FOLDER, link, reading
 from kgtrain.core.score_models import BY_NAME
 from kgtrain.data import mappings
 from kgtrain.data.files import table_file
+from kgtrain.inference.loaders import ForeignTables
 from kgtrain.inference.model_folder import read_config
 
 # The keys under which config.json names its mapping files, and their usual names.
@@ -62,3 +64,16 @@ def read_flags(run: Path) -> dict[str, Any]:
     if not (run / CONFIG).exists():
         return {}
     return {_RELEASED_KEYS.get(key, key): value for key, value in read_config(run).items()}
+
+
+def find_tables(run: Path) -> ForeignTables | None:
+    """DGL-KE leaves its mappings with the data, and only its master branch records where."""
+    if not (flags := read_flags(run)):
+        return None
+    with reading(run / CONFIG):
+        settings = ModelSettings.pick({**flags, "model_name": flags["model_name"]})
+        files = table_files(run, settings.model_name, flags["dataset"])
+        inner = ("", flags["dataset"]) if "data_path" in flags else ()
+        folders = [Path(flags["data_path"], each) for each in inner]
+    names = [str(flags.get(key) or usual) for key, usual in MAPPINGS.items()]
+    return ForeignTables(settings, files, flags, folders, names)

@@ -115,7 +115,7 @@ def write_best(
     import numpy as np
     from tqdm import tqdm
 
-    from kgtrain.kernels.top import best_by_group
+    from kgtrain.inference.ranks import top_k
 
     others = sorted({*range(len(axes))} - {scanned}, key=lambda k: (k != grouped, -k))
     sizes = [len(axes[k]) for k in others]
@@ -139,7 +139,7 @@ def write_best(
         return exact(ids)[:, None] if scanned is None else scan(ids, axes[scanned].ids)
 
     group = shape[0] if grouped is None else shape[0] // sizes[0]
-    found = best_by_group(shape, group, flags.topK, scores_of, lambda q, c: exact(ids_at(q, c)))
+    found = top_k(shape, group, flags.topK, scores_of, lambda q, c: exact(ids_at(q, c)))
     is_seen = sys.stderr.isatty()
     with tqdm(total=shape[0] * shape[1], unit="", unit_scale=True, disable=not is_seen) as bar:
         _write(flags.output, axes, ((ids_at(*f[:2]), shown(f.scores)) for f in found))

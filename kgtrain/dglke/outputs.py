@@ -3,18 +3,21 @@
 import argparse
 import filecmp
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from kgtrain.core import atomic
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.graph import Graph
 from kgtrain.data.mappings import write_mapping
-from kgtrain.dglke.flags import OFFERED, data_paths
+from kgtrain.dglke.flags import OFFERED, data_paths, read_data
 from kgtrain.dglke.folder import (
     MAPPINGS,
     write_files,
 )
 from kgtrain.training.checkpoints import RunState
+from kgtrain.training.front_end import FrontEnd
 
 
 def write_mappings(folder: Path, graph: Graph, delimiter: str) -> list[Path]:
@@ -53,7 +56,7 @@ def write_outputs(state: RunState, graph: Graph, run: Path) -> None:
         "save_path": str(run),
     }
     # The ids stay with the run and, as DGL-KE has it for names, in the data folder too.
-    data_flags = argparse.Namespace(**flags | {"data_path": state.origin["data"]})
+    data_flags = _data_flags(state.origin)
     with atomic.new_files(run) as new:
         write_files(run, config, new)
         write_mappings(new, graph, data_flags.delimiter)
@@ -63,3 +66,23 @@ def write_outputs(state: RunState, graph: Graph, run: Path) -> None:
         except (OSError, KgtrainError) as error:
             cause, target = error.__cause__ or error, Path(data_flags.data_path, name)
             log.warning(f"cannot write {target} ({cause}); use {run / name}")
+
+
+class DglkeFrontEnd(FrontEnd):
+    command, is_own = "dglke_train", False
+
+    def data_paths(self, origin: Mapping[str, Any]) -> list[Path]:
+        return data_paths(_data_flags(origin))
+
+    def read_data(self, origin: Mapping[str, Any], source: Any, is_weighted: bool) -> Graph:
+        return read_data(_data_flags(origin), is_weighted)[0]
+
+    def saved(self, state: RunState, graph: Graph, run: Path) -> None:
+        write_outputs(state, graph, run)
+
+
+def _data_flags(origin: Mapping[str, Any]) -> argparse.Namespace:
+    return argparse.Namespace(**origin["dglke"] | {"data_path": origin["data"]})
+
+
+FRONT_END = DglkeFrontEnd()

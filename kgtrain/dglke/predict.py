@@ -34,14 +34,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _predict(flags: argparse.Namespace) -> None:
     import numpy as np
 
-    from kgtrain.config.spec import ENTITIES, ScoreSpec, require_function
-    from kgtrain.heads.link.scorer import Links
+    from kgtrain.config.spec import ENTITIES, ScoreSpec
+    from kgtrain.heads.link.scorer import LinkScorer
     from kgtrain.inference.loaders import open_model
 
     needs_names = flags.raw_data and not (flags.entity_mfile and flags.rel_mfile)
     model = open_model(flags.model_path, {}, is_named=needs_names)
-    require(not model.has_text, "the model has a retrieval head: ask it with `kgtrain predict`")
-    require_function(model.settings)
+    for head in model.settings.heads:
+        remedy = "ask it with `kgtrain predict`"
+        require(head.has_embeddings, f"the model has a {head.name} head: {remedy}")
+    model.settings.require_function()
     model.verify()
 
     def axis(flag: str, own: Sequence[str]) -> tuple[int, Sequence[str] | None]:
@@ -60,15 +62,15 @@ def _predict(flags: argparse.Namespace) -> None:
     own, order = slice(count * is_turned, count * (1 + is_turned)), -1 if is_turned else 1
     tables = {name: rows if name == ENTITIES else rows[own] for name, rows in model.arrays.items()}
     spec = replace(ScoreSpec.of(model.settings), inverse=False)
-    links = Links(replace(spec, offset=0.0) if is_raw else spec, tables)
+    scorer = LinkScorer(replace(spec, offset=0.0) if is_raw else spec, tables)
     asked = 2 - column if is_turned else column
     write_best(
         flags,
         axes,
         grouped,
         scanned,
-        lambda ids, candidates: links.scores(asked, ids[:, ::order].astype(np.int32), candidates),
-        lambda ids: links.exact(ids[:, ::order].astype(np.int32)),
+        lambda ids, candidates: scorer.scores(asked, ids[:, ::order].astype(np.int32), candidates),
+        lambda ids: scorer.exact(ids[:, ::order].astype(np.int32)),
         lambda scores: scores if is_raw else -np.logaddexp(np.float32(0), -scores),
     )
 

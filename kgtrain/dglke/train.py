@@ -62,16 +62,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _train(
     flags: argparse.Namespace, settings: Settings, start: float, job: LaunchedJob | None
 ) -> None:
-    from kgtrain.data.partition_folder import read_partition_book
     from kgtrain.dglke.folder import MAPPINGS, new_run_folder
     from kgtrain.dglke.log import TrainingLog, print_sizes
-    from kgtrain.dglke.outputs import write_outputs
-    from kgtrain.distributed.events import Event, Saved
+    from kgtrain.dglke.partition_book import read_partition_book
+    from kgtrain.inference.ranking import check_gpus
     from kgtrain.training.checkpoints import RunState
-    from kgtrain.training.preflight import check_gpus
     from kgtrain.training.progress import Bar
     from kgtrain.training.run_folder import RunFolder
-    from kgtrain.training.trainer import train
+    from kgtrain.training.trainer import Trainer
 
     if job:
         launched = job.settings(vars(flags))
@@ -100,15 +98,8 @@ def _train(
         return RunFolder(new_run_folder(parent, name, flags.dataset))
 
     with closing(Bar()) as bar:
-        lines = TrainingLog(bar, start)
-
-        def report(event: Event) -> None:
-            if isinstance(event, Saved):
-                write_outputs(state, graph, Path(event.folder))
-            lines(event)
-
-        folder = None if flags.no_save_emb else make_folder
-        train(graph, state, folder, report, start, job.ranks if job else None)
+        trainer = Trainer(graph, state, TrainingLog(bar, start), start, job.ranks if job else None)
+        trainer.run(None if flags.no_save_emb else make_folder)
 
 
 if __name__ == "__main__":

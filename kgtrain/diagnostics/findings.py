@@ -12,7 +12,6 @@ import numpy as np
 
 from kgtrain.config import cost
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import RETRIEVAL
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import require
 from kgtrain.diagnostics.trial import AT_POSITION, AT_SNAPSHOT, Trials
@@ -129,8 +128,8 @@ def advise(probe: Probe, found: Mapping[str, Any]) -> dict[str, Any]:
         options[name] = {"flags": flags, "variance": variance, "time": time, "gain": gain}
 
     settings = probe.settings.changed(variance_reduction="none")
-    (batch, size), (negatives, count), fixed = _sizes(probe, settings)
-    is_sampled = settings.loss.softmax or probe.head == RETRIEVAL  # and no entity comes twice
+    ((batch, size), (negatives, count)), is_sampled = probe.sizes.items(), probe.is_sampled
+    fixed = {"chunk_size": settings.batch.chunk} if probe.has_chunks else {}
     if count > 0 and not (is_sampled and count >= probe.entities):
         more, whole = _FACTOR * count, 1 / probe.entities if is_sampled else 0
         saved = 1 - max(1 / more - whole, 0) / (1 / count - whole)
@@ -140,7 +139,7 @@ def advise(probe: Probe, found: Mapping[str, Any]) -> dict[str, Any]:
     if _FACTOR * probe.triples <= len(probe.edges):
         flags = {batch: _FACTOR * size} | fixed
         weigh(BATCH, flags, lambda _: 1 / _FACTOR, _slowdown(probe, settings, flags))
-    if probe.head != RETRIEVAL and not settings.compute.gpus:
+    if probe.has_chunks and not settings.compute.gpus:
         seen = min(1, found["megabatch_size"] * probe.triples / (probe.turns * len(probe.edges)))
 
         def left(part: Part) -> float:
@@ -161,28 +160,12 @@ def _share(part: Part, name: str) -> float:
     return min(max(part[name][0], 0.0), 1.0)
 
 
-def _sizes(
-    probe: Probe, settings: Settings
-) -> tuple[tuple[str, int], tuple[str, int], dict[str, int]]:
-    """The flag and value of the head's batch and of its negatives, and what must stay as it is."""
-    if probe.head != RETRIEVAL:
-        batch = settings.batch
-        sizes = ("batch_size", batch.triples), ("neg_sample_size", batch.neg_sample_size)
-        return *sizes, {"chunk_size": batch.chunk}
-    flags = (
-        ("retrieval_batch_size", "retrieval_neg_sample_size")
-        if settings.links
-        else ("batch_size", "neg_sample_size")
-    )
-    size, count = ((flag, settings.flat()[flag]) for flag in flags)
-    return size, count, {}
-
-
 def _slowdown(probe: Probe, settings: Settings, flags: Mapping[str, Any]) -> float:
     relations = min(probe.rows.values())
     facts = RunFacts(probe.entities, relations, flops=nominal_flops(uses_bfloat16(settings)))
-    seconds = cost.retrieval_seconds if probe.head == RETRIEVAL else cost.step_seconds
-    return seconds(settings.changed(**flags), facts) / seconds(settings, facts)
+    return probe.step_seconds(settings.changed(**flags), facts) / probe.step_seconds(
+        settings, facts
+    )
 
 
 def _text(change: str, best: str, options: Mapping[str, Any]) -> str:

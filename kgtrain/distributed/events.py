@@ -171,9 +171,8 @@ class Stalled(Event):
 
 @dataclass(frozen=True)
 class Kept(Event):
-    """The tables go back to their best validation, after so many steps of all workers together."""
+    """The model is that of the best validation, after so many steps of all workers together."""
 
-    is_awaited = True
     steps: int
     metrics: dict[str, float]
 

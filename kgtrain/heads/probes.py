@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
+from kgtrain.config import cost
+from kgtrain.config.cost import RunFacts
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Ids
 from kgtrain.data.edges import EdgeSampler
@@ -29,6 +32,7 @@ class Point(Protocol):
 
 class Probe(ABC):
     head: str
+    has_chunks = True  # its batches are those of the batch settings
     settings: Settings
     edges: EdgeSampler  # all of training's
     entities: int
@@ -37,6 +41,21 @@ class Probe(ABC):
     blocks: dict[str, GradientSpec]
     rows: dict[str, int]  # of each table
     parts: dict[str, str]  # under which a table's figures are summed, unless it is all frozen
+
+    @cached_property
+    def is_sampled(self) -> bool:
+        """Whether no entity comes twice among its negatives."""
+        return self.settings.loss.softmax
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of a worker's batch, and of its negatives, by their flags."""
+        batch = self.settings.batch
+        return {"batch_size": batch.triples, "neg_sample_size": batch.neg_sample_size}
+
+    @staticmethod
+    def step_seconds(settings: Settings, facts: RunFacts) -> float:
+        return cost.step_seconds(settings, facts)
 
     @abstractmethod
     def batch(

@@ -1,22 +1,22 @@
-"""Rankers that are not trained, and that a model should beat."""
+"""Scorers that are not trained, and that a model should beat."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import pairwise
+import threading
 
 import numpy as np
 
 from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, find, runs
+from kgtrain.core.scorer import Block, Prepared, Scorer
 from kgtrain.data.known import Adjacency, query_keys, split_keys
-from kgtrain.inference.ranks import Ranker
-from kgtrain.kernels.cpu.ranking import count_at_least, vote
+from kgtrain.inference.ranks import reaching
+from kgtrain.kernels.cpu.ranking import vote
 
 BASELINES = {"frequency": "relation frequency", "neighbour_vote": "the shared-neighbour vote"}
 MOST_TRIPLES = 20_000_000  # in training. Each takes about 100 bytes here.
 _SCORES_AT_ONCE = 1 << 20
+_LOWEST = -2.0  # the score of an entity that never answers the relation
 
 
-class _Facts:
+class _Answers:
     """The training triples as answers for one side, by relation and then anchor."""
 
     def __init__(self, train: Triples, side: Side) -> None:
@@ -26,77 +26,93 @@ class _Facts:
         self._last: tuple[int, tuple[Ids, Ids, Ids]] | None = None
 
     def of(self, relation: int) -> tuple[Ids, Ids, Ids]:
-        """Its facts' anchors, its distinct answers, and each fact's place among those."""
+        """Its facts' anchors, its pool of answers with a last that is none, and their places."""
         if (last := self._last) is None or last[0] != relation:
             own = slice(*np.searchsorted(self._keys, [relation << 32, relation + 1 << 32]))
-            pool, choices = np.unique(self._answers[own], return_inverse=True)
-            self._last = last = relation, (split_keys(self._keys[own])[0], pool, choices)
+            pool, choices = np.unique(self._answers[own].astype(np.int64), return_inverse=True)
+            self._last = last = (
+                relation,
+                (split_keys(self._keys[own])[0], np.append(pool, 2**31), choices),
+            )
         return last[1]
 
 
-def baseline_rankers(train: Triples, entities: int) -> dict[str, Callable[[], Ranker]]:
-    facts = {side: _Facts(train, side) for side in SIDES}
-    graphs = None, Adjacency(train, entities)
-    return {
-        name: partial(_Baseline, facts, graph)
-        for name, graph in zip(BASELINES, graphs, strict=True)
-    }
+def baseline_scorers(train: Triples, entities: int, relations: int) -> dict[str, Scorer]:
+    facts, graphs = (
+        {side: _Answers(train, side) for side in SIDES},
+        (None, Adjacency(train, entities)),
+    )
+    scorers = (_Baseline(entities, relations, facts, graph) for graph in graphs)
+    return dict(zip(BASELINES, scorers, strict=True))
 
 
-class _Baseline:
+class _Workspace(threading.local):
+    def __init__(self, entities: int) -> None:
+        self.firsts = np.full(entities, -1)
+        self.scratch = np.zeros(entities, np.float32), np.empty(entities, np.int64)
+
+
+class _Baseline(Scorer):
     """By votes, if there is a graph, and those with none by how often they answer the relation.
 
-    Half of the candidates that tie with the true answer count against it: counts tie often.
+    Only the relation's own answers are scored, and all other entities tie below them.
     """
 
-    def __init__(self, facts: dict[Side, _Facts], graph: Adjacency | None) -> None:
-        self._facts, self._graph = facts, graph
-        entities = len(graph.starts) - 1 if graph else 0
-        self._firsts = np.full(entities, -1)
-        self._room = np.zeros(entities, np.float32), np.empty(entities, np.int64)
+    ties, by_relation, block_scale = "realistic", True, 1 << 14  # counts tie often
 
-    def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
-        self._side, self._anchors, self._relations = side, anchors, relations
+    def __init__(
+        self, entities: int, relations: int, facts: dict[Side, _Answers], graph: Adjacency | None
+    ) -> None:
+        super().__init__(entities, relations)
+        self._facts, self._graph, self._workspace = (
+            facts,
+            graph,
+            _Workspace(entities if graph else 0),
+        )
 
-    def rank(
-        self, queries: Ids, answers: Ids, excluded: tuple[Ids, Ids], blocks: Iterable[Ids]
-    ) -> Ids:
-        candidates = np.sort(np.concatenate([[-1], *blocks]))
-        pairs = np.unique(excluded[0] << 32 | excluded[1])
-        is_struck = np.isin(queries << 32 | answers, pairs)
-        struck, owners = split_keys(pairs[find(candidates, split_keys(pairs)[0])[1]])
-        competes = find(candidates, answers)[1] & ~is_struck
-        left = len(candidates) - 1 - np.bincount(owners, minlength=len(self._anchors))
-        above, level = np.zeros(len(answers), np.int64), left[queries]
-        for first, last in pairwise(runs(self._relations)):
-            voters, pool, choices = self._facts[self._side].of(int(self._relations[first]))
-            if not len(pool):
-                continue
-            is_out = ~find(candidates, pool)[1]
-            for start in range(first, last, step := max(1, _SCORES_AT_ONCE // len(pool))):
-                stop = min(start + step, last)
-                scores = self._scores(self._anchors[start:stop], voters, choices)
-                own = np.flatnonzero((start <= queries) & (queries < stop))
-                rows, (columns, has_score) = queries[own] - start, find(pool, answers[own])
-                lowest = np.float32(-2)  # that of an entity which never answers the relation
-                true = np.where(has_score, scores[rows, columns], lowest)
-                scores[:, is_out] = -np.inf
-                mine = slice(*np.searchsorted(owners, [start, stop]))
-                columns, found = find(pool, struck[mine])
-                scores[owners[mine][found] - start, columns[found]] = -np.inf
-                counts = np.zeros((2, len(own)), np.int64)
-                count_at_least(scores, rows, np.nextafter(true, np.inf), counts[0])
-                count_at_least(scores, rows, true, counts[1])
-                above[own], level[own[has_score]] = counts[0], counts[1, has_score]
-        return 1 + above + (level - competes - above + 1) // 2
+    def queries_at_once(self, side: Side, relation: int) -> int:
+        return _SCORES_AT_ONCE // len(self._facts[side].of(relation)[1]) or 1
 
-    def _scores(self, anchors: Ids, voters: Ids, choices: Ids) -> Floats:
-        unvoted = (-1 / np.bincount(choices)).astype(np.float32)
-        votes = np.zeros((len(anchors), len(unvoted)), np.float32)
-        if graph := self._graph:
-            firsts = runs(voters)[:-1]
-            self._firsts[voters[firsts]] = firsts
-            facts = self._firsts, voters, choices
-            vote(anchors, graph.starts, graph.others, *facts, *self._room, votes)
-            self._firsts[voters[firsts]] = -1
-        return np.where(votes > 0, votes, unvoted)
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        voters, pool, choices = self._facts[side].of(int(relations[0]))
+        unvoted = np.append(-1 / np.bincount(choices), _LOWEST).astype(np.float32)
+        votes = np.zeros((len(anchors), len(pool)), np.float32)
+        if (graph := self._graph) and len(voters):
+            firsts, starts = self._workspace.firsts, runs(voters)[:-1]
+            firsts[voters[starts]] = starts
+            facts = firsts, voters, choices
+            vote(anchors, graph.starts, graph.others, *facts, *self._workspace.scratch, votes)
+            firsts[voters[starts]] = -1
+        return _PoolScores(np.where(votes > 0, votes, unvoted), pool, self.entities)
+
+
+class _PoolScores(Prepared):
+    """The last column stands for every entity outside the pool."""
+
+    def __init__(self, values: Floats, pool: Ids, entities: int) -> None:
+        super().__init__(
+            lambda ids: values[:, _columns(pool, np.arange(entities) if ids is None else ids)]
+        )
+        self._values, self._pool = values, pool
+
+    def pairs(self, queries: Ids, answers: Ids) -> Floats:
+        return self._values[queries, _columns(self._pool, answers)]
+
+    def count(self, block: Block, queries: Ids, thresholds: Floats) -> Ids:
+        candidates, scores = block.candidates, self._values.copy()
+        is_candidate = find(candidates, self._pool)[1]
+        scores[:, ~is_candidate] = -np.inf
+        masked = np.unique(block.masked[0] << 32 | block.masked[1])
+        rows, columns = masked >> 32, _columns(self._pool, candidates[masked & 0xFFFFFFFF])
+        scores[rows, columns] = -np.inf
+        outside = np.bincount(rows[columns == len(self._pool) - 1], minlength=len(scores))
+        rest = len(candidates) - np.count_nonzero(is_candidate) - outside
+        competes = (block.own >= 0) & ~find(np.append(-1, masked), queries << 32 | block.own)[1]
+        itself = competes & (self.pairs(queries, candidates[block.own]) >= thresholds)
+        counts = reaching(scores, queries, thresholds, is_fused=True) - itself
+        return counts + rest[queries] * (thresholds <= _LOWEST)
+
+
+def _columns(pool: Ids, entities: Ids) -> Ids:
+    places, found = find(pool, entities)
+    return np.where(found, places, len(pool) - 1)

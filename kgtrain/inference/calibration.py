@@ -7,7 +7,7 @@ a softmax leaves each query free to shift all of its scores.
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -19,16 +19,18 @@ from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.known import TripleIndex
 from kgtrain.data.tables import TRIPLE
 from kgtrain.inference import sidecars
-from kgtrain.inference.context import Grounds, mask_loops
+
+if TYPE_CHECKING:
+    from kgtrain.inference.context import Context
 
 _BANDS = 60  # of ranks, each of which stands as one weighted candidate. The first hold one each.
 # The precisions of the priors on the intercept, the score and the rank: of the common weights, and
 # of a relation's departure from those.
 _COMMON, _OWN = np.array([0.01, 0.1, 0.1]), np.array([2.0, 8.0, 8.0])
 _ROUNDS = 25
-_FEWEST, _MOST = 200, 1000  # queries that a curve is fitted on
+_FEWEST, _MOST = 200, 1000  # queries that a calibrator is fitted on
 _WORK = 1e11  # multiplications, which bound their number: about three seconds
-_FITTING = threading.Lock()  # one for all, since a model's sources share its calibration
+_FITTING = threading.Lock()  # one for all, since a model's contexts share its calibration
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Calibrator:
     def of_json(cls, found: Mapping[str, Any]) -> Self:
         weights = np.array([found["common"], *found["by_relation"].values()], float)
         if weights.shape[1:] != (3,) or not np.isfinite(weights).all():
-            raise ValueError("a curve has three finite weights")
+            raise ValueError("a calibrator has three finite weights")
         common, *own = weights.tolist()
         return cls(common, dict(zip(map(int, found["by_relation"]), own, strict=True)))
 
@@ -107,38 +109,40 @@ def _regression(
         logits = np.einsum("ij,ij->i", features, tried[groups])
         loss = np.bincount(groups, counts * np.logaddexp(0, logits) - facts * logits, count)
         loss += (tried - prior) ** 2 @ precision / 2
-        chances, gains = _logistic(logits), loss < losses
-        slopes = summed(features * (facts - counts * chances)[:, None])
-        slopes -= (tried - prior) * precision
-        bends = summed(squares * (counts * chances * (1 - chances))[:, None]).reshape(-1, 3, 3)
-        newton = np.linalg.solve(bends + np.diag(precision), slopes[..., None])[..., 0]
+        probabilities, gains = _logistic(logits), loss < losses
+        gradients = summed(features * (facts - counts * probabilities)[:, None])
+        gradients -= (tried - prior) * precision
+        hessians = summed(
+            squares * (counts * probabilities * (1 - probabilities))[:, None]
+        ).reshape(-1, 3, 3)
+        newton = np.linalg.solve(hessians + np.diag(precision), gradients[..., None])[..., 0]
         weights[gains], losses[gains] = tried[gains], loss[gains]
         if np.abs(steps := np.where(gains[:, None], newton, steps / 2)).max() < 1e-4:
             break
     return weights
 
 
-class Chances:
-    def __init__(self, grounds: Grounds) -> None:
-        self._grounds, model = grounds, grounds.model
+class Calibration:
+    def __init__(self, context: "Context") -> None:
+        self._context, model = context, context.model
         is_own = model.calibration.get("stamp") == sidecars.fingerprint(model.arrays)
-        self._curves: dict[int, Calibrator | None] = {}
+        self._calibrators: dict[int, Calibrator | None] = {}
         for column, role in enumerate(TRIPLE):
             if is_own and role in model.calibration:
                 with reading(f"the model's {model.calibration_file}"):
-                    self._curves[column] = Calibrator.of_json(model.calibration[role])
+                    self._calibrators[column] = Calibrator.of_json(model.calibration[role])
 
-    def curve(self, column: int) -> Calibrator | None:
+    def calibrator(self, column: int) -> Calibrator | None:
         """None if there is too little to fit one on."""
-        if column not in self._curves:
+        if column not in self._calibrators:
             with _FITTING:
-                if column not in self._curves:  # or another thread has fitted it meanwhile
+                if column not in self._calibrators:  # or another thread has fitted it meanwhile
                     self._find(column)
-        return self._curves[column]
+        return self._calibrators[column]
 
     def _find(self, column: int) -> None:
         if not self._can_fit:
-            self._curves[column] = None
+            self._calibrators[column] = None
             log.warning(
                 f"there are no probabilities: they take {LEAST_VALID} validation triples that "
                 "were not trained on"
@@ -150,31 +154,30 @@ class Chances:
     def prepare(self) -> None:
         """Fit those of heads and tails now, if that is quick."""
         for column in (2, 0):
-            if self._can_fit and column not in self._curves and self._afforded(column) >= _FEWEST:
+            if (
+                self._can_fit
+                and column not in self._calibrators
+                and self._afforded(column) >= _FEWEST
+            ):
                 self._fit(column)
 
     @property
     def _can_fit(self) -> bool:
-        return bool(self._grounds.learned) and len(self._grounds.unseen) >= LEAST_VALID
+        return bool(self._context.learned) and len(self._context.held_out) >= LEAST_VALID
 
     def _afforded(self, column: int) -> int:
         """Going by how much slower than a matrix product each way of scoring is."""
-        links = self._grounds.links
-        spec = links.spec
-        if column == RELATION_COLUMN or spec.own:
-            slowness = 1000
-        else:
-            slowness = 1 if spec.comparator in ("dot", "l2") else 8
-        work = links.count(column) * spec.query_dim * (slowness + spec.entity_dim * spec.projected)
-        return int(_WORK / work)
+        scorer = self._context.scorer
+        slowness = max(scorer.slowness, 1000 * (column == RELATION_COLUMN))
+        return int(_WORK / (scorer.candidates(column) * scorer.dimension * slowness))
 
     def _fit(self, column: int) -> None:
-        self._grounds.model.verify()
-        self._curves[column] = fit(self._queries(column))
-        if not (model := self._grounds.model).graph.splits:  # but DATA, which may change
+        self._context.model.verify()
+        self._calibrators[column] = fit(self._queries(column))
+        if not (model := self._context.model).graph.splits:  # but DATA, which may change
             return
-        curves = {TRIPLE[column]: vars(each) for column, each in self._curves.items() if each}
-        model.calibration.update(sidecars.with_fingerprint(curves, model.arrays))
+        fitted = {TRIPLE[column]: vars(each) for column, each in self._calibrators.items() if each}
+        model.calibration.update(sidecars.with_fingerprint(fitted, model.arrays))
         if model.folder and model.is_in_folder:
             try:
                 sidecars.write_sidecar(model.folder / model.calibration_file, model.calibration)
@@ -183,18 +186,17 @@ class Chances:
 
     def _queries(self, column: int) -> Iterator[tuple[int, Floats, Ids]]:
         """The test split has no part in this, not even as a filter."""
-        grounds, valid = self._grounds, TripleIndex(self._grounds.unseen)
-        queries = np.unique(answered(grounds.unseen, column, 0), axis=0)
+        context, valid = self._context, TripleIndex(self._context.held_out)
+        queries = np.unique(answered(context.held_out, column, 0), axis=0)
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
-        has_loops = grounds.loops_among(
-            [*(facts.triples for facts in grounds.learned), valid.triples]
+        has_loops = context.loops_among(
+            [*(facts.triples for facts in context.learned), valid.triples]
         )
-        for part, scores in grounds.scans(column, queries):
-            for learned in grounds.learned:
+        for part, scores in context.scans(column, queries):
+            for learned in context.learned:
                 scores[learned.answers(column, queries[part])] = -np.inf
-            grounds.hold_to_types(column, queries[part], scores)
-            mask_loops(column, queries[part], scores, has_loops)
+            context.mask(column, queries[part], scores, has_loops)
             rows, answers = valid.answers(column, queries[part])
             for row, relation in enumerate(queries[part, 1].tolist()):
                 facts = np.unique(answers[rows == row])

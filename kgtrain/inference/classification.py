@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgtrain.core.arrays import Floats, Mask, Triples
-from kgtrain.heads.link.scorer import Links
+from kgtrain.core.scorer import Scorer
 
 
 class Judged(NamedTuple):
@@ -14,9 +14,9 @@ class Judged(NamedTuple):
     is_true: Mask
 
     @classmethod
-    def of(cls, links: Links, true: Triples, false: Triples) -> "Judged":
+    def of(cls, scorer: Scorer, true: Triples, false: Triples) -> "Judged":
         triples = np.concatenate([true, false])
-        return cls(triples[:, 1], links.exact(triples), np.arange(len(triples)) < len(true))
+        return cls(triples[:, 1], scorer.exact(triples), np.arange(len(triples)) < len(true))
 
     @property
     def unopposed(self) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kgtrain.config.spec import ENTITIES, RELATIONS
 from kgtrain.core.arrays import (
     RELATION_COLUMN,
     SIDE_OF,
@@ -16,16 +17,19 @@ from kgtrain.core.arrays import (
     Triples,
     answered,
     blocks_of,
-    find,
 )
 from kgtrain.core.errors import log, require
+from kgtrain.core.scorer import Prepared
 from kgtrain.data.domains import MOST_TYPES, Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut
 from kgtrain.data.known import TripleIndex
+from kgtrain.inference.calibration import Calibration
+from kgtrain.inference.indexes import Indexes
+from kgtrain.inference.mixtures import rows_at_once
 from kgtrain.inference.model import StoredModel
-
-_SCORES_AT_ONCE, _QUERIES_AT_ONCE = 1 << 25, 1 << 10
+from kgtrain.inference.ranks import rank
+from kgtrain.kernels.scan import Scan
 
 
 class Known(NamedTuple):
@@ -36,26 +40,14 @@ class Known(NamedTuple):
     splits: np.ndarray
 
 
-def mask_loops(
-    column: int, queries: Triples, scores: Floats, has_loops: Mask, candidates: Ids | None = None
-) -> None:
-    """Put a query's own entity last, unless its relation `has_loops`."""
-    if column != RELATION_COLUMN:
-        rows = np.flatnonzero(~has_loops[queries[:, RELATION_COLUMN]])
-        own = queries[rows, 2 - column]
-        if candidates is not None:
-            order = np.argsort(candidates)
-            places, found = find(candidates[order], own)
-            rows, own = rows[found], order[places[found]]
-        scores[rows, own] = -np.inf
+class Context:
+    """It keeps what it works out for the next question. `data` adds known facts, and is the graph
+    of a model that keeps none.
+    """
 
-
-class Grounds:
-    """`data` adds known facts, and is the graph of a model that keeps none."""
-
-    def __init__(self, model: StoredModel, data: Graph | None = None, strangers: int = 0) -> None:
-        self.model, self.links, self.graph = model, model.links(), model.graph
-        self.strangers = strangers  # the last entities: a question's texts, and no answers
+    def __init__(self, model: StoredModel, data: Graph | None = None, unseen: int = 0) -> None:
+        self.model, self.scorer, self.graph = model, model.scorer(), model.graph
+        self.unseen = unseen  # the last entities are a question's texts, and no answers
         self._facts = [(split, TripleIndex(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
@@ -70,12 +62,30 @@ class Grounds:
             self.graph = replace(model.graph, splits=model.graph.splits or splits)
 
     @cached_property
+    def calibration(self) -> Calibration:
+        return Calibration(self)
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        return Indexes(self.model)
+
+    @cached_property
+    def _scans(self) -> dict[tuple[bool, str], Scan]:
+        return {}
+
+    def vectors(self, of_relations: bool, measure: str) -> Scan:
+        """To find like ones among. Inverse relations are left out."""
+        rows = self.model.vectors[RELATIONS if of_relations else ENTITIES]
+        count = len(self.graph.relations if of_relations else self.graph.entities)
+        return self._scans.setdefault((of_relations, measure), Scan(rows[:count], measure))
+
+    @cached_property
     def learned(self) -> list[TripleIndex]:
         """What its scores come from."""
         return [TripleIndex(self.graph.splits["train"])] if "train" in self.graph.splits else []
 
     @cached_property
-    def unseen(self) -> Triples:
+    def held_out(self) -> Triples:
         """The validation triples that it was not trained on, by which it can be judged."""
         return HeldOut.of(self.graph, self.graph.to_rank("valid"), *self.graph.trained).triples
 
@@ -111,34 +121,48 @@ class Grounds:
             found.append((rows, answers, np.full(len(rows), split, object)))
         return Known(*(np.concatenate([each[k] for each in found]) for k in range(3)))
 
-    def queries_at_once(self, column: int) -> int:
-        return min(max(1, _SCORES_AT_ONCE // self.links.count(column)), _QUERIES_AT_ONCE)
-
-    def hold_to_types(self, column: int, queries: Triples, scores: Floats) -> None:
-        """In the scores of all candidates, put the types that a relation does not take last."""
-        if column != RELATION_COLUMN and self.strangers:
-            scores[:, -self.strangers :] = -np.inf
-        if column != RELATION_COLUMN and (domains := self.domains):
-            domains.strike(SIDE_OF[column], queries[:, 1], scores)
-
     def scans(self, column: int, queries: Triples) -> Iterator[tuple[Ids, Floats]]:
         """Blocks of positions among the queries, with their scores of all candidates."""
-        for part in blocks_of(np.arange(len(queries)), self.queries_at_once(column)):
-            yield part, self.links.scores(column, queries[part], None)
+        for part in blocks_of(
+            np.arange(len(queries)), rows_at_once(self.scorer.candidates(column))
+        ):
+            yield part, self.scorer.scores(column, queries[part], None)
+
+    def mask(
+        self, column: int, queries: Triples, scores: Floats, has_loops: Mask | None = None
+    ) -> None:
+        """In the scores of all candidates, put last what a relation does not take.
+
+        That is other types, and a query's own entity, unless the relation `has_loops`.
+        """
+        if column == RELATION_COLUMN:
+            return
+        scores[:, scores.shape[1] - self.unseen :] = -np.inf
+        if domains := self.domains:
+            domains.mask(SIDE_OF[column], queries[:, 1], scores)
+        rows = np.flatnonzero(~(self.has_loops if has_loops is None else has_loops)[queries[:, 1]])
+        scores[rows, queries[rows, 2 - column]] = -np.inf
+
+    def excluded(self, column: int, queries: Triples) -> Mask:
+        """What is no answer to each: other types, and what it has learned.
+
+        Held-out answers stay in, or their labels would shift the scores of the others.
+        """
+        scores = np.zeros((len(queries), self.scorer.candidates(column)), np.float32)
+        self.mask(column, queries, scores, np.ones(self.scorer.relations, bool))
+        for facts in self.learned:
+            scores[facts.answers(column, queries)] = -np.inf
+        return scores < 0
 
     def ranks(self, column: int, triples: Triples) -> Ids:
         """Of each triple's answer, among the candidates for its query that are no known facts."""
         queries, owners = np.unique(answered(triples, column, 0), axis=0, return_inverse=True)
-        ranks = np.empty(len(triples), np.int64)
+        ranks, every = np.empty(len(triples), np.int64), [np.arange(self.scorer.candidates(column))]
         for part, scores in self.scans(column, queries):
             mine = np.flatnonzero(np.isin(owners, part))
-            rows = owners[mine] - part[0]
-            own = scores[rows, triples[mine, column]]
-            scores[self.known(column, queries[part])[:2]] = -np.inf
-            self.hold_to_types(column, queries[part], scores)
-            mask_loops(column, queries[part], scores, self.has_loops)
-            for row, rivals in enumerate(scores):
-                asked = own[rows == row]
-                rivals = np.sort(rivals[rivals > asked.min()])
-                ranks[mine[rows == row]] = 1 + len(rivals) - np.searchsorted(rivals, asked, "right")
+            asked = owners[mine] - part[0], triples[mine, column].astype(np.int64)
+            true, known = scores[asked], self.known(column, queries[part])[:2]
+            self.mask(column, queries[part], scores)
+            whole = Prepared(lambda _, scores=scores: scores)  # type: ignore[misc]
+            ranks[mine] = rank(whole, *asked, known, every, "optimistic", False, true)
         return ranks

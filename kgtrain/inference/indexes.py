@@ -8,14 +8,14 @@ import numpy as np
 
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core import atomic, files
-from kgtrain.core.arrays import SIDES, Floats, Ids, blocks_of
+from kgtrain.core.arrays import SIDES, Floats, Ids, best, blocks_of
 from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.scorer import queries_of
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.inference import sidecars
 from kgtrain.inference.model import StoredModel
 from kgtrain.kernels.index import AnnIndex, library
 from kgtrain.kernels.scan import Scan
-from kgtrain.kernels.top import best
 
 _FEWEST_ENTITIES, _TOP = 1000, 10
 _QUERIES = 200  # that tune an index, and as many others that measure it
@@ -91,17 +91,19 @@ class Indexes:
 
     def _uses(self, random: np.random.Generator) -> Iterator[tuple[str, str, Floats]]:
         """With the measure, and vectors like those that will be asked for."""
-        graph, links = self._model.graph, self._model.links()
+        graph, scorer = self._model.graph, self._model.scorer()
         sizes = len(graph.entities), len(graph.relations), len(graph.entities)
         triples = drawn = random.integers(sizes, size=(2 * _QUERIES, 3), dtype=np.int32)
         if (train := graph.splits.get("train")) is not None:
             triples = train[random.integers(len(train), size=2 * _QUERIES)]
-        if not links.is_search:
+        if not scorer.search:
             log.warning("this model's scores are no search among its rows, so predict stays exact")
         else:
             halves = zip(SIDES, np.split(triples, 2), strict=True)
-            vectors = np.concatenate([links.vectors(*half) for half in halves])
-            yield "predict", links.scan.measure, vectors
+            vectors = np.concatenate(
+                [scorer.vectors(s, *queries_of(half, s)) for s, half in halves]
+            )
+            yield "predict", scorer.search[1], vectors
         yield "similar", "cosine", self._model.vectors[ENTITIES][drawn[:, 0]]
 
 

@@ -1,26 +1,36 @@
-"""Any folder of vectors as a model: ours, DGL-KE's, or bare tables with their mapping files."""
+"""Any folder of vectors as a model: ours, another program's, or bare tables with mappings."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kgtrain.config.custom import CUSTOM, OWN_MODEL
+from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL
 from kgtrain.config.options import ModelSettings
-from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, require_same_function
+from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.core.errors import KgtrainError, log, require
-from kgtrain.core.files import CONFIG, ENTITY_NAMES, MODEL_FOLDER, reading
+from kgtrain.core.files import ENTITY_NAMES, MODEL_FOLDER, reading
+from kgtrain.core.registry import LOADERS
 from kgtrain.core.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, are_one
-from kgtrain.data.files import map_array
+from kgtrain.data.files import map_array, open_tables
 from kgtrain.data.graph import Graph, Names, numbered
-from kgtrain.data.mappings import read_mapping
-from kgtrain.dglke.folder import MAPPINGS, read_flags, table_files
+from kgtrain.data.mappings import FILES, read_mapping
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.model_folder import find_model, load_model, open_tables
+from kgtrain.inference.model_folder import find_model, load_model
 
 _TABLE_WORDS = {ENTITIES: "entit", RELATIONS: "relation", PROJECTIONS: "projection"}
 _DELIMITERS = "\t,|; "
+
+
+class ForeignTables(NamedTuple):
+    """What a loader finds in another program's folder. For any other folder it returns None."""
+
+    settings: ModelSettings
+    files: Mapping[str, Path]  # by table
+    flags: Mapping[str, Any] = {}  # that it was trained with, such as its data's `delimiter`
+    data_folders: Sequence[Path] = ()  # where its mapping files may be
+    mapping_names: Sequence[str] = FILES
 
 
 def open_model(
@@ -45,17 +55,8 @@ def open_model(
             not (folder / ENTITY_NAMES).exists(),
             f"{folder} is a model of kgtrain's, but lacks a config.json with a format_version",
         )
-    if flags := read_flags(path):
-        with reading(path / CONFIG):
-            settings = ModelSettings.pick({**flags, "model_name": flags["model_name"]})
-            files = table_files(path, settings.model_name, flags["dataset"])
-            recorded = [
-                Path(flags["data_path"], each)
-                for each in ("", flags["dataset"])
-                if "data_path" in flags
-            ]
-    else:
-        (settings, files), recorded = _bare_tables(path, given), []
+    found = next(filter(None, (load(path) for load in LOADERS.values())), None)
+    settings, files, flags, recorded, names = found or _bare_tables(path, given)
     if not is_named:
         entities, relations = (numbered(len(map_array(files[t]))) for t in (ENTITIES, RELATIONS))
         graph = Graph(entities, relations, {})
@@ -63,19 +64,19 @@ def open_model(
     folders = (
         [mappings] if mappings else [path, *recorded, *filter(None, [data]), path.resolve().parent]
     )
-    found = _mapping_files(path, flags, folders)
-    entities, relations = (read_names(each, flags.get("delimiter")) for each in found)
+    paths = _mapping_files(path, names, folders)
+    entities, relations = (read_names(each, flags.get("delimiter")) for each in paths)
     graph = Graph(entities, relations, {})
     try:
         tables = open_tables(files, settings, graph)
     except KgtrainError as error:
-        raise KgtrainError(f"{error}, going by the names in {found[0].parent}") from error
-    return StoredModel(settings, graph, tables, flags, found[0].parent).found_in(path)
+        raise KgtrainError(f"{error}, going by the names in {paths[0].parent}") from error
+    return StoredModel(settings, graph, tables, flags, paths[0].parent).found_in(path)
 
 
 def retyped(model: StoredModel, given: Mapping[str, Any]) -> StoredModel:
     """A flag never changes how a model scores. But a user's function must be given again."""
-    for name, actual in vars(model.settings).items():
+    for name, actual in model.settings.stored().items():
         value = given.get(name, actual)
         if name == "model_name":
             require(
@@ -86,13 +87,13 @@ def retyped(model: StoredModel, given: Mapping[str, Any]) -> StoredModel:
             log.warning(
                 f"--{name} is {value}, but the model was trained with {actual}, which is used"
             )
-    if given.get("model_name") == CUSTOM:
-        model = replace(model, settings=replace(model.settings, model_name=given["model_name"]))
-        require_same_function(model.settings, model.sample_scores, model.folder or "the model")
+    if custom := given.get("custom"):
+        model = replace(model, settings=replace(model.settings, custom=custom))
+        model.settings.check_function(model.sample_scores, model.folder or "the model")
     return model
 
 
-def _bare_tables(folder: Path, given: Mapping[str, Any]) -> tuple[ModelSettings, dict[str, Path]]:
+def _bare_tables(folder: Path, given: Mapping[str, Any]) -> ForeignTables:
     arrays = sorted(folder.glob("*.npy"))
     require(
         bool(arrays),
@@ -113,7 +114,7 @@ def _bare_tables(folder: Path, given: Mapping[str, Any]) -> tuple[ModelSettings,
     named = re.search(f"(?:^|_)({'|'.join(MODEL_NAMES)})_entit", files[ENTITIES].name)
     name = named[1] if named else given.get("model_name")
     require(bool(name), f"{files[ENTITIES]} does not say what model it is: give --model_name")
-    score = BY_NAME.get(str(name), OWN_MODEL)
+    score = BY_NAME.get(str(name), CUSTOM_MODEL)
     files |= {PROJECTIONS: only(PROJECTIONS)} if score.is_projected else {}
     shapes = [map_array(files[table]).shape for table in (ENTITIES, RELATIONS)]
     require(all(len(shape) == 2 for shape in shapes), f"{folder}: its tables must have two axes")
@@ -129,12 +130,10 @@ def _bare_tables(folder: Path, given: Mapping[str, Any]) -> tuple[ModelSettings,
         settings = ModelSettings.pick({"gamma": given.get("gamma", ModelSettings.gamma), **values})
     if "gamma" not in given and name not in (*PRODUCTS, CUSTOM):
         log.info(f"{folder} does not give --gamma, so scores are shifted by {settings.gamma:g}.")
-    return settings, files
+    return ForeignTables(settings, files)
 
 
-def _mapping_files(run: Path, flags: Mapping[str, Any], folders: Sequence[Path]) -> list[Path]:
-    """DGL-KE leaves them with the data, and only its master branch records where."""
-    names = [str(flags.get(key) or usual) for key, usual in MAPPINGS.items()]
+def _mapping_files(run: Path, names: Sequence[str], folders: Sequence[Path]) -> list[Path]:
     for folder in folders:
         if all(map(Path.is_file, found := [folder / name for name in names])):
             if folder != run:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.core.arrays import SIDES, Ids, Triples, runs
-from kgtrain.data.graph import Names
+from kgtrain.core.arrays import ANCHOR_COLUMN, SIDES, Ids, Triples, runs
+from kgtrain.data.graph import Graph, Names
 
 Metrics = dict[str, float]
 
 _Z = 1.96  # for 95%
 _BATCHES = 30
+SPARSE = 10  # training triples, or fewer, of a query's own entity
 # Student's t for a one-sided 1%, shared among a dozen comparisons: their best owes a part to luck.
 _T_OF_BEST = 3.47
 
@@ -41,6 +42,11 @@ def paired(ranks: Ids, base: Ids) -> dict[str, Any] | None:
     gain, half = float(np.mean(own - theirs)), _Z * _variance(own - theirs, ranks) ** 0.5
     both = {"queries": len(own), "base_MRR": float(theirs.mean()), "MRR": float(own.mean())}
     return both | {"gain": gain, "interval": [gain - half, gain + half]}
+
+
+def sparse_only(graph: Graph, triples: Triples, ranks: Ids) -> Ids:
+    anchors = triples[:, [ANCHOR_COLUMN[side] for side in SIDES]].T
+    return ranks * (graph.degrees[anchors] <= SPARSE)
 
 
 def batch_means(ranks: Ids, triples: Triples) -> list[float]:

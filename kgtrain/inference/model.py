@@ -1,7 +1,7 @@
 """A trained model: its settings, its graph and its heads' arrays."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,24 +10,42 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.config.options import LINK, RETRIEVAL, ModelSettings
-from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.config.options import ComputeSettings, ModelSettings
+from kgtrain.config.spec import ENTITIES, RELATIONS
 from kgtrain.core import files
 from kgtrain.core.arrays import Floats, SharedArray, Triples
-from kgtrain.core.errors import require
+from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.files import CONFIG, reading
+from kgtrain.core.registry import HEADS
+from kgtrain.core.scorer import Scorer
 from kgtrain.data.graph import Graph
-from kgtrain.heads.link.scorer import Links
-from kgtrain.heads.text import network as text
-from kgtrain.heads.text.corpus import Files
-from kgtrain.heads.text.scorer import links_of
+from kgtrain.heads.base import Arrays, Folders, Shapes
 from kgtrain.inference import sidecars
+from kgtrain.inference.mixtures import HAS_ROW, MIX, HeadMixture
 
-_TABLES = (ENTITIES, RELATIONS, PROJECTIONS)
 _DAMAGED = (
     "it has been damaged or changed since it was written. Restore it from a copy or, if the change "
     "is your own, delete `checksums` from config.json"
 )
+
+
+def scorer_of(model: ModelSettings, arrays: Arrays, compute: ComputeSettings | None) -> Scorer:
+    scorers = [head.scorer(model, arrays, compute) for head in model.heads]
+    return HeadMixture(scorers, arrays) if len(scorers) > 1 else scorers[0]
+
+
+def stored_shapes(
+    model: ModelSettings, entities: int, relations: int, found: Callable[[str], Any]
+) -> Shapes:
+    """Of the arrays that a model keeps. `found` gives those that its settings do not tell."""
+    parts = [head.shapes(model, entities, relations, found) for head in model.heads]
+    return {name: own for part in parts for name, own in part.items()} | mixture_shapes(
+        model, entities
+    )
+
+
+def mixture_shapes(model: ModelSettings, entities: int) -> Shapes:
+    return {MIX: (1, 2), HAS_ROW: (entities, 1)} if len(model.heads) > 1 else {}
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,7 @@ class StoredModel:
     calibration: dict[str, Any] = field(default_factory=dict)  # which may be added to later
     calibration_file: str = sidecars.CALIBRATION
     version: tuple[int, ...] = ()  # of the folder, when it was opened
-    encoders: Mapping[str, Files] = field(default_factory=dict)  # mapped, like the tables
+    folders: Folders = field(default_factory=dict)  # of its heads, mapped, like the tables
     unverified: dict[str, int] = field(default_factory=dict)  # checksums, by file
     sample_scores: Sequence[float] = ()  # of a user's function, to know it again by
 
@@ -55,11 +73,11 @@ class StoredModel:
         return bool(self.folder and _version(self.folder) == self.version)
 
     def verify(self, most_bytes: float = math.inf) -> None:
-        """Refuse a damaged table or encoder. Whatever reads one whole calls this first."""
+        """Refuse a damaged table or file. Whatever reads one whole calls this first."""
         parts = {
             f"{name}.npy": (t.nbytes, files.array_blocks(t)) for name, t in self.arrays.items()
         }
-        for part, own in self.encoders.items():
+        for part, own in self.folders.items():
             parts |= {f"{part}/{name}": (len(each), [each]) for name, each in own.items()}
         for name, (size, blocks) in parts.items():
             if size <= most_bytes and (checksum := self.unverified.get(name)) is not None:
@@ -71,18 +89,21 @@ class StoredModel:
     def arrays(self) -> dict[str, Floats]:
         return {name: table.array for name, table in self.tables.items()}
 
-    def links(self) -> Links:
-        return links_of(ScoreSpec.of(self.settings), self.arrays)
-
-    @property
-    def has_text(self) -> bool:
-        return RETRIEVAL in self.settings.objective
+    def scorer(self) -> Scorer:
+        return scorer_of(self.settings, self.arrays, None)
 
     @property
     def vectors(self) -> dict[str, Floats]:
-        """Of the entities and the relations. A retrieval head's, since every entity has one."""
-        names = (text.VECTORS, text.STEERS) if self.has_text else (ENTITIES, RELATIONS)
+        """Of the entities and the relations: those of the last head that has any."""
+        names = next((head.vectors for head in self.settings.heads[::-1] if head.vectors), None)
+        if not names:
+            raise KgtrainError("the model's heads keep no vectors")
         return {ENTITIES: self.arrays[names[0]], RELATIONS: self.arrays[names[1]]}
+
+    def shapes(self, settings: ModelSettings, entities: int) -> Shapes:
+        """Those that its arrays would have with these heads, and so many entities."""
+        relations, arrays = len(self.graph.relations), self.arrays
+        return stored_shapes(settings, entities, relations, lambda name: arrays[name].shape)
 
     def only(self, objective: str | None) -> "StoredModel":
         """One of its heads as a model, or itself for None."""
@@ -92,12 +113,12 @@ class StoredModel:
         require(
             objective in self.settings.objective, f"the model has no {objective} head, only {heads}"
         )
-        names = _TABLES if objective == LINK else text.shapes(0, 0, 0, is_mixed=False)
+        settings = replace(self.settings, objective=(objective,))
         return replace(
             self,
-            settings=replace(self.settings, objective=(objective,)),
-            tables={name: table for name, table in self.tables.items() if name in names},
-            encoders={} if objective == LINK else self.encoders,
+            settings=settings,
+            tables={n: self.tables[n] for n in self.shapes(settings, len(self.graph.entities))},
+            folders={n: self.folders[n] for n in HEADS[objective].folders(self.trained_with)},
             calibration={},
             folder=None,  # whose calibration and index are those of the whole
         )

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kgtrain.config.options import LINK, RETRIEVAL, ModelSettings, TextSettings
+from kgtrain.config.options import ModelSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ScoreSpec, sample_scores
 from kgtrain.core import files
-from kgtrain.core.arrays import mapped
+from kgtrain.core.arrays import SharedArray, mapped
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import CONFIG, MODEL_FOLDER, reading
 from kgtrain.core.folders import FolderFormat, write_files
@@ -22,20 +21,17 @@ from kgtrain.data.files import (
     graph_files,
     map_array,
     open_table,
-    open_tables,
     read_graph_files,
     table_file,
 )
 from kgtrain.data.graph import Graph
-from kgtrain.heads.text import network as text
-from kgtrain.heads.text.corpus import TUNED, Corpus
+from kgtrain.heads.base import Inputs
 from kgtrain.inference import sidecars
-from kgtrain.inference.model import _DAMAGED, _TABLES, StoredModel, _version
+from kgtrain.inference.model import _DAMAGED, StoredModel, _version, stored_shapes
 
-ENCODERS = ("encoder", "query_encoder")  # folders. Without the second, the first does both jobs.
 _READ_AT_ONCE = 1 << 22  # bytes of a table that take no time to verify
 _OPENINGS = 20  # of a folder that is replaced each time
-_ENCODER_SUFFIXES = ".json", ".safetensors", ".txt", ".model", ".jinja"
+_SUFFIXES = ".json", ".safetensors", ".txt", ".model", ".jinja"  # of the files in a head's folder
 
 
 def _unlisted_files(folder: Path) -> set[str]:
@@ -44,16 +40,11 @@ def _unlisted_files(folder: Path) -> set[str]:
     with suppress(KgtrainError), reading(folder):
         if not (config := read_config(folder)).get("checksums"):
             settings = ModelSettings(**config["model"])
-            tables = [*ScoreSpec.of(settings).tables(0, 0)]
-            if RETRIEVAL in settings.objective:
-                tables += text.TABLES
-                names |= {
-                    f"{p}/{f.name}"
-                    for p in ENCODERS
-                    for f in folder.glob(f"{p}/*.*")
-                    if f.suffix in _ENCODER_SUFFIXES
-                }
+            tables = stored_shapes(settings, 0, 0, lambda _: (0, 0))
             names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
+            for part in _head_folders(settings, config.get("trained_with", {})):
+                found = (file for file in folder.glob(f"{part}/*.*") if file.suffix in _SUFFIXES)
+                names |= {f"{part}/{file.name}" for file in found}
     return names
 
 
@@ -77,23 +68,28 @@ def save_model(
     tables: Mapping[Path, int],
     is_finished: bool,
     calibration: Mapping[str, Any],
-    corpus: Corpus | None,
+    inputs: Inputs,
 ) -> None:
-    """`tables` are the files of its tables, which it then shares, with their checksums."""
-    model = StoredModel(settings.model, graph, {}, settings.flat(), is_finished=is_finished)
-    model = replace(model, sample_scores=sample_scores(settings.model))
-    paths = {path.stem: path for path in tables}
-    shared = {path: checksum for path, checksum in tables.items() if path.stem != TUNED}
-    arrays = {path.stem: map_array(path) for path in shared}
-    if calibration:
-        model.calibration.update(sidecars.with_fingerprint(calibration, arrays))
-    if corpus and settings.text.fine_tune:
-        from kgtrain.heads.text.encoder import tuned_files
-
-        weights, names = map_array(paths[TUNED]), ENCODERS[: settings.text.tuned]
-        model = replace(model, encoders=tuned_files(corpus.files, weights, [*names]))
-    elif corpus:
-        model = replace(model, encoders={ENCODERS[0]: corpus.files})
+    """`tables` are the files of a run's arrays, with their checksums. It shares those it keeps."""
+    values, sizes = (
+        {p.stem: map_array(p) for p in tables},
+        (len(graph.entities), len(graph.relations)),
+    )
+    kept = stored_shapes(settings.model, *sizes, lambda name: values[name].shape)
+    shared = {path: checksum for path, checksum in tables.items() if path.stem in kept}
+    arrays = {name: values[name] for name in kept}
+    model = StoredModel(
+        settings.model,
+        graph,
+        {},
+        settings.flat(),
+        is_finished=is_finished,
+        calibration=sidecars.with_fingerprint(calibration, arrays) if calibration else {},
+        folders={
+            n: own for h in settings.heads for n, own in h.files(settings, values, inputs).items()
+        },
+        sample_scores=settings.model.sample_scores(),
+    )
     _write(folder, model, shared, sidecars.fingerprint(arrays), overwrite=None)
 
 
@@ -111,7 +107,7 @@ def _write(
     overwrite: bool | None,
 ) -> None:
     contents = graph_files(model.graph) | array_files(model.arrays)
-    for part, own in model.encoders.items():
+    for part, own in model.folders.items():
         contents |= {f"{part}/{name}": [content] for name, content in own.items()}
     with MODEL.replacing(folder, overwrite) as new:
         checksums = write_files(new, contents)
@@ -119,7 +115,7 @@ def _write(
             files.link(path, new / path.name)
             checksums[path.name] = checksum
         config = {
-            "model": vars(model.settings),
+            "model": model.settings.stored(),
             **graph_counts(model.graph),
             "finished": model.is_finished,
             "trained_with": model.trained_with,
@@ -167,11 +163,18 @@ def _opened(path: Path) -> StoredModel:
         checksums, scores = dict(config.get("checksums", {})), [*config.get("sample_scores", ())]
         read_whole = checksums.keys() & graph_file_names(config)
     graph = read_graph_files(folder, config)
-    tables = open_tables({name: table_file(folder, name) for name in _TABLES}, settings, graph)
-    model = StoredModel(settings, graph, tables, trained_with, None, config.get("finished", True))
-    model = replace(model, unverified=checksums, sample_scores=scores).found_in(folder)
-    if model.has_text:
-        model = _with_text(model, folder)
+    model = StoredModel(
+        settings,
+        graph,
+        open_arrays(folder, settings, graph),
+        trained_with,
+        is_finished=config.get("finished", True),
+        folders={
+            name: _mapped_files(folder / name) for name in _head_folders(settings, trained_with)
+        },
+        unverified=checksums,
+        sample_scores=scores,
+    ).found_in(folder)
     MODEL.verify(folder, checksums, sorted(read_whole))
     # A few rows of each table are enough to find a large hole, and one question need not wait.
     is_suspect = config.get("stamp") not in (None, sidecars.fingerprint(model.arrays))
@@ -183,16 +186,17 @@ def _opened(path: Path) -> StoredModel:
     return model
 
 
-def _with_text(model: StoredModel, folder: Path) -> StoredModel:
-    sizes, tables = (len(model.graph.entities), len(model.graph.relations)), dict(model.tables)
-    width = map_array(table_file(folder, text.VECTORS)).shape[-1]
-    for name, shape in text.shapes(*sizes, width, LINK in model.settings.objective).items():
-        tables[name] = open_table(table_file(folder, name), shape)
-    encoders = {}
-    for part in ENCODERS[: max(1, TextSettings.pick(model.trained_with).tuned)]:
-        with reading(folder / part):
-            paths = [
-                path for path in (folder / part).iterdir() if path.is_file() and path.stat().st_size
-            ]
-            encoders[part] = {path.name: mapped(path, is_raw=True) for path in paths}
-    return replace(model, tables=tables, encoders=encoders)
+def open_arrays(folder: Path, settings: ModelSettings, graph: Graph) -> dict[str, SharedArray]:
+    path_of, sizes = partial(table_file, folder), (len(graph.entities), len(graph.relations))
+    shapes = stored_shapes(settings, *sizes, lambda name: map_array(path_of(name)).shape)
+    return {name: open_table(path_of(name), shape) for name, shape in shapes.items()}
+
+
+def _head_folders(settings: ModelSettings, trained_with: Mapping[str, Any]) -> list[str]:
+    return [name for head in settings.heads for name in head.folders(trained_with)]
+
+
+def _mapped_files(folder: Path) -> dict[str, Any]:
+    with reading(folder):
+        paths = [path for path in folder.iterdir() if path.is_file() and path.stat().st_size]
+        return {path.name: mapped(path, is_raw=True) for path in paths}

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kgtrain.core.arrays import Ids, Triples, blocks_of, find
+from kgtrain.core.arrays import Ids, Triples, best, blocks_of, find
 from kgtrain.data.graph import Graph
 from kgtrain.data.known import Adjacency
-from kgtrain.kernels.top import best
 
 
 class Paths:

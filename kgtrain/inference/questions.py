@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.config.reading import Column, Reading
 from kgtrain.core.arrays import Ids, Triples, first_true
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.formats import open_table, table_in_memory
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import role_of
 from kgtrain.data.name_lists import ids_among, ids_of
-from kgtrain.data.reading import Column, Reading
 from kgtrain.data.tables import TRIPLE, RowBlock, Table, Wanted, shown
 
 WHOLE = 3  # in the place of a missing column: the triple is to be judged

@@ -1,126 +1,163 @@
-"""Ranking by a saved model, on as many workers as are asked for."""
+"""Ranking by a saved model and by the baselines, on as many workers as are asked for."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kgtrain.config import cost
-from kgtrain.config.options import ComputeSettings, EvalSettings
-from kgtrain.config.spec import ScoreSpec
-from kgtrain.core.arrays import SIDES, Ids, SharedArray, Triples
-from kgtrain.core.machine import require_memory, shared_bytes
+from kgtrain.config.options import ComputeSettings, ModelSettings
+from kgtrain.core.arrays import NO_TRIPLES, SIDES, Ids, SharedArray, Triples
+from kgtrain.core.errors import log, require
+from kgtrain.core.launcher import is_rank
+from kgtrain.core.machine import allowed_cores, require_memory, shared_bytes
 from kgtrain.core.numerics import torch_threads
-from kgtrain.distributed.events import Evaluated, Event, Report
+from kgtrain.core.scorer import PartialTable, Scorer
+from kgtrain.distributed.events import Report
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.supervisor import run_job
-from kgtrain.inference.baselines import BASELINES, baseline_rankers
-from kgtrain.inference.evaluator import (
-    WHOLE,
-    Evaluator,
-    chosen,
-    count_entities,
-)
-from kgtrain.inference.metrics import metrics_of
-from kgtrain.inference.model import StoredModel
-from kgtrain.inference.scope import Scope
-from kgtrain.training.jobs import _on_gpu
-from kgtrain.training.preflight import (
-    check_gpus,
-    check_sample,
-    check_score,
-    note_cores,
-)
+from kgtrain.inference.baselines import BASELINES, baseline_scorers
+from kgtrain.inference.evaluator import Evaluator, Ranking, chosen
+from kgtrain.inference.model import StoredModel, scorer_of
+from kgtrain.kernels.cpu.ranking import all_finite
 
 
 class Ranked(NamedTuple):
-    result: Evaluated
+    seconds: float  # that the model took
     triples: Triples  # those that were chosen
     ranks: Ids  # (2, n)
     baselines: dict[str, Ids]
 
 
-def rank(
+def rank_model(
     model: StoredModel,
-    split: str,
-    triples: Triples,
-    known: Sequence[Triples],
-    settings: EvalSettings,
-    compute: ComputeSettings,
-    scope: Scope = WHOLE,
+    ranking: Ranking,
     train: Triples | None = None,
+    mixture: Scorer | None = None,
 ) -> Ranked:
-    """Rank triples that are in the model's ids. Given `train`, the baselines do so too."""
-    check_score(model.settings)
+    """Given `train`, the baselines rank too. A `mixture` ranks for the model, in this process."""
+    model.settings.check_function()
+    model.settings.require_function()
     model.verify()
-    check_sample("neg_sample_size_eval", settings.neg_sample_size_eval, model.graph)
+    settings, compute = ranking.settings, ranking.compute.for_score(model.settings.score)
+    note_sample("neg_sample_size_eval", settings.neg_sample_size_eval, ranking.entities)
     check_gpus(compute)
-    if compute.num_proc > 1:
-        require_memory(
-            compute.num_proc * cost.PROCESS_BYTES, "the workers", "lower --num_proc", shared_bytes()
-        )
+    if (workers := 1 if mixture else compute.num_proc) > 1:
+        needed = workers * cost.PROCESS_BYTES
+        require_memory(needed, "the workers", "lower --num_proc", shared_bytes())
         note_cores(compute)
-    triples = chosen(triples, scope, settings, compute.seed, 0)
+    triples = chosen(ranking.triples, ranking.scope, settings, compute.seed, ranking.most)
     names = [] if train is None else [*BASELINES]
-    job = RankJob(
-        ScoreSpec.of(model.settings),
-        model.tables,
-        split,
-        SharedArray.copy_of(triples),
-        [SharedArray.copy_of(part) for part in known if settings.eval_filter],
-        replace(settings, eval_percent=1.0),
-        compute.for_score(model.settings.score),
-        scope,
+    job = _RankJob(
+        (lambda _: mixture) if mixture else partial(_scorer, model.settings, model.tables, compute),
+        Ranking(
+            ranking.entities,
+            NO_TRIPLES,
+            [],
+            replace(settings, eval_percent=1.0),
+            compute,
+            ranking.scope,
+        ),
+        [
+            SharedArray.copy_of(part)
+            for part in [triples, *ranking.known][: None if settings.eval_filter else 1]
+        ],
         None if train is None else SharedArray.copy_of(train),
         SharedArray.zeros((1 + len(names), len(SIDES), len(triples)), np.int64),
+        SharedArray.zeros((1,), np.float64),
     )
-    events: list[Event] = []
-    run_job(job, compute.num_proc, compute.hang_timeout, events.append)
-    result = next(event for event in events if isinstance(event, Evaluated))
+    run_job(job, workers, compute.hang_timeout, lambda _: None)
     ranks, *others = job.ranks.array
-    return Ranked(result, triples, ranks, dict(zip(names, others, strict=True)))
+    return Ranked(
+        float(job.seconds.array[0]), triples, ranks, dict(zip(names, others, strict=True))
+    )
+
+
+def _scorer(
+    model: ModelSettings, tables: Mapping[str, SharedArray], compute: ComputeSettings, checks: bool
+) -> Scorer:
+    return ranking_scorer(
+        model, {name: each.array for name, each in tables.items()}, compute, checks
+    )
+
+
+def ranking_scorer(
+    model: ModelSettings, arrays: Mapping[str, Any], compute: ComputeSettings, checks: bool = True
+) -> Scorer:
+    """Of the workers that share the arrays, one is enough to say that it `checks` them."""
+    for name, table in arrays.items() if checks else ():
+        rows = table.rows if isinstance(table, PartialTable) else table
+        require(all_finite(rows), f"the model's {name} hold values that are not finite")
+    return scorer_of(model, arrays, compute.for_score(model.score))
 
 
 @dataclass(frozen=True)
-class RankJob:
-    """It writes `ranks`: (2, n) of the model and, given `train`, of each baseline."""
-
-    spec: ScoreSpec
-    tables: Mapping[str, SharedArray]
-    split: str
-    triples: SharedArray
-    known: Sequence[SharedArray]
-    settings: EvalSettings
-    compute: ComputeSettings
-    scope: Scope
+class _RankJob:
+    scorer: Callable[[bool], Scorer]
+    ranking: Ranking  # but for its triples,
+    triples: Sequence[SharedArray]  # which are these: those to rank, and then the known ones
     train: SharedArray | None
-    ranks: SharedArray
+    ranks: SharedArray  # that it writes: the model's, and each baseline's
+    seconds: SharedArray
 
     def run(self, group: Group, report: Report) -> None:
-        tables = {name: table.array for name, table in self.tables.items()}
-        known = [triples.array for triples in self.known]
+        (triples, *known), compute = (each.array for each in self.triples), self.ranking.compute
+        evaluator = Evaluator(replace(self.ranking, triples=triples, known=known), group)
         # Fused ranking has no use for PyTorch, which is slow to import.
-        threads = nullcontext() if self.compute.fused else torch_threads(self.compute.num_thread)
-        with threads, _on_gpu(self.compute, "name a freer --gpu, or -1 for the CPU"):
-            evaluator = Evaluator(
-                self.spec,
-                tables,
-                self.triples.array,
-                known,
-                self.settings,
-                self.compute,
-                group,
-                scope=self.scope,
-            )
+        threads = nullcontext() if compute.fused else torch_threads(compute.num_thread)
+        with threads, on_gpu(compute, "name a freer --gpu, or -1 for the CPU"):
             start = perf_counter()
-            ranks = [evaluator.ranks()]
-            result = Evaluated(self.split, 0, perf_counter() - start, metrics_of(ranks[0]))
+            ranks = [evaluator.ranks(scorer := self.scorer(group.rank == 0))]
+            seconds = perf_counter() - start
         if self.train:
-            rankers = baseline_rankers(self.train.array, count_entities(tables))
-            ranks += map(evaluator.ranks, rankers.values())
+            baselines = baseline_scorers(self.train.array, scorer.entities, scorer.relations)
+            ranks += map(evaluator.ranks, baselines.values())
         if group.rank == 0:
-            self.ranks.array[...] = ranks
-            report(result)
+            self.ranks.array[...], self.seconds.array[0] = ranks, seconds
+
+
+def note_sample(flag: str, size: int, entities: int) -> None:
+    if size >= entities:
+        log.warning(f"--{flag} has no effect: all {entities:,} are ranked")
+
+
+def note_loss(mrr: float, theirs: Mapping[str, float], split: str) -> None:
+    if theirs and theirs[name := max(theirs, key=theirs.__getitem__)] > mrr:
+        log.warning(
+            f"the model loses to {BASELINES[name]}, which is not trained at all: its {split} MRR "
+            f"is {mrr:.3f}, against {theirs[name]:.3f}"
+        )
+
+
+def note_cores(compute: ComputeSettings) -> None:
+    if compute.num_proc > (cores := allowed_cores()) and not compute.gpus:
+        log.warning(
+            f"{compute.num_proc} workers share {cores} core{'s' * (cores > 1)}, which is no faster "
+            f"than --num_proc {cores}, and takes more memory"
+        )
+
+
+def check_gpus(compute: ComputeSettings) -> int:
+    """That they are there. Returns the bytes of the smallest, or 0 on the CPU."""
+    if not compute.gpus:
+        return 0
+    from kgtrain.kernels.cuda.devices import memory_of
+
+    return memory_of(compute.gpus)
+
+
+def on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[None]:
+    """In here, a GPU's lack of memory is an error with this remedy."""
+    if not compute.gpus:
+        return nullcontext()
+    from kgtrain.kernels.cuda.devices import out_of_memory
+
+    if not compute.mix_cpu_gpu:
+        remedy += (
+            ", or add hosts" if is_rank() else ", or keep the tables off it with --mix_cpu_gpu"
+        )
+    return out_of_memory(remedy)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kgtrain.config.options import MEMORY
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core.arrays import (
     ANCHOR_COLUMN,
@@ -34,8 +33,8 @@ from kgtrain.inference import sidecars
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import find_model, load_model
 
-# Of one query: the log chance of every entity, or None if it has nothing to say.
-Opinion = Callable[[KnnSettings], Floats | None]
+# Of one query: the log probability of every entity, or None if it has nothing to say.
+LogProbabilities = Callable[[KnnSettings], Floats | None]
 
 _MOST_KEPT = 1 << 26  # floats of one shelf's keys, for the next queries
 
@@ -67,8 +66,10 @@ class Retriever(ABC):
         require_overlap(base, self.facts[0], whose)
 
     @abstractmethod
-    def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
-        """Each query's `known` answers are left out of its chances' sum."""
+    def retrieve(
+        self, column: int, queries: Triples, known: Sequence[Ids]
+    ) -> Iterator[LogProbabilities]:
+        """Each query's `known` answers are left out of the sum of its probabilities."""
 
 
 class LiveMemory(Retriever):
@@ -81,12 +82,14 @@ class LiveMemory(Retriever):
         self.reaches = [KnnSettings(k, heat) for k in (64, 16) for heat in (0.1, 0.05, 0.15, 0.3)]
         self._kept: tuple[QueryGroup, list[Floats]] | None = None
 
-    def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
+    def retrieve(
+        self, column: int, queries: Triples, known: Sequence[Ids]
+    ) -> Iterator[LogProbabilities]:
         for (ballot, _), own in zip(self._ballots(column, queries), known, strict=True):
             entities = self._back.ids(column, ballot.entities)
-            yield partial(self._log_chances, ballot, entities, ~np.isin(entities, own))
+            yield partial(self._log_probabilities, ballot, entities, ~np.isin(entities, own))
 
-    def _log_chances(
+    def _log_probabilities(
         self, ballot: NeighbourWeights, entities: Ids, is_open: np.ndarray, reach: KnnSettings
     ) -> Floats | None:
         chances = ballot.chances(reach)
@@ -138,8 +141,8 @@ class Decoder(Retriever):
 
     def __init__(self, path: Path, model: StoredModel, base: Graph) -> None:
         super().__init__(path, model.graph, [model.graph.split("train", "a decoder")], base)
-        self._links, self.identity, self.additions = (
-            model.links(),
+        self._scorer, self.identity, self.additions = (
+            model.scorer(),
             sidecars.fingerprint(model.arrays),
             [],
         )
@@ -148,15 +151,17 @@ class Decoder(Retriever):
             self._domains = Domains.of(model.graph, model.graph.splits["train"], "the decoder")
         self.reaches = [KnnSettings(0, heat) for heat in (1.0, 0.7, 1.4, 2.0)]
 
-    def opinions(self, column: int, queries: Triples, known: Sequence[Ids]) -> Iterator[Opinion]:
-        scores = self._links.scores(column, queries := self._there.triples(queries), None)
+    def retrieve(
+        self, column: int, queries: Triples, known: Sequence[Ids]
+    ) -> Iterator[LogProbabilities]:
+        scores = self._scorer.scores(column, queries := self._there.triples(queries), None)
         if self._domains:
-            self._domains.strike(SIDE_OF[column], queries[:, RELATION_COLUMN], scores)
+            self._domains.mask(SIDE_OF[column], queries[:, RELATION_COLUMN], scores)
         for row, own in zip(scores, known, strict=True):
-            yield partial(self._log_chances, self._there.in_our_order(column, row), own)
+            yield partial(self._log_probabilities, self._there.in_our_order(column, row), own)
 
     @staticmethod
-    def _log_chances(scores: Floats, known: Ids, reach: KnnSettings) -> Floats | None:
+    def _log_probabilities(scores: Floats, known: Ids, reach: KnnSettings) -> Floats | None:
         return log_softmax(scores, reach.temperature, known) if scores.max() > -np.inf else None
 
 
@@ -178,7 +183,7 @@ def open_retriever(path: Path, base: Graph) -> Retriever:
     )
     model = load_model(path)
     require(
-        MEMORY in model.settings.objective,
+        any(head.targets for head in model.settings.heads),
         f"{path} is a model, not a memory: make one with `kgtrain memory build`",
     )
     model.verify()

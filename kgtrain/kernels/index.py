@@ -13,7 +13,7 @@ import numpy as np
 
 from kgtrain.core.arrays import Floats, Ids, blocks_of
 from kgtrain.core.errors import KgtrainError
-from kgtrain.kernels.top import finite
+from kgtrain.core.scorer import finite
 
 _ROWS_A_LIST = 64  # that the lists' centres are trained on
 _ROWS_AT_ONCE = 1 << 15

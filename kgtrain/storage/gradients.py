@@ -48,8 +48,6 @@ class GradientBlock:
             self.claim(ids)
             self.sums[: len(ids)], self.squares[: len(ids)] = sums[: len(ids)], squares[: len(ids)]
 
-    make_room = grow  # SHIM
-
     @property
     def ids(self) -> Ids:
         """Indices into the table that the store opened, one for each row of `sums` in use."""

@@ -322,8 +322,3 @@ class WholeTable:
         if ((ids < 0) | (ids >= len(self))).any():  # before any other rank hears of them
             raise IndexError(f"{self._name} has only the rows 0 to {len(self) - 1}")
         return ids
-
-
-class Courier:  # SHIM
-    def __init__(self, shards: Shards, blocks: GradientSpecs, group: Group, halved: bool) -> None:
-        self.trade = partial(ShardedStore(shards, blocks, group, halved).exchange, None)

@@ -16,7 +16,6 @@ from kgtrain.storage.tables import EmbeddingTable
 
 # Steps take the first two buffers in turn, so that one fills while the other is read.
 _BUFFERS, RANKING_BUFFER = 3, 2
-RANKING_ROOM = RANKING_BUFFER  # SHIM
 
 
 class Route(NamedTuple):

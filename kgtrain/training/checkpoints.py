@@ -12,13 +12,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kgtrain.config.recipes import Plan
+from kgtrain.config.recipes import Plan, Search
 from kgtrain.config.settings import Settings
 from kgtrain.core import files
 from kgtrain.core.arrays import SharedArray, Sliced
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.folders import Contents, FolderFormat, write_files
 from kgtrain.data.files import (
+    TARGET_FILES,
     array_files,
     graph_counts,
     graph_files,
@@ -28,14 +29,13 @@ from kgtrain.data.files import (
     with_training_files,
 )
 from kgtrain.data.graph import Graph
-from kgtrain.heads.link.recipe import Search
-from kgtrain.heads.text.corpus import Corpus
-from kgtrain.training.growth import Growth
+from kgtrain.heads.base import Inputs
 from kgtrain.training.schedule import TrainerState
+from kgtrain.training.warm_start import Growth
 
 CHECKPOINT = FolderFormat("checkpoint", "checkpoint.json", version=1)
-GRAPH, TEXT, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
-_SNAPSHOT = re.compile(rf"({GRAPH}|{TEXT}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
+GRAPH, INPUTS, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
+_SNAPSHOT = re.compile(rf"({GRAPH}|{INPUTS}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ class RunState:
     seconds_before: float = 0.0  # of those, the ones before the first training
     is_refitting: bool = False
     position: TrainerState | None = None  # None until there are tables
-    corpus: Corpus | None = None  # of a retrieval head. It has a snapshot of its own.
+    inputs: Inputs = field(default_factory=dict)  # of the heads, in a snapshot of their own
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(each.array.nbytes for each in self.inputs.values())
 
 
 @dataclass(frozen=True)
@@ -182,11 +186,12 @@ class Checkpoints:
             self._counts, self._current, self._next = index["graph"], snapshots, dict(snapshots)
         return state
 
-    def read_corpus(self) -> Corpus | None:
-        if TEXT not in self._next:
-            return None
-        self.verify(TEXT)
-        return Corpus({path.stem: SharedArray.of_file(path) for path in self.checksums(TEXT)})
+    def read_inputs(self) -> dict[str, SharedArray]:
+        """A decoder's lie with the graph, in a checkpoint that has no snapshot for them."""
+        kind = INPUTS if INPUTS in self._next else GRAPH
+        paths = [p for p in self.checksums(kind) if kind == INPUTS or p.name in TARGET_FILES]
+        CHECKPOINT.verify(self.path(kind), self._next[kind].checksums, [p.name for p in paths])
+        return {path.stem: SharedArray.of_file(path) for path in paths}
 
     def verify(self, kind: str) -> None:
         CHECKPOINT.verify(self.path(kind), self._next[kind].checksums)

@@ -4,15 +4,12 @@ import numpy as np
 
 from kgtrain.config import cost
 from kgtrain.config.file import to_toml
-from kgtrain.config.options import MOST_TARGETS
-from kgtrain.config.recipes import Plan
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.messages import for_terminal
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.core.system import peak_bytes
 from kgtrain.data.graph import Graph
-from kgtrain.heads.text.corpus import Corpus
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.preflight import Ranks, check_run, disk_bytes
 from kgtrain.training.run_folder import RunFolder
@@ -22,7 +19,7 @@ _BATCHES_TRIED = 8
 
 def dry_run(graph: Graph, state: RunState, folder: RunFolder | None, ranks: Ranks | None) -> None:
     """A refusal is told, but is no failure: the plan may be for other machines."""
-    print(_described(state.plan, graph, state.corpus), end="")
+    print(_described(state, graph), end="")
     try:
         check_run(graph, state, ranks)
         if folder:
@@ -32,15 +29,15 @@ def dry_run(graph: Graph, state: RunState, folder: RunFolder | None, ranks: Rank
         log.warning(f"on this machine the run would be refused: {error}")
 
 
-def _described(plan: Plan, graph: Graph, corpus: Corpus | None) -> str:
+def _described(state: RunState, graph: Graph) -> str:
     """TOML, for `--config`. The estimates are its comments."""
-    settings, ranks = plan.settings, plan.settings.compute.num_proc
+    settings, ranks = state.plan.settings, state.plan.settings.compute.num_proc
     sizes = len(graph.entities), len(graph.relations)
     edges = len(graph.splits["train"])
-    if not settings.links:
+    if not settings.model.has_embeddings:
         notes = []
     elif settings.shards.sharded and ranks > 1:
-        memory = cost.rank_bytes(settings, *sizes, graph.counts, graph.target_bytes)
+        memory = cost.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
         read = peak_bytes()  # this process has just done what the lead will
         names = graph.entities.nbytes + graph.relations.nbytes
         each, wire = sum(memory.values()), cost.wire_bytes(settings, *_distinct(settings, graph))
@@ -58,14 +55,15 @@ def _described(plan: Plan, graph: Graph, corpus: Corpus | None) -> str:
             f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
             "sent in a step: nothing",
         ]
-    if corpus:
-        step = _size(cost.retrieval_bytes(settings, len(graph.entities), corpus.facts))
-        notes.append(f"memory of a worker's step of the retrieval head, its tables aside: {step}")
-    if settings.links and settings.compute.gpus and not settings.compute.mix_cpu_gpu:
+    for head in settings.heads:
+        if step := head.step_bytes(settings, sizes[0], state.inputs)[0]:
+            what = f"a worker's step of the {head.name} head, its tables aside"
+            notes.append(f"memory of {what}: {_size(step)}")
+    if settings.model.has_embeddings and settings.compute.gpus and not settings.compute.mix_cpu_gpu:
         least = cost.device_bytes(settings, *sizes, edges)
         notes.append(f"memory of each GPU, at the least: {_size(least)}")
     values = to_toml(settings).splitlines(keepends=True)
-    if plan.search:  # a value here would stop the trials from choosing it
+    if state.plan.search:  # a value here would stop the trials from choosing it
         values = [f"# by trials: {v}" if v.startswith("regularization_coef") else v for v in values]
     return "".join([*values, "\n# Estimates\n", *(f"# {note}\n" for note in notes)])
 
@@ -83,7 +81,7 @@ def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:
     if settings.loss.relation_prediction:
         relations = len(graph.relations) * (1 + settings.model.inverse_relations)
     rest = entities - float(ends)
-    supported = batch.triples * MOST_TARGETS * settings.distils  # at the most
+    supported = batch.triples * sum(head.targets for head in settings.heads)  # at the most
     return float(ends), min(share * rest + supported, rest), relations
 
 

@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any, Self
@@ -12,9 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from kgtrain.config import cost
-from kgtrain.config.options import ComputeSettings
+from kgtrain.config.recipes import WEIGHTS, Search
 from kgtrain.config.settings import Settings
-from kgtrain.core.launcher import is_rank
 from kgtrain.core.numerics import denormals_flushed, torch_threads
 from kgtrain.core.timers import Timers
 from kgtrain.distributed.events import (
@@ -31,13 +30,13 @@ from kgtrain.distributed.events import (
     Tried,
 )
 from kgtrain.distributed.group import Group
-from kgtrain.heads.link.recipe import WEIGHTS, Search
 from kgtrain.heads.probes import Probe
 from kgtrain.heads.steps import Steps
 from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.ranking import on_gpu
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.schedule import CheckpointTrigger, Clock, Schedule, Stop, TrainerState
-from kgtrain.training.state import Holdings, Ranking, SharedHoldings
+from kgtrain.training.state import RankedSplit, TrainingState
 from kgtrain.training.validation import Diagnosis, Validation, evaluate
 
 _TRIPLES_TIMED = 500
@@ -46,47 +45,45 @@ _UNIT = 10**9  # workers sum whole numbers
 
 
 class TrainJob:
-    """`deadline` is on the first worker's monotonic clock."""
+    """Every worker calls `fit`, and then `evaluate`. `deadline` is on the first one's clock."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        holdings: Holdings,
-        start: TrainerState,
-        deadline: float,
-        stop: Stop,
-    ) -> None:
-        self._settings, self.holdings = settings, holdings
+    def __init__(self, state: TrainingState, start: TrainerState, deadline: float, stop: Stop):
+        self._settings, self.state = state.settings, state
         self.start, self.deadline, self._stop = start, deadline, stop
-        self._sizes = holdings.entities, holdings.relations
 
     @classmethod
-    def from_noise(cls, settings: Settings, holdings: Holdings) -> Self:
+    def from_noise(cls, state: TrainingState) -> Self:
         """With no deadline, and deaf to signals."""
-        holdings.randomise()
-        return cls(settings, holdings, TrainerState.first(settings.train), math.inf, Stop())
+        state.initialise()
+        return cls(state, TrainerState.first(state.settings.train), math.inf, Stop())
 
-    @property
-    def keeps_best(self) -> bool:
-        return self._settings.validation.keep_best
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        compute = self._settings.compute
+        self.state.synchronise()
+        with torch_threads(compute.num_thread), on_gpu(compute, _STEP_SIZES):
+            yield
 
-    def run(self, group: Group, report: Report) -> None:
-        settings = self._settings
-        with torch_threads(settings.compute.num_thread), _on_gpu(settings.compute, _STEP_SIZES):
-            last = {split: self._evaluator(split, group, True) for split in self._final_splits}
-            rounds = self._train(group, report, self._seconds_for([*last.values()]))
-            for split, evaluator in last.items():
-                result, _ = evaluate(evaluator, split, rounds)
+    def fit(self, group: Group, report: Report) -> None:
+        with self._computing():
+            self._last = {
+                split: self._evaluator(split, group, True) for split in self._final_splits
+            }
+            self._rounds = self._train(group, report, self._seconds_for([*self._last.values()]))
+
+    def evaluate(self, group: Group, report: Report) -> None:
+        with self._computing():
+            for split, evaluator in self._last.items():
+                result, _ = evaluate(self.state, evaluator, split, self._rounds)
                 if group.rank == 0:
-                    report(
-                        result if split == "test" else Revalidated(result.seconds, result.metrics)
-                    )
+                    final = Revalidated(result.seconds, result.metrics)
+                    report(result if split == "test" else final)
 
     @property
     def _final_splits(self) -> list[str]:
         """Beside the test stands a validation, unless the running ones were ranked like it."""
         settings = self._settings
-        differs = Ranking.of(settings, "valid") != Ranking.of(settings, "valid", is_final=True)
+        differs = RankedSplit.of(settings, "valid") != RankedSplit.of(settings, "valid", True)
         splits = ["valid", "test"] if settings.validation.valid and differs else ["test"]
         return splits if settings.train.test else []
 
@@ -95,11 +92,12 @@ class TrainJob:
         if math.isinf(self.deadline) or not last:
             return 0.0
         few = self._evaluator("test", Group(), most=_TRIPLES_TIMED)
-        return evaluate(few, "test", 0)[0].seconds * sum(each.share for each in last) / few.share
+        seconds = evaluate(self.state, few, "test", 0)[0].seconds
+        return seconds * sum(each.share for each in last) / few.share
 
     def _train(self, group: Group, report: Report, test_seconds: float) -> int:
         settings, train, timers = self._settings, self._settings.train, Timers()
-        steps = self.holdings.steps(group, timers)
+        steps = self.state.steps(group, timers)
         schedule = Schedule(group, train, self.start, settings.variance.stride)
         steps.begin(schedule.step)
         validation = self._validation(
@@ -153,11 +151,11 @@ class TrainJob:
         pause: Callable[[], None],
         test_seconds: float,
     ) -> list[Task]:
-        _, size = cost.table_bytes(self._settings, *self._sizes)
-        pauses = CheckpointTrigger(self._settings.saving, schedule, group, self._stop, pause, size)
+        _, size = cost.table_bytes(self._settings, *self.state.sizes)
+        trigger = CheckpointTrigger(self._settings.saving, schedule, group, self._stop, pause, size)
 
         def reserve() -> float:
-            return test_seconds + pauses.seconds + (validation.seconds if validation else 0.0)
+            return test_seconds + trigger.seconds + (validation.seconds if validation else 0.0)
 
         tasks: list[Task] = []
         # Ranks move in step anyway. They meet to hand their reports to the first.
@@ -167,47 +165,34 @@ class TrainJob:
         if math.isfinite(self.deadline):  # before validation, which must know a last step
             tasks.append(Clock(schedule, group, self.deadline, reserve))
         # A checkpoint comes last, so that it holds what the others did at its step.
-        return [*tasks, validation, pauses] if validation else [*tasks, pauses]
+        return [*tasks, validation, trigger] if validation else [*tasks, trigger]
 
     def _diagnosis(self, steps: Steps, schedule: Schedule, group: Group, report: Report) -> Task:
-        settings, holdings = self._settings, self.holdings
-        assert isinstance(holdings, SharedHoldings), "the settings refuse sharded tables"
+        settings, state = self._settings, self.state
 
         def probes() -> Iterator[Probe]:
             steps.publish()
             group.barrier()
-            yield from holdings.probes()
+            yield from state.probes()
 
-        epoch = settings.epoch_steps(holdings.triples) / group.size
+        epoch = settings.epoch_steps(len(state.graph.train)) / group.size
         interval = settings.watching.diagnostics_interval
         return Diagnosis(interval, epoch, probes, schedule, group, report, self._stop.is_asked)
 
     def _validation(
         self, schedule: Schedule, group: Group, report: Report, publish: Callable[[], object]
     ) -> Validation | None:
-        if not (settings := self._settings.validation).valid:
+        if not self._settings.validation.valid:
             return None
         # A stop need not wait for a validation. The parent cuts a test short.
         evaluator = self._evaluator("valid", group, is_cancelled=self._stop.is_asked)
-        return Validation(settings, evaluator, self.start, schedule, group, report, publish)
+        return Validation(self.state, evaluator, self.start, schedule, group, report, publish)
 
     def _evaluator(
         self, split: str, group: Group, is_final: bool = False, **changes: Any
     ) -> Evaluator:
-        ranking = replace(Ranking.of(self._settings, split, is_final), **changes)
-        return self.holdings.evaluator(ranking, group)
-
-
-def _on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[None]:
-    if not compute.gpus:
-        return nullcontext()
-    from kgtrain.kernels.cuda.devices import out_of_memory
-
-    if not compute.mix_cpu_gpu:
-        remedy += (
-            ", or add hosts" if is_rank() else ", or keep the tables off it with --mix_cpu_gpu"
-        )
-    return out_of_memory(remedy)
+        ranked = RankedSplit.of(self._settings, split, is_final)
+        return self.state.evaluator(ranked, group, **changes)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
-"""A new run of `kgtrain train`: its data, its settings, and what the user is told of them."""
+"""A run of `kgtrain train`: its data, its settings, and what the user is told of them."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,42 +9,52 @@ from typing import Any
 from kgtrain.config import cost
 from kgtrain.config.compatibility import unused_flags
 from kgtrain.config.cost import LEAST_VALID, RunFacts
-from kgtrain.config.recipes import Plan, arranged, resolve
+from kgtrain.config.reading import Weights
+from kgtrain.config.recipes import Plan, arranged, resolve, resolve_growth
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import sample_scores
+from kgtrain.core.arrays import SharedArray
 from kgtrain.core.errors import log, require, warn
 from kgtrain.core.machine import allowed_cores, available_bytes
-from kgtrain.data.descriptions import or_else, texts_of
+from kgtrain.core.registry import HEADS
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation, first_occurrences, with_held_out
 from kgtrain.data.loading import load_data
 from kgtrain.data.partition_folder import partition_method
-from kgtrain.data.reading import TEXTS, Weights
-from kgtrain.data.sources import text_files
+from kgtrain.heads.base import Sources, Values
 from kgtrain.heads.link.steps import uses_bfloat16
-from kgtrain.heads.memory.teaching import in_memorys_ids, with_targets
-from kgtrain.heads.text.corpus import Corpus
+from kgtrain.inference.ranking import check_gpus
 from kgtrain.inference.scope import Scope
 from kgtrain.kernels.cpu.jit import nominal_flops
 from kgtrain.training.checkpoints import RunState
-from kgtrain.training.preflight import check_gpus, check_score
 from kgtrain.training.progress import as_flags
 from kgtrain.training.request import LaunchedJob, Request
+from kgtrain.training.resume import resumed
 from kgtrain.training.run_folder import RunFolder
-from kgtrain.training.warm_start import Base
-
-_ALWAYS_SHOWN = ("model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr")
+from kgtrain.training.warm_start import WarmStart
 
 
-def planned(
-    folder: RunFolder | None,
-    request: Request,
-    typed: Mapping[str, Any],
-    job: LaunchedJob | None,
+def plan(
+    folder: RunFolder | None, request: Request, typed: Values, job: LaunchedJob | None
+) -> tuple[Graph, RunState]:
+    """The graph and the settings: those of the folder's checkpoint, or else new ones."""
+    if folder and (job.resumes if job else request.resume and folder.has_checkpoint):
+        if job and not job.has_data:  # it was another host's, and the checkpoint has a copy
+            request = replace(request, data=None)
+        graph, state = resumed(folder, request, typed, job.settings(request.flags) if job else {})
+    else:
+        if folder and request.resume:
+            folder.require_startable(request.data is not None)
+        graph, state = _planned(folder, request, typed, job)
+    launchers = {"launchers": job.launchers} if job else {}
+    return graph, replace(state, origin=state.origin | launchers)
+
+
+def _planned(
+    folder: RunFolder | None, request: Request, typed: Values, job: LaunchedJob | None
 ) -> tuple[Graph, RunState]:
     """Read the data of a new run, and choose its settings."""
     recipe, flags = request.recipe or "auto", request.flags
-    base = Base(request.init_from, typed, request.mappings) if request.init_from else None
+    base = WarmStart(request.init_from, typed, request.mappings) if request.init_from else None
     require(bool(base or not typed.get("freeze_known")), "--freeze_known needs --init_from")
     values = (base.inherited(typed) if base else {}) | dict(typed)
     origin = request.origin() | {"recipe": recipe}
@@ -55,44 +64,48 @@ def planned(
     if base and request.config and typed.keys() & {"steps", "epochs", "lr"}:
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
-    check_score(draft.model)
-    if base:
-        base.require_same_function(draft.model)
-    if scores := sample_scores(draft.model):
+    draft.model.require_function()
+    draft.model.check_function(base.model.sample_scores if base else (), request.init_from)
+    if scores := draft.model.sample_scores():
         origin["sample_scores"] = scores
-    require(draft.distils == bool(request.memory), "--objective memory and --memory go together")
+    if recipe != "auto" and not draft.model.has_embeddings:
+        log.warning("--recipe has no effect without --objective link")
     device_memory = _device_memory(draft)  # and that the GPUs are there
     if folder:
         folder.check_free()
-    if draft.retrieves:
-        from kgtrain.heads.text.encoder import library
+    for head in HEADS.values():
+        head.check_sources(head in draft.heads, request.sources.keys() & head.sources)
 
-        library()
     weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
     graph = load_data(request.data, request.reading, weights)
     log.info(
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
+    sources = Sources(
+        request.data, request.reading.encoding, request.sources, base.model if base else None
+    )
+    for head in draft.heads:
+        graph = head.in_own_ids(graph, sources)
     graph = base.extended(graph, draft.train.freeze_known, request.path) if base else graph
-    graph = in_memorys_ids(graph, request.memory) if request.memory else graph
     origin |= {"fingerprints": graph.fingerprints(), "knows_ancestors": True}
-    graph = with_targets(graph, request.memory) if request.memory else graph
-    # A cut would take triples that the earlier model or the memory has, or the new facts.
-    may_cut = not (base or request.memory)
+    inputs: dict[str, SharedArray] = {}
+    for head in draft.heads:
+        graph, own = head.prepare(graph, draft, sources)
+        inputs |= own
+    # A cut would take triples that the earlier model or the targets have, or the new facts.
+    may_cut = not (base or any(head.targets for head in draft.heads))
     validates = draft.validation.valid and (may_cut or len(graph.splits.get("valid", ())) > 0)
     scope = Scope.of(graph, draft.eval, None)
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph, scope)
     graph = with_held_out(graph)
     facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
-    if corpus := _corpus(graph, draft, request):
-        facts = replace(facts, text=corpus.facts)
-    plan = base.plan(recipe, values, facts) if base else resolve(recipe, values, facts)
+    plan = (resolve_growth if base else resolve)(recipe, values, replace(facts, inputs=inputs))
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})
-    # A run's own file lists every setting, and only those that were changed are wishes.
+    # A run's own file lists every setting, and only those that were changed are the user's.
     warn(unused_flags(plan.settings, _changed(typed) | dict(flags)))
     if graph.parts is not None and not plan.settings.shards.sharded:
         log.warning("the partition has no effect without --sharded, or torchrun")
@@ -101,27 +114,7 @@ def planned(
     for split, triples in graph.held_out.items():
         if len(graph.splits[split]) > 0 == len(triples):
             log.warning(f"every {split} triple is trained on, so none is ranked")
-    return graph, RunState(plan, origin, base.growth if base else None, corpus=corpus)
-
-
-def _corpus(graph: Graph, settings: Settings, request: Request) -> Corpus | None:
-    if not settings.retrieves:
-        warn([f"--{name} has no effect without --objective retrieval" for name in request.texts])
-        return None
-    is_folder = isinstance(request.data, str | os.PathLike) and Path(request.data).is_dir()
-    sources = (text_files(Path(request.data)) if is_folder else {}) | request.texts
-    if TEXTS[0] not in sources:
-        own = "names" if graph.labels is None else "labels"
-        log.warning(f"there is no --{TEXTS[0]}, so the entities' {own} are their texts")
-    kinds = {"entities": or_else(graph.labels, graph.entities), "relations": graph.relations}
-    for flag, kind in zip(TEXTS, kinds, strict=True):
-        if flag in sources:
-            found = texts_of(getattr(graph, kind), sources[flag], request.reading.encoding, kind)
-            kinds[kind] = or_else(found, kinds[kind])
-    text = settings.text
-    return Corpus.of_texts(
-        text.encoder, kinds["entities"], kinds["relations"], text.max_tokens, text.fine_tune
-    )
+    return graph, RunState(plan, origin, base.growth if base else None, inputs=inputs)
 
 
 def _with_validation(graph: Graph, scope: Scope) -> Graph:
@@ -170,14 +163,13 @@ def _facts(
 def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
     defaults = Settings.pick({}).flat()
     plain = {name: tuple(own) if type(own) is list else own for name, own in values.items()}
-    return {name: value for name, value in values.items() if plain[name] != defaults[name]}
+    return {name: value for name, value in values.items() if plain[name] != defaults.get(name)}
 
 
 def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
     searched = ["regularization_coef"] if plan.search else []
     values = plan.settings.flat()
-    always = _ALWAYS_SHOWN if plan.settings.links else ("batch_size", "neg_sample_size", "lr")
-    shown = {*_changed(values), *always, *["encoder", "fine_tune"] * plan.settings.retrieves}
+    shown = {*_changed(values), *(name for head in plan.settings.heads for name in head.shown)}
     chosen = [(name, value) for name, value in values.items() if name in shown]
     if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
         log.info(f"The recipe chose {as_flags(rest)}")

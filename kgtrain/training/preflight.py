@@ -5,19 +5,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kgtrain.config import cost
-from kgtrain.config.custom import OwnScore
-from kgtrain.config.options import ComputeSettings, ModelSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import require_function
 from kgtrain.core.errors import log, require, warn
-from kgtrain.core.machine import allowed_cores, available_bytes, require_memory, shared_bytes
+from kgtrain.core.machine import available_bytes, require_memory, shared_bytes
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import held_out_notes
 from kgtrain.distributed.group import Group
-from kgtrain.heads.text.corpus import Corpus
+from kgtrain.inference.ranking import check_gpus, note_cores, note_sample
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import RunState
+from kgtrain.training.state import array_shapes
 
 _FEW_ENTITIES = 2000  # a step reads so many in any case
 
@@ -31,27 +29,19 @@ def check_run(graph: Graph, state: RunState, ranks: Ranks | None) -> int:
     """Refuse a run that could not end well. Returns the number of its workers."""
     settings = state.plan.settings
     workers = ranks.group.size if ranks else _count_workers(graph, settings)
-    check_score(settings.model)
+    settings.model.require_function()
+    settings.model.check_function()
     Domains.for_run(graph, settings)
     _check_splits(graph, settings)
-    _check_memory(graph, settings, workers, ranks.memory if ranks else 0, state.corpus)
+    _check_memory(graph, state, workers, ranks.memory if ranks else 0)
     _check_devices(graph, settings, workers)  # which loads PyTorch, and so comes second
     if not ranks:  # a launcher may hold each rank to its own core
         note_cores(replace(settings.compute, num_proc=workers))
     return workers
 
 
-def note_cores(compute: ComputeSettings) -> None:
-    if compute.num_proc > (cores := allowed_cores()) and not compute.gpus:
-        log.warning(
-            f"{compute.num_proc} workers share {cores} core{'s' * (cores > 1)}, which is no faster "
-            f"than --num_proc {cores}, and takes more memory"
-        )
-
-
 def disk_bytes(graph: Graph, state: RunState) -> int:
-    settings = state.plan.settings
-    return _checkpoint_bytes(graph, settings) + 2 * _text_bytes(graph, settings, state.corpus)
+    return _checkpoint_bytes(graph, state.plan.settings) + 2 * _array_bytes(graph, state)
 
 
 def _checkpoint_bytes(graph: Graph, settings: Settings) -> int:
@@ -60,18 +50,15 @@ def _checkpoint_bytes(graph: Graph, settings: Settings) -> int:
     best = model * (settings.validation.valid and settings.validation.keep_best)
     data = sum(part.nbytes for part in [graph.entities, graph.relations, *graph.splits.values()])
     if settings.saving.checkpoints:
-        return 2 * (data + tables + best) + graph.target_bytes
+        return 2 * (data + tables + best)
     return data + model
 
 
-def _text_bytes(graph: Graph, settings: Settings, corpus: Corpus | None) -> int:
-    """What a run holds for its retrieval head."""
-    if not corpus:
-        return 0
-    from kgtrain.training.text_holdings import text_shapes
-
-    both = text_shapes(settings, len(graph.entities), len(graph.relations), corpus)
-    return corpus.nbytes + 4 * sum(math.prod(shape) for own in both for shape in own.values())
+def _array_bytes(graph: Graph, state: RunState) -> int:
+    """What a run holds for its heads beside their tables."""
+    sizes = len(graph.entities), len(graph.relations)
+    both = array_shapes(state.plan.settings, *sizes, state.inputs)
+    return state.input_bytes + 4 * sum(math.prod(shape) for own in both for shape in own.values())
 
 
 def _check_splits(graph: Graph, settings: Settings) -> None:
@@ -85,55 +72,41 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
                 "hold some out with `kgtrain split`",
             )
             scope.require_some(triples, split)
-            warn([*held_out_notes(graph, split, settings.retrieves)])
-    check_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, graph)
-    check_sample("neg_sample_size_valid", settings.validation.neg_sample_size_valid, graph)
-
-
-def check_score(model: ModelSettings) -> None:
-    if isinstance(name := model.model_name, OwnScore):
-        from kgtrain.config.custom_checks import check_function
-
-        check_function(name.function, model.entity_dim, model.relation_dim)
-    require_function(model)
-
-
-def check_gpus(compute: ComputeSettings) -> int:
-    """That they are there. Returns the bytes of the smallest, or 0 on the CPU."""
-    if not compute.gpus:
-        return 0
-    from kgtrain.kernels.cuda.devices import memory_of
-
-    return memory_of(compute.gpus)
+            warn([*held_out_notes(graph, split, settings.model.is_inductive)])
+    note_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, len(graph.entities))
+    note_sample(
+        "neg_sample_size_valid", settings.validation.neg_sample_size_valid, len(graph.entities)
+    )
 
 
 def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
     from kgtrain.kernels.cuda.devices import say_where
 
     say_where(compute := settings.compute)
-    if (memory := check_gpus(compute)) and settings.links and not compute.mix_cpu_gpu:
+    if (
+        (memory := check_gpus(compute))
+        and settings.model.has_embeddings
+        and not compute.mix_cpu_gpu
+    ):
         sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
         needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
         remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"
         require_memory(needed, "the tables and buffers on a GPU", remedy, memory)
 
 
-def _check_memory(
-    graph: Graph, settings: Settings, workers: int, rank_memory: int, corpus: Corpus | None
-) -> None:
-    sizes = len(graph.entities), len(graph.relations)
-    if corpus:
-        each = cost.retrieval_bytes(settings.changed(num_proc=workers), sizes[0], corpus.facts)
-        remedy = "lower its batch size or its negatives"
-        remedy += ", or give --encode_chunk_size 32" * settings.text.fine_tune
-        needed = _text_bytes(graph, settings, corpus) + each * (1 if rank_memory else workers)
-        require_memory(needed, "the retrieval head's tables and steps", remedy, rank_memory)
-        if not settings.links:
-            return
+def _check_memory(graph: Graph, state: RunState, workers: int, rank_memory: int) -> None:
+    settings, sizes = state.plan.settings, (len(graph.entities), len(graph.relations))
+    for head in settings.heads:
+        each, remedy = head.step_bytes(settings.changed(num_proc=workers), sizes[0], state.inputs)
+        if each:
+            needed = _array_bytes(graph, state) + each * (1 if rank_memory else workers)
+            require_memory(needed, f"the {head.name} head's tables and steps", remedy, rank_memory)
+    if not cost.table_specs(settings, *sizes):
+        return
     if settings.shards.sharded and workers > 1:
         if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
             log.warning("every entity is a negative, so every rank pulls them all at every step")
-        parts = cost.rank_bytes(settings, *sizes, graph.counts, graph.target_bytes)
+        parts = cost.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
         remedy = "add hosts, or lower --hidden_dim or the ranks on a host"
         available = rank_memory or available_bytes(workers)
         require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)
@@ -146,11 +119,6 @@ def _check_memory(
     require_memory(tables + triples + workers * each, what, remedy, shared_bytes())
     # Under `ulimit -v`, every process maps all the tables, but only its own buffers.
     require_memory(tables + triples + each - cost.PROCESS_BYTES, what, remedy)
-
-
-def check_sample(flag: str, size: int, graph: Graph) -> None:
-    if size >= len(graph.entities):
-        log.warning(f"--{flag} has no effect: all {len(graph.entities):,} are ranked")
 
 
 def _count_workers(graph: Graph, settings: Settings) -> int:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kgtrain.config.file import read_settings
+from kgtrain.config.reading import Reading
 from kgtrain.config.recipes import RECIPES, overlay
 from kgtrain.core.errors import KgtrainError, require
-from kgtrain.data.reading import TEXTS, Reading
+from kgtrain.core.registry import HEADS
 
 if TYPE_CHECKING:
     from kgtrain.training.preflight import Ranks
@@ -52,9 +53,10 @@ class Request:
         return self.resume or self.output
 
     @property
-    def texts(self) -> dict[str, Any]:
-        """Those that were given."""
-        return {name: own for name in TEXTS if (own := getattr(self, name)) is not None}
+    def sources(self) -> dict[str, Any]:
+        """What was given for some head alone to read."""
+        names = (name for head in HEADS.values() for name in head.sources)
+        return {name: own for name in names if (own := getattr(self, name, None)) is not None}
 
     def typed(self) -> dict[str, Any]:
         """The user's settings, from the file and the flags."""

@@ -1,6 +1,5 @@
 """`kgtrain train --resume`: what a run's checkpoint comes to with the flags beside it."""
 
-import argparse
 import math
 import os
 from collections.abc import Mapping
@@ -10,27 +9,24 @@ from typing import Any
 
 from kgtrain.config.compatibility import unused_flags
 from kgtrain.config.options import DiagnosticSettings
+from kgtrain.config.reading import DESCRIBING
 from kgtrain.config.recipes import arranged, carried
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ScoreSpec, require_function, require_same_function
 from kgtrain.core.atomic import is_stream
 from kgtrain.core.errors import KgtrainError, log, require, warn
-from kgtrain.data.domains import Domains
+from kgtrain.core.registry import HEADS
 from kgtrain.data.files import map_array
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import with_held_out
-from kgtrain.data.loading import load_data
-from kgtrain.data.reading import DESCRIBING, Reading, Weights
-from kgtrain.dglke.flags import data_paths, read_data
-from kgtrain.distributed.group import Group
-from kgtrain.heads.link import recipe
-from kgtrain.inference.evaluator import Evaluator
+from kgtrain.heads.link.recipe import sync_interval
 from kgtrain.inference.metrics import batch_means, metrics_of
+from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import BEST, Checkpoints, RunState
+from kgtrain.training.front_end import front_end_of
 from kgtrain.training.request import Request
 from kgtrain.training.run_folder import RunFolder
-from kgtrain.training.state import Ranking
+from kgtrain.training.state import RankedSplit
 
 # The others say what is trained, and a run that changed one would be another run.
 CHANGEABLE = (
@@ -57,25 +53,25 @@ def resumed(
     if request.recipe not in (None, state.origin["recipe"]):
         log.warning("--recipe has no effect on a run that has its settings")
     graph = folder.checkpoints.read_graph()
-    if "dglke" not in state.origin:  # whose commands rank a split as it is given
+    if (front_end := front_end_of(state.origin)).is_own:
         graph = migrated_graph(with_held_out(graph), state)
     state = _changed(state, {**typed, **launched}, graph)
-    scores = state.origin.get("sample_scores", ())
-    require_same_function(state.plan.settings.model, scores, folder.path)
+    settings = state.plan.settings
+    settings.model.check_function(state.origin.get("sample_scores", ()), folder.path)
     state = migrated_state(state, graph, folder.checkpoints)
-    warn(unused_flags(state.plan.settings, typed))
-    for name in request.texts:
-        log.info(f"The run keeps its texts, so --{name} is not read.")
-    if request.memory:
-        require(state.plan.settings.distils, f"{folder.path} trains no decoder: drop --memory")
-        log.info("The run keeps its targets, so --memory is not read.")
+    warn(unused_flags(settings, typed))
+    for head in HEADS.values():
+        if given := sorted(request.sources.keys() & head.sources):
+            head.check_sources(head in settings.heads, given)
+        for name in given if head in settings.heads else ():
+            log.info(f"The run keeps what it learns from, so --{name} is not read.")
     stored = state.origin.get("reading", {})
     again = request.reading.given()
     for name in again.keys() & {*DESCRIBING, "label_columns"}:
         if again[name] != stored.get(name):
             log.warning(f"--{name} has no effect on a run that has its graph")
     if request.data is not None or again:
-        require("dglke" not in state.origin, "a run of dglke_train finds its own data: drop DATA")
+        require(front_end.is_own, f"a run of {front_end.command} finds its own data: drop DATA")
         now = request.origin() if request.data is not None else {}
         state = replace(state, origin=state.origin | now | {"reading": stored | again})
     _check_data(state, graph, folder.path, request.data)
@@ -97,8 +93,8 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
     """A flag that repeats what the run has is no change, so its first command may be reused."""
     old = state.plan.settings
     require(not (typed.get("epochs") and "steps" in typed), "give --steps or --epochs, not both")
-    for name, value in typed.items():
-        value = sorted({*value}) if name == "objective" else value
+    for name in filter(old.flat().__contains__, typed):
+        value = sorted({*typed[name]}) if name == "objective" else typed[name]
         require(
             name in CHANGEABLE
             or old.flat()[name] == (tuple(value) if type(value) is list else value),
@@ -112,7 +108,7 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
         spacing = old.validation.eval_interval * old.compute.num_proc / new.compute.num_proc
         new = new.changed(eval_interval=math.ceil(spacing))
     if old.compute.num_proc == 1 < new.compute.num_proc and state.origin["recipe"] == "auto":
-        interval = typed.get("force_sync_interval", recipe.sync_interval(new.rounds))
+        interval = typed.get("force_sync_interval", sync_interval(new.rounds))
         new = new.changed(force_sync_interval=interval)
     position = state.position
     # A refit has a length of its own, which only another length replaces.
@@ -136,16 +132,11 @@ def _check_data(state: RunState, graph: Graph, run: Path, named: Any) -> None:
     if named is None and os.path.isabs(source) and not os.path.exists(source):
         log.warning(f"{source} is gone, so the run goes on with its own copy, unchecked")
         return
-    flags = argparse.Namespace(**origin.get("dglke", {}) | {"data_path": source})
-    paths = data_paths(flags) if "dglke" in origin else [Path(origin["data"] or "")]
-    if named is None and (stream := next(filter(is_stream, paths), None)):
+    front_end = front_end_of(origin)
+    if named is None and (stream := next(filter(is_stream, front_end.data_paths(origin)), None)):
         log.info(f"{stream} cannot be read again, so the run goes on with its own copy.")
         return
-    if "dglke" in origin:
-        data, _ = read_data(flags, weighted)
-    else:
-        reading = Reading.pick(origin.get("reading", {}) | dict.fromkeys(DESCRIBING))
-        data = load_data(source, reading, Weights.READ if weighted else Weights.REFUSED)
+    data = front_end.read_data(origin, source, weighted)
     now, then = data.after(graph).fingerprints(), origin["fingerprints"]
     if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
         raise KgtrainError(
@@ -174,21 +165,12 @@ def migrated_state(state: RunState, graph: Graph, checkpoints: Checkpoints) -> R
         return state
     if not settings.validation.keep_best:  # so only patience goes by it, which starts afresh
         return replace(state, position=replace(position, best={}, stalls=0))
-    require_function(settings.model)
+    settings.model.require_function()
     checkpoints.verify(BEST)
-    tables = {path.stem: map_array(path) for path in checkpoints.checksums(BEST)}
-    ranking = Ranking.of(settings, "valid")
-    evaluator = Evaluator(
-        ScoreSpec.of(settings.model),
-        tables,
-        graph.to_rank("valid"),
-        [graph.splits[name] for name in ranking.known if name in graph.splits],
-        ranking.settings,
-        replace(ranking.compute, gpu=()),
-        Group(),
-        ranking.most,
-        scope=Scope.of(graph, settings.eval, Domains.for_run(graph, settings)),
+    arrays = {path.stem: map_array(path) for path in checkpoints.checksums(BEST)}
+    evaluator = RankedSplit.of(settings, "valid").whole(graph, settings)
+    ranks = evaluator.ranks(
+        ranking_scorer(settings.model, arrays, replace(settings.compute, gpu=()))
     )
-    ranks = evaluator.ranks()
     best, batches = metrics_of(ranks), batch_means(ranks, evaluator.triples)
     return replace(state, position=replace(position, best=best, best_batches=batches))

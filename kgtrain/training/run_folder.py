@@ -11,14 +11,14 @@ from typing import Any
 from kgtrain.config.file import to_toml
 from kgtrain.config.settings import Settings
 from kgtrain.core import atomic, files
-from kgtrain.core.errors import KgtrainError
+from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.files import CHECKPOINTS, CONFIG, METRICS, MODEL_FOLDER, SETTINGS
 from kgtrain.core.system import LOCK, lock
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.events import Event
-from kgtrain.heads.text.corpus import Corpus
+from kgtrain.heads.base import Inputs
 from kgtrain.inference.model_folder import find_model, read_config, save_model
-from kgtrain.training.checkpoints import TEXT, Checkpoints, RunState
+from kgtrain.training.checkpoints import INPUTS, Checkpoints, RunState
 from kgtrain.training.tracking import LOG_SUFFIX
 
 _NEW = ".new"
@@ -116,12 +116,26 @@ class RunFolder:
         records = (self.path / (name + end) for name in (SETTINGS, METRICS) for end in ("", _NEW))
         return next(filter(Path.exists, [*records, self.checkpoints.index]), None)
 
+    def require_startable(self, has_data: bool) -> None:
+        """--resume has found no checkpoint."""
+        path = self.path
+        require(
+            not (path.name in (MODEL_FOLDER, CHECKPOINTS) and (path.parent / SETTINGS).exists()),
+            f"--resume takes the run folder, which is {path.parent}",
+        )
+        require(
+            not self.has_run,
+            f"{path} holds a run, but no checkpoint: replace it with --output {path} --overwrite"
+            + f", or build on its model with --init_from {path}" * (path / MODEL_FOLDER).exists(),
+        )
+        require(has_data, f"{path} holds no checkpoint: give DATA too, to start a run there")
+
     def resume(self) -> RunState:
         for folder in (self.path, self.checkpoints.folder):
             _require_writable(folder, "resume a copy of the run")
         self._lock()
         self._is_resumed = True
-        return replace(self.checkpoints.load(), corpus=self.checkpoints.read_corpus())
+        return replace(self.checkpoints.load(), inputs=self.checkpoints.read_inputs())
 
     def require_room(self, size: int, settings: Settings) -> None:
         if size > (free := shutil.disk_usage(self._nearest_existing).free + self.checkpoints.size):
@@ -148,8 +162,8 @@ class RunFolder:
         if settings.saving.checkpoints:
             if not self._is_resumed:
                 self.checkpoints.put_graph(graph)
-                if state.corpus:
-                    self.checkpoints.put_tables(TEXT, state.corpus.parts)
+                if arrays := {name: each.array for name, each in state.inputs.items()}:
+                    self.checkpoints.put_tables(INPUTS, arrays)
             self.checkpoints.commit(state)  # flags beside --resume must outlast a kill too
 
         # An earlier model keeps its own settings and metrics for as long as it is there.
@@ -178,11 +192,11 @@ class RunFolder:
         snapshot: str,
         is_finished: bool,
         calibration: Mapping[str, Any],
-        corpus: Corpus | None,
+        inputs: Inputs,
     ) -> None:
         """Make a model of the tables in this kind of snapshot."""
         tables = self.checkpoints.checksums(snapshot)
         save_model(
-            self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration, corpus
+            self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration, inputs
         )
         self._files = {name: file.replace(self.path / name) for name, file in self._files.items()}

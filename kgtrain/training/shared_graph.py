@@ -7,13 +7,13 @@ from typing import Self
 import numpy as np
 
 from kgtrain.config.settings import Settings
-from kgtrain.core.arrays import Floats, SharedArray, Triples, blocks_of
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core.arrays import NO_TRIPLES, Floats, SharedArray, Triples, blocks_of
 from kgtrain.core.errors import log
 from kgtrain.data import partitions
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.partitions import Owners
-from kgtrain.data.targets import Targets
 from kgtrain.distributed.group import (
     Group,
     all_to_all,
@@ -22,7 +22,6 @@ from kgtrain.distributed.group import (
     broadcast_rows,
 )
 from kgtrain.inference.scope import Scope
-from kgtrain.inference.sharded import NO_TRIPLES
 from kgtrain.storage.shards import ListedPlacement, Placement
 
 _NO_OWNERS = np.empty(0, np.int16)
@@ -34,12 +33,11 @@ class SharedGraph:
     relations: int
     # (3, n) for each split, by column, which is how a DGLGraph can hold them without a copy.
     columns: Mapping[str, SharedArray]
-    to_rank: Mapping[str, SharedArray]  # (n, 3) for each held-out split
+    held_out: Mapping[str, SharedArray]  # (n, 3) for each held-out split
     weights: SharedArray | None
     bounds: tuple[int, ...]  # of each partition among the training triples
     domains: Domains | None
     scope: Scope
-    targets: Targets | None = None
 
     @classmethod
     def of(cls, graph: Graph, settings: Settings, bounds: tuple[int, ...] | None = None) -> Self:
@@ -50,7 +48,7 @@ class SharedGraph:
         domains = Domains.for_run(graph, settings)
         scope = Scope.of(graph, settings.eval, domains)
         sizes = len(graph.entities), len(graph.relations)
-        return cls(*sizes, columns, to_rank, weights, bounds, domains, scope, graph.targets)
+        return cls(*sizes, columns, to_rank, weights, bounds, domains, scope)
 
     @classmethod
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:
@@ -67,45 +65,21 @@ class SharedGraph:
                 graph.weights[:] = own.weights.array[:] = graph.weights[order]
         return own
 
-    @classmethod
-    def sent(cls, own: Self | None, settings: Settings, group: Group) -> Self:
-        """For every rank, a copy of the first one's."""
-        parts = {**own.columns, **({"weights": own.weights} if own.weights else {})} if own else {}
-        arrays = broadcast_arrays(group, {name: each.array for name, each in parts.items()})
-        ranked = broadcast_arrays(
-            group, {n: a.array for n, a in own.to_rank.items()} if own else {}
-        )
-        *sizes, bounds = broadcast_object(group, own and [own.entities, own.relations, own.bounds])
-        scope = sent_scope(group, settings, *((own.domains, own.scope) if own else (None, Scope())))
-        if own:
-            return own
-        columns = {name: SharedArray.copy_of(array) for name, array in arrays.items()}
-        weights = columns.pop("weights", None)
-        to_rank = {name: SharedArray.copy_of(array) for name, array in ranked.items()}
-        return cls(sizes[0], sizes[1], columns, to_rank, weights, tuple(bounds), *scope)
-
     @property
     def splits(self) -> dict[str, Triples]:
         return {name: columns.array.T for name, columns in self.columns.items()}
 
-    def partition(self, number: int) -> tuple[Triples, Floats | None]:
-        mine = slice(*self.bounds[number : number + 2])
-        return self.splits["train"][mine], self.weights.array[mine] if self.weights else None
+    @property
+    def train(self) -> Triples:
+        return self.splits["train"]
 
+    def to_rank(self, split: str) -> Triples:
+        return self.held_out[split].array
 
-def sent_scope(
-    group: Group, settings: Settings, domains: Domains | None, scope: Scope
-) -> tuple[Domains | None, Scope]:
-    """The first rank's."""
-    parts = (
-        {"types": domains.types, "sets": domains.sets, "numbers": domains.numbers}
-        if domains
-        else {}
-    )
-    domains = Domains(*found.values()) if (found := broadcast_arrays(group, parts)) else None
-    lists = broadcast_rows(group, scope.relations), broadcast_rows(group, scope.candidates)
-    typed = domains if settings.eval.typed_eval else None
-    return domains, Scope(settings.eval.eval_side, *lists, typed)
+    def partition(self, number: int | None) -> tuple[Triples, Floats | None]:
+        """With its weights. None stands for all the edges."""
+        mine = slice(None) if number is None else slice(*self.bounds[number : number + 2])
+        return self.train[mine], self.weights.array[mine] if self.weights else None
 
 
 def edge_owners(triples: Triples, settings: Settings, workers: int) -> partitions.Owners:
@@ -117,64 +91,67 @@ def edge_owners(triples: Triples, settings: Settings, workers: int) -> partition
     return partitions.partition_by_relation(triples[:, 1], workers, settings.compute.seed)
 
 
-@dataclass(frozen=True)
-class ShardAssignment:
-    """What one rank has been dealt."""
+class GraphShard:
+    """One rank's edges, and who owns each row. Only the first rank has the `whole` graph."""
 
-    triples: Triples
-    weights: Floats | None
-    entities: Placement
-    relations: Placement  # of a table's rows, the inverses too
-    domains: Domains | None
-    scope: Scope
-    targets: Targets | None  # of all ranks' edges
-
-    @classmethod
-    def deal(cls, graph: Graph | None, settings: Settings, group: Group) -> Self:
+    def __init__(self, graph: Graph | None, settings: Settings, group: Group) -> None:
+        self.whole, self.group = graph, group
         ranks, train, weights = group.size, NO_TRIPLES, None
         edges = by_entity = by_relation = _NO_OWNERS
         if graph:
             train, weights = graph.splits["train"], graph.weights
+        needs_all = any(head.needs_all_edges for head in settings.heads)
+        self.train: Triples = broadcast_rows(group, train) if needs_all else train
+        if graph:
             if len(train) < ranks:  # some edges then serve two ranks, so that each has one
                 turns = np.arange(ranks) % len(train)
                 train, weights = train[turns], None if weights is None else weights[turns]
             edges, by_entity, by_relation = _owners(graph, train, settings, ranks)
         sizes = graph and [len(graph.entities), len(graph.relations), weights is not None]
-        entities, relations, is_weighted = broadcast_object(group, sizes)
-        counts = broadcast_rows(group, partitions.counted(edges, ranks))
+        self.entities, self.relations, is_weighted = broadcast_object(group, sizes)
+        count = broadcast_rows(group, partitions.counted(edges, ranks))[group.rank]
         # By column, which is how a DGLGraph can hold them without a copy.
-        columns = np.empty((3, counts[group.rank]), np.int32)
-        _deal(group, train, edges, columns.T)
-        own_weights = np.empty(counts[group.rank], np.float32) if is_weighted else None
-        if own_weights is not None:
-            _deal(group, own_weights[:0] if weights is None else weights, edges, own_weights)
-
-        def placement(owners: Owners, rows: int, copies: int = 1) -> Placement:
-            if len(owners := broadcast_rows(group, owners)):
-                return ListedPlacement(np.tile(owners, copies), ranks)
-            return Placement(rows * copies, ranks)
+        triples = np.empty((3, count), np.int32).T
+        _scatter(group, train, edges, triples)
+        own = np.empty(count, np.float32) if is_weighted else None
+        if own is not None:
+            _scatter(group, own[:0] if weights is None else weights, edges, own)
+        self.edges = triples, own
+        self.by_entity = self._placed(broadcast_rows(group, by_entity), self.entities)
+        self._by_relation = broadcast_rows(group, by_relation)
 
         domains = Domains.for_run(graph, settings) if graph else None
+        parts = {n: getattr(domains, n) for n in ("types", "sets", "numbers")} if domains else {}
+        self.domains = Domains(**found) if (found := broadcast_arrays(group, parts)) else None
         scope = Scope.of(graph, settings.eval, None) if graph else Scope()
-        return cls(
-            columns.T,
-            own_weights,
-            placement(by_entity, entities),
-            placement(by_relation, relations, 1 + settings.model.inverse_relations),
-            *sent_scope(group, settings, domains, scope),
-            _copied(group, graph.targets if graph else None) if settings.distils else None,
+        relations, candidates = (
+            broadcast_rows(group, s) for s in (scope.relations, scope.candidates)
         )
+        typed = self.domains if settings.eval.typed_eval else None
+        self.scope = Scope(settings.eval.eval_side, relations, candidates, typed)
 
+    def placement(self, table: str, rows: int) -> Placement:
+        """A table with a row for each relation, or for its inverse too, follows the relations."""
+        if table == ENTITIES:
+            return self.by_entity
+        return self._placed(np.tile(self._by_relation, rows // self.relations), rows)
 
-def _copied(group: Group, own: Targets | None) -> Targets:
-    arrays = broadcast_arrays(group, own.arrays if own else {})
-    return own or Targets({name: SharedArray.copy_of(array) for name, array in arrays.items()})
+    def _placed(self, owners: Owners, rows: int) -> Placement:
+        ranks = self.group.size
+        return ListedPlacement(owners, ranks) if len(owners) == rows else Placement(rows, ranks)
+
+    def to_rank(self, split: str) -> Triples:
+        return self.whole.to_rank(split) if self.whole else NO_TRIPLES
+
+    def partition(self, number: int | None) -> tuple[Triples, Floats | None]:
+        assert number == self.group.rank, "a rank has only its own edges"
+        return self.edges
 
 
 def _owners(
     graph: Graph, train: Triples, settings: Settings, ranks: int
 ) -> tuple[Owners, Owners, Owners]:
-    """Of the edges, the entities and the relations. Rows with none listed are dealt in turn."""
+    """Of the edges, the entities and the relations. Unlisted rows go to the ranks in turn."""
     by_entity = _NO_OWNERS if graph.parts is None else partitions.onto_ranks(graph.parts, ranks)
     if graph.parts is not None and not settings.train.rel_part:
         edges = partitions.partition_by_tail(train, graph.parts, ranks, settings.compute.seed)
@@ -191,7 +168,7 @@ def _owners(
     return edges, by_entity, by_relation
 
 
-def _deal(group: Group, rows: np.ndarray, owners: Owners, out: np.ndarray) -> None:
+def _scatter(group: Group, rows: np.ndarray, owners: Owners, out: np.ndarray) -> None:
     """Fill each rank's `out` from the first one's `rows`, a block at a time."""
     blocks, filled = zip(blocks_of(rows), blocks_of(owners), strict=True), 0
     while broadcast_object(group, (block := next(blocks, None)) is not None):

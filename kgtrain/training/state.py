@@ -1,37 +1,44 @@
-"""What the workers of one training hold between them: its edges and its tables."""
+"""What the workers of one training hold between them: its edges, and its heads' parameters."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from functools import partial
+from typing import Any, Self
 
-from kgtrain.config.options import ComputeSettings, EvalSettings
+import numpy as np
+
+from kgtrain.config.cost import table_specs
+from kgtrain.config.options import SUPPORT_WIDTH, ComputeSettings, EvalSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ScoreSpec, TableSpec
-from kgtrain.core.arrays import Floats, Sliced
+from kgtrain.config.spec import ENTITIES
+from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, SharedArray, Triples
+from kgtrain.core.scorer import PartialTable, Scorer
 from kgtrain.core.timers import Timers
-from kgtrain.data.edges import ArrayEdgeSampler, EdgeSampler
-from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.domains import Domains
+from kgtrain.data.graph import SPLITS, Graph, degrees_of
 from kgtrain.distributed.group import Group
-from kgtrain.heads.link.probe import LinkProbe
-from kgtrain.heads.link.steps import Stepping
+from kgtrain.heads.base import Arrays, Inputs, Shapes, Worker
+from kgtrain.heads.joint import JointSteps
+from kgtrain.heads.link.steps import buffer_rows
 from kgtrain.heads.probes import Probe
 from kgtrain.heads.steps import Steps
-from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.evaluator import TRIPLES_PER_BLOCK, Evaluator, Ranking
+from kgtrain.inference.head_weights import fit_mix
+from kgtrain.inference.mixtures import HAS_ROW, MIX
+from kgtrain.inference.model import mixture_shapes
+from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope, protocol_of
-from kgtrain.storage.tables import EmbeddingTable, randomise
-from kgtrain.training.growth import Growth
-from kgtrain.training.shared_graph import SharedGraph
+from kgtrain.inference.sharded import ShardedEvaluator
+from kgtrain.storage.sharded import ShardedTables
+from kgtrain.storage.tables import IsFrozen, SharedTables, Specs, Tables
+from kgtrain.training.shared_graph import GraphShard, SharedGraph
+from kgtrain.training.warm_start import Growth
 
 _TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 
 
-def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
-    return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)
-
-
 @dataclass(frozen=True)
-class Ranking:
+class RankedSplit:
     """A split to rank, or the `most` of it, and the splits whose triples do not compete."""
 
     split: str
@@ -39,7 +46,6 @@ class Ranking:
     settings: EvalSettings
     compute: ComputeSettings
     most: int
-    is_cancelled: Callable[[], bool] = bool
 
     @classmethod
     def of(cls, settings: Settings, split: str, is_final: bool = False) -> Self:
@@ -57,6 +63,17 @@ class Ranking:
         known = ("train", "valid") if validation.decides and not is_final else SPLITS
         return cls(split, known, ranking, compute, validation.valid_size)
 
+    def of_graph(self, graph: Graph | SharedGraph | None, entities: int, scope: Scope) -> Ranking:
+        """Among ranks, only the first has a graph."""
+        triples, splits = (graph.to_rank(self.split), graph.splits) if graph else (NO_TRIPLES, {})
+        known = [splits[name] for name in self.known if name in splits]
+        return Ranking(entities, triples, known, self.settings, self.compute, scope, self.most)
+
+    def whole(self, graph: Graph, settings: Settings) -> Evaluator:
+        """For this process alone."""
+        scope = Scope.of(graph, settings.eval, Domains.for_run(graph, settings))
+        return Evaluator(self.of_graph(graph, len(graph.entities), scope))
+
     def protocol(self, graph: Graph) -> dict[str, Any]:
         scope = Scope.of(graph, self.settings, None)
         triples = scope.within(graph.to_rank(self.split))
@@ -65,90 +82,154 @@ class Ranking:
         return found | ({"test_unfiltered": True} if lacks_test else {})
 
 
-class Holdings(Protocol):
-    """The first four are for the process that has the run folder, and the rest for each worker."""
-
-    entities: int
-    relations: int
-
-    @property
-    def values(self) -> Mapping[str, Sliced]: ...
-
-    @property
-    def states(self) -> Mapping[str, Sliced]: ...
-
-    def randomise(self) -> None: ...
-
-    def edited(self) -> AbstractContextManager[Mapping[str, Floats]]:
-        """The values as plain arrays, to change in any order."""
-
-    def steps(self, group: Group, timers: Timers) -> Steps: ...
-
-    def evaluator(self, ranking: Ranking, group: Group) -> Evaluator: ...
+def array_shapes(settings: Settings, entities: int, relations: int, inputs: Inputs) -> list[Shapes]:
+    """Of the heads' arrays that no store holds, and of their state."""
+    values, states = mixture_shapes(settings.model, entities), Shapes()
+    for head in settings.heads:
+        values |= (own := head.arrays(settings, entities, relations, inputs))
+        states |= head.states(settings, own)
+    return [values, states]
 
 
-class SharedHoldings:
-    """In one host's memory, where every worker sees it all. The rows of `frozen` stay as set."""
+class TrainingState:
+    """In one host's memory, where every worker sees it all. The rows of `frozen` stay as set.
 
-    def __init__(self, settings: Settings, graph: SharedGraph, frozen: Growth | None) -> None:
-        self._settings, self._graph = settings, graph
-        self.entities, self.relations = graph.entities, graph.relations
-        self._specs = table_specs(settings, graph.entities, graph.relations)
-        self._tables = {}
-        for name, spec in self._specs.items():
-            table = EmbeddingTable.zeros(spec, settings.train.row_wise)
-            if frozen:
-                table = frozen.frozen(name, table, graph.relations)
-            self._tables[name] = table
+    `values`, `states` and `initialise` are for the process that has the run folder.
+    """
 
-    @property
-    def values(self) -> dict[str, Floats]:
-        return {name: table.values.array for name, table in self._tables.items()}
+    def __init__(
+        self,
+        settings: Settings,
+        graph: SharedGraph | GraphShard,
+        inputs: Inputs,
+        frozen: Growth | None,
+    ) -> None:
+        self.settings, self.graph, self._inputs = settings, graph, inputs
+        self.sizes = graph.entities, graph.relations
+        is_frozen = partial(frozen.knows, relations=graph.relations) if frozen else None
+        self.tables = self._allocate(table_specs(settings, *self.sizes), is_frozen)
+        self._values, self._states = (
+            {name: SharedArray.zeros(shape, np.float32) for name, shape in shapes.items()}
+            for shapes in array_shapes(settings, *self.sizes, inputs)
+        )
+
+    def _allocate(self, specs: Specs, is_frozen: IsFrozen | None) -> Tables:
+        settings = self.settings
+        return SharedTables(specs, settings.train.row_wise, settings.compute.seed, is_frozen)
 
     @property
-    def states(self) -> dict[str, Floats]:
-        return {name: table.state.array for name, table in self._tables.items()}
+    def arrays(self) -> dict[str, Floats]:
+        return {name: each.array for name, each in self._values.items()}
 
-    def randomise(self) -> None:
-        for number, (name, spec) in enumerate(self._specs.items()):
-            randomise(self.values[name], spec, self._settings.compute.seed, number)
+    @property
+    def values(self) -> dict[str, Any]:
+        return {**self.tables.values, **self.arrays}
 
-    @contextmanager
-    def edited(self) -> Iterator[Mapping[str, Floats]]:
-        yield self.values
+    @property
+    def states(self) -> dict[str, Any]:
+        return {**self.tables.states, **{name: each.array for name, each in self._states.items()}}
+
+    def initialise(self) -> None:
+        self.tables.randomise()
+        for head in self.settings.heads:
+            head.initialise(self.arrays, self.settings.compute.seed)
+        if HAS_ROW in self.arrays:
+            is_trained = degrees_of(self.graph.train, self.graph.entities) > 0
+            self.arrays[HAS_ROW][:, 0] = is_trained | (not self.settings.model.is_inductive)
+
+    def _worker(self, group: Group, timers: Timers, edges: tuple[Triples, Floats | None]) -> Worker:
+        graph, own = self.graph, (self.tables, self._values, self._states, self._inputs)
+        edge_parts = graph.entities, edges, graph.train, graph.domains
+        return Worker(self.settings, *own, *edge_parts, group, timers, group.rank == 0)
+
+    def synchronise(self) -> None:
+        """Give every worker the arrays, which only the first has read from a checkpoint."""
 
     def steps(self, group: Group, timers: Timers) -> Steps:
-        graph = self._graph
-        parts = graph.partition(group.rank), graph.domains, graph.targets
-        stepping = Stepping(self._settings, self._specs, *parts, group, timers)
-        return stepping.on_tables(self._tables)
-
-    def probes(self) -> Iterator[Probe]:
-        """One for each head, on all the edges."""
-        if self._tables:
-            graph = self._graph
-            yield LinkProbe(self._settings, self._tables, self._edges, graph.domains, graph.targets)
-
-    @property
-    def _edges(self) -> EdgeSampler:
-        weights = self._graph.weights
-        return ArrayEdgeSampler(self._graph.splits["train"], weights.array if weights else None)
-
-    @property
-    def triples(self) -> int:
-        return self._graph.bounds[-1]
-
-    def evaluator(self, ranking: Ranking, group: Group) -> Evaluator:
-        splits = self._graph.splits
-        return Evaluator(
-            ScoreSpec.of(self._settings.model),
-            self.values,
-            self._graph.to_rank[ranking.split].array,
-            [splits[name] for name in ranking.known if name in splits],
-            ranking.settings,
-            ranking.compute,
-            group,
-            ranking.most,
-            ranking.is_cancelled,
-            self._graph.scope,
+        worker = self._worker(group, timers, self.graph.partition(group.rank))
+        first, *others = heads = {head.name: head.steps(worker) for head in self.settings.heads}
+        return (
+            JointSteps(self.settings, heads, partial(self._mix, group)) if others else heads[first]
         )
+
+    def probes(self) -> list[Probe]:
+        """Of the heads that have one, on all the edges."""
+        worker = self._worker(Group(), Timers(), self.graph.partition(None))
+        return [probe for head in self.settings.heads if (probe := head.probe(worker))]
+
+    def evaluator(self, split: RankedSplit, group: Group, **changes: Any) -> Evaluator:
+        graph = self.graph
+        assert isinstance(graph, SharedGraph)
+        return Evaluator(
+            replace(split.of_graph(graph, graph.entities, graph.scope), **changes), group
+        )
+
+    def ranks(self, evaluator: Evaluator) -> Ids:
+        """By the parameters as they stand. Every worker of its group calls it."""
+        model, compute, is_first = (
+            self.settings.model,
+            self.settings.compute,
+            evaluator.group.rank == 0,
+        )
+        return evaluator.ranks(ranking_scorer(model, self.values, compute, is_first))
+
+    def _mix(self, group: Group) -> None:
+        """Fit the weights of two heads. A refit has no validation, and keeps the first model's."""
+        group.barrier()
+        validation, model = self.settings.validation, self.settings.model
+        if group.rank == 0 and (validation.valid or not validation.refit):
+
+            def scorers(entities: Ids) -> list[Scorer]:
+                values = self._values_of(entities)
+                return [head.scorer(model, values, None) for head in model.heads]
+
+            splits = {"train": self.graph.train, "valid": self.graph.to_rank("valid")}
+            has_row, beat = self.arrays[HAS_ROW][:, 0] > 0, group.heartbeat.beat
+            self.arrays[MIX][0] = fit_mix(scorers, has_row, splits, self.graph.scope, beat)
+
+    def _values_of(self, entities: Ids) -> Arrays:
+        return self.values
+
+
+class ShardedState(TrainingState):
+    """One rank's. Every rank makes it at the same point, and has its own copy of the arrays."""
+
+    graph: GraphShard
+    tables: ShardedTables
+
+    def _allocate(self, specs: Specs, is_frozen: IsFrozen | None) -> Tables:
+        settings, graph, rows = self.settings, self.graph, 2 * TRIPLES_PER_BLOCK
+        if settings.model.has_embeddings:
+            width = SUPPORT_WIDTH * any(head.targets for head in settings.heads)
+            rows = max(rows, buffer_rows(settings, specs, width))
+        placements = {name: graph.placement(name, spec.rows) for name, spec in specs.items()}
+        own = settings.train.row_wise, settings.compute.seed, is_frozen
+        return ShardedTables(specs, *own, placements, rows, graph.group)
+
+    def synchronise(self) -> None:
+        for each in [*self._values.values(), *self._states.values()]:
+            self.graph.group.broadcast(each.array)
+
+    def _worker(self, group: Group, timers: Timers, edges: tuple[Triples, Floats | None]) -> Worker:
+        return replace(super()._worker(group, timers, edges), writes=True)
+
+    def evaluator(self, split: RankedSplit, group: Group, **changes: Any) -> Evaluator:
+        """No rank can rank alone, whatever the `group`."""
+        graph = self.graph
+        ranking = replace(split.of_graph(graph.whole, graph.entities, graph.scope), **changes)
+        return ShardedEvaluator(ranking, self.tables, graph.by_entity, graph.group)
+
+    def ranks(self, evaluator: Any) -> Ids:
+        arrays = evaluator.arrays() | self.arrays
+        return evaluator.ranks(ranking_scorer(self.settings.model, arrays, self.settings.compute))
+
+    def _mix(self, group: Group) -> None:
+        super()._mix(group)
+        group.barrier()  # at which the other ranks serve their rows
+        group.broadcast(self.arrays[MIX])
+
+    def _values_of(self, entities: Ids) -> Arrays:
+        found: dict[str, Any] = {n: t[:] for n, t in self.tables.values.items() if n != ENTITIES}
+        if table := self.tables.values.get(ENTITIES):
+            found[ENTITIES] = PartialTable(table[entities], len(table), entities.searchsorted)
+        return found | self.arrays

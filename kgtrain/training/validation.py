@@ -6,7 +6,6 @@ from time import perf_counter
 
 import numpy as np
 
-from kgtrain.config.options import ValidationSettings
 from kgtrain.core.arrays import Ids
 from kgtrain.diagnostics.findings import measure
 from kgtrain.distributed.events import Diagnosed, Evaluated, Event, Improved, Kept, Report, Stalled
@@ -15,12 +14,15 @@ from kgtrain.heads.probes import Probe
 from kgtrain.inference.evaluator import Evaluator
 from kgtrain.inference.metrics import batch_means, is_significantly_worse, metrics_of
 from kgtrain.training.schedule import Schedule, TrainerState
+from kgtrain.training.state import TrainingState
 
 
-def evaluate(evaluator: Evaluator, split: str, step: int) -> tuple[Evaluated, Ids]:
+def evaluate(
+    state: TrainingState, evaluator: Evaluator, split: str, step: int
+) -> tuple[Evaluated, Ids]:
     """With the ranks that it comes from."""
     start = perf_counter()
-    ranks = evaluator.ranks()
+    ranks = state.ranks(evaluator)
     return Evaluated(split, step, perf_counter() - start, metrics_of(ranks)), ranks
 
 
@@ -29,7 +31,7 @@ class Validation:
 
     def __init__(
         self,
-        settings: ValidationSettings,
+        state: TrainingState,
         evaluator: Evaluator,
         start: TrainerState,
         schedule: Schedule,
@@ -37,7 +39,8 @@ class Validation:
         report: Report,
         publish: Callable[[], object],
     ) -> None:
-        self._settings, self._evaluator, self._publish = settings, evaluator, publish
+        self._state, self._evaluator, self._publish = state, evaluator, publish
+        self._settings = state.settings.validation
         self._schedule, self._group, self._report = schedule, group, report
         self._validated, self._stalls = start.validated, start.stalls
         self._best_step, self._best, self._batches = start.best_step, start.best, start.best_batches
@@ -55,7 +58,7 @@ class Validation:
 
     def time(self) -> None:
         """Learn what a validation takes, before there is anything to validate."""
-        self.seconds = evaluate(self._evaluator, "valid", 0)[0].seconds
+        self.seconds = evaluate(self._state, self._evaluator, "valid", 0)[0].seconds
 
     def is_due(self, step: int) -> bool:
         is_last = self._settings.keep_best and step == self._schedule.rounds
@@ -65,7 +68,7 @@ class Validation:
     def run(self, step: int) -> None:
         self._publish()
         self._group.barrier()  # the tables must stand still
-        result, ranks = evaluate(self._evaluator, "valid", step)
+        result, ranks = evaluate(self._state, self._evaluator, "valid", step)
         cancelled = np.array([self._evaluator.is_cancelled()], np.int64)
         self._group.sum(cancelled)
         if cancelled[0]:  # a resumed run finds this validation still due
@@ -95,7 +98,7 @@ class Validation:
             self._say(Stalled(step, end))
 
     def finish(self) -> None:
-        """Have the best model put back in the tables, once no worker writes them any more."""
+        """Say which model is the one to keep."""
         if self.has_kept:
             self._say(Kept(self._best_step, self._best))
 

@@ -1,65 +1,88 @@
-"""`kgtrain train --init_from`: the earlier model, as the planning of a new run sees it."""
+"""`kgtrain train --init_from`: a run that starts from an earlier model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import LINK, MEMORY, RETRIEVAL, ModelSettings
-from kgtrain.config.recipes import Plan, inherited, resolve_growth
-from kgtrain.config.spec import ENTITIES, require_same_function
+from kgtrain.config.options import ModelSettings
+from kgtrain.config.recipes import heads_of
+from kgtrain.config.spec import ENTITIES, ScoreSpec
+from kgtrain.core.arrays import Ids
 from kgtrain.core.errors import log, require
 from kgtrain.core.files import MODEL_FOLDER
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import among, with_ancestor
+from kgtrain.heads.base import Arrays, Head, Values
 from kgtrain.inference.loaders import open_model
-from kgtrain.training.growth import Growth
+from kgtrain.inference.model import StoredModel
 
-_ROWS_MEASURED = 1000
 _MOST_LOST_IN_PLACE = 0.05  # of the facts, as corrections to a graph may remove
 
 
-class Base:
-    def __init__(self, path: Path, given: Mapping[str, Any], mappings: Path | None) -> None:
-        self._path, self._model = path, open_model(path, given, mappings)
-        self._model.verify()
-        if {*given.get("objective", ())} == {LINK}:
-            self._model = self._model.only(LINK)
-        require(
-            MEMORY not in {*self._model.settings.objective, *given.get("objective", ())},
-            "--init_from cannot start or grow a decoder: build a new memory, and train one on that",
-        )
-        require(
-            not (self._model.has_text or RETRIEVAL in given.get("objective", ())),
-            "--init_from grows only the head of --objective link. A retrieval head takes new "
-            "entities from `kgtrain add`, and new facts from a new run",
-        )
-        known, named_by = self._model.graph, self._model.mappings
+@dataclass(frozen=True)
+class Growth:
+    """What a checkpoint keeps of it. The graph has the model's names first, and new ones behind."""
+
+    model: str  # its absolute path
+    entities: int  # that it knows
+    relations: int
+    mappings: str | None = None  # the folder of its names, if it has none itself
+
+    def start(self, values: Arrays, graph: Graph, settings: ModelSettings) -> None:
+        mappings = Path(self.mappings) if self.mappings else None
+        model = open_model(Path(self.model), settings.stored(), mappings)
+        heirs = _heirs(settings.heads, model)
+        names = graph.entities[: self.entities], graph.relations[: self.relations]
+        is_same = heirs and names == (model.graph.entities, model.graph.relations)
+        if any(head.has_embeddings for head in heirs):
+            is_same = is_same and ScoreSpec.of(settings) == ScoreSpec.of(model.settings)
+        require(bool(is_same), f"{self.model} is no longer the model that this run started from")
+        for head in heirs:
+            head.grow(values, replace(model, settings=settings), graph)
+
+    def knows(self, table: str, rows: Ids, relations: int) -> NDArray[np.bool_]:
+        """Which of these rows the earlier model has, in a graph of so many relations."""
+        if table == ENTITIES:
+            return rows < self.entities
+        return rows % relations < self.relations  # inverses come behind
+
+
+def _heirs(heads: Sequence[Head], model: StoredModel) -> list[Head]:
+    """Those that can start from the model. Any other starts from noise."""
+    earlier = model.settings
+    return [h for h in heads if h in earlier.heads or (h.has_embeddings and earlier.has_embeddings)]
+
+
+class WarmStart:
+    def __init__(self, path: Path, given: Values, mappings: Path | None) -> None:
+        self._path, self.model = path, open_model(path, given, mappings)
+        self.model.verify()
+        known, named_by = self.model.graph, self.model.mappings
         sizes = len(known.entities), len(known.relations)
-        self.growth = Growth(
-            os.path.abspath(path), *sizes, os.path.abspath(named_by) if named_by else None
+        named = os.path.abspath(named_by) if named_by else None
+        self.growth = Growth(os.path.abspath(path), *sizes, named)
+
+    def inherited(self, given: Values) -> dict[str, Any]:
+        """The settings that the model passes on, its heads among them."""
+        require(not given.get("refit"), "--refit starts again from noise: drop it, or --init_from")
+        values: dict[str, Any] = {"objective": self.model.settings.objective}
+        require(
+            bool(heirs := _heirs(heads_of(given := {**values, **given}), self.model)),
+            f"the model of --init_from has only a {' and a '.join(values['objective'])} head: add "
+            "that to --objective, or drop --init_from",
         )
-
-    def inherited(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return inherited(self._model.settings, self._model.trained_with, given)
-
-    def require_same_function(self, settings: ModelSettings) -> None:
-        require_same_function(settings, self._model.sample_scores, self._path)
-
-    def plan(self, recipe: str, given: Mapping[str, Any], facts: RunFacts) -> Plan:
-        rows = self._model.tables[ENTITIES].array
-        scale = np.sqrt(
-            np.mean(np.square(rows[:: max(1, len(rows) // _ROWS_MEASURED)], dtype=float))
-        )
-        require(np.isfinite(scale), f"{self._path} holds values that are not finite")
-        return resolve_growth(recipe, given, float(scale), facts)
+        for head in heirs:
+            values |= head.inherited(self.model, given)
+        return values
 
     def extended(self, data: Graph, is_frozen: bool, output: Path | None) -> Graph:
         """The data in the model's ids, with its new names behind them."""
-        known, graph = self._model.graph, data.after(self._model.graph)
+        known, graph = self.model.graph, data.after(self.model.graph)
         entities = len(graph.entities) - len(known.entities)
         relations = len(graph.relations) - len(known.relations)
         require(
@@ -81,7 +104,7 @@ class Base:
         `missing` counts the model's entities that the data lacks.
         """
         known, remedy = (
-            self._model.graph,
+            self.model.graph,
             "DATA is the whole graph, so give the old triples with the new",
         )
         facts = [*known.splits.values()]
@@ -94,7 +117,7 @@ class Base:
             f"would forget. {remedy}, as `cat old.tsv new.tsv > all.tsv` makes them. To do without "
             "those facts, drop --init_from",
         )
-        is_in_place = output and (output / MODEL_FOLDER).resolve() == self._model.folder
+        is_in_place = output and (output / MODEL_FOLDER).resolve() == self.model.folder
         require(
             not is_in_place or lost <= _MOST_LOST_IN_PLACE * total,
             f"the data lacks {lost:,} of the {total:,} facts of {self._path}, which would be lost "

@@ -1,61 +1,99 @@
 """The workers of a run, as the process that has its folder directs them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Protocol
 
 import numpy as np
 
+from kgtrain.config.options import ModelSettings
+from kgtrain.config.recipes import WEIGHTS, Search
 from kgtrain.config.settings import Settings
-from kgtrain.core.arrays import Ids
+from kgtrain.core.arrays import Ids, SharedArray
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.events import Event, Progress, Report, from_json
-from kgtrain.distributed.group import Group, broadcast_object, gather_lines
-from kgtrain.distributed.supervisor import leading, run_job
-from kgtrain.heads.link.recipe import WEIGHTS, Search
-from kgtrain.heads.text.corpus import Corpus
-from kgtrain.training.growth import Growth
+from kgtrain.distributed.group import Group, broadcast_arrays, broadcast_object, gather_lines
+from kgtrain.distributed.supervisor import leading, run_job, worker_pool
+from kgtrain.heads.base import Inputs
 from kgtrain.training.jobs import TrainJob, TrialJob
 from kgtrain.training.schedule import Stop, TrainerState
-from kgtrain.training.sharded_holdings import ShardedHoldings
-from kgtrain.training.shared_graph import SharedGraph
-from kgtrain.training.state import Holdings, SharedHoldings
+from kgtrain.training.shared_graph import GraphShard, SharedGraph
+from kgtrain.training.state import ShardedState, TrainingState
+from kgtrain.training.warm_start import Growth
 
 _LEAST_TRIAL_ROUNDS = 300  # a round is one update, however many ranks share it
 
+Call = Callable[[str, Report], None]  # has every worker run that method of a job
 
-class ShardedTeam:
-    """The first rank's side. It trains too, in this process."""
+
+class SharedWorkers:
+    """Processes of this host, started anew for each job."""
+
+    def __init__(self, size: int, hang_timeout: float) -> None:
+        self.size, self._hang_timeout = size, hang_timeout
+
+    def allocate(
+        self, graph: Graph, settings: Settings, inputs: Inputs, frozen: Growth | None
+    ) -> TrainingState:
+        """Share the edges out, and make parameters of zeros."""
+        shared = SharedGraph.partitioned(graph, settings, self.size)
+        return TrainingState(settings, shared, inputs, frozen)
+
+    def running(self, job: TrainJob) -> AbstractContextManager[Call]:
+        return worker_pool(job, self.size, self._hang_timeout)
+
+    def search(
+        self, search: Search, graph: Graph, inputs: Inputs, deadline: float, report: Report
+    ) -> None:
+        train = partial(_train_alone, SharedGraph.of(graph, search.trial), inputs)
+        workers = min(self.size, len(WEIGHTS))
+        run_job(TrialJob(search, train, deadline), workers, self._hang_timeout, report)
+
+
+def _train_alone(
+    graph: SharedGraph, inputs: Inputs, settings: Settings, alone: Group, report: Report
+) -> None:
+    TrainJob.from_noise(TrainingState(settings, graph, inputs, None)).fit(alone, report)
+
+
+class ShardedWorkers:
+    """Ranks, from the side of the first. It gives the orders, and trains too, in this process."""
 
     def __init__(self, group: Group) -> None:
         self._group, self.size = group, group.size
 
-    def hold(
-        self, graph: Graph, settings: Settings, frozen: Growth | None, corpus: Corpus | None
-    ) -> Holdings:
-        broadcast_object(self._group, ["hold", settings.flat(), frozen and asdict(frozen)])
-        return _held(settings, graph, frozen, corpus, self._group)
+    def allocate(
+        self, graph: Graph, settings: Settings, inputs: Inputs, frozen: Growth | None
+    ) -> TrainingState:
+        broadcast_object(self._group, ["allocate", settings.flat(), frozen and asdict(frozen)])
+        return _allocated(settings, graph, inputs, frozen, self._group)
 
-    def train(self, job: TrainJob, report: Report) -> None:
-        def for_all(event: Event) -> None:  # ranks move in step
-            if isinstance(event, Progress):
-                for rank in range(self.size):
-                    report(replace(event, worker=rank))
-            else:
-                report(event)
+    @contextmanager
+    def running(self, job: TrainJob) -> Iterator[Call]:
+        def call(method: str, report: Report) -> None:
+            def for_all(event: Event) -> None:  # ranks move in step
+                if isinstance(event, Progress):
+                    for rank in range(self.size):
+                        report(replace(event, worker=rank))
+                else:
+                    report(event)
 
-        broadcast_object(self._group, ["train", asdict(job.start), job.deadline])
-        job.run(_Crew(self._group, lambda: broadcast_object(self._group), [], report), for_all)
+            broadcast_object(self._group, ["call", method])
+            getattr(job, method)(_ServingGroup(self._group, self.dismiss, [], report), for_all)
 
-    def search(self, search: Search, graph: Graph, deadline: float, report: Report) -> None:
+        broadcast_object(self._group, ["job", asdict(job.start), job.deadline])
+        yield call
+
+    def search(
+        self, search: Search, graph: Graph, inputs: Inputs, deadline: float, report: Report
+    ) -> None:
         def train(settings: Settings, _: Group, report: Report) -> None:
             steps = max(settings.train.steps, _LEAST_TRIAL_ROUNDS * self.size)
             settings = settings.changed(steps=steps, eval_interval=steps)
-            self.train(
-                TrainJob.from_noise(settings, self.hold(graph, settings, None, None)), report
-            )
+            job = TrainJob.from_noise(self.allocate(graph, settings, inputs, None))
+            with self.running(job) as call:
+                call("fit", report)
 
         TrialJob(search, train, deadline).run(Group(), report)
 
@@ -64,50 +102,47 @@ class ShardedTeam:
 
 
 class Follower:
-    """Any other rank."""
+    """Any other rank. One that kgtrain starts learns of the heads from the `model` it is sent."""
 
-    _holdings: Any
+    _state: ShardedState
+
+    def __init__(self, model: ModelSettings | None = None) -> None:
+        self._model = model
 
     def run(self, group: Group, _: Report | None = None) -> None:
         """Obey until the first rank has no more to say."""
         while order := broadcast_object(group):
             match order:
-                case ["hold", values, frozen]:
-                    vars(self).clear()  # the last tables go before the next ones come
-                    self._settings = Settings.pick(values)
+                case ["allocate", values, frozen]:
+                    for name in ("_job", "_state"):  # the last tables go before the next come
+                        vars(self).pop(name, None)
                     frozen = frozen and Growth(**frozen)
-                    self._holdings = _held(self._settings, None, frozen, None, group)
-                case ["train", start, deadline]:
-                    self._train(group, TrainerState(**start), deadline)
+                    self._state = _allocated(Settings.pick(values), None, {}, frozen, group)
+                case ["job", start, deadline]:
+                    self._job = TrainJob(self._state, TrainerState(**start), deadline, Stop())
+                    self._unsent: list[str] = []
+                case ["call", "fit" | "evaluate" as method]:
+                    own = _ServingGroup(group, lambda: self.run(group), self._unsent, self._report)
+                    getattr(self._job, method)(own, self._report)
                 case _:
-                    self._holdings.obey(order)
+                    self._state.tables.obey(order)
 
-    def _train(self, group: Group, start: TrainerState, deadline: float) -> None:
-        unsent: list[str] = []
-
-        def report(event: Event) -> None:
-            if not isinstance(event, Progress):
-                unsent.append(event.to_json())
-
-        job = TrainJob(self._settings, self._holdings, start, deadline, Stop())
-        job.run(_Crew(group, lambda: self.run(group), unsent, report), report)
+    def _report(self, event: Event) -> None:
+        if not isinstance(event, Progress):
+            self._unsent.append(event.to_json())
 
 
-def _held(
-    settings: Settings,
-    graph: Graph | None,
-    frozen: Growth | None,
-    corpus: Corpus | None,
-    group: Group,
-) -> Holdings:
-    if not settings.retrieves:
-        return ShardedHoldings(settings, graph, frozen, group)
-    from kgtrain.training.text_holdings import TextHoldings
-
-    return TextHoldings.copied(settings, graph, corpus, group)
+def _allocated(
+    settings: Settings, graph: Graph | None, inputs: Inputs, frozen: Growth | None, group: Group
+) -> ShardedState:
+    """Every rank calls it at the same point, and the first gives the graph and the inputs."""
+    shard = GraphShard(graph, settings, group)
+    copies = broadcast_arrays(group, {name: each.array for name, each in inputs.items()})
+    inputs = inputs or {name: SharedArray.copy_of(array) for name, array in copies.items()}
+    return ShardedState(settings, shard, inputs, frozen)
 
 
-class _Crew(Group):
+class _ServingGroup(Group):
     """The group as a job sees it. Those who wait at a barrier serve the first rank meanwhile.
 
     So it can read and write the tables wherever a job has them stand still. It also gets the
@@ -138,55 +173,17 @@ class _Crew(Group):
         self._group.exchange(outgoing, sent, incoming, due)
 
 
-class Team(Protocol):
-    size: int
-
-    def hold(
-        self, graph: Graph, settings: Settings, frozen: Growth | None, corpus: Corpus | None
-    ) -> Holdings:
-        """Share the edges out, and make tables of zeros."""
-
-    def train(self, job: TrainJob, report: Report) -> None: ...
-
-    def search(self, search: Search, graph: Graph, deadline: float, report: Report) -> None: ...
-
-
-class SharedTeam:
-    """Processes of this host, started anew for each job."""
-
-    def __init__(self, size: int, hang_timeout: float) -> None:
-        self.size, self._hang_timeout = size, hang_timeout
-
-    def hold(
-        self, graph: Graph, settings: Settings, frozen: Growth | None, corpus: Corpus | None
-    ) -> Holdings:
-        shared = SharedGraph.partitioned(graph, settings, self.size)
-        if not corpus:
-            return SharedHoldings(settings, shared, frozen)
-        from kgtrain.training.text_holdings import TextHoldings
-
-        return TextHoldings(settings, shared, corpus)
-
-    def train(self, job: TrainJob, report: Report) -> None:
-        run_job(job, self.size, self._hang_timeout, report)
-
-    def search(self, search: Search, graph: Graph, deadline: float, report: Report) -> None:
-        job = TrialJob(search, partial(_train_alone, SharedGraph.of(graph, search.trial)), deadline)
-        run_job(job, min(self.size, len(WEIGHTS)), self._hang_timeout, report)
-
-
-def _train_alone(graph: SharedGraph, settings: Settings, alone: Group, report: Report) -> None:
-    TrainJob.from_noise(settings, SharedHoldings(settings, graph, None)).run(alone, report)
+Workers = SharedWorkers | ShardedWorkers
 
 
 @contextmanager
-def assembled(settings: Settings, size: int, ranks: Group | None) -> Iterator[Team]:
+def worker_group(settings: Settings, size: int, ranks: Group | None) -> Iterator[Workers]:
     """`ranks` are those of a launcher, who follow this one already. Without them, start some."""
     if size == 1 or not settings.shards.sharded:
-        yield SharedTeam(size, settings.compute.hang_timeout)
+        yield SharedWorkers(size, settings.compute.hang_timeout)
     elif ranks:
-        yield ShardedTeam(ranks)
+        yield ShardedWorkers(ranks)
     else:
-        with leading(Follower(), size, settings.compute.hang_timeout) as group:
-            yield (team := ShardedTeam(group))
-            team.dismiss()
+        with leading(Follower(settings.model), size, settings.compute.hang_timeout) as group:
+            yield (workers := ShardedWorkers(group))
+            workers.dismiss()

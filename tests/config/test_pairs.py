@@ -9,12 +9,12 @@ import pytest
 
 import kgtrain
 from tests.heads.text.support import make_encoder, write_graph
-from tests.support import events
+from tests.support import events, saved_settings
 
 # Heads, stores, samplers, recipes, starts, workers and updates.
 KINDS = [
     {
-        "link": "",
+        "link": "--objective link",
         "retrieval": "--objective retrieval --encoder {encoder}",
         "joint": "--objective link retrieval --encoder {encoder}",
         "decoder": "--objective memory --memory {memory}",
@@ -26,7 +26,7 @@ KINDS = [
         "by_relation": "--rel_part",
         "in_batch": "--neg_deg_sample",
     },
-    {"auto": "", "dglke": "--recipe dglke"},
+    {"auto": "", "dglke": "--recipe dglke --model_name ComplEx"},
     {"fresh": "", "resumed": "", "grown": "--init_from {base}"},
     {"one": "--num_proc 1", "two": "--num_proc 2"},
     {
@@ -44,11 +44,6 @@ def each(names, others, words):
 
 
 REFUSED = {
-    **each("joint", "sharded", "is for one host's tables"),
-    **each("decoder", "gpu mixed", "trained on the CPU"),
-    **each("typed", "retrieval gpu mixed", "--typed_negatives is for the"),
-    **each("dglke", "retrieval joint decoder", "--recipe dglke has no"),
-    **each("grown", "retrieval joint decoder", "--init_from"),
     **each("scsg", "retrieval sharded gpu mixed", "--variance_reduction"),
     **each("diagnosed", "sharded", "--diagnostics needs whole tables"),
 }
@@ -76,12 +71,15 @@ def covering():
 
 @pytest.fixture(scope="module")
 def places(tmp_path_factory):
+    """`base` has hardly begun to learn, and `memory` is of a model that has."""
     folder = tmp_path_factory.mktemp("pairs")
     found = {name: folder / name for name in ("data", "encoder", "base", "memory")}
     make_encoder(found["encoder"])
-    small = {"hidden_dim": 16, "steps": 20, "num_proc": 1, "regularization_coef": 0.01}
-    model = kgtrain.train(write_graph(found["data"]), output=found["base"], **small)
-    model.build_memory(found["memory"])
+    data = write_graph(found["data"])
+    small = {"hidden_dim": 16, "num_proc": 1, "seed": 1, "regularization_coef": 0.01}
+    kgtrain.train(data, steps=100, **small).build_memory(found["memory"])
+    both = {"objective": ["link", "retrieval"], "encoder": found["encoder"], "init_size": 0.1}
+    kgtrain.train(data, output=found["base"], steps=0, **small, **both)
     return found
 
 
@@ -103,15 +101,30 @@ def test_one_that_can_have_no_effect_gets_a_note(cli, line, pair):
     assert IDLE[pair] in cli(line(pair), "--dry_run").err
 
 
+def training_mrr(cli, run, head):
+    only = ["--objective", head] * (head != "memory")
+    return json.loads(cli(f"kgtrain eval {run} --json --no_baselines --split train", *only).out)[
+        "MRR"
+    ]
+
+
 @pytest.mark.parametrize("case", covering(), ids="-".join)
-def test_the_others_work(cli, line, case):
+def test_the_others_learn(cli, line, places, case):
+    steps = 40 if "retrieval" in case else 600
+    flags = "--patience", 0, "--no_keep_best", "--lr", 0.003 if "retrieval" in case else 0.3
+    flags += ("--retrieval_lr", 0.003, "--retrieval_interval", 15) * ("joint" in case)
+    flags += ("--gamma", 0, "-adv") * ({"dglke", "grown", "decoder"} & {*case} == {"dglke"})
     if "resumed" in case:
-        cli(line(case), "--steps", 8, "--patience", 0)
-        cli("kgtrain train --resume run --steps 16")
+        cli(line(case), "--steps", steps // 2, *flags)
+        cli(f"kgtrain train --resume run --steps {steps}")
     else:
-        cli(line(case), "--steps", 16, "--patience", 0)
+        cli(line(case), "--steps", steps, *flags)
     started, workers = events("run", "started")[-1], 2 if "two" in case else 1
-    assert (started["first"], started["workers"]) == (8 * ("resumed" in case), workers)
-    assert events("run", "trained")[-1]["steps"] == 16
+    assert (started["first"], started["workers"]) == (steps // 2 * ("resumed" in case), workers)
+    assert events("run", "trained")[-1]["steps"] == steps
     assert bool(events("run", "exchanged")) == ("sharded" in case and "retrieval" not in case)
-    assert 0 < json.loads(cli("kgtrain eval run --json --no_baselines").out)["MRR"] <= 1
+    for head in saved_settings("run")["objective"]:
+        untrained = training_mrr(
+            cli, places["base"], "retrieval" if head == "retrieval" else "link"
+        )
+        assert training_mrr(cli, "run", head) > untrained + 0.1

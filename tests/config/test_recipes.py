@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 import kgtrain
 from kgtrain.config import cost
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.recipes import resolve
+from kgtrain.config.recipes import SEARCH_SHARE, WEIGHTS, Search, resolve
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import MODEL_NAMES
 from kgtrain.data.sample import sample_graph
-from kgtrain.heads.link.recipe import SEARCH_SHARE, WEIGHTS, Search
 from tests.support import contents, events, named, random_triples, saved_settings, write_splits
 
 MIDDLING = RunFacts(20_000, 300, 400_000, 20_000, cores=2, memory=2**33)

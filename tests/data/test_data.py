@@ -16,10 +16,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgtrain.config.reading import Reading, Weights
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data import mappings, tables
 from kgtrain.data.mappings import TripleLayout, read_dglke
-from kgtrain.data.reading import Reading, Weights
 from kgtrain.data.sources import load_graph
 from tests.support import named
 

@@ -15,9 +15,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgtrain.config.reading import Reading, Weights
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.edges import has_dgl
-from kgtrain.data.reading import Reading, Weights
 from kgtrain.data.sources import load_graph
 from tests.data.test_data import names as any_names
 from tests.support import named

@@ -127,7 +127,7 @@ def test_corrected_samples_estimate_the_sum_over_all_entities(count, in_chunk):
     for turn in range(2):
         sums = []
         for batch in map(draws.batch, range(turn, 8000, 2)):
-            candidates, weights = batch.negatives, np.exp(batch.shifts)
+            candidates, weights = batch.negatives, np.exp(batch.logq)
             if in_chunk:  # as each chunk's first triple sees them
                 candidates = np.hstack([batch.answers.reshape(2, 5)[:, 1:], candidates])
                 weights = weights[:, 1:]

@@ -16,10 +16,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgtrain.config.reading import Reading, Weights
 from kgtrain.data.graph import Graph, numbered
 from kgtrain.data.holdout import cut_validation, held_out, with_ancestor
 from kgtrain.data.known import find_inverses
-from kgtrain.data.reading import Reading, Weights
 from kgtrain.data.sources import load_graph
 from kgtrain.data.writing import write_data_folder
 from tests.data.test_formats import graphs, names

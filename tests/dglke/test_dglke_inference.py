@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from kgtrain.kernels import top
+from kgtrain.inference import ranks
 from tests import oracle
 from tests.support import MODELS, random_tables, saved_model, settings_for
 
@@ -48,7 +48,7 @@ def test_outputs_are_those_of_dglke(cli, shared, name):
 
 @pytest.fixture
 def lists(cli, monkeypatch):
-    monkeypatch.setattr(top, "_QUERIES_AT_ONCE", 5)
+    monkeypatch.setattr(ranks, "_QUERIES_AT_ONCE", 5)
     for letter, ids in LISTS.items():
         Path(letter).write_text("\n".join(map(str, ids)))  # with no last line break
 

@@ -19,6 +19,7 @@ import pytest
 
 from benchmarks.faults import run_faults
 from kgtrain.core.arrays import SharedArray
+from kgtrain.core.errors import KgtrainError
 from kgtrain.core.timers import Timers
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.supervisor import run_job
@@ -91,7 +92,9 @@ def test_steps_that_miss_three_updates_do_not_overshoot(cli, monkeypatch):
     waiting, apply = [], LocalStore.push
     alone = float(cli(f"kgtrain {SAMPLE} --output one --steps 400").out.split()[1])
     monkeypatch.setattr(LocalStore, "push", late)
-    monkeypatch.setattr(trainer, "assembled", lambda *_: nullcontext(teams.SharedTeam(1, PATIENCE)))
+    monkeypatch.setattr(
+        trainer, "worker_group", lambda *_: nullcontext(teams.SharedWorkers(1, PATIENCE))
+    )
     out = cli(f"kgtrain {SAMPLE} --output four --steps 400 --num_proc 4").out
     assert float(out.split()[1]) > 0.9 * alone > 0.6
 
@@ -116,10 +119,10 @@ def test_async_update_moves_updates_to_another_thread(cli, monkeypatch, flag):
 @pytest.mark.parametrize("flag", ["", "--rel_part"])
 def test_rel_part_decides_which_relations_a_worker_draws(cli, monkeypatch, flag):
     write_splits(Path("g"), train=random_triples(2000, 50, 40))
-    monkeypatch.setattr(teams, "run_job", started := Mock())
-    cli(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
+    monkeypatch.setattr(teams, "worker_pool", started := Mock(side_effect=KgtrainError("enough")))
+    cli.refusal(f"kgtrain train g --output run --num_proc 2 --no_valid {flag}")
     job = started.call_args.args[0]
-    samplers = [job.holdings.steps(Mock(rank=rank), Timers())._batches for rank in range(2)]
+    samplers = [job.state.steps(Mock(rank=rank), Timers()).batches for rank in range(2)]
     first, second = ({*np.concatenate([each(k).relations for k in range(8)])} for each in samplers)
     assert len(first | second) == 40 and len(first & second) == (0 if flag else 40)
 

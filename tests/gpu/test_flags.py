@@ -13,7 +13,7 @@ from kgtrain.config.recipes import arranged
 from kgtrain.config.settings import Settings
 from kgtrain.core import launcher
 from kgtrain.core.errors import KgtrainError
-from kgtrain.dglke import job as dglke_job
+from kgtrain.dglke import dist_train
 from kgtrain.dglke import train as dglke_train
 from kgtrain.kernels.cuda import devices
 
@@ -86,7 +86,7 @@ def test_a_run_on_the_cpu_points_to_a_gpu(cli, two_gpus):
 
 
 @pytest.mark.parametrize(
-    ("flags", "idle"),
+    ("flags", "unused"),
     [
         ("--gpu 0 --async_update", "async_update"),
         ("--gpu 0 --rel_part", "rel_part"),
@@ -130,11 +130,15 @@ def test_a_runs_settings_serve_other_devices(cli, two_gpus, first, then, expecte
 
 def test_a_job_across_hosts_has_a_rank_for_each_gpu(tmp_path):
     def job(flags):
-        parser = dglke_job.Parser("", "", "--num_client_proc")
-        return dglke_job.parse(parser, ["--ip_config", str(hosts), *flags.split()])[1]
+        parser = dist_train.JobParser("", "", "--num_client_proc", over_ssh=True)
+        return dist_train.parse(parser, ["--ip_config", str(hosts), *flags.split()])[0]
 
     (hosts := tmp_path / "ip_config.txt").write_text("127.0.0.2 30050 1\n127.0.0.3 30050 1\n")
-    assert (job("").count, job("--gpu -1").count, job("--gpu 0 1 2").count) == (1, 1, 3)
+    assert (
+        job("").ranks_per_host,
+        job("--gpu -1").ranks_per_host,
+        job("--gpu 0 1 2").ranks_per_host,
+    ) == (1, 1, 3)
     for flags, message in {"--mix_cpu_gpu": "one host", "--num_client_proc 2": "own"}.items():
         with pytest.raises(KgtrainError, match=message):
             job(f"--gpu 0 {flags}")

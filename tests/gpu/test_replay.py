@@ -10,7 +10,8 @@ import torch
 from kgtrain.config.options import TrainSettings
 from kgtrain.core.timers import Timers
 from kgtrain.distributed import gloo
-from kgtrain.distributed.group import Group, Heartbeat
+from kgtrain.distributed.group import Group
+from kgtrain.distributed.watchdog import Heartbeat
 from kgtrain.kernels.cuda import devices
 from kgtrain.training import loop
 from kgtrain.training.schedule import Schedule, TrainerState

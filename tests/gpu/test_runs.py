@@ -101,9 +101,9 @@ def test_so_does_a_lone_shard(cli, gpus, monkeypatch, recipe):
     @contextmanager
     def alone(*_):
         with supervisor.leading(None, 1, 60) as group:
-            yield workers.ShardedTeam(group)
+            yield workers.ShardedWorkers(group)
 
-    monkeypatch.setattr(trainer, "assembled", alone)
+    monkeypatch.setattr(trainer, "worker_group", alone)
     assert_same_training(cli, recipe, f"{recipe} {gpus(1)}")
     assert events("second", "exchanged")
 
@@ -326,4 +326,4 @@ def test_diagnostics_measure_a_gpus_tables_on_the_host(cli, gpus):
     cli(f"{line} --output on --diagnostics --diagnostics_repeats 2 --megabatch_size 2")
     assert all(map(np.array_equal, tables_of("on").values(), tables_of("off").values()))
     assert events("on", "diagnosed")[0]["found"]["parts"]["entities"]["variance"][0] > 1e-3
-    assert "one host's CPUs" in cli.refusal(f"{line} --output r --variance_reduction scsg")
+    assert "fixed shapes" in cli.refusal(f"{line} --output r --variance_reduction scsg")

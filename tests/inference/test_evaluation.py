@@ -10,12 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kgtrain
-from kgtrain.config.spec import ScoreSpec
 from kgtrain.data.graph import numbered
-from kgtrain.distributed.group import Group
 from kgtrain.inference import baselines, calibration
 from kgtrain.inference.classification import roc_auc, threshold
-from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.evaluator import Evaluator, Ranking
 from kgtrain.inference.metrics import report
 from kgtrain.inference.scope import Scope
 from tests.support import (
@@ -53,14 +51,12 @@ def test_baselines_rank_as_their_definitions_say(seed, size, is_filtered, is_lis
     settings, triples = settings_for("DistMult", eval_filter=is_filtered), 15
     train, test = random_triples(size, 14, 3, seed), random_triples(triples, 14, 3, seed + 1)
     scope = Scope(candidates=np.arange(0, 14, 2)) if is_listed else Scope()
-    tables, spec = random_tables(settings, 14, 3), ScoreSpec.of(settings.model)
-    given = settings.eval, settings.compute, Group()
-    evaluator = Evaluator(spec, tables, test, [train, test], *given, scope=scope)
+    evaluator = Evaluator(Ranking(14, test, [train, test], settings.eval, settings.compute, scope))
     known = {*map(tuple, np.concatenate([train, test]).tolist())} if is_filtered else set()
-    for name, new_ranker in baselines.baseline_rankers(train, 14).items():
+    for name, scorer in baselines.baseline_scorers(train, 14, 3).items():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(baselines, "_SCORES_AT_ONCE", 20)
-            ranks = evaluator.ranks(new_ranker)
+            ranks = evaluator.ranks(scorer)
         for own, column in zip(ranks, (2, 0), strict=True):
             for rank, triple in zip(own, scope.within(test).tolist(), strict=True):
                 scores = baseline_scores(train.tolist(), 14, column, triple, name != "frequency")

@@ -21,7 +21,7 @@ QUESTION = "--head person_7 --relation lives_with"
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(files, "read_names", 1), (files, "read_names", 2), (model_folder, "open_tables", 1)],
+    [(files, "read_names", 1), (files, "read_names", 2), (model_folder, "open_arrays", 1)],
 )
 def test_a_model_that_is_replaced_while_it_is_opened_is_one_or_the_other(cli, owner, name, call):
     settings, names = settings_for("DistMult"), [f"e{k}" for k in range(30)]

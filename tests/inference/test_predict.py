@@ -13,10 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kgtrain
+from kgtrain.core.arrays import SIDE_OF
 from kgtrain.data.graph import Graph, numbered
-from kgtrain.inference import context
+from kgtrain.inference import mixtures
+from kgtrain.inference import ranks as top
 from kgtrain.inference.paths import Paths
-from kgtrain.kernels import scan, top
+from kgtrain.kernels import scan
 from tests import oracle
 from tests.support import (
     MODELS,
@@ -93,7 +95,7 @@ def table(out):
 @pytest.mark.parametrize("name", MODELS)
 def test_predictions_are_those_of_brute_force(cli, monkeypatch, name, inverse):
     made = Made(name, inverse_relations=inverse)
-    monkeypatch.setattr(context, "_QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(mixtures, "_QUERIES_AT_ONCE", 3)
     for parts in [
         *([[3], [1], None], [None, [2], [5]], [[3], None, [5]]),
         *([[3, 4], [0, 1, 2], None], [None, [1, 3], [7, 8]], [[1, 2], None, [9]]),
@@ -175,6 +177,21 @@ def test_a_model_that_was_ranked_by_type_answers_by_type(cli):
     assert len(model.predict("a::1", "r", top=50, type="a")) == 39
 
 
+def ensemble_ranks(models):
+    """Of the test split, by the product of each model's ranks among what it was not trained on."""
+    ranks, (train, _, test) = [], models[0].splits.values()
+    for triple, column in product(test - train, (0, 2)):
+        triples = [(*triple[:column], c, *triple[column + 1 :]) for c in range(ENTITIES)]
+        is_new = np.array([each not in train for each in triples])
+        scores = [
+            oracle.all_scores(m.settings.model, m.tables, triple, SIDE_OF[column]) for m in models
+        ]
+        products = np.prod([1 + (own[is_new] > own[:, None]).sum(1) for own in scores], axis=0)
+        competes = np.array([each not in models[0].facts for each in triples])
+        ranks.append(1 + np.sum(products[competes] <= products[triple[column]]))
+    return np.array(ranks)
+
+
 def test_several_models_are_ranked_together_by_name(cli):
     first, second, parts = Made(), Made("TransE_l2", "other", seed=1), [None, [1, 2], [5]]
     order = np.random.default_rng(0).permutation(ENTITIES)
@@ -191,6 +208,9 @@ def test_several_models_are_ranked_together_by_name(cli):
     found = [(row["name"], [row["best_rank"], row["worst_rank"]]) for row in rows]
     assert found == [(f"e{head}", sorted(ranks[head])) for head in expected]
     assert rows == first.model.predict(**names(parts), together_with=[second.model])
+    found = json.loads(cli("kgtrain eval model --together_with shuffled --json").out)
+    assert found["MRR"] == pytest.approx(np.mean(1 / ensemble_ranks([first, second])))
+    assert found == first.model.evaluate(together_with=second.model)
     saved_model("strangers", second.settings, tables, splits, [f"x{id}" for id in order])
     assert "not of one graph" in cli.refusal(line.replace("shuffled", "strangers"))
 
@@ -386,9 +406,7 @@ def test_the_best_of_each_group_are_found_whatever_the_blocks(seed, groups, grou
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(top, "_QUERIES_AT_ONCE", data.draw(st.integers(1, 12)))
         patch.setattr(top, "SPARE", 0)
-        parts = top.best_by_group(
-            scores.shape, group, count, scores.__getitem__, lambda q, c: scores[q, c]
-        )
+        parts = top.top_k(scores.shape, group, count, scores.__getitem__, lambda q, c: scores[q, c])
         found = np.concatenate([part.queries * width + part.candidates for part in parts])
     orders = np.argsort(-scores.reshape(groups, -1), kind="stable")[:, :count]
     assert [*found] == [*(orders + np.arange(groups)[:, None] * group * width).ravel()]

@@ -3,25 +3,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgtrain.config.options import ComputeSettings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import SIDES, Rows
 from kgtrain.core.errors import KgtrainError
 from kgtrain.distributed.group import Group
-from kgtrain.heads.link.device_scorer import PlainScorer
-from kgtrain.heads.link.fused_scorer import FusedScorer
 from kgtrain.inference import evaluator
 from kgtrain.inference.metrics import metrics_of
+from kgtrain.inference.model import scorer_of
 from kgtrain.kernels.cpu.comparators import TERMS
 from kgtrain.kernels.cpu.distances import matched
 from kgtrain.kernels.cpu.queries import make_queries
 from tests import oracle
-from tests.support import MODELS, assert_close, random_tables, random_triples, settings_for
-
-
-def ranks(settings, tables, triples, known, group=None):
-    spec = ScoreSpec.of(settings.model)
-    arguments = tables, triples, [known], settings.eval, settings.compute, group or Group()
-    return evaluator.Evaluator(spec, *arguments).ranks()
+from tests.support import (
+    MODELS,
+    assert_close,
+    random_tables,
+    random_triples,
+    ranks_of,
+    settings_for,
+)
 
 
 @pytest.fixture
@@ -30,16 +31,15 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(evaluator, "CANDIDATES_PER_BLOCK", 19)
 
 
-@pytest.mark.parametrize("scorer_class", [FusedScorer, PlainScorer])
+@pytest.mark.parametrize("compute", [None, ComputeSettings(), ComputeSettings(fused=False)])
 @pytest.mark.parametrize("model", MODELS)
-def test_a_triple_has_one_score_as_head_and_as_tail(model, scorer_class):
+def test_a_triple_has_one_score_as_head_and_as_tail(model, compute):
     settings = settings_for(model)
     tables, entities = random_tables(settings), np.arange(30)
-    scorer = scorer_class(ScoreSpec.of(settings.model), tables)
+    scorer = scorer_of(settings.model, tables, compute)
     expected = [oracle.all_scores(settings.model, tables, (h, 2, 0), "tail") for h in entities]
     for side in SIDES:
-        scorer.ask(side, entities, np.full(30, 2))
-        scores = scorer.scores(entities)
+        scores = scorer.prepare(side, entities, np.full(30, 2)).scores(entities)
         assert_close(scores if side == "tail" else scores.T, expected)
 
 
@@ -50,7 +50,7 @@ def test_heads_are_ranked_by_the_inverse_relation(model, fused):
     tables, known = random_tables(settings), random_triples(200, 30, 4)
     expected = oracle.ranks(settings.model, tables, known[:25], known)
     assert len(tables["relations"]) == 8
-    assert (ranks(settings, tables, known[:25], known) == expected).all()
+    assert (ranks_of(settings, tables, known[:25], known) == expected).all()
 
 
 @pytest.mark.parametrize("model", [name for name in MODELS if name != "TransR"])
@@ -79,7 +79,7 @@ def test_ranks_equal_brute_force(model, options):
     tables, known = random_tables(settings, 45), random_triples(900, 45, 4)
     filters = known if settings.eval.eval_filter else known[:0]
     expected = oracle.ranks(settings.model, tables, known[:30], filters)
-    assert np.array_equal(ranks(settings, tables, known[:30], known), expected)
+    assert np.array_equal(ranks_of(settings, tables, known[:30], known), expected)
 
 
 @given(st.integers(1, 40), st.integers(1, 25), st.integers(0, 200), st.integers(0, 2**16))
@@ -88,7 +88,7 @@ def test_ranks_with_many_ties_equal_brute_force(entities, count, others, seed):
     tables = {k: v.round() for k, v in random_tables(settings, entities, 2, seed, 1.5).items()}
     triples, known = np.split(random_triples(count + others, entities, 2, seed), [count])
     expected = oracle.ranks(settings.model, tables, triples, known)
-    assert np.array_equal(ranks(settings, tables, triples, known), expected)
+    assert np.array_equal(ranks_of(settings, tables, triples, known), expected)
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -98,7 +98,7 @@ def test_equal_rows_rank_last_wherever_they_stand(model, fused):
     settings = settings_for(model, eval_filter=False, fused=fused)
     tables, triples = random_tables(settings, 53), random_triples(20, 53, 4)
     tables["entities"][:] = tables["entities"][0]
-    assert (ranks(settings, tables, triples, triples) == 53).all()
+    assert (ranks_of(settings, tables, triples, triples) == 53).all()
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -108,14 +108,14 @@ def test_workers_shares_add_up_to_the_whole(workers, options):
     settings = settings_for("ComplEx", **options)
     tables, triples = random_tables(settings), random_triples(33, 30, 4)
     members = [type("Member", (Group,), {"rank": r, "size": workers})() for r in range(workers)]
-    shares = [ranks(settings, tables, triples, triples, member) for member in members]
-    assert np.array_equal(sum(shares), ranks(settings, tables, triples, triples))
+    shares = [ranks_of(settings, tables, triples, triples, member) for member in members]
+    assert np.array_equal(sum(shares), ranks_of(settings, tables, triples, triples))
 
 
 def test_a_sample_of_candidates_scales_the_rank():
     tables, triples = random_tables(settings_for("DistMult"), 400), random_triples(403, 400, 4)
-    full = ranks(settings_for("DistMult"), tables, triples, triples)
-    sampled = ranks(settings_for("DistMult", neg_sample_size_eval=100), tables, triples, triples)
+    full = ranks_of(settings_for("DistMult"), tables, triples, triples)
+    sampled = ranks_of(settings_for("DistMult", neg_sample_size_eval=100), tables, triples, triples)
     assert sampled.min() >= 1 and sampled.max() <= 101 and (sampled <= full).all()
     assert (sampled - 1).mean() == pytest.approx((full - 1).mean() / 4, rel=0.03)
 
@@ -125,8 +125,8 @@ def test_in_chunk_answers_join_the_sample():
     settings = settings_for("DistMult", **options, neg_deg_sample_eval=True)
     tables = {name: np.ones_like(t) for name, t in random_tables(settings, 10_000).items()}
     triples = random_triples(8, 10_000, 4)
-    assert (ranks(settings_for("DistMult", **options), tables, triples, triples) == 1 + 8).all()
-    assert (ranks(settings, tables, triples, triples) == 1 + 8 + 7).all()
+    assert (ranks_of(settings_for("DistMult", **options), tables, triples, triples) == 1 + 8).all()
+    assert (ranks_of(settings, tables, triples, triples) == 1 + 8 + 7).all()
 
 
 def test_eval_percent_draws_without_replacement():
@@ -134,7 +134,7 @@ def test_eval_percent_draws_without_replacement():
     tables = {"entities": np.arange(1, 41, dtype=np.float32).repeat(2).reshape(-1, 2)}
     tables["relations"] = np.ones((1, 2), np.float32)
     triples = np.array([[0, 0, tail] for tail in range(40)], np.int32)  # each has its own rank
-    assert len(set(ranks(settings, tables, triples, triples)[0])) == 36
+    assert len(set(ranks_of(settings, tables, triples, triples)[0])) == 36
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
@@ -144,7 +144,7 @@ def test_what_is_not_finite_is_never_ranked(model, value):
     tables, triples = random_tables(settings), np.array([[29, 0, 1]], np.int32)
     tables["entities"][29] = value  # 1e30 is finite, but its scores are not
     with pytest.raises(KgtrainError, match="not finite"):
-        ranks(settings, tables, triples, triples)
+        ranks_of(settings, tables, triples, triples)
 
 
 def test_metrics():

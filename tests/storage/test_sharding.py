@@ -20,7 +20,7 @@ from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.kernels.cpu.rows import pack, unpack
 from kgtrain.storage.sharded import ShardedStore
 from kgtrain.storage.shards import ListedPlacement, Placement, Shard
-from kgtrain.training import shared_graph, workers
+from kgtrain.training import workers
 from kgtrain.training.loop import Meter
 from tests import threads
 from tests.support import (
@@ -34,6 +34,7 @@ from tests.support import (
     metrics_in,
     random_triples,
     saved_settings,
+    shards_noted,
     tables_of,
     write_splits,
 )
@@ -54,23 +55,16 @@ def graph(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hands(monkeypatch):
-    """What each rank was last dealt."""
-    dealt, deal = {}, shared_graph.ShardAssignment.deal
-
-    def noted(graph, settings, group):
-        dealt[group.rank] = deal(graph, settings, group)
-        return dealt[group.rank]
-
-    monkeypatch.setattr(shared_graph.ShardAssignment, "deal", noted)
-    return dealt
+def shards():
+    with shards_noted() as found:
+        yield found
 
 
-def rounds_of(settings, hands, entities):
+def rounds_of(settings, shards, entities):
     """The batches of each round."""
     samplers = [
-        Sampler(ArrayEdgeSampler(hand.triples, hand.weights), entities, settings, rank)
-        for rank, hand in sorted(hands.items())
+        Sampler(ArrayEdgeSampler(*shard.edges), entities, settings, rank)
+        for rank, shard in sorted(shards.items())
     ]
     size, steps = len(samplers), settings.train.steps
     return [[s.batch(k) for s in samplers[: steps - k * size]] for k in range(settings.rounds)]
@@ -90,22 +84,22 @@ def joined_step(trainer, settings, batches):
     trainer.store.push(gradients, settings.train.lr)
 
 
-def check_against_one_process(cli, hands, line, step=joined_step, is_real=False):
+def check_against_one_process(cli, shards, line, step=joined_step, is_real=False):
     cli(f"{line} --steps 0 --output start")
     with patch.object(workers, "leading", supervisor.leading if is_real else threads.leading):
         cli(f"{line} --steps 13 --output run")  # which leaves some ranks out of the last round
     settings, start = Settings.pick(saved_settings("run")), tables_of("start")
     alone = Trainer(settings, start)
-    for batches in rounds_of(settings, hands, len(start["entities"])):
+    for batches in rounds_of(settings, shards, len(start["entities"])):
         step(alone, settings, batches)
     for name, table in tables_of("run").items():
         assert_close(table - start[name], alone.values[name] - start[name], 1e-3)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_real_ranks_give_the_tables_of_one_process_on_the_joined_batches(cli, hands, ranks):
+def test_real_ranks_give_the_tables_of_one_process_on_the_joined_batches(cli, shards, ranks):
     line = f"kgtrain train graph {EXACT} -rc 0.05 --sharded --num_proc {ranks}"
-    check_against_one_process(cli, hands, line, is_real=True)
+    check_against_one_process(cli, shards, line, is_real=True)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -119,26 +113,26 @@ def test_real_ranks_give_the_tables_of_one_process_on_the_joined_batches(cli, ha
         "-rc 0.05 --optimizer RowAdagrad",
     ],
 )
-def test_so_does_every_model(cli, hands, flags, ranks):
+def test_so_does_every_model(cli, shards, flags, ranks):
     line = f"kgtrain train graph {EXACT} {flags} --sharded --num_proc {ranks}"
-    check_against_one_process(cli, hands, line)
+    check_against_one_process(cli, shards, line)
 
 
-def test_so_do_empty_shards_and_weights(cli, hands):
+def test_so_do_empty_shards_and_weights(cli, shards):
     Path("g.tsv").write_text("a\tr\tb\t1\nb\tr\tc\t2\nc\tr\ta\t3\na\tr\tc\t4\nb\tr\ta\t5\n")
     line = f"kgtrain train g.tsv {EXACT} {MARGINS} --has_edge_importance --sharded --num_proc 4"
-    check_against_one_process(cli, hands, line, is_real=True)
-    assert [hands[0].entities.count(rank) for rank in range(4)] == [1, 1, 1, 0]
-    assert sorted(np.concatenate([hand.weights for hand in hands.values()])) == [1, 2, 3, 4, 5]
+    check_against_one_process(cli, shards, line, is_real=True)
+    assert [shards[0].by_entity.count(rank) for rank in range(4)] == [1, 1, 1, 0]
+    assert sorted(np.concatenate([shard.edges[1] for shard in shards.values()])) == [1, 2, 3, 4, 5]
 
 
-def test_a_penalty_on_distinct_rows_counts_them_in_each_ranks_batch(cli, hands):
+def test_a_penalty_on_distinct_rows_counts_them_in_each_ranks_batch(cli, shards):
     def summed_step(trainer, settings, batches):
         parts = [Trainer(settings, trainer.values).compute(batch)[1] for batch in batches]
         total = trainer.store.blank()
         for name, block in total.items():
             for part in (gradients[name] for gradients in parts):
-                block.make_room(len(part.ids))
+                block.grow(len(part.ids))
                 slots, first = block.claim(part.ids)
                 block.sums[slots[first]] = block.squares[slots[first]] = 0
                 block.sums[slots] += part.sums[: len(slots)]
@@ -146,37 +140,37 @@ def test_a_penalty_on_distinct_rows_counts_them_in_each_ranks_batch(cli, hands):
         trainer.store.push(total, settings.train.lr)
 
     line = f"kgtrain train graph {EXACT} {MARGINS} -rc 0.01 --sharded --num_proc 3"
-    check_against_one_process(cli, hands, line, summed_step)
+    check_against_one_process(cli, shards, line, summed_step)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("method", ["random", "relation", "metis"])
-def test_a_partition_trains_on_any_ranks_with_negatives_from_everywhere(cli, hands, method, ranks):
+def test_a_partition_trains_on_any_ranks_with_negatives_from_everywhere(cli, shards, method, ranks):
     cli(f"kgtrain partition graph --num_parts 2 --method {method} --output cut")
     line = f"kgtrain train cut {EXACT} -rc 0.05 --sharded --num_proc {ranks}"
-    check_against_one_process(cli, hands, line)
-    edges = np.concatenate([hand.triples for hand in hands.values()])
+    check_against_one_process(cli, shards, line)
+    edges = np.concatenate([shard.edges[0] for shard in shards.values()])
     assert sorted(edges.tolist()) == sorted(load_graph("graph").splits["train"].tolist())
     settings = Settings.pick(saved_settings("run")).changed(steps=200 * ranks)
-    drawn = [batches[-1].negatives for batches in rounds_of(settings, hands, 41)]
+    drawn = [batches[-1].negatives for batches in rounds_of(settings, shards, 41)]
     assert len(np.unique(drawn)) == 41 and settings.train.rel_part == (method == "relation")
     if method == "metis" and ranks % 2 == 0:
-        owners = hands[0].entities.owners(np.arange(41))
+        owners = shards[0].by_entity.owners(np.arange(41))
         assert np.array_equal(owners // (ranks // 2), np.load("cut/entity_parts.npy"))
         cli("kgtrain train --resume run --steps 20 --num_proc 2")
-        assert isinstance(hands[0].entities, ListedPlacement)
+        assert isinstance(shards[0].by_entity, ListedPlacement)
 
 
-def test_a_relation_that_one_rank_trains_is_its_own(cli, hands):
+def test_a_relation_that_one_rank_trains_is_its_own(cli, shards):
     write_splits(Path("g"), train=random_triples(2000, 50, 40))
     cli(f"kgtrain train g {EXACT} --steps 0 --rel_part --sharded --num_proc 3 --output run")
-    for rank, hand in hands.items():
-        rows = np.concatenate([hand.triples[:, 1], hand.triples[:, 1] + 40])
-        assert set(hand.relations.owners(rows)) == {rank}
+    for rank, shard in shards.items():
+        rows = np.concatenate([shard.edges[0][:, 1], shard.edges[0][:, 1] + 40])
+        assert set(shard.placement("relations", 80).owners(rows)) == {rank}
 
 
 @pytest.mark.parametrize("optimizer", ["Adagrad", "RowAdagrad"])
-def test_an_overlapped_round_lacks_only_the_update_before_it(cli, hands, optimizer, monkeypatch):
+def test_an_overlapped_round_lacks_only_the_update_before_it(cli, shards, optimizer, monkeypatch):
     # With the trader's work put off until it is awaited, a rank's own rows lag as far as any.
     class Late:
         def __init__(self, *_, **__):
@@ -199,10 +193,10 @@ def test_an_overlapped_round_lacks_only_the_update_before_it(cli, hands, optimiz
 
     history = []
     monkeypatch.setattr("kgtrain.storage.sharded.ThreadPoolExecutor", Late)
-    monkeypatch.setattr("kgtrain.training.schedule.Pauses.is_due", lambda *_: False)
+    monkeypatch.setattr("kgtrain.training.schedule.CheckpointTrigger.is_due", lambda *_: False)
     flags = f"-rc 0.05 --optimizer {optimizer} --async_update --log_interval 99"
     line = f"kgtrain train graph {EXACT} {flags} --sharded --num_proc 3"
-    check_against_one_process(cli, hands, line, stale_step)
+    check_against_one_process(cli, shards, line, stale_step)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +252,7 @@ def test_trials_a_time_limit_and_a_refit(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("flag", ["", "--async_update"])
-def test_the_summed_steps_of_ranks_do_not_overshoot(cli, hands, flag):
+def test_the_summed_steps_of_ranks_do_not_overshoot(cli, shards, flag):
     line = "kgtrain train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv --no_valid"
     out = cli(f"{line} --seed 0 --steps 800 --sharded --num_proc 4 {flag} --output run").out
     assert float(out.split()[1]) > 0.7  # one process has .75
@@ -280,7 +274,7 @@ def test_growth_keeps_the_known_rows_and_trains_the_new(cli):
     assert (new[41:] != start[41:]).any(axis=1).all()
 
 
-def test_no_rank_has_room_for_the_table_or_the_edges(cli, hands, monkeypatch):
+def test_no_rank_has_room_for_the_table_or_the_edges(cli, shards, monkeypatch):
     heights, height = [], Shard._height
     monkeypatch.setattr(
         Shard, "_height", lambda shard: heights.append(height(shard)) or heights[-1]
@@ -291,7 +285,7 @@ def test_no_rank_has_room_for_the_table_or_the_edges(cli, hands, monkeypatch):
     flags = "-rc 0.01 --steps 8 --valid_size 100 --sharded --num_proc 4"
     cli(f"kgtrain train g {SMALL} {flags} --output run")
     assert len(tables_of("run")["entities"]) > 2.5 * max(heights)
-    assert max(len(hand.triples) for hand in hands.values()) <= 25_000
+    assert max(len(shard.edges[0]) for shard in shards.values()) <= 25_000
 
 
 @pytest.mark.parametrize("flags", ["", "--precision float32", "--recipe dglke"])

@@ -40,9 +40,9 @@ def scripted(monkeypatch, ranks):
     """Each validation gives every query the next of these ranks, or repeats a list of them."""
     ranks, real = iter(ranks), Evaluator.ranks
 
-    def given(evaluator, baseline=None):
-        found = real(evaluator, baseline)
-        return found if baseline else np.resize(next(ranks), found.shape)
+    def given(evaluator, scorer):
+        found = real(evaluator, scorer)
+        return found if scorer.ties == "realistic" else np.resize(next(ranks), found.shape)
 
     monkeypatch.setattr(Evaluator, "ranks", given)
 
@@ -144,7 +144,7 @@ def test_a_limit_that_has_already_passed_still_leaves_a_model(cli, graph):
 
 @pytest.mark.parametrize("flags", ["", "--no_valid"])
 def test_a_time_limit_leaves_room_for_the_test(cli, graph, rates, monkeypatch, flags):
-    def evaluate(evaluator, split, step):
+    def evaluate(_, evaluator, split, step):
         return Evaluated(split, step, evaluator.share / 400, {"MRR": 1.0}), None
 
     # With the last validation there are 4,000 ranks, so ten seconds.

@@ -13,20 +13,18 @@ from kgtrain.config.cost import RunFacts
 from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ENTITIES
-from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, Triples
+from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, Triples, best
 from kgtrain.core.machine import allowed_cores
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut
 from kgtrain.inference.baselines import MOST_TRIPLES
-from kgtrain.inference.context import Grounds, mask_loops
-from kgtrain.inference.evaluator import chosen
+from kgtrain.inference.context import Context
+from kgtrain.inference.evaluator import Ranking, chosen
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.ranking import rank
+from kgtrain.inference.ranking import rank_model
 from kgtrain.inference.scope import Protocol, Scope, protocol_of
-from kgtrain.kernels.top import best
 
 _SECONDS = 20  # nominal, on one core, for ranking with one model
 _FEWEST, _MOST = 100, 20_000  # triples
@@ -108,9 +106,8 @@ def _held_out(model: StoredModel, split: str) -> HeldOut:
 
 
 def _afforded(model: StoredModel) -> int:
-    spec = model.links().spec
-    slowness = 1 if spec.comparator in ("dot", "l2") else 4
-    as_wide = Settings.pick({"hidden_dim": model.vectors[ENTITIES].shape[1]})
+    slowness = min(model.scorer().slowness, 4)
+    as_wide = Settings.pick({"hidden_dim": model.scorer().dimension})
     each = cost.ranking_seconds(as_wide, RunFacts()) * slowness
     return int(np.clip(_SECONDS / each / len(model.graph.entities), _FEWEST, _MOST))
 
@@ -137,10 +134,11 @@ def contests(runs: Sequence[RunRecord], wanted: str | None) -> Iterator[RankedQu
         triples = chosen(held.triples, scope, question, 0, most)
         protocol = protocol_of(question, graph, scope, held.triples, most)
         known, train = [*graph.splits.values()], graph.splits.get("train", triples[:0])
+        ranking = Ranking(len(graph.entities), triples, known, question, compute, scope)
         contest = RankedQueries(graph, split, triples, {}, {}, protocol, held.left_out)
         for name, model in models.items():
             taught = train if model is first and 0 < len(train) <= MOST_TRIPLES else None
-            ranked = rank(model, split, triples, known, question, compute, scope, taught)
+            ranked = rank_model(model, ranking, taught)
             contest.ranks[name] = ranked.ranks
             contest.baselines.update(ranked.baselines)
         yield contest
@@ -153,18 +151,17 @@ def shown(graph: Graph, entity: int) -> str:
 
 def predictions(model: StoredModel, contest: RankedQueries, ranks: Ids) -> Iterator[dict[str, Any]]:
     """For some queries drawn at random: the best answers that training does not have."""
-    graph, grounds, scope = model.graph, Grounds(model), _scope(model)
+    graph, context, scope = model.graph, Context(model), _scope(model)
     asked = np.argwhere(ranks > 0)
     asked = generator(0, Stream.REPORT).permutation(asked)[:_SAMPLES]
     for turn, side in enumerate(SIDES):
         places, column = asked[asked[:, 0] == turn, 1], ANSWER_COLUMN[side]
-        for part, scores in grounds.scans(column, contest.triples[places]) if len(places) else ():
+        for part, scores in context.scans(column, contest.triples[places]) if len(places) else ():
             triples = contest.triples[places[part]]
-            known = grounds.known(column, triples)
+            known = context.known(column, triples)
             is_taught = known.splits == "train"
             scores[known.queries[is_taught], known.answers[is_taught]] = -np.inf
-            grounds.hold_to_types(column, triples, scores)
-            mask_loops(column, triples, scores, grounds.has_loops)
+            context.mask(column, triples, scores)
             pool = scope.candidates if len(scope.candidates) else np.arange(scores.shape[1])
             for row, (triple, own) in enumerate(zip(triples, scores[:, pool], strict=True)):
                 facts = known.answers[known.queries == row]

@@ -14,10 +14,9 @@ import numpy as np
 from kgtrain.config.file import read_settings
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.files import MODEL_FOLDER, reading
-from kgtrain.data.files import open_tables
 from kgtrain.data.holdout import without_validation
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.model_folder import find_model, load_model
+from kgtrain.inference.model_folder import find_model, load_model, open_arrays
 from kgtrain.training.checkpoints import BEST, VALUES, Checkpoints
 from kgtrain.training.run_folder import RunFolder
 
@@ -164,16 +163,14 @@ def read_history(path: Path, refits: bool) -> list[Training]:
 
 
 def _checkpointed(checkpoints: Checkpoints) -> tuple[StoredModel, int] | None:
-    """A retrieval head's vectors are not up to date there."""
     state = checkpoints.load()
     settings = state.plan.settings
-    if not (position := state.position) or settings.retrieves:
+    if not (position := state.position) or not settings.model.is_whole_in_checkpoints:
         return None
     is_best = bool(position.best and settings.validation.keep_best and not state.is_refitting)
     checkpoints.verify(kind := BEST if is_best else VALUES)
     graph = checkpoints.read_graph()
     graph = without_validation(graph) if state.is_refitting else graph
-    paths = {path.stem: path for path in checkpoints.checksums(kind)}
-    tables = open_tables(paths, settings.model, graph)
+    tables = open_arrays(checkpoints.path(kind), settings.model, graph)
     model = StoredModel(settings.model, graph, tables, settings.flat(), is_finished=False)
     return model, position.best_step if is_best else position.steps

@@ -1,7 +1,11 @@
-"""The link head's scores by PyTorch, on a device or on the CPU."""
+"""The link head's scores by PyTorch. Ranks are counted on the device, and only counts come back.
 
-from collections.abc import Iterable, Mapping
+Products are float64 and rounded once, so that their order of summing cannot break a tie.
+"""
+
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,137 +13,96 @@ from torch import Tensor
 
 from kgtrain.config.options import ComputeSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.core.arrays import Floats, Ids, Side, find, runs
+from kgtrain.core.arrays import Floats, Ids, Side, runs
 from kgtrain.core.errors import require
-from kgtrain.heads.text.fused_scorer import Multiply
-from kgtrain.inference.ranks import with_excluded
-from kgtrain.kernels import scores
+from kgtrain.core.scorer import NOT_FINITE, Block, Prepared, located
+from kgtrain.heads.link.scorer import LinkScorer
+from kgtrain.kernels import scores as plain
 from kgtrain.kernels.cuda import choice, products
-from kgtrain.kernels.cuda.devices import device_of
-from kgtrain.kernels.scores import compare, project, query, scored
-from kgtrain.kernels.top import NOT_FINITE
+from kgtrain.kernels.cuda.devices import Device, device_of
 from kgtrain.storage.device import upload
 
-_QUERIES_AT_ONCE = 8  # bounds a distance's (queries, candidates, width) tensor
 _GAPS_AT_ONCE = 1 << 24  # floats of a plain distance's (queries, candidates, width) tensor
+_WIDER_ON_A_GPU = 16
 
 
-class PlainScorer:
-    """Works in float64 and rounds once, so that BLAS's order of summing cannot break a tie."""
+class TensorScorer(LinkScorer):
+    """Reads the host's tables. A GPU keeps a copy of the candidates, if it has room to spare."""
 
-    def __init__(self, spec: ScoreSpec, tables: Mapping[str, Floats]) -> None:
-        self._spec, self._tables = spec, tables
-
-    def ask(self, side: Side, anchors: Ids, relations: Ids) -> None:
-        side, relations = self._spec.directed(side, relations, len(self._tables[RELATIONS]))
-        self._relation, self._side = relations[0], side
-        if self._spec.own:
-            self._operands = self._entities(anchors), self._rows(RELATIONS, relations)
-            return
-        if not self._spec.model.has_matrices:
-            rows = self._entities(anchors), self._rows(RELATIONS, relations)
-            self._queries = query(self._spec, *rows, side)
-            return
-        starts = runs(relations)[:-1]  # a matrix is not copied for each query
-        groups = zip(np.split(anchors, starts[1:]), relations[starts], strict=True)
-        self._queries = torch.cat(
-            [
-                query(self._spec, self._entities(group), self._rows(RELATIONS, relation), side)
-                for group, relation in groups
-            ]
-        )
-
-    def scores(self, candidates: Ids) -> Floats:
-        rows = self._entities(candidates)
-        if self._spec.own:
-            pairs = zip(*(each.split(_QUERIES_AT_ONCE) for each in self._operands), strict=True)
-            parts = [scored(self._spec, a, r, rows, self._side) for a, r in pairs]
-        else:
-            parts = [compare(self._spec, q, rows) for q in self._queries.split(_QUERIES_AT_ONCE)]
-        return torch.cat(parts).float().numpy()
-
-    def _rows(self, table: str, ids: Ids) -> Tensor:
-        dtype = np.float32 if self._spec.own else np.float64  # which is what it was trained on
-        return torch.from_numpy(np.array(self._tables[table][ids], dtype))
-
-    def _entities(self, ids: Ids) -> Tensor:
-        return self._projected(self._rows(ENTITIES, ids))
-
-    def _projected(self, rows: Tensor) -> Tensor:
-        if self._spec.projected:
-            return project(rows, self._rows(PROJECTIONS, self._relation))
-        return rows
-
-
-def ranking_kernel(spec: ScoreSpec, compute: ComputeSettings) -> choice.Pairwise:
-    """Products are float64 and rounded once, so that their order of summing cannot break a tie."""
-    if spec.comparator in ("dot", "l2"):
-        return partial(products.pairwise, torch.bmm)
-    fused = choice.distances(spec, device_of(compute)) if compute.fused else scores.pairwise
-    if fused is not scores.pairwise:
-        return lambda comparator, q, c: fused(comparator, q.float(), c.float())
-
-    def in_parts(comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
-        parts = queries.split(max(1, _GAPS_AT_ONCE // candidates.numel()), 1)
-        return torch.cat([scores.pairwise(comparator, part, candidates) for part in parts], 1)
-
-    return in_parts
-
-
-def multiplier(compute: ComputeSettings) -> Multiply:
-    send = device_of(compute).send
-
-    def multiply(queries: Floats, rows: Floats, out: Floats) -> None:
-        out[...] = (send(queries).double() @ send(rows).double().T).float().cpu().numpy()
-
-    return multiply
-
-
-class DeviceRanker(PlainScorer):
-    """Reads the host's tables. It keeps a copy of the candidates, if there is room to spare."""
+    has_threads = True
 
     def __init__(
-        self,
-        spec: ScoreSpec,
-        tables: Mapping[str, Floats],
-        compute: ComputeSettings,
-        pairwise: choice.Pairwise,
+        self, spec: ScoreSpec, tables: Mapping[str, Any], compute: ComputeSettings
     ) -> None:
         super().__init__(spec, tables)
-        self._device, self._pairwise = device_of(compute), pairwise
-        entities, self._held = tables[ENTITIES], None
-        if not compute.mix_cpu_gpu and 2 * entities.nbytes < self._device.free_bytes():
-            self._held = upload(entities, self._device.zeros(*entities.shape), self._device)
+        self._device = device = device_of(compute) if compute.gpus else Device()
+        self._pairwise: Callable[..., Tensor] = plain.pairwise
+        self._held: Tensor | None = None
+        if spec.comparator == "dot" or (spec.comparator == "l2" and compute.gpus):
+            self._pairwise = partial(products.pairwise, torch.bmm)
+        elif (
+            compute.gpus
+            and compute.fused
+            and (fused := choice.distances(spec, device)) is not plain.pairwise
+        ):
+            self._pairwise = lambda comparator, q, c: fused(comparator, q.float(), c.float())
+        if compute.gpus:
+            self.block_scale = _WIDER_ON_A_GPU
+            rows = located(tables[ENTITIES], np.empty(0, np.int64)).table
+            if not compute.mix_cpu_gpu and 2 * rows.nbytes < device.free_bytes():
+                self._held = upload(rows, device.zeros(*rows.shape), device)
 
-    def rank(
-        self, queries: Ids, answers: Ids, excluded: tuple[Ids, Ids], blocks: Iterable[Ids]
-    ) -> Ids:
-        """As `search.ranks.Ranker.rank`."""
-        send = self._device.send
-        rows, every = send(queries), send(np.arange(len(answers)))
-        true = self._scores(self._rows(ENTITIES, answers))[rows, every]
-        ranks, is_finite = torch.ones_like(rows), true.isfinite().all()
-        for candidates, struck in with_excluded(blocks, excluded):
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        spec, send = self._spec, self._device.send
+        side, relations = spec.directed(side, relations, len(self._tables[RELATIONS]))
+        matrix = self._rows(PROJECTIONS, relations[:1])[0] if spec.projected else None
+
+        def seen(rows: Tensor) -> Tensor:
+            return rows if matrix is None else plain.project(rows, matrix)
+
+        operands = [seen(self._rows(ENTITIES, anchors))]
+        if spec.model.has_matrices:  # a matrix is not copied for each query
+            bounds = runs(relations)
+            groups = zip(operands[0].split(np.diff(bounds).tolist()), bounds[:-1], strict=True)
+            rows = ((own, self._rows(RELATIONS, relations[k : k + 1])[0]) for own, k in groups)
+            operands = [torch.cat([plain.query(spec, *each, side) for each in rows])]
+        else:
+            operands.append(self._rows(RELATIONS, relations))
+            operands = operands if spec.own else [plain.query(spec, operands[0], operands[1], side)]
+
+        def block(rows: Tensor) -> Tensor:
+            rows, is_whole = seen(rows), self._pairwise is not plain.pairwise
+            size = len(anchors) if is_whole else max(1, _GAPS_AT_ONCE // rows.numel())
+            parts = zip(*(each.split(size) for each in operands), strict=True)
+            if spec.own:
+                return torch.cat([plain.scored(spec, a, r, rows, side) for a, r in parts]).float()
+            found = [self._pairwise(spec.comparator, q[None], rows[None])[0] for (q,) in parts]
+            return plain.bounded(spec, torch.cat(found) if len(found) > 1 else found[0]).float()
+
+        def scores(candidates: Ids | None) -> Floats:
+            ids = np.arange(self.entities) if candidates is None else candidates
+            return block(self._rows(ENTITIES, ids)).cpu().numpy()
+
+        def count(own: Block, queries: Ids, thresholds: Floats) -> Ids:
             if self._held is None:
-                block = self._scores(self._rows(ENTITIES, candidates))
+                found = block(self._rows(ENTITIES, own.candidates))
             else:
-                block = self._scores(self._held[send(candidates)].double())
-            is_finite &= block.isfinite().all()
-            block.view(-1).index_fill_(0, send(struck[0] * len(candidates) + struck[1]), -torch.inf)
-            is_rival = block[rows] >= true[:, None]
-            columns, found = find(candidates, answers)
-            ranks += is_rival.sum(1) - (is_rival[every, send(columns)] & send(found)).long()
-            self._device.wait()  # or the copies of a large table would pile up in pinned memory
-        require(bool(is_finite), NOT_FINITE)
-        return ranks.cpu().numpy()
+                places = located(self._tables[ENTITIES], own.candidates).ids
+                found = block(self._held[send(places)].double())
+            is_finite = found.isfinite().all()
+            found = found.contiguous()
+            masked = send(own.masked[0] * len(own.candidates) + own.masked[1])
+            found.view(-1).index_fill_(0, masked, -torch.inf)
+            reaches = found[send(queries)] >= send(thresholds)[..., None]
+            itself = reaches[:, send(np.arange(len(queries))), send(own.own)] & send(own.own >= 0)
+            # This waits, so the copies of a large table do not pile up in pinned memory.
+            require(bool(is_finite), NOT_FINITE)
+            return (reaches.sum(2) - itself.long()).cpu().numpy()
 
-    def scores(self, candidates: Ids) -> Floats:
-        return self._scores(self._rows(ENTITIES, candidates)).cpu().numpy()
-
-    def _scores(self, entities: Tensor) -> Tensor:
-        queries, candidates = self._queries[None], self._projected(entities)[None]
-        compared = self._pairwise(self._spec.comparator, queries, candidates)[0]
-        return scores.bounded(self._spec, compared).float().contiguous()
+        prepared = Prepared(scores)
+        prepared.count = count
+        return prepared
 
     def _rows(self, table: str, ids: Ids) -> Tensor:
-        return self._device.send(self._tables[table][ids]).double()
+        rows = self._device.send(self._tables[table][ids])
+        return rows if self._spec.own else rows.double()  # a user's function was trained on float32

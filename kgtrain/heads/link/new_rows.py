@@ -22,10 +22,19 @@ _ROWS_MEASURED = 10_000
 _SHARE_OF_NORM = 0.4
 
 
-def start_new_rows(
-    spec: ScoreSpec, tables: Mapping[str, Floats], graph: Graph, entities: int, relations: int
+def start_rows(
+    spec: ScoreSpec,
+    values: Mapping[str, Floats],
+    old: Mapping[str, Floats],
+    graph: Graph,
+    known: Graph,
 ) -> None:
-    """The first so many entities and relations are known."""
+    """Give the `known` names, which come first, their `old` rows. Move the others near them."""
+    entities, relations = len(known.entities), len(known.relations)
+    tables = {name: values[name] for name in spec.tables(0, 0)}
+    tables[ENTITIES][:entities] = old[ENTITIES]
+    for name in tables.keys() - {ENTITIES}:  # inverses come behind
+        tables[name][np.arange(len(tables[name])) % len(graph.relations) < relations] = old[name]
     has_entity = np.arange(len(graph.entities)) < entities
     has_relation = np.arange(len(graph.relations)) < relations
     train = graph.splits["train"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -32,16 +31,10 @@ class LinkProbe(Probe):
         tables: Mapping[str, EmbeddingTable],
         edges: EdgeSampler,
         domains: Domains | None,
-        head: Any,
+        head: str,
         weight: float = 1.0,
         objective: Objective = LINKS,
     ) -> None:
-        if not isinstance(head, str):  # SHIM: it is then the targets, and is to be typed str
-            from kgtrain.heads.memory.decoder import Distillation
-
-            objective = Distillation(head, settings.decoder.distillation) if head else LINKS
-            head = settings.model.objective[0]
-            weight = settings.joint.link_weight if len(settings.model.objective) > 1 else 1.0
         arrays = {name: table.values.array for name, table in tables.items()}
         specs = {name: TableSpec(len(each), each.shape[1], 0.0) for name, each in arrays.items()}
         self.head, self.settings, self.edges = head, settings, edges

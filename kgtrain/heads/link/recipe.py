@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kgtrain.config import cost
 from kgtrain.config.cost import LEAST_VALID, RunFacts
-from kgtrain.config.custom import CUSTOM, OWN_MODEL
-from kgtrain.config.options import BatchSettings, ComputeSettings, ValidationSettings
+from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL
+from kgtrain.config.options import (
+    BatchSettings,
+    ComputeSettings,
+    LossSettings,
+    ModelSettings,
+    TrainSettings,
+    ValidationSettings,
+)
+from kgtrain.config.recipes import SEARCH_SHARE, WEIGHTS, Plan, Search, require_unchanged
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import BY_NAME, PRODUCTS
 
-Values = dict[str, Any]
+Choices = dict[str, Any]
 _SECONDS = 360  # for the run itself, unless even the smallest size needs more
 _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
 SHARE_OF_MEMORY = 0.8
@@ -20,8 +27,6 @@ _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
 _CANDIDATES = 2**16, 2**19  # the fewest and the most that a validation ranks
 _LEAST_STEPS, _MOST_EPOCHS = 1500, 10_000
-SEARCH_SHARE = 0.35  # the most that trials take of a time limit
-WEIGHTS = (0.003, 0.01, 0.033, 0.11)  # about evenly spaced in their logarithms
 # (width, steps), from the best on. Narrow rows mislead less than a short training does.
 _LADDER = (128, 1500), (64, 1500), (32, 1500), (32, 750), (32, 375)
 _NEGATIVES, _EPOCHS = 125, (1.5, 20.0)
@@ -29,8 +34,6 @@ _LEAST_STEPS_FOR_TRIALS = 100  # of a run that has trials
 _TRIAL_VALID_SIZE = 2000
 _SHORT_RUN = 30  # seconds: trials are worth this much however short the run is
 _SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
-# A wider model overfits sooner. Its best weight grows as about this power of its width.
-_WIDTH_POWER = 1 / 6
 # A trial has sizes of its own. It takes the user's other settings, which say what is trained.
 _SIZES = (
     "hidden_dim", "batch_size", "chunk_size", "neg_sample_size", "neg_deg_sample",
@@ -60,6 +63,17 @@ SIZES = [
     Size(1000, 1000, 40),
 ]
 _LEAST = Size(256, 250, 6)  # a time limit may lead below this one, and the memory to less width
+
+
+def plan(given: Mapping[str, Any], facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Plan:
+    settings = choose(given, facts, sizes)
+    return Plan(settings, *plan_search(settings, given, facts))
+
+
+def defaults(given: Mapping[str, Any], facts: RunFacts) -> Plan:
+    """The other recipe: every setting's own default, of which `steps` is for each process."""
+    steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
+    return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
 
 
 def choose(given: Mapping[str, Any], facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
@@ -112,7 +126,7 @@ def at_size(size: Size, given: Mapping[str, Any], facts: RunFacts) -> Settings:
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
 
 
-def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Values:
+def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Choices:
     (width, negatives, epochs), has_matrices = size, BY_NAME[name].has_matrices
     # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
     width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
@@ -144,7 +158,7 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -
     }
 
 
-def _margins(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Values:
+def _margins(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Choices:
     usual, gamma, lr, coefficient = BY_NAME[name].starting_point
     width = min(usual, size.width)
     # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
@@ -169,17 +183,17 @@ def _margins(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -
     }
 
 
-def _own(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Values:
+def _own(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Choices:
     """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     return {
-        "hidden_dim": min(size.width, OWN_MODEL.starting_point.hidden_dim),
+        "hidden_dim": min(size.width, CUSTOM_MODEL.starting_point.hidden_dim),
         "loss_genre": "Logistic" if asks_for_margins else "Softmax",
         "batch_size": max(_batch(facts), given.get("chunk_size", 0)),
         "neg_sample_size": 50,
         "epochs": size.epochs,
         "optimizer": "Adagrad",
-        "lr": OWN_MODEL.starting_point.lr,
+        "lr": CUSTOM_MODEL.starting_point.lr,
         "init_size": 0.0 if "gamma" in given else 0.1,
     }
 
@@ -220,7 +234,7 @@ def sync_interval(rounds: int) -> int:
     return max(1, min(200, rounds // 10))
 
 
-def _intervals(settings: Settings, facts: RunFacts) -> Values:
+def _intervals(settings: Settings, facts: RunFacts) -> Choices:
     rounds = _likely_rounds(settings, facts)
     values = {"log_interval": max(1, rounds // _VALIDATIONS)}
     if settings.compute.num_proc > 1 and not settings.shards.sharded:
@@ -228,7 +242,7 @@ def _intervals(settings: Settings, facts: RunFacts) -> Values:
     return values
 
 
-def _validation(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Values:
+def _validation(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Choices:
     """As many triples and candidates as a small share of the run's time pays for."""
     if not settings.validation.valid:
         return {}
@@ -251,34 +265,37 @@ def _validation(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -
     }
 
 
-# The settings whose default depends on the recipe.
-CHOSEN = frozenset(
-    {"model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"}
-    | {"normalize_weights"}
-    | _softmax("ComplEx", SIZES[0], {}, RunFacts()).keys()
-    | _margins("ComplEx", SIZES[0], {}, RunFacts()).keys()
-    | _intervals(Settings.pick({}), RunFacts()).keys()
-    | _validation(Settings.pick({"valid": True}), {}, RunFacts()).keys()
-)
+def chosen() -> set[str]:
+    """The settings whose default depends on the recipe."""
+    facts, valid = RunFacts(), Settings.pick({"valid": True})
+    return {
+        *("model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"),
+        *("normalize_weights", *_intervals(valid, facts), *_validation(valid, {}, facts)),
+        *(
+            name
+            for family in (_softmax, _margins)
+            for name in family("ComplEx", SIZES[0], {}, facts)
+        ),
+    }
 
 
-@dataclass(frozen=True)
-class Search:
-    trial: Settings
-    widening: float  # from a trial's rows to the run's
-
-    def choose(self, scores: Sequence[float]) -> dict[str, float]:
-        """From the validation MRR at each of WEIGHTS, which is 0 for a trial that did not run."""
-        if not all(scores):  # the best may be among the missing
-            return {}
-        best = max(range(len(scores)), key=scores.__getitem__)
-        weight = WEIGHTS[best]
-        if 0 < best < len(scores) - 1:  # the top of the parabola through it and its neighbours
-            below, at, above = scores[best - 1 : best + 2]
-            offset = (above - below) / (2 * at - below - above) / 2
-            weight *= math.sqrt(WEIGHTS[best + 1] / WEIGHTS[best - 1]) ** offset
-        weight = min(max(weight * self.widening**_WIDTH_POWER, WEIGHTS[0]), WEIGHTS[-1])
-        return {"regularization_coef": float(f"{weight:.2g}")}
+def inherited(
+    model: ModelSettings, trained_with: Mapping[str, Any], given: Mapping[str, Any]
+) -> Choices:
+    """The settings that an earlier model passes on."""
+    own = {name: value for name, value in model.stored().items() if name != "objective"}
+    require_unchanged(own, given)
+    earlier = Settings.pick({**trained_with, **model.stored()}).flat()
+    names = [*vars(LossSettings()), *vars(BatchSettings()), "optimizer"]
+    names.remove("has_edge_importance")  # which describes the data
+    is_weighted = earlier["has_edge_importance"] and given.get("has_edge_importance")
+    if not (is_weighted and "normalize_weights" in trained_with):
+        names.remove("normalize_weights")
+    if given.get("loss_genre", earlier["loss_genre"]) != earlier["loss_genre"]:
+        return own  # the rest was chosen to suit the earlier loss
+    if "batch_size" in given:
+        names.remove("chunk_size")
+    return own | {name: earlier[name] for name in names}
 
 
 def plan_search(

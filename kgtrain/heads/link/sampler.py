@@ -77,10 +77,6 @@ class Support(NamedTuple):
     counted: Mask  # (B, w): not padding, nor another known answer
     candidates: Mask  # (B, n): those of the chunk that are neither here nor known answers
 
-    @property
-    def rivals(self) -> Mask:  # SHIM
-        return self.candidates
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -98,10 +94,6 @@ class Batch:
     takes: Mask | None = None  # (B, types + 1): the last is ANCHOR_TYPE
     types: Ids | None = None  # of the candidates, which are shaped like `logq`
     support: Support | None = None
-
-    @property
-    def shifts(self) -> Floats:  # SHIM
-        return self.logq
 
 
 class Sampler:

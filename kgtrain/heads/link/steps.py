@@ -21,9 +21,7 @@ from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
 from kgtrain.heads.steps import BatchLoss, HostSteps, Steps
 from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
-from kgtrain.storage.sharded import ShardedTables
-from kgtrain.storage.shards import Shard
-from kgtrain.storage.tables import EmbeddingTable, SharedTables, Specs, Tables
+from kgtrain.storage.tables import Specs, Tables
 
 
 def uses_bfloat16(settings: Settings) -> bool:
@@ -122,25 +120,3 @@ def link_steps(
     if scsg.first >= max(settings.rounds, 1):
         log.warning("--variance_reduction has no effect: --vr_from_epoch is past the end")
     return ScsgSteps(batches, store, loss, timers, precision, scsg)
-
-
-class Stepping:  # SHIM
-    def __init__(self, settings: Settings, specs: Specs, *rest: Any) -> None:
-        self._settings, self._specs, self._rest = settings, specs, rest
-
-    def on_tables(self, tables: Mapping[str, EmbeddingTable]) -> Steps:
-        held = SharedTables({}, True, 0)
-        held.tables.update(tables)
-        return self._on(held)
-
-    def on_shards(self, shards: Mapping[str, Shard], ranks: Group) -> Steps:
-        held = ShardedTables({}, True, 0, None, {}, 0, ranks)
-        held.shards.update(shards)
-        return self._on(held)
-
-    def _on(self, tables: Tables) -> Steps:
-        from kgtrain.heads.memory.decoder import Distillation
-
-        tables.specs, (edges, domains, targets, group, timers) = self._specs, self._rest
-        own = Distillation(targets, self._settings.decoder.distillation) if targets else LINKS
-        return link_steps(self._settings, tables, edges, domains, group, timers, own)

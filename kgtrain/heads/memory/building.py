@@ -17,6 +17,7 @@ from kgtrain.core.arrays import (
     SIDES,
     Ids,
     Triples,
+    best,
     blocks_of,
     find,
 )
@@ -33,7 +34,6 @@ from kgtrain.heads.memory.datastore import (
     QueryGroup,
     nearest,
 )
-from kgtrain.kernels.top import best
 
 MOST_EXACT = 20_000  # keys that a query meets, or a group's search would take time as their square
 _MOST_CODES = 200_000  # likewise for faiss, whose codes are far quicker to scan

@@ -4,12 +4,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from kgtrain.config.custom import CUSTOM
-from kgtrain.config.options import LINK, ModelSettings
+from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, ScoreSpec
 from kgtrain.core.arrays import (
     ANCHOR_COLUMN,
@@ -24,12 +24,14 @@ from kgtrain.core.arrays import (
     runs,
     spans,
 )
+from kgtrain.core.scorer import finite
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.known import distinct, pair_keys
-from kgtrain.heads.link.scorer import Links
-from kgtrain.inference.model import StoredModel
+from kgtrain.heads.link.scorer import LinkScorer
 from kgtrain.kernels.index import AnnIndex
-from kgtrain.kernels.top import finite
+
+if TYPE_CHECKING:
+    from kgtrain.inference.model import StoredModel
 
 KEYS_AT_ONCE = 4096
 _NOISE = 1e-12  # of float64 products, beside the squared lengths
@@ -46,18 +48,16 @@ class Keys:
     tables: Mapping[str, Floats]
 
     @classmethod
-    def of_model(cls, model: StoredModel) -> Self:
-        spec = ScoreSpec.of(model.settings)
-        if not spec.has_link or spec.model.name == CUSTOM:
+    def of_model(cls, model: "StoredModel") -> Self:
+        if not model.settings.has_embeddings or model.settings.model_name == CUSTOM:
             return cls(None, {ENTITIES: model.vectors[ENTITIES]})
-        tables = {name: model.arrays[name] for name in spec.tables(0, 0)}
-        return cls(replace(model.settings, objective=(LINK,)), tables)
+        tables = {name: model.arrays[name] for name in ScoreSpec.of(model.settings).tables(0, 0)}
+        return cls(replace(model.settings, objective=("link",)), tables)
 
     def of(self, side: Side, relation: int, anchors: Ids) -> Floats:
         if spec := self.settings and ScoreSpec.of(self.settings):
-            queries = np.zeros((len(anchors), 3), np.int32)
-            queries[:, RELATION_COLUMN], queries[:, ANCHOR_COLUMN[side]] = relation, anchors
-            keys = finite(Links(spec, self.tables).vectors(side, queries))
+            relations = np.full(len(anchors), relation)
+            keys = finite(LinkScorer(spec, self.tables).vectors(side, anchors, relations))
             if spec.comparator != "dot":
                 return keys
         else:

@@ -7,12 +7,10 @@ import numpy as np
 
 from kgtrain.config.options import SUPPORT_WIDTH
 from kgtrain.config.settings import Settings
-from kgtrain.core.arrays import Floats, Triples, find
+from kgtrain.core.arrays import Floats, find
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.timers import Timers
-from kgtrain.data.domains import Domains
 from kgtrain.data.targets import Targets, query_codes
-from kgtrain.distributed.group import Group
 from kgtrain.heads.link.fused import FusedLinkLoss
 from kgtrain.heads.link.loss import (
     NEGATIVES,
@@ -23,15 +21,15 @@ from kgtrain.heads.link.loss import (
     TripleRows,
 )
 from kgtrain.heads.link.sampler import ANCHOR_TYPE, Batch, Support
-from kgtrain.heads.link.steps import Objective, link_steps, uses_bfloat16
-from kgtrain.heads.steps import BatchLoss, Steps
+from kgtrain.heads.link.steps import Objective, uses_bfloat16
+from kgtrain.heads.steps import BatchLoss
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import support as kernels
 from kgtrain.kernels.cpu.losses import ABSENT, softmax_and_gradient
 from kgtrain.kernels.cpu.queries import make_queries
 from kgtrain.kernels.cpu.rows import gather
 from kgtrain.storage.gradients import Gradients
-from kgtrain.storage.tables import Specs, Tables
+from kgtrain.storage.tables import Specs
 
 _SIEVE = 1 << 16
 
@@ -58,20 +56,6 @@ class Distillation(Objective):
         total = torch.cat([own, shared], -1).masked_fill(~counted, -torch.inf).logsumexp(-1)
         terms = torch.xlogy(probabilities, probabilities) - probabilities * own
         return self.share * (terms.sum(-1) + total) + (1 - self.share) * (total - own[..., 0])
-
-
-def decoder_steps(
-    settings: Settings,
-    tables: Tables,
-    edges: tuple[Triples, Floats | None],
-    domains: Domains | None,
-    group: Group,
-    timers: Timers,
-    targets: Targets,
-    distillation: float,
-) -> Steps:
-    objective = Distillation(targets, distillation)
-    return link_steps(settings, tables, edges, domains, group, timers, objective)
 
 
 def collated(batch: Batch, targets: Targets, entities: int) -> Batch:

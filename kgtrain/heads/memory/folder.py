@@ -70,7 +70,7 @@ def write_memory(
     with ExitStack() as stack, MEMORY.replacing(folder, overwrite) as new:
         index = {
             **graph_counts(graph),
-            "keys": keys.settings and vars(keys.settings),
+            "keys": keys.settings and keys.settings.stored(),
             "reach": reach._asdict(),
             "checksums": write_files(new, graph_files(graph) | tables | array_files(targets)),
             "added": 0,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kgtrain.core.arrays import Triples
 from kgtrain.core.errors import log, require
@@ -32,10 +33,15 @@ def in_memorys_ids(data: Graph, path: Path) -> Graph:
         return data.after(memory.graph)
 
 
-def with_targets(graph: Graph, path: Path) -> Graph:
-    """The graph, which is in the memory's ids, cut to the training triples that have targets."""
+def with_targets(graph: Graph, path: Path) -> tuple[Graph, Any]:
+    """The graph, cut to the training triples that have targets; and the arrays of those."""
     with locked(path) as memory:
-        taught, targets = memory.graph.splits["train"], memory.targets()
+        require(
+            (graph.entities, graph.relations) == (memory.graph.entities, memory.graph.relations),
+            f"the memory {path} does not have the names of --init_from first: build it from that "
+            "model, or from one that started from it",
+        )
+        taught, targets = memory.graph.splits["train"], memory.targets().parts
         graph = with_ancestor(graph, memory.graph)
     train, again = graph.splits["train"], "build it again from this data"
     foreign = len(taught) - among(graph, taught, train).sum()
@@ -50,7 +56,7 @@ def with_targets(graph: Graph, path: Path) -> Graph:
         )
     is_taught = among(graph, train, taught)
     if is_taught.all():
-        return replace(graph, targets=targets)
+        return graph, targets
     # The memory's model was validated on a cut of the training triples.
     require(
         not len(graph.splits.get("valid", ())),
@@ -59,4 +65,4 @@ def with_targets(graph: Graph, path: Path) -> Graph:
     log.info(f"The {(~is_taught).sum():,} triples that the memory lacks are held out of training.")
     splits = graph.splits | {"train": train[is_taught], "valid": train[~is_taught]}
     weights = None if graph.weights is None else graph.weights[is_taught]
-    return replace(graph, splits=splits, weights=weights, targets=targets)
+    return replace(graph, splits=splits, weights=weights), targets

@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,16 +14,17 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from kgtrain.core.arrays import Ids, blocks_of
+from kgtrain.core.arrays import Floats, Ids, blocks_of
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.system import environment
 from kgtrain.heads.text.corpus import NO_TOKEN, Files, Tokens
-from kgtrain.heads.text.network import unit
+from kgtrain.heads.text.network import ANCHORS, LAYERS, VECTORS, entity_vectors, unit
 
 # By these, a config could have transformers fetch a kernel, import a module or read a pickle.
 _UNHEEDED = re.compile("implementation|transformers_weights|auto_map|quantization_config")
 _CHARACTERS_A_TOKEN = 32  # far more than any takes, so that a long text is not read to its end
 _TEXTS_AT_ONCE = 1 << 12
+_LOADING = threading.Lock()  # transformers patches PyTorch while it loads a model
 # A GPU needs many to be busy. On a CPU, more would leave the cache and add padding.
 _TOKENS_AT_ONCE = {"cpu": 768, "cuda": 1 << 14}
 
@@ -171,11 +173,22 @@ class Encoder:
         return unit((states * mask[..., None]).sum(1)) * states.shape[-1] ** 0.5
 
 
-def tuned_files(files: Files, flat: np.ndarray, folders: list[str]) -> Mapping[str, Files]:
-    """By folder, those of encoders whose tunable weights are the rows of `flat`, in equal parts."""
+def tuned_files(files: Files, flat: np.ndarray, count: int) -> list[Files]:
+    """Those of so many encoders, whose tunable weights are the rows of `flat`, in equal parts."""
     encoder = Encoder.of(files)
-    parts = zip(folders, np.split(flat, len(folders)), strict=True)
-    return {folder: encoder.with_weights(part).files() for folder, part in parts}
+    return [encoder.with_weights(part).files() for part in np.split(flat, count)]
+
+
+def embedded(
+    folders: Sequence[Files], tables: Mapping[str, Floats], texts: pa.Array, most: int
+) -> Iterator[dict[str, Floats]]:
+    """Blocks of the rows that a model with these encoders and tables gives to new entities."""
+    with _LOADING:
+        encoders = [*map(Encoder.of, folders)]
+    for block in blocks_of(texts, _TEXTS_AT_ONCE):
+        tokens = encoders[0].tokens(block, most)
+        features = [encoded(encoder, tokens, bfloat16=False).numpy() for encoder in encoders]
+        yield {ANCHORS: features[-1], VECTORS: entity_vectors(features[0], tables[LAYERS])}
 
 
 def halved(place: torch.device, bfloat16: bool) -> AbstractContextManager[object]:

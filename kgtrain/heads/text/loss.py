@@ -11,6 +11,7 @@ from torch.nn import functional
 from kgtrain.core.arrays import SIDES, Floats, Ids, Triples, find
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.core.timers import Timers
+from kgtrain.data.domains import Domains
 from kgtrain.data.edges import EdgeOrder, EdgeSampler
 from kgtrain.data.graph import degrees_of
 from kgtrain.data.known import KnownAnswers, query_keys
@@ -26,7 +27,7 @@ _MINED_AMONG = 1 << 16
 
 @dataclass(frozen=True)
 class ContrastiveBatch:
-    """Each triple asks for both its ends. All ends and all negatives are every query's rivals."""
+    """Each triple asks for both its ends. Every query meets all ends and all negatives."""
 
     triples: Ids  # (B, 3), where B may be 0
     weights: Floats  # (B,)
@@ -62,8 +63,8 @@ class ContrastiveSampler:
         pool = self.trained
         return random.choice(pool, count, replace=False) if 0 <= count < len(pool) else pool
 
-    def shifts(self, entities: Ids, triples: int, negatives: int) -> np.ndarray:
-        """Minus the log of the chance that each is among the rivals, of so many as all ranks drew.
+    def logq(self, entities: Ids, triples: int, negatives: int) -> np.ndarray:
+        """Minus the log of the chance that each is a candidate, of so many as all ranks drew.
 
         Without it, a softmax would learn that a frequent entity is seldom the answer.
         """
@@ -83,8 +84,10 @@ class RetrievalLoss:
         timers: Timers,
         bfloat16: bool,
         dropout: float = 0.0,
+        domains: Domains | None = None,
     ) -> None:
-        self._dropped = round(256 * dropout)  # of the values of a byte
+        """With `domains`, a query's candidates are only of the types that its relation takes."""
+        self._dropped, self._domains = round(256 * dropout), domains  # of the values of a byte
         self._tables, self._sampler, self._group, self._timers = tables, sampler, group, timers
         self._known = [KnownAnswers([train], side) for side in SIDES]
         self._place, self._bfloat16 = tables[text.VECTORS].device, bfloat16
@@ -122,10 +125,14 @@ class RetrievalLoss:
         self._tables[text.VECTORS].index_copy_(0, self._sent(ids), candidates.detach())
         total, gradients = np.zeros(1), np.zeros_like(every)
         if len(ends):
-            shifts = self._sent(self._sampler.shifts(ids, *counts.tolist())).to(queries.dtype)
-            logits = torch.addmm(shifts, queries, candidates.T)
+            logq = self._sent(self._sampler.logq(ids, *counts.tolist())).to(queries.dtype)
+            logits = torch.addmm(logq, queries, candidates.T)
+            if domains := self._domains:
+                asked = np.append(*(domains.asked(side, batch.triples[:, 1]) for side in SIDES))
+                is_taken = self._sent(domains.sets[asked][:, domains.types[ids]])
+                logits = logits.where(is_taken, -torch.inf)
             self._columns[ids] = np.arange(len(ids))
-            losses = self._losses(logits, loops, shifts, anchors, answers, known)
+            losses = self._losses(logits, loops, logq, anchors, answers, known)
             self._columns[ids] = -1
             loss = (losses * self._sent(np.tile(batch.weights, 2))).sum() / (2 * counts[0])
             self._timers.enter("backward")
@@ -183,8 +190,8 @@ class RetrievalLoss:
         rows = self._tables[text.VECTORS][pool[0] : pool[-1] + 1]
         scores = (rows @ queries[self._sent(asked)].T).index_select(0, self._sent(pool - pool[0])).T
         (queried, is_asked), (columns, is_pooled) = find(asked, known[0]), find(pool, known[1])
-        is_struck = is_asked & is_pooled
-        scores[self._sent(queried[is_struck]), self._sent(columns[is_struck])] = -torch.inf
+        is_masked = is_asked & is_pooled
+        scores[self._sent(queried[is_masked]), self._sent(columns[is_masked])] = -torch.inf
         best = scores.topk(last).indices.cpu().numpy()
         each = np.resize(np.arange(len(asked)), count)
         return pool[best[each, random.integers(first, last, count)]]
@@ -193,20 +200,20 @@ class RetrievalLoss:
         self,
         logits: Tensor,
         loops: Tensor,
-        shifts: Tensor,
+        logq: Tensor,
         anchors: Ids,
         answers: Ids,
         known: tuple[Ids, Ids],
     ) -> Tensor:
         """Of each query, with its other known answers left out."""
         rows, columns = known[0], self._columns[known[1]].astype(np.int64)
-        is_struck = (columns >= 0) & (known[1] != answers[rows])
+        is_masked = (columns >= 0) & (known[1] != answers[rows])
         own, labels = (self._sent(self._columns[e].astype(np.int64)) for e in (anchors, answers))
         places = (
-            self._sent(np.append(np.arange(len(anchors)), rows[is_struck])),
-            torch.cat([own, self._sent(columns[is_struck])]),
+            self._sent(np.append(np.arange(len(anchors)), rows[is_masked])),
+            torch.cat([own, self._sent(columns[is_masked])]),
         )
-        # An anchor is a rival for certain, and so has no shift.
-        changes = torch.cat([loops - shifts[own], loops.new_full([is_struck.sum()], -torch.inf)])
+        # An anchor is a candidate for certain, and so has no shift.
+        changes = torch.cat([loops - logq[own], loops.new_full([is_masked.sum()], -torch.inf)])
         logits.index_put_(places, changes, accumulate=True)
         return functional.cross_entropy(logits, labels, reduction="none")

@@ -11,6 +11,7 @@ import numpy as np
 
 from kgtrain.core.arrays import Floats, Ids, Side, matches
 from kgtrain.core.score_models.parts import Array
+from kgtrain.core.seeds import Stream, generator
 
 Dropout = Callable[[Array], Array]
 
@@ -22,15 +23,12 @@ PHRASES = "text_phrases"  # the relations' features
 STEERS = "text_relations"  # the second half asks for heads
 LAYERS = "text_layers"
 SCALE = "text_scale"  # the logarithm of 1 / temperature
-MIX = "text_mix"  # beside a link head: its share, and the offset
-HAS_ROW = "text_has_row"  # beside a link head: 1 for an entity that training had
 LEARNED = (LAYERS, STEERS, SCALE)
-TABLES = (VECTORS, ANCHORS, PHRASES, *LEARNED, MIX, HAS_ROW)
 
 _FIRST_SCALE = 20.0
 
 
-def shapes(entities: int, relations: int, width: int, is_mixed: bool) -> dict[str, tuple[int, int]]:
+def shapes(entities: int, relations: int, width: int) -> dict[str, tuple[int, ...]]:
     return {
         VECTORS: (entities, width),
         ANCHORS: (entities, width),
@@ -38,17 +36,25 @@ def shapes(entities: int, relations: int, width: int, is_mixed: bool) -> dict[st
         STEERS: (2 * relations, 2 * width + 2 * HIDDEN + 1),
         LAYERS: (5 * width + 1, HIDDEN),
         SCALE: (1, 1),
-    } | ({MIX: (1, 2), HAS_ROW: (entities, 1)} if is_mixed else {})
+    }
 
 
-def randomise(tables: Mapping[str, Floats], random: np.random.Generator) -> None:
+def randomise(tables: Mapping[str, Floats], seed: int) -> None:
     """Of zeros. The output layers stay so, and an untrained head gives the encoder's cosine."""
-    width = tables[VECTORS].shape[1]
+    width, random = tables[VECTORS].shape[1], generator(seed, Stream.RETRIEVAL)
     inputs, shifts = tables[LAYERS][: 3 * width], _steers(tables[STEERS], width)[3]
     inputs[...] = random.uniform(-1, 1, inputs.shape) / width**0.5
     _layer(tables[LAYERS], 2)[...] *= 0.3
     shifts[...] = random.normal(0, 0.3, shifts.shape)
     tables[SCALE][...] = np.log(_FIRST_SCALE)
+
+
+def take_weights(tables: Mapping[str, Floats], old: Mapping[str, Floats]) -> None:
+    """Those of a model whose relations come first. The rest is then found from the texts."""
+    tables[PHRASES][: len(old[PHRASES])] = old[PHRASES]  # as its encoder first gave them
+    tables[LAYERS][...], tables[SCALE][...] = old[LAYERS], old[SCALE]
+    for steers, known in zip(np.split(tables[STEERS], 2), np.split(old[STEERS], 2), strict=True):
+        steers[: len(known)] = known
 
 
 def _layer(layers: Array, number: int) -> Array:
@@ -130,12 +136,3 @@ def add_loops(scores: Floats, loops: Floats, anchors: Ids, candidates: Ids) -> N
     order = np.argsort(anchors)
     columns, places = matches(anchors[order], candidates)
     scores[order[places], columns] += loops[order[places]]
-
-
-def mixed(
-    tables: Mapping[str, Floats], link: Array, text: Array, anchors: Ids, answers: Ids | slice
-) -> Array:
-    """The two heads' scores of anchors and answers, which broadcast."""
-    (share, offset), has_row = tables[MIX][0], tables[HAS_ROW][:, 0]
-    is_linked = (has_row[anchors] > 0) & (has_row[answers] > 0)
-    return np.where(is_linked, text + share * (link - text) - offset, text)

@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.config.options import RETRIEVAL
-from kgtrain.config.settings import Settings
 from kgtrain.config.spec import RELATIONS
-from kgtrain.core.arrays import Floats, Ids, Rows, SharedArray, Triples
-from kgtrain.core.timers import Timers
-from kgtrain.data.edges import EdgeSampler
+from kgtrain.core.arrays import Floats, Ids, Rows
+from kgtrain.data.edges import ArrayEdgeSampler
 from kgtrain.distributed.group import Group
+from kgtrain.heads.base import Worker
 from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.heads.probes import Point, Probe, Random
 from kgtrain.heads.text import network as text
-from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, RetrievalLoss
-from kgtrain.heads.text.steps import RATES, rates
+from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler
+from kgtrain.heads.text.recipe import own_part, step_seconds
+from kgtrain.heads.text.steps import RATES, loss_of, rates
 from kgtrain.storage.dense import DenseStore
 from kgtrain.storage.gradients import Gradients, GradientSpec
 
@@ -29,18 +28,20 @@ DENSE = "dense"
 class TextProbe(Probe):
     """Its batch is that of all workers together, since they take each step so."""
 
-    head, turns = RETRIEVAL, 1
+    head, turns, is_sampled, has_chunks = "retrieval", 1, True, False
+    step_seconds = staticmethod(step_seconds)
 
-    def __init__(
-        self,
-        settings: Settings,
-        values: Mapping[str, SharedArray],
-        states: Mapping[str, SharedArray],
-        edges: EdgeSampler,
-        train: Triples,
-    ) -> None:
-        self.settings, self.edges, self._values, self._states = settings, edges, values, states
-        own, workers = settings.retrieval, settings.compute.num_proc
+    def __init__(self, worker: Worker) -> None:
+        self.settings, self.edges = settings, edges = (
+            worker.settings,
+            ArrayEdgeSampler(*worker.edges),
+        )
+        self._values, self._states = values, _ = worker.values, worker.states
+        own, workers = own_part(settings), settings.compute.num_proc
+        lead = "retrieval_" * (len(settings.heads) > 1)
+        self.sizes = {
+            n: settings.flat()[n] for n in (f"{lead}batch_size", f"{lead}neg_sample_size")
+        }
         self.entities = len(values[text.VECTORS].array)
         self.triples = workers * own.retrieval_batch_size
         self._negatives = workers * own.retrieval_neg_sample_size
@@ -50,14 +51,13 @@ class TextProbe(Probe):
         }
         self.rows = {name: shape[0] for name, shape in shapes.items()}
         self.parts = {name: RELATIONS if name == text.STEERS else DENSE for name in shapes}
-        self._sampler = ContrastiveSampler(edges, train, self.entities, 0, 0)
+        self._sampler = ContrastiveSampler(edges, worker.train, self.entities, 0, 0)
         # The head finds its weights here, and each point puts its own in for a step.
         self.tables = {
             name: torch.from_numpy(values[name].private().array)
             for name in (text.VECTORS, text.ANCHORS, text.PHRASES)
         }
-        rest = Group(), Timers(), uses_bfloat16(settings), settings.text.head_dropout
-        self._head = RetrievalLoss(self.tables, train, self._sampler, *rest)
+        self._head = loss_of(worker, self.tables, self._sampler, uses_bfloat16(settings))
 
     def batch(
         self, turn: int, triples: Ids, weights: Floats, negatives: Random, rest: Random

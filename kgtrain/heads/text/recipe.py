@@ -1,12 +1,14 @@
-"""The automatic recipe for a retrieval head: frozen on a CPU, and fine-tuned on a GPU."""
+"""The retrieval head's settings, its cost, and its recipe: frozen on a CPU, tuned on a GPU."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kgtrain.config import cost
 from kgtrain.config.cost import LEAST_VALID, RunFacts
 from kgtrain.config.options import ComputeSettings, JointSettings, ValidationSettings
+from kgtrain.config.sections import Section, option
 from kgtrain.config.settings import Settings
 from kgtrain.core.launcher import ranks_on_host
 
@@ -27,7 +29,90 @@ _TUNED_ON_GPUS = _Size(1024, 256, 10, 20_000, 4)
 _LEAST_STEPS, _WARMUP_STEPS, _WARMUP_EPOCHS = 100, 600, 3
 _WARMUP_STEPS_A_SECOND = 1  # of a time limit, which leaves them about a tenth of it
 _VALID_SIZE, _VALID_CANDIDATES, _LINES = 2000, 2**17, 12
+_UNIT_BYTES, _ATTENTION_BYTES = 64, 0.25  # held for a token, by a float of an encoder layer's width
+_TEXT_STEP_SECONDS = 1e-2  # autograd's share, and Adam's
+_TEXT_LAYER_FLOPS = 3000  # for one float of a text's features, through one layer and back
+ENCODERS = "encoder", "query_encoder"  # folders. Without the second, the first does both jobs.
 _CHUNKS = {False: 64, True: 256}  # by whether it is on a GPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Section):
+    """The retrieval head"""
+
+    encoder: str = option(
+        "sentence-transformers/all-MiniLM-L6-v2", "a Hugging Face encoder, by name or folder"
+    )
+    max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
+    hard_negatives: int = option(0, "mined for a step, beside the others", least=0, most=2**16)
+    head_dropout: float = option(0.15, "in the head's own layers", least=0, most=0.9)
+    fine_tune: bool = option(False, "train the encoder too")
+    warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
+    encoder_lr: float = option(2e-4, "the encoder's learning rate", least=0)
+    encoder_dropout: bool = option(False, "train the encoder with its dropout")
+    separate_encoders: bool = option(False, "train one copy for queries, and one for entities")
+    encode_chunk_size: int = option(0, "texts whose activations are held; 0 for all", least=0)
+
+    @property
+    def tuned(self) -> int:
+        """The number of encoders that are."""
+        return self.fine_tune * (1 + self.separate_encoders)
+
+    def _unused(self) -> Iterator[tuple[str, bool, str]]:
+        names = [*vars(self)]
+        for name in names[names.index("fine_tune") + 1 :]:
+            yield name, not self.fine_tune, "without --fine_tune"
+
+
+class TextFacts(NamedTuple):
+    tokens: float = 32  # of a mean text
+    width: int = 384
+    weights: int = 0  # of an encoder, that fine-tuning changes
+
+
+def _facts(inputs: Mapping[str, Any]) -> TextFacts:
+    if not inputs:  # the texts are yet to be read
+        return TextFacts()
+    from kgtrain.heads.text.corpus import Corpus
+
+    return Corpus(inputs).facts
+
+
+def own_part(settings: Settings) -> JointSettings:
+    """This head's in the run, whether it is alone or not."""
+    if len(settings.heads) > 1:
+        return settings.joint
+    return JointSettings(
+        retrieval_batch_size=settings.batch.batch_size,
+        retrieval_neg_sample_size=settings.batch.neg_sample_size,
+        retrieval_lr=settings.train.lr,
+    )
+
+
+def step_seconds(settings: Settings, facts: RunFacts) -> float:
+    """For a step on a frozen encoder."""
+    own = own_part(settings)
+    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
+    texts = min(facts.entities, queries + (facts.entities if negatives < 0 else negatives))
+    flops = _TEXT_LAYER_FLOPS * (2 * texts + 3 * queries) + 6 * queries * texts
+    return _TEXT_STEP_SECONDS + flops * _facts(facts.inputs).width / facts.flops
+
+
+def step_bytes(settings: Settings, entities: int, inputs: Mapping[str, Any]) -> int:
+    """For a worker's step."""
+    own, text, facts = own_part(settings), settings.of(TextSettings), _facts(inputs)
+    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
+    texts = min(
+        entities, queries + (entities if negatives < 0 else negatives) + text.hard_negatives
+    )
+    logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
+    held = min(text.encode_chunk_size or texts, texts) * text.tuned
+    # A layer has 12 weights for each float of its width squared. Attention grows with the text.
+    units = facts.weights / (12 * facts.width)
+    token = units * (_UNIT_BYTES + _ATTENTION_BYTES * facts.tokens)
+    copies = 16 * facts.weights * text.tuned  # with their gradients and two moments
+    on_device = int(logits + copies + held * facts.tokens * token)
+    return cost.PROCESS_BYTES + on_device * (not settings.compute.gpus)
 
 
 def _sized(given: Mapping[str, Any], facts: RunFacts) -> tuple[_Size, dict[str, Any]]:
@@ -51,9 +136,9 @@ def _rounds(size: _Size, batch: int, given: Mapping[str, Any], facts: RunFacts) 
 
 def _chunked(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Settings:
     """Chunks take a third more time, so a CPU has them only if memory is short."""
-    needed = settings.compute.num_proc * cost.retrieval_bytes(settings, facts.entities, facts.text)
+    needed = settings.compute.num_proc * step_bytes(settings, facts.entities, facts.inputs)
     on_gpu = bool(settings.compute.gpus)
-    if settings.text.fine_tune and (on_gpu or 3 * needed > facts.memory):
+    if settings.of(TextSettings).fine_tune and (on_gpu or 3 * needed > facts.memory):
         return settings.changed(encode_chunk_size=given.get("encode_chunk_size", _CHUNKS[on_gpu]))
     return settings
 

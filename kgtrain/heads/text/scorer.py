@@ -1,85 +1,71 @@
-"""`Links` for the retrieval head: alone, and mixed with a link head."""
+"""The retrieval head's scores, from stored tables alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
-from kgtrain.config.spec import ScoreSpec
-from kgtrain.core.arrays import (
-    ANCHOR_COLUMN,
-    ANSWER_COLUMN,
-    RELATION_COLUMN,
-    SIDE_OF,
-    Floats,
-    Ids,
-    Side,
-    Triples,
-    blocks_of,
-)
-from kgtrain.heads.link.scorer import Links
+from kgtrain.config.options import ComputeSettings
+from kgtrain.core.arrays import ANSWER_COLUMN, Floats, Ids, Side, Triples, blocks_of
+from kgtrain.core.scorer import Prepared, Scorer, queries_of
 from kgtrain.heads.text import network as text
 from kgtrain.kernels.scan import Scan, exactly
-from kgtrain.kernels.top import finite
 
 _TRIPLES_AT_ONCE = 1024
 
 
-def links_of(spec: ScoreSpec, tables: Mapping[str, Floats]) -> Links:
-    if not spec.has_text:
-        return Links(spec, tables)
-    return (MixedLinks if spec.has_link else TextLinks)(spec, tables)
+class TextScorer(Scorer):
+    def __init__(self, tables: Mapping[str, Floats], compute: ComputeSettings | None) -> None:
+        super().__init__(len(tables[text.VECTORS]), len(tables[text.PHRASES]))
+        self._tables, self._compute = tables, compute
+        self._scan, self.search = Scan(tables[text.VECTORS], "dot"), (tables[text.VECTORS], "dot")
+        self.dimension = tables[text.VECTORS].shape[1]
+        self.has_threads = not (compute and compute.fused) or bool(compute and compute.gpus)
 
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        vectors, loops = text.stored_queries(self._tables, side, anchors, relations, np.float32)
+        multiply = self._product(vectors)
 
-class TextLinks(Links):
-    def __init__(self, spec: ScoreSpec, tables: Mapping[str, Floats]) -> None:
-        self.spec, self._tables = spec, tables
-        self.scan, self.is_search = Scan(tables[text.VECTORS], "dot"), True
+        def scores(candidates: Ids | None) -> Floats:
+            if candidates is None:
+                found = self._scan.scores(vectors, None)
+                found[np.arange(len(anchors)), anchors] += loops
+            else:
+                text.add_loops(found := multiply(candidates), loops, anchors, candidates)
+            return found
 
-    def count(self, column: int) -> int:
-        return len(self._tables[text.PHRASES if column == RELATION_COLUMN else text.VECTORS])
+        return Prepared(scores)
 
-    def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
-        if column == RELATION_COLUMN:
-            return self._one_by_one(column, queries, candidates)
-        vectors, loops = self._queries(SIDE_OF[column], queries, np.float32)
-        scores, anchors = self.scan.scores(vectors, candidates), queries[:, 2 - column]
-        if candidates is None:
-            scores[np.arange(len(queries)), anchors] += loops
-        else:
-            text.add_loops(scores, loops, anchors.astype(np.int64), candidates)
-        return finite(scores)
+    def _product(self, vectors: Floats) -> Callable[[Ids], Floats]:
+        """With some entities'. For ranking, the order of a sum must not be able to break a tie."""
+        compute, rows = self._compute, self._scan.rows
+        if compute is None:
+            return partial(self._scan.scores, vectors)
+        if compute.gpus:
+            from kgtrain.kernels.cuda.devices import device_of
 
-    def vectors(self, side: Side, queries: Triples) -> Floats:
-        return self._queries(side, queries, np.float32)[0]
+            send = device_of(compute).send
+            sent = send(vectors).double()
+            return lambda ids: (sent @ send(rows[ids]).double().T).float().cpu().numpy()
+        if not compute.fused:
+            return lambda ids: (vectors.astype(float) @ rows[ids].T.astype(float)).astype("f")
+        from kgtrain.kernels.cpu.products import Products
 
-    def exact(self, triples: Triples, column: int = RELATION_COLUMN) -> Floats:
-        sides = [*SIDE_OF.values()] if column == RELATION_COLUMN else [SIDE_OF[column]]
-        scores = np.zeros(len(triples))
-        for side in sides:
-            for part in blocks_of(np.arange(len(triples)), _TRIPLES_AT_ONCE):
-                vectors, loops = self._queries(side, own := triples[part], np.float64)
-                answers = self.scan.rows[own[:, ANSWER_COLUMN[side]]]
-                scores[part] += exactly("dot", vectors, answers) + loops * (own[:, 0] == own[:, 2])
-        return finite((scores / len(sides)).astype(np.float32))
+        products = Products(bfloat16=False)
 
-    def _queries(self, side: Side, queries: Triples, dtype: type) -> tuple[Floats, Floats]:
-        anchors, relations = queries[:, [ANCHOR_COLUMN[side], 1]].T.astype(np.int64)
-        return text.stored_queries(self._tables, side, anchors, relations, dtype)
+        def fused(ids: Ids) -> Floats:
+            products.a_bt(vectors, rows[ids], out := np.empty((len(vectors), len(ids)), np.float32))
+            return out
 
+        return fused
 
-class MixedLinks(Links):
-    def __init__(self, spec: ScoreSpec, tables: Mapping[str, Floats]) -> None:
-        super().__init__(spec, tables)
-        self.heads, self.is_search = (Links(spec, tables), TextLinks(spec, tables)), False
+    def vectors(self, side: Side, anchors: Ids, relations: Ids) -> Floats:
+        return text.stored_queries(self._tables, side, anchors, relations, np.float32)[0]
 
-    def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
-        if column == RELATION_COLUMN:
-            return self._one_by_one(column, queries, candidates)
-        link, retrieval = (head.scores(column, queries, candidates) for head in self.heads)
-        answers = slice(None) if candidates is None else candidates
-        anchors = queries[:, 2 - column, None].astype(np.int64)
-        return text.mixed(self._tables, link, retrieval, anchors, answers)
-
-    def exact(self, triples: Triples, column: int = RELATION_COLUMN) -> Floats:
-        link, retrieval = (head.exact(triples, column) for head in self.heads)
-        return text.mixed(self._tables, link, retrieval, *triples[:, ::2].T.astype(np.int64))
+    def answer_scores(self, side: Side, triples: Triples) -> np.ndarray:
+        parts = [np.empty(0)]
+        for own in blocks_of(triples, _TRIPLES_AT_ONCE):
+            vectors, loops = text.stored_queries(self._tables, side, *queries_of(own, side), float)
+            answers = self._scan.rows[own[:, ANSWER_COLUMN[side]]]
+            parts.append(exactly("dot", vectors, answers) + loops * (own[:, 0] == own[:, 2]))
+        return np.concatenate(parts)

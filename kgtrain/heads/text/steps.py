@@ -1,8 +1,6 @@
 """The steps of the retrieval head: its sampler, its encoders and its dense weights."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from time import perf_counter
 
 import numpy as np
@@ -11,16 +9,20 @@ from torch import Tensor
 
 from kgtrain.config.options import JointSettings
 from kgtrain.config.settings import Settings
-from kgtrain.core.arrays import Floats, Ids, Triples
+from kgtrain.core.arrays import Ids
 from kgtrain.core.errors import log
-from kgtrain.core.timers import Timers
-from kgtrain.distributed.group import Group, all_gather, broadcast_rows
+from kgtrain.data.edges import edge_sampler
+from kgtrain.distributed.group import all_gather, broadcast_rows
+from kgtrain.heads.base import Shapes, Worker
+from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.heads.steps import Steps
 from kgtrain.heads.text import network as text
-from kgtrain.heads.text.corpus import TUNED, Corpus
+from kgtrain.heads.text.corpus import TUNED, Corpus, Files
 from kgtrain.heads.text.encoder import Encoder, Tuner, encoded
 from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, RetrievalLoss
-from kgtrain.storage.dense import DenseStore
+from kgtrain.heads.text.recipe import TextSettings, own_part
+from kgtrain.kernels.cuda.devices import device_of
+from kgtrain.storage.dense import DenseStore, moments_for
 
 BEGUN = "text_begun"  # of the state: whether the texts have been encoded
 
@@ -32,112 +34,118 @@ _SECONDS_BETWEEN_LINES = 20
 
 def rates(settings: Settings, lr: float) -> tuple[float, float]:
     """Of the head and of the encoder, which fall as the run's `lr` does."""
-    own, first = settings.retrieval, settings.train.lr
+    own, first, encoder = own_part(settings), settings.train.lr, settings.of(TextSettings)
     share = own.retrieval_weight * (lr / first if first else 1.0)
-    rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if settings.text.fine_tune else 1.0)
-    return rate, share * settings.text.encoder_lr
+    rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if encoder.fine_tune else 1.0)
+    return rate, share * encoder.encoder_lr
 
 
-@dataclass(frozen=True)
-class TextWork:
-    """What one worker has to train on, and where."""
+def state_shapes(arrays: Shapes, encoders: int) -> Shapes:
+    states = {name: moments_for(arrays[name]) for name in text.LEARNED} | {BEGUN: (1, 1)}
+    if TUNED in arrays:
+        rows, width = moments_for((arrays[TUNED][0] // encoders, arrays[TUNED][1]))
+        states[TUNED] = encoders * rows, width
+    return states
 
-    corpus: Corpus
-    train: Triples  # of all workers
-    sampler: ContrastiveSampler
-    values: Mapping[str, Floats]
-    states: Mapping[str, Floats]
-    writes: bool  # whether it is the one to write these two, of the workers that share them
-    place: torch.device
-    bfloat16: bool
+
+def _computing(settings: Settings) -> tuple[torch.device, bool]:
+    """This worker's device, and whether products are bfloat16 there."""
+    if not settings.compute.gpus:
+        return torch.device("cpu"), uses_bfloat16(settings)
+    device, wanted = device_of(settings.compute), settings.numerics.precision
+    is_wanted = device.has_tensor_cores if wanted == "auto" else wanted == "bfloat16"
+    return device.place, is_wanted and settings.compute.fused
+
+
+def loss_of(
+    worker: Worker, tables: Mapping[str, Tensor], sampler: ContrastiveSampler, bfloat16: bool
+) -> RetrievalLoss:
+    """Beside another head, --typed_negatives is that one's."""
+    settings, parts = worker.settings, (worker.train, sampler, worker.group, worker.timers)
+    domains = (
+        worker.domains if settings.batch.typed_negatives and len(settings.heads) == 1 else None
+    )
+    return RetrievalLoss(tables, *parts, bfloat16, settings.of(TextSettings).head_dropout, domains)
 
 
 class RetrievalSteps(Steps):
     """Workers take each together. The host's tables hold the weights once they are published."""
 
-    def __init__(self, settings: Settings, work: TextWork, group: Group, timers: Timers) -> None:
-        self._settings, self._work, self._group, self._timers = settings, work, group, timers
-        self.precision = "bfloat16" if work.bfloat16 else "float32"
+    def __init__(self, worker: Worker) -> None:
+        self._settings = settings = worker.settings
+        self._text, self._corpus = settings.of(TextSettings), Corpus(worker.inputs)
+        self._group, self._timers, self._writes = worker.group, worker.timers, worker.writes
+        self._values = {name: each.array for name, each in worker.values.items()}
+        self._states = {name: each.array for name, each in worker.states.items()}
+        self._place, self._bfloat16 = _computing(settings)
+        self.precision = "bfloat16" if self._bfloat16 else "float32"
+        edges, seed = edge_sampler(*worker.edges, worker.entities), settings.compute.seed
+        self._sampler = ContrastiveSampler(
+            edges, worker.train, worker.entities, seed, self._group.rank
+        )
         # On the CPU these are the host's own. All workers write them alike, and at the same time.
         self._tables = {
-            name: torch.from_numpy(work.values[name]).to(work.place)
+            name: self._sent(self._values[name])
             for name in (text.VECTORS, text.ANCHORS, text.PHRASES, *text.LEARNED)
         }
         self._stores = {
-            name: DenseStore([self._tables[name]], work.values[name], work.states[name])
+            name: DenseStore([self._tables[name]], self._values[name], self._states[name])
             for name in text.LEARNED
         }
-        self._head = RetrievalLoss(
-            self._tables,
-            work.train,
-            work.sampler,
-            group,
-            timers,
-            work.bfloat16,
-            settings.text.head_dropout,
-        )
+        self._head = loss_of(worker, self._tables, self._sampler, self._bfloat16)
         self._tuners: list[Tuner] = []  # for entities, and last for queries
         self._loss, self._is_fresh = 0.0, False
 
-    @cached_property
-    def _pretrained(self) -> Encoder:
-        return self._loaded()
-
-    def _loaded(self) -> Encoder:
-        encoder = Encoder.of(self._work.corpus.files)
-        encoder.model.to(self._work.place)
+    def _loaded(self, files: Files) -> Encoder:
+        encoder = Encoder.of(files)
+        encoder.model.to(self._place)
         return encoder
 
     def begin(self, rounds: int) -> None:
-        work, settings = self._work, self._settings.text
-        is_begun = bool(work.states[BEGUN].all())
+        is_begun, tunes = bool(self._states[BEGUN].all()), self._text.fine_tune
+        encoders = [*map(self._loaded, self._corpus.encoders)] if tunes or not is_begun else []
         if not is_begun:
-            phrases = encoded(self._pretrained, work.corpus.relations, work.bfloat16)
-            self._tables[text.PHRASES].copy_(
-                self._sent(broadcast_rows(self._group, phrases.cpu().numpy()))
-            )
-            self._renew([self._pretrained])
-        if settings.fine_tune:
+            phrases = encoded(encoders[0], self._corpus.relations, self._bfloat16).cpu().numpy()
+            known = self._values[text.PHRASES]  # from an earlier model, or else zeros
+            phrases = np.where(known.any(axis=1, keepdims=True), known, phrases)
+            self._tables[text.PHRASES].copy_(self._sent(broadcast_rows(self._group, phrases)))
+            self._renew(encoders)
+        if tunes:
             if not is_begun:
                 self._warm_up()
-            self._tune(is_begun)
-        vars(self).pop("_pretrained", None)
+            more = self._corpus.encoders * (self._text.tuned - len(encoders))
+            self._tune([*encoders, *map(self._loaded, more)], is_begun)
         self._group.barrier()
-        work.states[BEGUN][...] = 1
+        self._states[BEGUN][...] = 1
 
     def _warm_up(self) -> None:
         """A head that knows nothing yet would send the encoder gradients that only harm it."""
-        steps, usual = self._settings.text.warmup_steps, JointSettings()
+        steps, usual = self._text.warmup_steps, JointSettings()
         if steps and self._group.rank == 0:
             log.info(f"The head first takes {steps:,} steps on the frozen encoder.")
         rounds = -(-steps // self._group.size)
         for step in range(rounds):
             sizes = usual.retrieval_batch_size, usual.retrieval_neg_sample_size
-            rate = self._settings.retrieval.retrieval_lr * (1 - step / rounds)
-            self._learn(self._work.sampler.batch(step, *sizes, stage=1), rate)
+            rate = own_part(self._settings).retrieval_lr * (1 - step / rounds)
+            self._learn(self._sampler.batch(step, *sizes, stage=1), rate)
         if rounds:
             self._renew([])
 
-    def _tune(self, is_begun: bool) -> None:
-        work, settings = self._work, self._settings.text
-        encoders = [self._pretrained, *(self._loaded() for _ in range(settings.tuned - 1))]
-        values, moments = (
-            np.split(own[TUNED], len(encoders)) for own in (work.values, work.states)
-        )
+    def _tune(self, encoders: list[Encoder], is_begun: bool) -> None:
+        settings, both = self._text, (self._values, self._states)
+        values, moments = (np.split(own[TUNED], len(encoders)) for own in both)
         for number, encoder in enumerate(encoders):
             encoder.model.train(settings.encoder_dropout)
             own = values[number], moments[number]
             self._stores[f"{TUNED}{number}"] = DenseStore(encoder.tunable(), *own, is_set=is_begun)
             beat = self._group.heartbeat.beat
-            self._tuners.append(Tuner(encoder, settings.encode_chunk_size, work.bfloat16, beat))
+            self._tuners.append(Tuner(encoder, settings.encode_chunk_size, self._bfloat16, beat))
 
     def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
-        own, (rate, encoder_rate) = self._settings.retrieval, rates(self._settings, lr)
+        own, (rate, encoder_rate) = own_part(self._settings), rates(self._settings, lr)
         self._timers.enter("sample")
-        batch = self._work.sampler.batch(
-            step, own.retrieval_batch_size, own.retrieval_neg_sample_size
-        )
-        self._learn(batch, rate, encoder_rate, self._settings.text.hard_negatives)
+        batch = self._sampler.batch(step, own.retrieval_batch_size, own.retrieval_neg_sample_size)
+        self._learn(batch, rate, encoder_rate, self._text.hard_negatives)
 
     def _learn(
         self, batch: ContrastiveBatch, rate: float, encoder_rate: float = 0.0, mined: int = 0
@@ -159,7 +167,7 @@ class RetrievalSteps(Steps):
         if not self._tuners:
             found = [self._tables[text.ANCHORS].index_select(0, self._sent(ids))]
         else:
-            tuners, tokens = self._tuners[: 1 + are_anchors], self._work.corpus.entities[ids]
+            tuners, tokens = self._tuners[: 1 + are_anchors], self._corpus.entities[ids]
             found = [tuner.features(tokens, random) for tuner in tuners]
         return found[0], found[-1]
 
@@ -167,12 +175,12 @@ class RetrievalSteps(Steps):
         return {"loss": self._loss}
 
     def publish(self) -> None:
-        if self._work.writes:
+        if self._writes:
             for store in self._stores.values():
                 store.publish()
             for name in (text.VECTORS, text.ANCHORS, text.PHRASES):
                 if self._tables[name].is_cuda:
-                    torch.from_numpy(self._work.values[name]).copy_(self._tables[name])
+                    torch.from_numpy(self._values[name]).copy_(self._tables[name])
 
     def refresh(self, is_cancelled: Callable[[], bool] = bool) -> bool:
         if not self._is_fresh:
@@ -196,8 +204,8 @@ class RetrievalSteps(Steps):
             if says and perf_counter() - said > _SECONDS_BETWEEN_LINES:
                 said = perf_counter()
                 log.info(f"  {whole.start:,} in {said - start:.0f} s")
-            tokens, beat = self._work.corpus.entities[mine], self._group.heartbeat.beat
-            found = [encoded(e, tokens, self._work.bfloat16, beat) for e in encoders if len(tokens)]
+            tokens, beat = self._corpus.entities[mine], self._group.heartbeat.beat
+            found = [encoded(e, tokens, self._bfloat16, beat) for e in encoders if len(tokens)]
             found = found or [anchors[mine]]
             own = torch.cat([text.entity_vectors(found[0], layers), found[-1]], 1)
             every = self._sent(all_gather(self._group, own.cpu().numpy())[0])
@@ -206,7 +214,7 @@ class RetrievalSteps(Steps):
         self._is_fresh = True
         if encoders:
             each = (perf_counter() - start) / len(encoders)
-            self.refresh_seconds = each * self._settings.text.tuned
+            self.refresh_seconds = each * self._text.tuned
 
     def _blocks(self, count: int) -> Iterator[tuple[slice, slice]]:
         """Of the entities, each with this worker's part."""
@@ -217,4 +225,4 @@ class RetrievalSteps(Steps):
             yield slice(start, start + length), slice(first, last)
 
     def _sent(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._work.place)
+        return torch.from_numpy(values).to(self._place)

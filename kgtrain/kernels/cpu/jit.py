@@ -44,9 +44,6 @@ Mask = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C")]
 MaskMatrix = Annotated[NDArray[np.bool_], types.Array(types.boolean, 2, "C")]
 T = TypeVar("T")
 Out = Annotated[T, "written"]  # any other array may be read-only
-OutIndex = Out[Index]  # SHIM
-OutMatrix = Out[Matrix]  # SHIM
-OutVector = Out[Vector]  # SHIM
 _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
 # Kernels allocate nothing, so taking a row need not count references (_nrt).
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -1,15 +1,6 @@
 """The passes over a block of scores that turn it into ranks, and the shared-neighbour vote."""
 
-from kgtrain.kernels.cpu.jit import (
-    LANES,
-    Index,
-    Matrix,
-    OutIndex,
-    OutMatrix,
-    OutVector,
-    Vector,
-    kernel,
-)
+from kgtrain.kernels.cpu.jit import LANES, Index, Matrix, Out, Vector, kernel
 from kgtrain.kernels.cpu.tile_math import fma, if_less
 from kgtrain.kernels.cpu.tiles import load, load_or, sum_lanes, zero
 
@@ -27,7 +18,7 @@ def all_finite(values: Matrix) -> bool:
 
 
 @kernel
-def count_at_least(scores: Matrix, rows: Index, thresholds: Vector, counts: OutIndex) -> None:
+def count_at_least(scores: Matrix, rows: Index, thresholds: Vector, counts: Out[Index]) -> None:
     """counts[i] += how many of `scores[rows[i]]` reach `thresholds[i]`, up to 2 ** 24 a call."""
     for i in range(len(rows)):
         total = zero()
@@ -44,9 +35,9 @@ def vote(
     firsts: Index,
     voters: Index,
     choices: Index,
-    likeness: OutVector,
-    touched: OutIndex,
-    votes: OutMatrix,
+    likeness: Out[Vector],
+    touched: Out[Index],
+    votes: Out[Matrix],
 ) -> None:
     """Add to each anchor's row of `votes`. `likeness` is zero before and after.
 

@@ -207,7 +207,7 @@ def test_it_learns_across_a_checkpoint_within_a_megabatch(cli, flags):
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        ("--sharded --num_proc 2", "one host's CPUs"),
+        ("--sharded --num_proc 2", "which no rank has"),
         ("--objective retrieval", "has none"),
         ("--megabatch_size 0", "positive, or -1"),
         ("--megabatch_size -1 --time_limit 60", "cannot pace"),

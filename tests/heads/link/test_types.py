@@ -10,14 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import ANSWER_COLUMN, SIDES
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import ArrayEdgeSampler
 from kgtrain.data.graph import Graph, numbered
-from kgtrain.distributed.group import Group
 from kgtrain.heads.link.sampler import Sampler
-from kgtrain.inference.evaluator import Evaluator
 from kgtrain.inference.model_folder import load_model
 from kgtrain.inference.scope import Scope
 from tests import oracle
@@ -28,6 +25,7 @@ from tests.support import (
     named,
     random_tables,
     random_triples,
+    ranks_of,
     settings_for,
     stopped,
     tables_of,
@@ -99,11 +97,7 @@ def test_typed_ranks_are_those_among_the_domain(flags):
     _, domains, members = typed_graph(types=12, size=9)
     settings = settings_for("ComplEx", typed_eval=True, **flags)
     tables, known = random_tables(settings), random_triples(150, 30, 3, seed=1)
-    ranks = Evaluator(
-        *(ScoreSpec.of(settings.model), tables, known[:40], [known], settings.eval),
-        *(settings.compute, Group()),
-        scope=Scope(domains=domains),
-    ).ranks()
+    ranks = ranks_of(settings, tables, known[:40], known, scope=Scope(domains=domains))
     for i, triple in enumerate(known[:40]):
         for row, side in enumerate(SIDES):
             scores, column = oracle.all_scores(settings.model, tables, triple, side), 2 - 2 * row

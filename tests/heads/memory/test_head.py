@@ -12,10 +12,11 @@ import kgtrain
 from kgtrain.core.arrays import SIDES
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.edges import ArrayEdgeSampler
+from kgtrain.data.files import read_targets
 from kgtrain.data.targets import Targets
 from kgtrain.heads.link.sampler import Sampler
 from kgtrain.heads.memory.decoder import collated
-from kgtrain.heads.memory.folder import read_targets
+from kgtrain.heads.memory.head import DecoderSettings
 from tests.heads.memory.support import (
     ENTITIES,
     RELATIONS,
@@ -52,7 +53,7 @@ def batch_for(memory, settings, side, start=0):
 def dense_step(memory, settings, tables, batch):
     """The loss, and the gradients of a cross-entropy against the blended target."""
     leaves = {name: torch.tensor(t, dtype=float, requires_grad=True) for name, t in tables.items()}
-    alpha, loss, blended = settings.decoder.distillation, 0.0, 0.0
+    alpha, loss, blended = settings.of(DecoderSettings).distillation, 0.0, 0.0
     triples = zip(batch.relations.tolist(), batch.anchors.tolist(), batch.answers, strict=True)
     for k, (relation, anchor, answer) in enumerate(triples):
         known, targets, _ = memory.rows[batch.side, relation, anchor]
@@ -63,7 +64,7 @@ def dense_step(memory, settings, tables, batch):
         chances = chances / chances.sum() if chances.sum() else label
         own = batch.answers[k // 13 * 13 :][: 13 * settings.batch.neg_deg_sample]
         for entity, shift in zip(
-            [*own, *batch.negatives[k // 13]], batch.shifts[k // 13], strict=True
+            [*own, *batch.negatives[k // 13]], batch.logq[k // 13], strict=True
         ):
             counts[entity] += float(np.exp(shift))
         counts[[anchor, *targets]] = 1
@@ -122,8 +123,8 @@ def test_the_sampled_partition_function_is_unbiased(memory):
     estimated = exact = 0.0
     for step in range(300):
         batch = collated(sampler.batch(step), memory.targets, ENTITIES)
-        shares = np.exp(batch.shifts).repeat(13, axis=0)
-        estimated += batch.support.counted.sum() + shares[batch.support.rivals].sum()
+        shares = np.exp(batch.logq).repeat(13, axis=0)
+        estimated += batch.support.counted.sum() + shares[batch.support.candidates].sum()
         queries = zip(batch.relations.tolist(), batch.anchors.tolist(), strict=True)
         exact += sum(ENTITIES + 1 - len(memory.rows[batch.side, *query][0]) for query in queries)
     assert estimated == pytest.approx(exact, rel=0.01)

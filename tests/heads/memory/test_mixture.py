@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kgtrain
-from kgtrain.inference import calibration, context, interpolation, retrievers
+from kgtrain.inference import calibration, interpolation, mixtures, retrievers
 from kgtrain.inference.interpolation import _inverse_ranks
 from kgtrain.inference.metrics import paired
 from tests.heads.memory.support import (
@@ -80,7 +80,7 @@ KINDS = [("memory", "DistMult"), ("memory", "TransR"), ("decoder", "TransE_l2")]
 @pytest.mark.parametrize("weight", [0, 0.3, 1])
 @pytest.mark.parametrize(("kind", "name"), KINDS)
 def test_ranks_and_scores_are_those_of_the_formulas(cli, monkeypatch, kind, name, weight):
-    monkeypatch.setattr(context, "_QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr(mixtures, "_QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(
         retrievers, "_MOST_KEPT", 500
     )  # the tails' keys stream, and the heads' stay

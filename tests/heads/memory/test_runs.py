@@ -10,14 +10,23 @@ import pytest
 import kgtrain
 from kgtrain.config.settings import Settings
 from kgtrain.data.edges import ArrayEdgeSampler
+from kgtrain.data.files import read_targets
 from kgtrain.heads.link import recipe
 from kgtrain.heads.link.sampler import Sampler
 from kgtrain.heads.memory.decoder import collated
-from kgtrain.heads.memory.folder import read_targets
-from kgtrain.training import shared_graph, workers
+from kgtrain.training import workers
 from tests import threads
 from tests.heads.memory.support import ENTITIES, kindred_model, kindred_splits, write_graph
-from tests.support import Trainer, assert_close, events, saved_settings, stopped, tables_of
+from tests.support import (
+    Trainer,
+    assert_close,
+    events,
+    saved_settings,
+    shards_noted,
+    stopped,
+    tables_of,
+    write_splits,
+)
 
 TRAIN = "kgtrain train graph --objective memory --memory memory --seed 0 --hidden_dim 16"
 SHORT = f"{TRAIN} --batch_size 50 --neg_sample_size 25 -rc 0.01"
@@ -60,31 +69,26 @@ def test_a_stopped_run_resumes_to_the_same_bytes_without_its_memory(cli):
     cli(f"{SHORT} --steps 40 --output whole")
     stopped(cli, f"{SHORT} --steps 40 --output run", 7)
     shutil.rmtree("memory")
-    assert "keeps its targets" in cli(f"{SHORT} --steps 40 --resume run").err
+    assert "--memory is not read" in cli(f"{SHORT} --steps 40 --resume run").err
     assert all(np.array_equal(t, tables_of("whole")[n]) for n, t in tables_of("run").items())
 
 
 def test_ranks_give_the_tables_of_one_process_on_their_summed_gradients(cli, monkeypatch):
-    hands, deal = {}, shared_graph.ShardAssignment.deal
     monkeypatch.setattr(workers, "leading", threads.leading)
-    monkeypatch.setattr(
-        shared_graph.ShardAssignment,
-        "deal",
-        lambda *given: hands.setdefault(given[2].rank, deal(*given)),
-    )
     line = f"{SHORT} --sharded --num_proc 3 --precision float32 --no_valid --no_test --lr 0.05"
     for name, steps in [("start", 0), ("run", 12)]:
-        cli(f"{line} --lr_decay 0 --init_size 0.3 --steps {steps} --output {name}")
+        with shards_noted() as shards:
+            cli(f"{line} --lr_decay 0 --init_size 0.3 --steps {steps} --output {name}")
     settings, start = Settings.pick(saved_settings("run")), tables_of("start")
     alone, targets = Trainer(settings, start), read_targets(Path("memory"))
-    edges = [ArrayEdgeSampler(hands[rank].triples, None) for rank in range(3)]
+    edges = [ArrayEdgeSampler(*shards[rank].edges) for rank in range(3)]
     for step in range(4):
         gradients = alone.store.blank()
         for rank in range(3):
             own = Trainer(settings, alone.values)
             batch = Sampler(edges[rank], ENTITIES, settings, rank).batch(step)
             for name, block in own.compute(collated(batch, targets, ENTITIES))[1].items():
-                gradients[name].make_room(len(block.ids))
+                gradients[name].grow(len(block.ids))
                 rows = alone.store.pull({block.spec.table: block.ids})[block.spec.table]
                 gradients[name].add(rows, block.sums[: len(block.ids)])
         alone.store.push(gradients, 0.05)
@@ -121,10 +125,7 @@ def test_what_the_memory_lacks_of_a_lone_file_is_validated_on(cli, splits):
         ("--objective retrieval memory", "no other head"),
         ("--model_name TransE", "ComplEx or DistMult"),
         ("--loss_genre Hinge", "Softmax"),
-        ("--gpu 0", "on the CPU"),
         ("--refit", "drop --refit"),
-        ("--recipe dglke", "no memory decoder"),
-        ("--init_from model", "cannot start or grow a decoder"),
         ("--memory model", "is not a memory"),
         ("--distillation 1.5", "at most 1"),
     ],
@@ -132,6 +133,23 @@ def test_what_the_memory_lacks_of_a_lone_file_is_validated_on(cli, splits):
 def test_what_a_decoder_cannot_do_is_refused(cli, flags, reason):
     assert reason in cli.refusal(f"{TRAIN} --output run {flags}")
     assert not Path("run").exists()
+
+
+def test_a_decoder_grows_on_a_memory_that_has_its_names_first(cli, splits):
+    cli(f"{SHORT} --output run --steps 20")
+    more = np.vstack([[[9999, 0, 1]], splits["train"]])
+    write_splits(Path("more"), **splits | {"train": more})
+    for name, start in {
+        "kept": "--init_from run --objective link",
+        "other": "--hidden_dim 8",
+    }.items():
+        cli(f"kgtrain train more --output {name} --steps 5 {start}")
+        cli(f"kgtrain memory build {name} --output {name}_memory")
+    line = "kgtrain train more --init_from run --output grown --steps 0 --memory"
+    assert "build it from that model" in cli.refusal(line, "other_memory")
+    cli(line, "kept_memory")
+    assert saved_settings("grown")["objective"] == ["memory"]
+    np.testing.assert_array_equal(tables_of("grown")["entities"][:-1], tables_of("run")["entities"])
 
 
 def test_data_that_the_memory_was_not_built_from_is_refused(cli, splits):
@@ -149,4 +167,4 @@ def test_data_that_the_memory_was_not_built_from_is_refused(cli, splits):
 def test_idle_flags_get_a_note(cli):
     assert "--num_thread has no effect" in cli(f"{SHORT} --num_thread 2 --dry_run").err
     assert "--distillation has no" in cli("kgtrain train graph --distillation 0 --dry_run").err
-    assert "the memory's targets" in cli(f"{SHORT} --sharded --num_proc 2 --dry_run").out
+    assert "what its heads learn from" in cli(f"{SHORT} --sharded --num_proc 2 --dry_run").out

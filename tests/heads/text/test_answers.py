@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import kgtrain
-from kgtrain.config.spec import ScoreSpec
 from kgtrain.inference.evaluator import WHOLE
-from kgtrain.inference.mixing import fit_mix
+from kgtrain.inference.head_weights import fit_mix
+from kgtrain.inference.model import scorer_of
 from kgtrain.inference.model_folder import load_model
 from kgtrain.inference.scope import Scope
 from tests.heads.text.support import WIDTH, oracle_query, oracle_vector, tables_in
@@ -170,9 +170,9 @@ def test_the_mix_goes_to_the_head_that_knows_the_validation_triples(run):
 
     def share(noisy, splits=model.graph.splits, scope=WHOLE):
         noise = {noisy: random.normal(0, 5, model.arrays[noisy].shape).astype(np.float32)}
-        return fit_mix(
-            ScoreSpec.of(model.settings), model.arrays | noise, splits, scope, lambda: None
-        )[0]
+        heads = scorer_of(model.settings, model.arrays | noise, None).components
+        has_row = model.arrays["text_has_row"][:, 0] > 0
+        return fit_mix(lambda _: heads, has_row, splits, scope, lambda: None)[0]
 
     assert (share("entities"), share("text_entities")) == (0, 1)
     assert share("entities", {"train": model.graph.splits["train"]}) == 0.5

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kgtrain.core.timers import Timers
+from kgtrain.data.domains import Domains
 from kgtrain.data.edges import ArrayEdgeSampler
+from kgtrain.data.graph import Graph, numbered
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.supervisor import run_job
 from kgtrain.heads.text import network as text
@@ -25,7 +28,7 @@ TRAINED = (*text.LEARNED, text.ANCHORS)
 
 def random_tables(entities=ENTITIES):
     random = np.random.default_rng(0)
-    shapes = text.shapes(entities, RELATIONS, WIDTH, is_mixed=False)
+    shapes = text.shapes(entities, RELATIONS, WIDTH)
     tables = {name: torch.tensor(random.normal(0, 0.3, shape)) for name, shape in shapes.items()}
     for name in TRAINED:
         tables[name].requires_grad_()
@@ -41,10 +44,12 @@ def gradients_of(tables):
     return {k: np.zeros(tables[k].shape) if v is None else v.numpy() for k, v in grads.items()}
 
 
-def stepped(triples, negatives, group=None, train=TRAIN, hard=0, tables=None, met=None):
+def stepped(
+    triples, negatives, group=None, train=TRAIN, hard=0, tables=None, met=None, domains=None
+):
     tables = tables or random_tables()
     sampler = sampler_of(train, len(tables[text.ANCHORS]))
-    head = RetrievalLoss(tables, train, sampler, group or Group(), Timers(), False)
+    head = RetrievalLoss(tables, train, sampler, group or Group(), Timers(), False, domains=domains)
     triples, negatives = triples.astype(np.int64), np.array(negatives, np.int64)
     batch = ContrastiveBatch(triples, weights_of(triples), negatives, np.random.default_rng(0))
 
@@ -59,7 +64,7 @@ def weights_of(triples):
     return (1 + triples[:, 0] % 3).astype(np.float32)
 
 
-def oracle(triples, negatives):
+def oracle(triples, negatives, takes=lambda *_: True):
     tables, facts = random_tables(), {*map(tuple, TRAIN.tolist())}
     candidates = {*triples[:, ::2].ravel().tolist(), *negatives}
     features, total = tables[text.ANCHORS], 0
@@ -68,7 +73,7 @@ def oracle(triples, negatives):
         for anchor, answer, is_turned in [(h, t, False), (t, h, True)]:
             query, loop = oracle_query(tables, features[anchor], r, is_turned)
             logits = {}
-            for c in candidates:
+            for c in (c for c in candidates if takes(r, is_turned, c)):
                 if c == answer or ((c, r, anchor) if is_turned else (anchor, r, c)) not in facts:
                     expected = len(triples) * np.sum(TRAIN[:, ::2] == c) / len(TRAIN)
                     missed = np.exp(-expected) * (1 - len(negatives) / (ENTITIES - 1))
@@ -93,10 +98,24 @@ def test_the_loss_and_gradients_are_those_of_a_loop_over_sets(positions, negativ
     assert_same(stepped(TRAIN[positions], [*negatives]), oracle(TRAIN[positions], negatives))
 
 
+def test_typed_negatives_leave_the_other_types_out_of_each_softmax():
+    types = np.arange(ENTITIES) % 3
+    names = numbered(ENTITIES), numbered(RELATIONS)
+    graph = Graph(*names, {}, types=pa.array([str(each) for each in types]))
+    own = TRAIN[:3]
+    domains, every = Domains.of(graph, own, ""), range(ENTITIES - 1)
+
+    def takes(relation, is_turned, entity):
+        return types[entity] in types[own[own[:, 1] == relation, 0 if is_turned else 2]]
+
+    assert_same(typed := stepped(own, every, domains=domains), oracle(own, every, takes))
+    assert typed[0] < stepped(own, every)[0]
+
+
 def test_with_every_entity_it_is_a_full_softmax_without_the_other_answers():
     sampler, every = sampler_of(TRAIN), range(ENTITIES - 1)
     assert sampler.batch(3, 5, -1).negatives.tolist() == [*every]
-    assert not sampler.shifts(np.array(every), 5, len(every)).any()
+    assert not sampler.logq(np.array(every), 5, len(every)).any()
     assert_same(stepped(TRAIN[:5], every), oracle(TRAIN[:5], every))
 
 

@@ -11,15 +11,21 @@ import numpy as np
 import pytest
 
 import kgtrain
-from kgtrain.config.cost import RunFacts, TextFacts
-from kgtrain.config.options import TextSettings
+from kgtrain.config.cost import RunFacts
 from kgtrain.config.recipes import resolve
+from kgtrain.core.arrays import SharedArray
 from kgtrain.data.descriptions import read_texts
 from kgtrain.heads.text import steps
 from kgtrain.heads.text.encoder import Encoder
 from kgtrain.heads.text.loss import RetrievalLoss
+from kgtrain.heads.text.recipe import TextSettings
+from kgtrain.inference.head_weights import fit_mix
+from kgtrain.inference.model_folder import load_model
+from kgtrain.inference.scope import Scope
+from kgtrain.training import workers
+from tests import threads
 from tests.heads.text.support import tables_in, write_graph
-from tests.support import at_call, contents, events, interrupt, metrics_in
+from tests.support import at_call, contents, events, interrupt, metrics_in, saved_settings
 
 ALONE, BOTH = "--objective retrieval", "--objective link retrieval --hidden_dim 16 -rc 0.01"
 TUNED = "--fine_tune --warmup_steps 4 --encoder_lr 0.003"
@@ -95,7 +101,10 @@ def test_workers_and_the_ranks_of_torchrun_train_one_model(cli, train):
     ]
     subprocess.run([*launcher, *line.split(), "--output", "ranks"], check=True, timeout=300)
     for name, table in tables_in(Path("workers")).items():
-        np.testing.assert_array_equal(tables_in(Path("ranks"))[name], table, name)
+        found = tables_in(Path("ranks"))[name]
+        if name == "train_triples":  # which workers keep in the order of their partitions
+            found, table = (np.unique(each, axis=0) for each in (found, table))
+        np.testing.assert_array_equal(found, table, name)
     assert mrr_of("ranks") == mrr_of("workers")
     assert metrics_in(cli("kgtrain eval ranks --json").out)["MRR"] == mrr_of("ranks")
     cli("kgtrain train --resume ranks --steps 25 --num_proc 1")
@@ -167,18 +176,66 @@ def test_a_model_that_ranks_by_type_takes_new_entities_with_theirs(cli, train):
     assert [row["type"] for row in rows if row["name"] == "lock_new"] == ["lock"]
 
 
-def test_only_the_link_head_of_a_model_grows(cli, train, data):
+@pytest.fixture
+def more(data):
+    """The data with a relation and two entities more, whose names come first in its file."""
+    shutil.copytree(data, "more")
+    for name, line in {"train": "new_key\tfits\tnew_lock", "entity_text": "new_key\tkey"}.items():
+        Path(f"more/{name}.tsv").write_text(f"{line}\n" + (data / f"{name}.tsv").read_text())
+    return (
+        "kgtrain train more --no_header --init_from run --seed 2 --precision float32 --num_thread 1"
+    )
+
+
+@pytest.mark.parametrize("flags", [f"{ALONE} {TUNED} --separate_encoders", BOTH])
+def test_a_model_grows_from_its_own_weights_and_encoders(cli, train, more, flags):
+    cli(f"{train} {flags} --output run --steps 30 --no_valid")
+    cli(f"{more} --output start --steps 0 --no_valid")
+    old, start = kgtrain.load("run"), kgtrain.load("start")
+    assert start.entities == [*old.entities, "new_key", "new_lock"]
+    triples = [(name, "opens", "lock_3_4") for name in old.entities[:40]]
+    for head in saved_settings("run")["objective"]:
+        before, now = (kgtrain.load(run, objective=head).score(triples) for run in ("run", "start"))
+        np.testing.assert_allclose(now, before, atol=1e-3)
+    cli(f"{more} --output grown --steps 30 --no_valid")
+    fact = ("new_key", "fits", "new_lock")
+    assert kgtrain.load("grown").score(fact) > start.score(fact)
+
+
+def test_a_head_that_the_earlier_model_lacks_starts_from_noise(cli, train, encoder, more):
     cli(f"{train} {BOTH} --output run --steps 2 --no_valid")
-    line = f"kgtrain train {data} --init_from run --output grown --steps 0"
-    assert "--objective link" in cli.refusal(line)
-    cli(f"{line} --objective link")
-    np.testing.assert_array_equal(*(tables_in(Path(run))["entities"] for run in ("run", "grown")))
+    assert "kgtrain add" in cli.refusal(f"{more} --output frozen --freeze_known")
+    assert "cannot change" in cli.refusal(f"{more} --output other --encoder other")
+    cli(f"{more} --output link --steps 0 --objective link")
+    line = f"{more} --init_from link --output both --steps 0 --encoder {encoder}"
+    assert "only a link head" in cli.refusal(f"{line} {ALONE}")
+    cli(f"{line} --objective link retrieval")
+    rows = [tables_in(Path(run))["entities"] for run in ("run", "link", "both")]
+    np.testing.assert_array_equal(rows[0], rows[1][:-2])
+    np.testing.assert_array_equal(rows[1], rows[2])
+
+
+def test_two_heads_on_shards_are_each_as_alone_and_rank_as_whole_tables_do(cli, train, monkeypatch):
+    monkeypatch.setattr(workers, "leading", threads.leading)
+    line = f"{train} --hidden_dim 16 -rc 0.01 --sharded --num_proc 3 --steps 60 --no_keep_best"
+    cli(f"{line} --output link")
+    cli(f"{line} --objective link retrieval --output both --retrieval_interval 2")
+    np.testing.assert_array_equal(*(tables_in(Path(run))["entities"] for run in ("link", "both")))
+    assert metrics_in(cli("kgtrain eval both --json").out)["MRR"] == pytest.approx(mrr_of("both"))
+    model = load_model(Path("both"))
+    heads, has_row = model.scorer().components, model.arrays["text_has_row"][:, 0] > 0
+    mix = fit_mix(lambda _: heads, has_row, model.graph.splits, Scope(), lambda: None)
+    assert model.arrays["text_mix"][0] == pytest.approx(mix, abs=1e-4)
 
 
 def test_long_texts_are_encoded_in_chunks_where_short_ones_are_not():
     def chunk(tokens):
-        facts = RunFacts(memory=2**33, text=TextFacts(tokens, 384, 11_000_000))
-        return resolve("auto", {"objective": ["retrieval"], "fine_tune": True}, facts).settings.text
+        arrays = {"sizes": np.array([384, 11_000_000]), "entity_tokens": np.ones((1, tokens))}
+        facts = RunFacts(
+            memory=2**33, inputs={k: SharedArray.copy_of(a) for k, a in arrays.items()}
+        )
+        plan = resolve("auto", {"objective": ["retrieval"], "fine_tune": True}, facts)
+        return plan.settings.of(TextSettings)
 
     assert (chunk(20).encode_chunk_size, chunk(200).encode_chunk_size) == (0, 64)
 
@@ -225,8 +282,6 @@ def test_odd_texts_train_and_unknown_names_are_reported(cli, train):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (f"{BOTH} --sharded", "one host's tables"),
-        (f"{ALONE} --recipe dglke", "no retrieval head"),
         (f"{ALONE} --max_tokens 100", "78 tokens at most"),
         (f"{ALONE} --entity_text twice.tsv", "two texts"),
         (f"{ALONE} --relation_text other.tsv", "names none of the graph's relations"),
@@ -245,6 +300,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(cli, train, flag
         ("link", "--fine_tune"),
         ("link", "--entity_text texts.tsv"),
         ("retrieval", "--hidden_dim 8"),
+        ("retrieval", "--recipe dglke"),
         ("retrieval", "--retrieval_lr 1"),
         ("retrieval", "--encode_chunk_size 8"),
     ],

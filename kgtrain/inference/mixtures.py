@@ -1,0 +1,154 @@
+"""Scorers that are made of others. A mixture has components, and a rule to combine them."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kgtrain.core.arrays import (
+    ANCHOR_COLUMN,
+    ANSWER_COLUMN,
+    RELATION_COLUMN,
+    SIDE_OF,
+    Floats,
+    Ids,
+    Mask,
+    Side,
+    Triples,
+    blocks_of,
+    find,
+)
+from kgtrain.core.scorer import Prepared, Scorer, as_queries
+from kgtrain.data.graph import Renaming
+from kgtrain.data.known import query_keys
+from kgtrain.inference.ranks import ranks_of_all
+
+# Of a model with two heads: the first's share and the offset, and 1 for each entity that it knows.
+MIX, HAS_ROW = "text_mix", "text_has_row"
+_SCORES_AT_ONCE, _QUERIES_AT_ONCE = 1 << 25, 1 << 10
+
+# For some queries of a column, the entities that are no part of their distributions.
+Excluded = Callable[[int, Triples], Mask]
+
+
+def rows_at_once(candidates: int) -> int:
+    """The queries whose scores of all candidates may be held."""
+    return min(max(1, _SCORES_AT_ONCE // candidates), _QUERIES_AT_ONCE)
+
+
+class Mixture(Scorer):
+    by_rows = True  # whether `combine` needs each query's scores of all entities
+
+    def __init__(self, components: Sequence[Scorer]) -> None:
+        super().__init__(components[0].entities, components[0].relations)
+        self.components = components
+        self.by_relation = not self.by_rows and any(each.by_relation for each in components)
+        self.has_threads = self.by_rows or any(each.has_threads for each in components)
+        self.block_scale = min(each.block_scale for each in components)
+        self.dimension, self.slowness = components[0].dimension, components[0].slowness
+        self._last: tuple[Side, Ids, Floats] | None = None  # some queries' keys, and their rows
+
+    @abstractmethod
+    def combine(self, scores: list[Floats], side: Side, queries: Triples, answers: Any) -> Floats:
+        """The components' (queries, answers) scores. `answers` index the entities."""
+
+    def queries_at_once(self, side: Side, relation: int) -> int:
+        own = [each.queries_at_once(side, relation) for each in self.components]
+        return min(rows_at_once(self.entities), *own) if self.by_rows else min(own)
+
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        queries = as_queries(side, anchors, relations)
+        if self.by_rows:
+            rows, places = self._rows(side, queries)
+            return Prepared(lambda ids: rows[places] if ids is None else rows.take(ids, 1)[places])
+        parts = [each.prepare(side, anchors, relations) for each in self.components]
+
+        def scores(ids: Ids | None) -> Floats:
+            answers = slice(None) if ids is None else ids
+            return self.combine([part.scores(ids) for part in parts], side, queries, answers)
+
+        return Prepared(scores)
+
+    def exact(self, triples: Triples, column: int = RELATION_COLUMN) -> Floats:
+        """A whole triple has no row, so by rows it gets the mean of the components' scores."""
+        if not self.by_rows:
+            scores = [each.exact(triples, column)[:, None] for each in self.components]
+            return self.combine(scores, "tail", triples, triples[:, 2:])[:, 0]
+        if column == RELATION_COLUMN:
+            return np.mean([each.exact(triples) for each in self.components], axis=0)
+        parts = [np.empty(0, np.float32)]
+        for block in blocks_of(triples, rows_at_once(self.entities)):
+            rows, places = self._rows(SIDE_OF[column], block)
+            parts.append(rows[places, block[:, column]])
+        return np.concatenate(parts)
+
+    def _rows(self, side: Side, queries: Triples) -> tuple[Floats, Ids]:
+        """With each query's place. The last rows stay, as a question has several passes."""
+        keys, last = query_keys(queries, side), self._last
+        if last and last[0] == side and (found := find(last[1], keys))[1].all():
+            return last[2], found[0]
+        keys, first, places = np.unique(keys, return_index=True, return_inverse=True)
+        scores = [
+            each.scores(ANSWER_COLUMN[side], queries[first], None) for each in self.components
+        ]
+        self._last = side, keys, (rows := self.combine(scores, side, queries[first], slice(None)))
+        return rows, places
+
+
+class HeadMixture(Mixture):
+    """A weighted mean of two heads. The second alone scores an entity that the first lacks."""
+
+    by_rows = False
+
+    def __init__(self, components: Sequence[Scorer], arrays: Mapping[str, Floats]) -> None:
+        super().__init__(components)
+        self._arrays = arrays
+
+    def combine(self, scores: list[Floats], side: Side, queries: Triples, answers: Any) -> Floats:
+        (first, second), (share, offset) = scores, self._arrays[MIX][0]
+        has_row = self._arrays[HAS_ROW][:, 0]
+        is_known = (has_row[queries[:, ANCHOR_COLUMN[side], None]] > 0) & (has_row[answers] > 0)
+        return np.where(is_known, second + share * (first - second) - offset, second)
+
+
+class Ensemble(Mixture):
+    """Several models, by the geometric mean of their ranks, which one bad rank does not sink."""
+
+    def __init__(self, components: Sequence[Scorer], excluded: Excluded) -> None:
+        super().__init__(components)
+        self._excluded = excluded
+
+    def combine(self, scores: list[Floats], side: Side, queries: Triples, answers: Any) -> Floats:
+        competes = ~self._excluded(ANSWER_COLUMN[side], queries)
+        return self.by_ranks(scores, competes)[0].astype(np.float32)
+
+    @staticmethod
+    def by_ranks(scores: Sequence[Floats], competes: Sequence[Mask] | Mask) -> tuple[Any, Ids]:
+        """The combined scores, and (models, queries, candidates) ranks."""
+        each = np.broadcast_to(competes, (len(scores), *scores[0].shape))
+        ranks = np.array([[*map(ranks_of_all, *pair)] for pair in zip(scores, each, strict=True)])
+        return -np.log(ranks).sum(0).round(9), ranks
+
+
+class Renamed(Scorer):
+    """The scorer of a graph whose names have other ids."""
+
+    def __init__(self, scorer: Scorer, there: Renaming) -> None:
+        super().__init__(scorer.entities, scorer.relations)
+        self._scorer, self._there = scorer, there
+
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        return Prepared(
+            partial(self.scores, ANSWER_COLUMN[side], as_queries(side, anchors, relations))
+        )
+
+    def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
+        there, queries = self._there, self._there.triples(queries)
+        if candidates is None:
+            return there.in_our_order(column, self._scorer.scores(column, queries, None))
+        return self._scorer.scores(column, queries, there.ids(column, candidates))
+
+    def exact(self, triples: Triples, column: int = RELATION_COLUMN) -> Floats:
+        return self._scorer.exact(self._there.triples(triples), column)
