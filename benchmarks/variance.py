@@ -11,7 +11,7 @@ import numpy as np
 import kgtrain
 from benchmarks import long_runs
 from benchmarks.long_runs import Table, events, generate, print_table, seconds_in
-from kgtrain.diagnostics.findings import NONE
+from kgtrain.diagnostics.measurement import NONE
 
 Flags = Mapping[str, Any]
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.core import registry as _registry
+from kgtrain.core import registry
 from kgtrain.core.errors import KgtrainError
 
 if TYPE_CHECKING:
@@ -14,11 +14,11 @@ __version__ = "0.1.0"
 __all__ = ["KgtrainError", "Model", "__version__", "add_to_memory", "load", "train"]
 
 # A head that is registered later has the last word in a model of two.
-_registry.HEADS["link"] = "kgtrain.heads.link.head:LINK"
-_registry.HEADS["retrieval"] = "kgtrain.heads.text.head:RETRIEVAL"
-_registry.HEADS["memory"] = "kgtrain.heads.memory.head:DECODER"
-_registry.LOADERS["dglke"] = "kgtrain.dglke.folder:find_tables"
-_registry.FRONT_ENDS["dglke"] = "kgtrain.dglke.outputs:FRONT_END"
+registry.HEADS["link"] = "kgtrain.heads.link.head:LINK"
+registry.HEADS["retrieval"] = "kgtrain.heads.text.head:RETRIEVAL"
+registry.HEADS["memory"] = "kgtrain.heads.memory.head:DECODER"
+registry.LOADERS["dglke"] = "kgtrain.dglke.folder:find_tables"
+registry.FRONT_ENDS["dglke"] = "kgtrain.dglke.outputs:FRONT_END"
 
 _HOMES = {"Model": "model", "load": "model", "add_to_memory": "model", "train": "training"}
 

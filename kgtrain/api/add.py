@@ -10,8 +10,7 @@ from kgtrain.data.descriptions import or_else, read_texts
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.loading import with_descriptions
 from kgtrain.data.tables import shown
-from kgtrain.inference.model import StoredModel
-from kgtrain.inference.unseen import require_inductive, with_entities
+from kgtrain.inference.model import StoredModel, require_inductive, with_entities
 
 
 def added(model: StoredModel, source: Any, reading: Reading) -> StoredModel:

@@ -30,7 +30,7 @@ def diagnosed(
     model: "StoredModel", source: Any, reading: Reading, typed: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     from kgtrain.api.examination import examine
-    from kgtrain.data.weights import with_normalized_weights
+    from kgtrain.data.graph import with_normalized_weights
 
     model.settings.require_function()
     model.verify()

@@ -20,11 +20,10 @@ from kgtrain.data.holdout import HeldOut, among
 from kgtrain.data.loading import triples_of, with_descriptions
 from kgtrain.data.sources import negatives_file
 from kgtrain.inference.baselines import MOST_TRIPLES
-from kgtrain.inference.classification import Judged, classify
 from kgtrain.inference.context import Context
 from kgtrain.inference.evaluator import Ranking
 from kgtrain.inference.interpolation import MemoryContext
-from kgtrain.inference.metrics import report
+from kgtrain.inference.metrics import Judged, classify, report
 from kgtrain.inference.mixtures import Ensemble
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.ranking import note_loss, rank_model

@@ -18,14 +18,13 @@ from kgtrain.core.seeds import Stream, generator
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
-from kgtrain.diagnostics.findings import measure
+from kgtrain.diagnostics.measurement import measure
 from kgtrain.distributed.group import Group
 from kgtrain.heads.base import Inputs, Worker
 from kgtrain.heads.link.scsg import folded
-from kgtrain.heads.probes import Probe
+from kgtrain.heads.steps import Probe
 from kgtrain.inference.model import StoredModel
-from kgtrain.storage.gradients import allocate, cleared
-from kgtrain.storage.tables import EmbeddingTable, SharedTables
+from kgtrain.storage.tables import EmbeddingTable, SharedTables, allocate, cleared
 from kgtrain.training.checkpoints import STATE, Checkpoints
 from kgtrain.training.run_folder import RunFolder
 

@@ -16,8 +16,7 @@ from kgtrain.data.holdout import among, with_ancestor
 from kgtrain.data.loading import triples_of
 from kgtrain.heads.memory.building import coverage, target_arrays
 from kgtrain.heads.memory.datastore import Datastore, Keys, KnnSettings, in_order
-from kgtrain.heads.memory.folder import locked, require_place, write_memory
-from kgtrain.heads.memory.teaching import require_overlap
+from kgtrain.heads.memory.folder import locked, require_overlap, require_place, write_memory
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import find_model
 

@@ -126,7 +126,7 @@ class SimilarRequest(_ListRequest):
         return {_UNSEEN: text}
 
     def rows(self, context: "Context") -> list[dict[str, Any]]:
-        from kgtrain.inference.similar import similar
+        from kgtrain.inference.shortlists import similar
 
         require(self.measure in MEASURES, f"--measure must be one of {MEASURES}")
         name = _UNSEEN if self.name is None else str(self.name)
@@ -150,7 +150,7 @@ def contexts_of(
 ) -> list["Context"]:
     """`texts` are of entities that a question brings along."""
     from kgtrain.inference.context import Context
-    from kgtrain.inference.unseen import with_texts
+    from kgtrain.inference.model import with_texts
 
     graph = None if data is None else triples_of(data, reading, "train")
     if graph and graph.descriptions:

@@ -10,11 +10,10 @@ from kgtrain.api.model import Model, load
 from kgtrain.config.custom import ScoreFunction
 from kgtrain.config.settings import all_sections
 from kgtrain.core.errors import log, require
-from kgtrain.core.messages import messages
+from kgtrain.core.terminal import messages
 from kgtrain.distributed.events import Evaluated, Event, Report, Saved
-from kgtrain.training.progress import in_a_line
+from kgtrain.training.progress import Callback, in_a_line
 from kgtrain.training.request import Request
-from kgtrain.training.tracking import Callback
 
 
 def train(

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kgtrain.core.errors import Interrupted, KgtrainError
-from kgtrain.core.messages import messages
 from kgtrain.core.system import collect_rarely, require_unix
+from kgtrain.core.terminal import messages
 from kgtrain.training.request import LaunchedJob
 
 

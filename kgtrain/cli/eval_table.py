@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kgtrain.core.table import aligned
+from kgtrain.core.terminal import aligned
 from kgtrain.data.holdout import left_out_in_words
 from kgtrain.inference.scope import in_words
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kgtrain.cli.flags import add_data_flags, load_texts, load_whole
+from kgtrain.config.reading import METHODS, MOST_PARTS
 from kgtrain.core.errors import log, require
-from kgtrain.data.partition_methods import METHODS, MOST_PARTS
 
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph

@@ -55,7 +55,7 @@ def add_list_flags(parser: "argparse._ActionsContainer") -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.core.table import print_rows
+    from kgtrain.core.terminal import print_rows
     from kgtrain.data.name_lists import ids_of
 
     request = picked(PredictRequest, vars(arguments), reading=Reading.pick(vars(arguments)))

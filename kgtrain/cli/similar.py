@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kgtrain.core.table import print_rows
-    from kgtrain.inference.similar import COLUMNS
+    from kgtrain.core.terminal import print_rows
+    from kgtrain.inference.shortlists import COLUMNS
 
     reading = Reading.pick(vars(arguments))
     note_encoding(reading, arguments.candidates is not None)

@@ -1,4 +1,4 @@
-"""What the user says of the data's form. Free of heavy imports, since flags are made from it."""
+"""What the user says of the data's form, and the ways to partition it. Flags are made from it."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -11,12 +11,13 @@ from kgtrain.core.errors import KgtrainError, log, require
 
 # A name, or a position: digits count from 1, as in a shell, and an int from 0, as in Python.
 Column = str | int
-
 FOR_TEXT = ("encoding", "delimiter", "quoted", "skip_rows")
 FILES = ("entity_types", "entity_labels")
 TEXTS = ("entity_text", "relation_text")
 DESCRIBING = (*FILES, "type_separator")  # which go by names, and so suit any graph
 _COUNTS = {"columns": (2, 3), "type_columns": (2,), "label_columns": (2,)}
+METHODS = ("random", "relation", "metis")
+MOST_PARTS = 2**15 - 1  # a part's number is an int16
 
 
 class Weights(Enum):

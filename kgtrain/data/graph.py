@@ -1,4 +1,4 @@
-"""A knowledge graph: two vocabularies, and splits of triples as ids."""
+"""A knowledge graph: two vocabularies, splits of triples as ids, and any weights."""
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of, joined, scrambled
-from kgtrain.core.errors import KgtrainError
+from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.tables import shown
 
 SPLITS = ("train", "valid", "test")
@@ -21,6 +21,8 @@ DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
 _NONE: Triples = np.empty((0, 3), np.int32)
+# A weight counts for at most so many times this quantile of all.
+_MOST, _QUANTILE = 10, 0.9
 
 
 @dataclass(frozen=True)
@@ -212,3 +214,20 @@ def _looked_up(triples: Triples, entities: np.ndarray, relations: np.ndarray) ->
         np.stack([entities[heads], relations[kinds], entities[tails]], axis=1, dtype=np.int32)
         for heads, kinds, tails in map(np.transpose, blocks_of(triples))
     )
+
+
+def with_normalized_weights(graph: Graph) -> Graph:
+    """With a mean of 1, and no outlier that would leave nothing for the rest."""
+    if (weights := graph.weights) is None:
+        return graph
+    high = np.quantile(weights, _QUANTILE, method="lower")
+    with np.errstate(over="ignore"):
+        weights = weights / high  # which makes equal weights exactly 1
+    if count := np.count_nonzero(weights > _MOST):
+        log.warning(
+            f"{count:,} of the weights would drown the rest, and count as {_MOST * float(high):g}; "
+            "--no_normalize_weights takes all as they are"
+        )
+    np.minimum(weights, _MOST, out=weights)
+    weights /= np.float32(weights.mean(dtype=float))
+    return replace(graph, weights=weights)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kgtrain.config.reading import METHODS
 from kgtrain.core import files
+from kgtrain.core.atomic import FolderFormat, write_files
 from kgtrain.core.errors import KgtrainError
-from kgtrain.core.folders import FolderFormat, write_files
 from kgtrain.data.files import (
     PARTS,
     WEIGHTS,
@@ -18,7 +19,6 @@ from kgtrain.data.files import (
     with_training_files,
 )
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph
-from kgtrain.data.partition_methods import METHODS
 from kgtrain.data.writing import Texts, text_contents
 
 _GRAPH_FILES = graph_file_names({"triples": SPLITS, "entities_have": DESCRIPTIONS})

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from kgtrain.config.reading import Reading, Weights
 from kgtrain.core import files
 from kgtrain.core.arrays import Floats, blocks_of
+from kgtrain.core.atomic import Contents, write_files
 from kgtrain.core.errors import KgtrainError
-from kgtrain.core.folders import Contents, write_files
 from kgtrain.data.columns import choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
 from kgtrain.data.graph import Graph

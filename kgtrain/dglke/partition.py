@@ -5,8 +5,8 @@ from pathlib import Path
 
 from kgtrain.cli.entry import command
 from kgtrain.cli.partition import check_request, partition, print_report
+from kgtrain.config.reading import METHODS
 from kgtrain.core.errors import log, require
-from kgtrain.data.partition_methods import METHODS
 from kgtrain.dglke.flags import DataParser, check_data, read_data
 
 _METHOD_HELP = (

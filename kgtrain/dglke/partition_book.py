@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from kgtrain.config.reading import MOST_PARTS
 from kgtrain.core.errors import KgtrainError, require
-from kgtrain.data.partition_methods import MOST_PARTS
 from kgtrain.data.partitions import Owners
 from kgtrain.data.tables import read_lines
 from kgtrain.data.triples import parse_ids

@@ -24,8 +24,7 @@ if TYPE_CHECKING:  # --help reads the heads, and must not wait for these
     from kgtrain.data.domains import Domains
     from kgtrain.data.graph import Graph
     from kgtrain.distributed.group import Group
-    from kgtrain.heads.probes import Probe
-    from kgtrain.heads.steps import Steps
+    from kgtrain.heads.steps import Probe, Steps
     from kgtrain.inference.model import StoredModel
     from kgtrain.storage.tables import Tables
 

@@ -14,7 +14,7 @@ from kgtrain.core import atomic, files
 from kgtrain.core.arrays import Floats, blocks_of
 from kgtrain.core.errors import log, require
 from kgtrain.core.files import Blocks
-from kgtrain.core.messages import for_tsv, for_word2vec
+from kgtrain.core.terminal import for_tsv, for_word2vec
 from kgtrain.data.graph import Graph
 
 _FLOATS_AT_ONCE = 1 << 20

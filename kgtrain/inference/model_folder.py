@@ -11,9 +11,9 @@ from kgtrain.config.options import ModelSettings
 from kgtrain.config.settings import Settings
 from kgtrain.core import files
 from kgtrain.core.arrays import SharedArray, mapped
+from kgtrain.core.atomic import FolderFormat, write_files
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import CONFIG, MODEL_FOLDER, reading
-from kgtrain.core.folders import FolderFormat, write_files
 from kgtrain.data.files import (
     array_files,
     graph_counts,

@@ -27,8 +27,7 @@ from kgtrain.heads.memory.datastore import (
     NeighbourWeights,
     QueryGroup,
 )
-from kgtrain.heads.memory.folder import INDEX, MemoryFolder, is_memory, locked
-from kgtrain.heads.memory.teaching import require_overlap
+from kgtrain.heads.memory.folder import INDEX, MemoryFolder, is_memory, locked, require_overlap
 from kgtrain.inference import sidecars
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import find_model, load_model

@@ -1,9 +1,9 @@
-"""The best answers to questions, by one model or by several together."""
+"""The best answers to questions, by one model or by several, and the most similar entities."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,17 @@ from kgtrain.core.arrays import (
     blocks_of,
     find,
 )
-from kgtrain.core.scorer import queries_of
+from kgtrain.core.errors import log
+from kgtrain.core.scorer import finite, queries_of
 from kgtrain.data.graph import Graph, Renaming
 from kgtrain.inference.context import Context, Known
 from kgtrain.inference.mixtures import Ensemble, Renamed, rows_at_once
+from kgtrain.inference.questions import as_rows, candidates_of, described, ids_named, shortest
 from kgtrain.inference.ranks import NO_PAIRS, top_k
+from kgtrain.kernels.scan import exactly
 
 _MOST_SEARCHED = 64  # queries of a pool. More share a pass over the table well enough.
+COLUMNS = ["rank", "name", "label", "type", "score", "degree", "untrained"]
 
 
 @dataclass(frozen=True)
@@ -186,3 +190,32 @@ class Shortlists:
             which = np.where(top > highest, part[(scores == top).argmax(axis=0)], which)
             highest = np.maximum(highest, top)
         return highest[None], which[None]
+
+
+def similar(
+    context: Context, name: str, of_relations: bool, measure: str, options: Options
+) -> list[dict[str, Any]]:
+    """It is itself left out."""
+    graph, scan = context.graph, context.vectors(of_relations, measure)
+    own = ids_named(graph, [name], of_relations)
+    has_text = context.model.settings.is_inductive and not of_relations
+    if described(graph, own, of_relations)["degree"] == [0] and not has_text:
+        log.warning(f"no training fact has {name!r}, so its vector says nothing")
+    vector = scan.rows[own]
+    listed = candidates_of(graph, options.candidates, options.types, of_relations)
+    is_open = listed is None and measure == "cosine" and not (of_relations or options.is_exact)
+    if is_open and (index := context.indexes["similar"]):
+        listed = index.near(vector, options.top + 1)
+    scores = finite(scan.scores(vector, listed))
+    ids = np.arange(len(scan.rows)) if listed is None else listed
+    scores[:, ids == own] = -np.inf
+
+    def exact(_: Ids, places: Ids) -> Floats:
+        return exactly(measure, vector, scan.rows[ids[places]]).astype(np.float32)
+
+    for best in top_k((1, len(ids)), 1, options.top, lambda _: scores, exact):
+        found = described(graph, ids[best.candidates], of_relations)
+        found |= {"rank": [*range(1, len(best.scores) + 1)], "score": shortest(best.scores)}
+        found["untrained"] = [None if degree is None else not degree for degree in found["degree"]]
+        return as_rows({column: found[column] for column in COLUMNS})
+    return []

@@ -30,9 +30,20 @@ from kgtrain.distributed.group import (
     broadcast_rows,
 )
 from kgtrain.kernels.cpu.rows import pack, unpack
-from kgtrain.storage.gradients import GradientBlock, Gradients, GradientSpecs, allocate
 from kgtrain.storage.shards import RANKING_BUFFER, Placement, Replica, Route, Shard, Shards
-from kgtrain.storage.tables import NO_IDS, IsFrozen, LocalStore, Needs, Specs, Tables, randomise
+from kgtrain.storage.tables import (
+    NO_IDS,
+    GradientBlock,
+    Gradients,
+    GradientSpecs,
+    IsFrozen,
+    LocalStore,
+    Needs,
+    Specs,
+    Tables,
+    allocate,
+    randomise,
+)
 
 if TYPE_CHECKING:
     from kgtrain.storage.device import DevicePlan, DeviceStore

@@ -16,8 +16,8 @@ from kgtrain.config.recipes import Plan, Search
 from kgtrain.config.settings import Settings
 from kgtrain.core import files
 from kgtrain.core.arrays import SharedArray, Sliced
+from kgtrain.core.atomic import Contents, FolderFormat, write_files
 from kgtrain.core.errors import KgtrainError
-from kgtrain.core.folders import Contents, FolderFormat, write_files
 from kgtrain.data.files import (
     TARGET_FILES,
     array_files,

@@ -30,8 +30,7 @@ from kgtrain.distributed.events import (
     Tried,
 )
 from kgtrain.distributed.group import Group
-from kgtrain.heads.probes import Probe
-from kgtrain.heads.steps import Steps
+from kgtrain.heads.steps import Probe, Steps
 from kgtrain.inference.evaluator import Evaluator
 from kgtrain.inference.ranking import on_gpu
 from kgtrain.training.loop import Every, Meter, Task, run_loop

@@ -19,7 +19,7 @@ from kgtrain.distributed.events import Event
 from kgtrain.heads.base import Inputs
 from kgtrain.inference.model_folder import find_model, read_config, save_model
 from kgtrain.training.checkpoints import INPUTS, Checkpoints, RunState
-from kgtrain.training.tracking import LOG_SUFFIX
+from kgtrain.training.progress import LOG_SUFFIX
 
 _NEW = ".new"
 

@@ -18,17 +18,13 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.graph import SPLITS, Graph, degrees_of
 from kgtrain.distributed.group import Group
 from kgtrain.heads.base import Arrays, Inputs, Shapes, Worker
-from kgtrain.heads.joint import JointSteps
 from kgtrain.heads.link.steps import buffer_rows
-from kgtrain.heads.probes import Probe
-from kgtrain.heads.steps import Steps
-from kgtrain.inference.evaluator import TRIPLES_PER_BLOCK, Evaluator, Ranking
-from kgtrain.inference.head_weights import fit_mix
-from kgtrain.inference.mixtures import HAS_ROW, MIX
+from kgtrain.heads.steps import JointSteps, Probe, Steps
+from kgtrain.inference.evaluator import TRIPLES_PER_BLOCK, Evaluator, Ranking, ShardedEvaluator
+from kgtrain.inference.mixtures import HAS_ROW, MIX, fit_mix
 from kgtrain.inference.model import mixture_shapes
 from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope, protocol_of
-from kgtrain.inference.sharded import ShardedEvaluator
 from kgtrain.storage.sharded import ShardedTables
 from kgtrain.storage.tables import IsFrozen, SharedTables, Specs, Tables
 from kgtrain.training.shared_graph import GraphShard, SharedGraph

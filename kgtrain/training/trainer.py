@@ -16,9 +16,8 @@ from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Sliced
 from kgtrain.core.errors import log, require
 from kgtrain.core.launcher import is_rank
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import Graph, with_normalized_weights
 from kgtrain.data.holdout import with_held_out, without_validation
-from kgtrain.data.weights import with_normalized_weights
 from kgtrain.distributed import events
 from kgtrain.distributed.events import Event, Report
 from kgtrain.heads.base import Values
@@ -30,17 +29,15 @@ from kgtrain.inference.model_folder import find_model, load_model
 from kgtrain.inference.ranking import note_loss
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
-from kgtrain.training.dry_run import dry_run
 from kgtrain.training.front_end import front_end_of
 from kgtrain.training.jobs import TrainJob
 from kgtrain.training.planning import plan
-from kgtrain.training.preflight import Ranks, check_run, disk_bytes
-from kgtrain.training.progress import Bar, ProgressLines
+from kgtrain.training.preflight import Ranks, check_run, disk_bytes, dry_run
+from kgtrain.training.progress import Bar, ProgressLines, Tracker, to_tensorboard
 from kgtrain.training.request import LaunchedJob, Request
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.schedule import Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
-from kgtrain.training.tracking import Tracker, to_tensorboard
 from kgtrain.training.workers import Workers, worker_group
 
 _LARGEST = 1e11  # a score sums products of three values, which beyond this may overflow

@@ -7,10 +7,10 @@ from time import perf_counter
 import numpy as np
 
 from kgtrain.core.arrays import Ids
-from kgtrain.diagnostics.findings import measure
+from kgtrain.diagnostics.measurement import measure
 from kgtrain.distributed.events import Diagnosed, Evaluated, Event, Improved, Kept, Report, Stalled
 from kgtrain.distributed.group import Group
-from kgtrain.heads.probes import Probe
+from kgtrain.heads.steps import Probe
 from kgtrain.inference.evaluator import Evaluator
 from kgtrain.inference.metrics import batch_means, is_significantly_worse, metrics_of
 from kgtrain.training.schedule import Schedule, TrainerState

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from kgtrain.core.atomic import FolderFormat, write_files
 from kgtrain.core.errors import KgtrainError
-from kgtrain.core.folders import FolderFormat, write_files
 from tests.support import contents
 
 BOX = FolderFormat("box", "box.json", version=3)

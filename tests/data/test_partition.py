@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgtrain.config.reading import METHODS
 from kgtrain.core import atomic, files
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.graph import Graph, numbered
@@ -21,7 +22,6 @@ from kgtrain.data.partition_folder import (
     read_partition,
     save_partition,
 )
-from kgtrain.data.partition_methods import METHODS
 from kgtrain.data.partitions import (
     adjacency,
     measure,

@@ -7,10 +7,9 @@ import pytest
 
 import kgtrain
 from kgtrain.data.edges import ArrayEdgeSampler
-from kgtrain.diagnostics.findings import measure
-from kgtrain.diagnostics.trial import AT_SNAPSHOT, Trials
+from kgtrain.diagnostics.measurement import AT_SNAPSHOT, Trials, measure
 from kgtrain.distributed.group import Group
-from kgtrain.heads.link.probe import LinkProbe
+from kgtrain.heads.link.steps import LinkProbe
 from tests.support import (
     Trainer,
     batch_of,

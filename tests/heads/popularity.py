@@ -10,7 +10,7 @@ from kgtrain.core.arrays import SIDES
 from kgtrain.core.scorer import Prepared, Scorer
 from kgtrain.heads.base import Head
 from kgtrain.heads.steps import HostSteps
-from kgtrain.storage.gradients import GradientSpec
+from kgtrain.storage.tables import GradientSpec
 
 TABLE = "popularity"  # (entities, a column for each relation and side)
 

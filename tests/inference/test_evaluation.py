@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 import kgtrain
 from kgtrain.data.graph import numbered
 from kgtrain.inference import baselines, calibration
-from kgtrain.inference.classification import roc_auc, threshold
 from kgtrain.inference.evaluator import Evaluator, Ranking
-from kgtrain.inference.metrics import report
+from kgtrain.inference.metrics import report, roc_auc, threshold
 from kgtrain.inference.scope import Scope
 from tests.support import (
     distinct_triples,

@@ -13,7 +13,7 @@ from gensim.models import KeyedVectors
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kgtrain.core.messages import for_tsv, for_word2vec
+from kgtrain.core.terminal import for_tsv, for_word2vec
 from kgtrain.inference import export
 from tests.support import contents, random_tables, saved_model, settings_for
 

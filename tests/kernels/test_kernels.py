@@ -14,7 +14,7 @@ from kgtrain.core.arrays import Rows
 from kgtrain.kernels.cpu import jit
 from kgtrain.kernels.cpu.losses import loss_and_gradient
 from kgtrain.kernels.cpu.products import Products
-from kgtrain.storage.gradients import GradientBlock, GradientSpec
+from kgtrain.storage.tables import GradientBlock, GradientSpec
 from tests.support import assert_close
 
 sizes = st.integers(1, 70)

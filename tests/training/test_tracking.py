@@ -53,6 +53,6 @@ def test_refusals(cli, monkeypatch):
         kgtrain.train("sample", callback=3)
     with pytest.raises(kgtrain.KgtrainError, match="needs an output"):
         kgtrain.train("sample", tensorboard=True)
-    monkeypatch.setattr("kgtrain.training.tracking.find_spec", lambda name: None)
+    monkeypatch.setattr("kgtrain.training.progress.find_spec", lambda name: None)
     assert "pip install" in cli.refusal("kgtrain train sample --output run --tensorboard")
     assert not Path("run").exists()

@@ -36,8 +36,7 @@ from kgtrain.kernels.cpu.losses import (
 )
 from kgtrain.kernels.cpu.queries import by_relation, make_queries, vector_queries_backward
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty, gather, scale
-from kgtrain.storage.gradients import Gradients
-from kgtrain.storage.tables import Specs
+from kgtrain.storage.tables import Gradients, Specs
 
 NO_COLUMNS = np.empty(0, np.int64)
 

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from kgtrain.core.scorer import Scorer
     from kgtrain.data.graph import Graph
     from kgtrain.heads.link.steps import Objective
-    from kgtrain.heads.probes import Probe
-    from kgtrain.heads.steps import Steps
+    from kgtrain.heads.steps import Probe, Steps
     from kgtrain.inference.model import StoredModel
 
 _ROWS_MEASURED = 1000
@@ -87,7 +86,7 @@ class LinkHead(Head):
 
     def probe(self, worker: Worker) -> Probe:
         from kgtrain.data.edges import ArrayEdgeSampler
-        from kgtrain.heads.link.probe import LinkProbe
+        from kgtrain.heads.link.steps import LinkProbe
 
         settings, edges = worker.settings, ArrayEdgeSampler(*worker.edges)
         weight = settings.joint.link_weight if len(settings.heads) > 1 else 1.0

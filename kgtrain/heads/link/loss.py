@@ -15,8 +15,7 @@ from kgtrain.core.arrays import Floats, Ids, Mask, Rows, Side
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.sampler import Batch, Support
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
-from kgtrain.storage.gradients import Gradients, GradientSpec
-from kgtrain.storage.tables import Specs
+from kgtrain.storage.tables import Gradients, GradientSpec, Specs
 
 # The blocks of a step's update, in DGL-KE's order.
 POSITIVES, NEGATIVES, RELATION_ROWS = "positives", "negatives", "relations"

@@ -23,8 +23,7 @@ from kgtrain.heads.link.sampler import ANCHOR_TYPE
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
 from kgtrain.kernels.losses import power_sum, sampled_softmax_losses, softmax_losses, triple_losses
 from kgtrain.kernels.scores import compare, project, query, scored
-from kgtrain.storage.gradients import Gradients
-from kgtrain.storage.tables import Specs
+from kgtrain.storage.tables import Gradients, Specs
 
 
 class _Leaves:

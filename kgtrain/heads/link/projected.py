@@ -30,8 +30,7 @@ from kgtrain.kernels.cpu.distances import matched_backward
 from kgtrain.kernels.cpu.products import Products
 from kgtrain.kernels.cpu.queries import make_queries, vector_queries_backward
 from kgtrain.kernels.cpu.rows import accumulate, gather
-from kgtrain.storage.gradients import Gradients
-from kgtrain.storage.tables import Specs
+from kgtrain.storage.tables import Gradients, Specs
 
 
 class _Lane:

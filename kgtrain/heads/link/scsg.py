@@ -12,7 +12,7 @@ from kgtrain.core.arrays import Floats, Ids, Rows
 from kgtrain.heads.link.sampler import Batch
 from kgtrain.heads.steps import BatchLoss, HostSteps
 from kgtrain.kernels.cpu.variance import correct
-from kgtrain.storage.gradients import (
+from kgtrain.storage.tables import (
     GradientBlock,
     Gradients,
     GradientSpec,

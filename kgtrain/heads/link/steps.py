@@ -1,27 +1,28 @@
-"""The link head's steps, on the CPU or on a device, wherever its tables lie."""
+"""The link head at work: a worker's steps, and a probe on private copies of its tables."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
-from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of
+from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, TableSpec
+from kgtrain.core.arrays import SIDES, Floats, Ids, Mask, Triples, blocks_of
 from kgtrain.core.errors import log
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
-from kgtrain.data.edges import edge_sampler
+from kgtrain.data.edges import EdgeSampler, edge_sampler
 from kgtrain.distributed.group import Group
 from kgtrain.heads.link.fused import FusedLinkLoss
 from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
 from kgtrain.heads.link.projected import ProjectedLinkLoss
 from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
-from kgtrain.heads.steps import BatchLoss, HostSteps, Steps
+from kgtrain.heads.steps import BatchLoss, HostSteps, Point, Probe, Random, Steps
 from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
-from kgtrain.storage.tables import Specs, Tables
+from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs, Tables
 
 
 def uses_bfloat16(settings: Settings) -> bool:
@@ -120,3 +121,62 @@ def link_steps(
     if scsg.first >= max(settings.rounds, 1):
         log.warning("--variance_reduction has no effect: --vr_from_epoch is past the end")
     return ScsgSteps(batches, store, loss, timers, precision, scsg)
+
+
+class LinkProbe(Probe):
+    """`weight` scales the run's rate."""
+
+    turns = len(SIDES)
+
+    def __init__(
+        self,
+        settings: Settings,
+        tables: Mapping[str, EmbeddingTable],
+        edges: EdgeSampler,
+        domains: Domains | None,
+        head: str,
+        weight: float = 1.0,
+        objective: Objective = LINKS,
+    ) -> None:
+        arrays = {name: table.values.array for name, table in tables.items()}
+        specs = {name: TableSpec(len(each), each.shape[1], 0.0) for name, each in arrays.items()}
+        self.head, self.settings, self.edges = head, settings, edges
+        self.entities, self.triples = specs[ENTITIES].rows, settings.batch.triples
+        self.blocks = gradient_blocks(specs, settings, objective.support_width)
+        self.rows = {name: spec.rows for name, spec in specs.items()}
+        self._frozen = {n: t.frozen.array for n, t in tables.items() if len(t.frozen.array)}
+        trained = (n for n in specs if not (n in self._frozen and self._frozen[n].all()))
+        self.parts = {name: name if name == ENTITIES else RELATIONS for name in trained}
+        self._tables, self._weight, self._objective = tables, weight, objective
+        self._sampler = Sampler(edges, self.entities, settings, 0, domains)
+        self._loss = make_loss(settings, specs, Timers(), objective)
+
+    def batch(
+        self, turn: int, triples: Ids, weights: Floats, negatives: Random, rest: Random
+    ) -> Batch:
+        (batch,) = self._sampler.of_edges(SIDES[turn], triples, weights, negatives)
+        batch = replace(batch, dither=rest.random(self.triples, np.float32))
+        return self._objective.collate(batch, self.entities)
+
+    def point(self) -> Point:
+        tables = {name: table.private() for name, table in self._tables.items()}
+        values = {name: table.values.array for name, table in tables.items()}
+        return _LinkPoint(values, LocalStore(tables, {}), self._loss, self._weight, self._frozen)
+
+
+@dataclass(frozen=True)
+class _LinkPoint:
+    values: Mapping[str, Floats]
+    store: LocalStore
+    loss: BatchLoss
+    weight: float
+    frozen: Mapping[str, Mask]
+
+    def slope(self, batch: Batch, out: Gradients) -> None:
+        self.loss.step(batch, self.store.pull(self.loss.needs(batch)), out)
+        for block in out.values():
+            if block.spec.table in self.frozen:
+                block.sums[np.flatnonzero(self.frozen[block.spec.table][block.ids])] = 0
+
+    def move(self, gradients: Gradients, lr: float) -> None:
+        self.store.push(gradients, lr * self.weight)

@@ -28,8 +28,7 @@ from kgtrain.kernels.cpu import support as kernels
 from kgtrain.kernels.cpu.losses import ABSENT, softmax_and_gradient
 from kgtrain.kernels.cpu.queries import make_queries
 from kgtrain.kernels.cpu.rows import gather
-from kgtrain.storage.gradients import Gradients
-from kgtrain.storage.tables import Specs
+from kgtrain.storage.tables import Gradients, Specs
 
 _SIEVE = 1 << 16
 

@@ -60,12 +60,12 @@ class DecoderHead(LinkHead):
         require(is_used == bool(given), "--objective memory and --memory go together")
 
     def in_own_ids(self, graph: Graph, sources: Sources) -> Graph:
-        from kgtrain.heads.memory.teaching import in_memorys_ids
+        from kgtrain.heads.memory.folder import in_memorys_ids
 
         return in_memorys_ids(graph, sources.given["memory"])
 
     def prepare(self, graph: Graph, settings: Settings, sources: Sources) -> tuple[Graph, Inputs]:
-        from kgtrain.heads.memory.teaching import with_targets
+        from kgtrain.heads.memory.folder import with_targets
 
         return with_targets(graph, sources.given["memory"])
 

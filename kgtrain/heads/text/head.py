@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
     from kgtrain.core.scorer import Scorer
     from kgtrain.data.graph import Graph
-    from kgtrain.heads.probes import Probe
-    from kgtrain.heads.steps import Steps
+    from kgtrain.heads.steps import Probe, Steps
     from kgtrain.inference.model import StoredModel
 
 _INHERITED = "encoder", "max_tokens", "head_dropout", "fine_tune", "separate_encoders"
@@ -105,7 +104,7 @@ class RetrievalHead(Head):
         return RetrievalSteps(worker)
 
     def probe(self, worker: Worker) -> Probe:
-        from kgtrain.heads.text.probe import TextProbe
+        from kgtrain.heads.text.steps import TextProbe
 
         return TextProbe(worker)
 

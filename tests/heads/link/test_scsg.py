@@ -8,7 +8,7 @@ from kgtrain.data.edges import ArrayEdgeSampler
 from kgtrain.heads.link.loss import gradient_blocks
 from kgtrain.heads.link.sampler import Sampler
 from kgtrain.heads.link.scsg import Scsg, Snapshot
-from kgtrain.storage.gradients import GradientSpec, allocate, cleared
+from kgtrain.storage.tables import GradientSpec, allocate, cleared
 from tests.support import (
     MODELS,
     Trainer,

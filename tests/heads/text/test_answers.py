@@ -10,7 +10,7 @@ import torch
 
 import kgtrain
 from kgtrain.inference.evaluator import WHOLE
-from kgtrain.inference.head_weights import fit_mix
+from kgtrain.inference.mixtures import fit_mix
 from kgtrain.inference.model import scorer_of
 from kgtrain.inference.model_folder import load_model
 from kgtrain.inference.scope import Scope

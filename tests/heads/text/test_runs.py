@@ -19,7 +19,7 @@ from kgtrain.heads.text import steps
 from kgtrain.heads.text.encoder import Encoder
 from kgtrain.heads.text.loss import RetrievalLoss
 from kgtrain.heads.text.recipe import TextSettings
-from kgtrain.inference.head_weights import fit_mix
+from kgtrain.inference.mixtures import fit_mix
 from kgtrain.inference.model_folder import load_model
 from kgtrain.inference.scope import Scope
 from kgtrain.training import workers
