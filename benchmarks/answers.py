@@ -18,6 +18,7 @@ from kgtrain import Model
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core.arrays import SharedArray
 from kgtrain.data.graph import Graph, numbered
+from kgtrain.dglke import commands
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import copy_model, load_model
 
@@ -116,6 +117,10 @@ def all_pairs(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         result = kgtrain(
             *("--model_path", work / "square", "--format", "*_r_*", "--exec_mode", mode),
             *("--data_files", work / "relation.list", "--output", work / "result.tsv"),
-            module="kgtrain.dglke.predict",
+            module=__name__,
         )
         yield f"{_SQUARE:,}", mode, f"{result.seconds:.1f}", f"{result.peak_bytes / 1e6:,.0f}"
+
+
+if __name__ == "__main__":
+    commands.predict()

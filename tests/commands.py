@@ -4,17 +4,27 @@ import argparse
 import tomllib
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest.mock import patch
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "docs/flags.md"
+SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["scripts"]
 _TOP = """# Flags
 
 Made from `--help`, by `python -m tests.commands`. Defaults are in brackets, and some are
 [chosen by a recipe](recipes.md). DGL-KE's commands have [their own page](dglke.md).
 """
+
+
+def entry_point(name):
+    return resolve_name(SCRIPTS[name])
+
+
+def python_words(name):
+    """Those after `python` that run a command from this tree, whatever is installed."""
+    return ["-c", f"import pkgutil; pkgutil.resolve_name({SCRIPTS[name]!r})()"]
 
 
 @cache
@@ -29,10 +39,9 @@ def parsers():
                 for own in action.choices.values():
                     keep(own)
 
-    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["scripts"]
-    for script in scripts.values():
+    for name in SCRIPTS:
         with patch.object(argparse.ArgumentParser, "print_help", keep), suppress(SystemExit):
-            import_module(script.removesuffix(":main")).main(["--help"])
+            entry_point(name)(["--help"])
     return found
 
 

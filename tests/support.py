@@ -9,7 +9,6 @@ import signal
 import tomllib
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -35,6 +34,7 @@ from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.storage.tables import LocalStore, SharedTables
 from kgtrain.training import workers
 from kgtrain.training.shared_graph import GraphShard
+from tests.commands import entry_point
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
 
@@ -262,12 +262,9 @@ class Commands:
 
     def run(self, line, *more):
         name, *arguments = shlex.split(line)
-        module = import_module(
-            f"kgtrain.{'cli.main' if name == 'kgtrain' else name.replace('_', '.', 1)}"
-        )
         status = 0
         try:
-            module.main([*arguments, *map(str, more)])
+            entry_point(name)([*arguments, *map(str, more)])
         except SystemExit as stop:
             status = stop.code
         return Result(status, *self._capsys.readouterr())

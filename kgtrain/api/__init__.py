@@ -1,1 +1,10 @@
-"""The Python API. It does what the commands do, by the same code."""
+"""The Python API, by which the commands work too. What their --help shows of it is here."""
+
+from kgtrain.config.options import BatchSettings, LossSettings
+
+TOP, PATHS = 10, 3
+PARTS = "head", "relation", "tail"
+MEASURES = "cosine", "dot", "l1", "l2", "ext_jaccard"
+OF_A_STEP = *vars(LossSettings()), *vars(BatchSettings()), "lr"
+FROM_THE_RUN = *OF_A_STEP, "megabatch_size", "recalibration_interval"
+DIAGNOSE_FLAGS = *FROM_THE_RUN, "diagnostics_repeats", "exact_gradient", "seed", "num_thread"

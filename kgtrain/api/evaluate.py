@@ -35,22 +35,26 @@ _FEW = 0.05
 
 @dataclass(frozen=True)
 class Evaluation:
-    model: StoredModel
-    source: Any  # DATA, or None for the splits that the model has
+    """The fields are named as the flags of `kgtrain eval` are."""
+
+    models: Sequence[StoredModel]  # the first gives the ids, and any splits that DATA does not
+    data: Any  # or None for the splits that the model has
     reading: Reading
     split: str
-    has_baselines: bool
+    baselines: bool
     false_triples: Any
     valid_false_triples: Any
-    memory: Path | None = None
-    memory_weight: Any = None
-    together_with: Sequence[StoredModel] = ()
+    memory: Path | None
+    memory_weight: Any
+
+    @property
+    def model(self) -> StoredModel:
+        return self.models[0]
 
     def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
-
         model, split = self.model, self.split
         settings, compute = self._settings(typed)
-        data = None if self.source is None else triples_of(self.source, self.reading, split)
+        data = None if self.data is None else triples_of(self.data, self.reading, split)
         if data is None and self.false_triples is None:
             used = {"encoding": None} if settings.eval_candidates else {}
             replace(self.reading, **used).note_formless("the triples that are kept with the model")
@@ -58,42 +62,42 @@ class Evaluation:
         train = self._kept("train", data)
         scope = self._scope(settings, data, train)
         scope.require_some(triples, split)
-        first, *others = models = self._models(data)
+        first, *others = models = self._components(data)
         held, scorer = self._held_out(scope.within(triples), train, models), first.context.scorer
         memory = first.context if isinstance(first.context, MemoryContext) else None
         if others:
             scorer = Ensemble([each.scorer for each in models], first.context.excluded)
-            known += [
-                m.back.triples(own) for m in others for own in m.context.graph.splits.values()
-            ]
+        for other in others:
+            known += map(other.back.triples, other.context.graph.splits.values())
         classes = self._classified(scorer, triples := held.triples, data, scope)
         if memory:
-            self._warn_of(memory, triples, bool(classes))
+            self._warn_of(models, triples, bool(classes))
             known += memory.retriever.facts
         ranking = Ranking(len(model.graph.entities), triples, known, settings, compute, scope)
-        ranked = rank_model(model, ranking, self._taught(train), scorer if others else None)
+        ranked = rank_model(
+            model, ranking, self._baseline_triples(train), scorer if others else None
+        )
         ranks, seconds = ranked.ranks, ranked.seconds
         if memory and memory.mix.weight and not others:
             mixed = rank_model(model, ranking, None, scorer)
             ranks, seconds = mixed.ranks, seconds + mixed.seconds
-        is_file = isinstance(self.source, str | os.PathLike) and Path(self.source).is_file()
-        log.info(f"Ranked {self.source if is_file else f'the {split} split'} in {seconds:.1f} s:")
+        is_file = isinstance(self.data, str | os.PathLike) and Path(self.data).is_file()
+        log.info(f"Ranked {self.data if is_file else f'the {split} split'} in {seconds:.1f} s:")
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
         protocol = protocol_of(settings, model.graph, scope, triples)
         found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
         if memory and not others:
             found["memory"] = memory.comparison(ranked.triples, ranks, ranked.ranks)
-        note_loss(
-            found["MRR"], {name: own["MRR"] for name, own in found["baselines"].items()}, split
-        )
+        baselines = {name: own["MRR"] for name, own in found["baselines"].items()}
+        note_loss(found["MRR"], baselines, split)
         return found | ({"classification": classes} if classes else {})
 
-    def _models(self, data: Graph | None) -> list[Component]:
+    def _components(self, data: Graph | None) -> list[Component]:
         found = []
-        for model in [self.model, *self.together_with]:
+        for model in self.models:
             model.settings.require_function()
             model.verify()
-            needs_facts = not model.graph.splits and (self.memory or self.together_with)
+            needs_facts = not model.graph.splits and (self.memory or self.models[1:])
             context = Context(model, data if needs_facts else None)
             context = with_memory(context, self.memory, self.memory_weight)
             found.append(Component(context, self.model.graph))
@@ -103,11 +107,17 @@ class Evaluation:
         self, triples: Triples, train: Triples | None, models: list[Component]
     ) -> HeldOut:
         """Only the training split itself is ranked with triples that were trained on."""
-        graph, learner = self.model.graph, "a model" if self.together_with else "the model"
+        graph, learner = self.model.graph, "a model" if self.models[1:] else "the model"
         if self.split == "train":
             return HeldOut.of(graph, triples)
         trained = graph.trained or ([] if train is None else [train])
-        trained += [m.back.triples(part) for m in models[1:] for part in m.context.graph.trained]
+        for other in models[1:]:
+            trained += map(other.back.triples, (own := other.context.graph).trained)
+            if "train" not in own.splits or own.has_unknown_ancestor:
+                log.warning(
+                    f"{other.context.model.folder or 'a model'} does not keep all that it was "
+                    "trained on, so some of that may be ranked"
+                )
         if isinstance(first := models[0].context, MemoryContext):
             trained += first.retriever.trained
             learner += f" or its {first.retriever.kind}"
@@ -120,25 +130,32 @@ class Evaluation:
         return held
 
     @staticmethod
-    def _warn_of(memory: MemoryContext, triples: Triples, classifies: bool) -> None:
-        if memory.gain is not None and among(memory.graph, triples, memory.held_out).mean() > _FEW:
+    def _warn_of(models: list[Component], triples: Triples, classifies: bool) -> None:
+        """Each model's mix with the memory is fitted on that model's own validation split."""
+        fitted_on = [
+            each.back.triples(each.context.held_out)
+            for each in models
+            if isinstance(each.context, MemoryContext) and each.context.gain is not None
+        ]
+        if among(models[0].context.graph, triples, *fitted_on).mean() > _FEW:
             log.warning("the mix is fitted on some of these very triples, which flatters it")
         if classifies:
             log.warning("--memory has no effect on classification")
 
     def _settings(self, typed: Mapping[str, Any]) -> tuple[EvalSettings, ComputeSettings]:
+        unused = typed.keys() & vars(ComputeSettings()).keys() - {"seed"}
+        for name in sorted(unused) if self.models[1:] else ():
+            flag = "no_" * (typed[name] is False) + name
+            log.warning(f"--{flag} has no effect on several models, which NumPy scores")
         typed, implied = workers_for(typed), {}
-        if self.model.trained_with.get("typed_eval") and "typed_eval" not in typed:
+        is_typed = any(model.trained_with.get("typed_eval") for model in self.models)
+        if is_typed and "typed_eval" not in typed:
             log.info(
                 "Ranking is by type, as in the model's run; --no_typed_eval ranks all entities."
             )
             implied["typed_eval"] = True
         settings, compute = EvalSettings.pick(typed | implied), ComputeSettings.pick(typed)
         warn(settings.unused_flags(typed) + compute.unused_in_ranking(typed))
-        for name in (
-            sorted(typed.keys() & vars(compute).keys() - {"seed"}) if self.together_with else ()
-        ):
-            log.warning(f"--{name} has no effect on several models, which NumPy scores")
         if self.model.settings.model_name == CUSTOM:
             require(not compute.gpus, "a score function of your own runs on the CPU: drop --gpu")
         return settings, compute
@@ -151,9 +168,10 @@ class Evaluation:
         return graph.splits.get(split)
 
     def _scope(self, settings: EvalSettings, data: Graph | None, train: Triples | None) -> Scope:
-
         graph, domains = self.model.graph, None
         if settings.typed_eval:
+            for other in self.models[1:]:
+                graph = graph.described_by(other.graph) if graph.types is None else graph
             graph = with_descriptions(graph.described_by(data) if data else graph, self.reading)
             if train is None:
                 raise KgtrainError("--typed_eval needs training triples: give DATA that has them")
@@ -162,19 +180,17 @@ class Evaluation:
             self.reading.note_unused(DESCRIBING, "ranking without --typed_eval")
         return Scope.of(graph, settings, domains, says=True)
 
-    def _taught(self, train: Triples | None) -> Triples | None:
+    def _baseline_triples(self, train: Triples | None) -> Triples | None:
         """What the baselines go by, if there are to be any."""
-
-        if self.has_baselines and train is not None and 0 < len(train) <= MOST_TRIPLES:
+        if self.baselines and train is not None and 0 < len(train) <= MOST_TRIPLES:
             return train
-        if self.has_baselines:
+        if self.baselines:
             log.warning(f"there are no baselines: they take 1 to {MOST_TRIPLES:,} training triples")
         return None
 
     def _classified(
         self, scorer: Scorer, triples: Triples, data: Graph | None, scope: Scope
     ) -> dict[str, Any] | None:
-
         def judged(true: Triples | None, false: Any) -> Judged | None:
             if true is None or false is None:
                 return None
@@ -201,7 +217,6 @@ class Evaluation:
         return classify(asked, valid)
 
     def _false_sources(self) -> Iterator[Any]:
-
-        is_folder = isinstance(self.source, str | os.PathLike) and Path(self.source).is_dir()
+        is_folder = isinstance(self.data, str | os.PathLike) and Path(self.data).is_dir()
         for split, named in [(self.split, self.false_triples), ("valid", self.valid_false_triples)]:
-            yield negatives_file(Path(self.source), split) if named is None and is_folder else named
+            yield negatives_file(Path(self.data), split) if named is None and is_folder else named

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from kgtrain.inference.model_folder import find_model
 _MOST_NEIGHBOURS = 1024
 
 
-def facts_of(source: Any, reading: Reading) -> Graph:
+def _facts_of(source: Any, reading: Reading) -> Graph:
     reading.note_unused([*DESCRIBING, "label_columns", "weight_column"], "a memory")
     data = triples_of(source, reading, "train")
     data.split("train", "a memory")
@@ -34,7 +35,7 @@ def add_facts(path: Path, source: Any, reading: Reading) -> int:
 
     require(not find_model(path), f"{path} holds a model or a decoder: only a memory takes facts")
     with locked(path, to_write=True) as memory:
-        data = facts_of(source, reading)
+        data = _facts_of(source, reading)
         given = len(data.splits["train"])
         if others := [split for split in data.splits if split != "train"]:
             log.warning(f"the data's {' and '.join(others)} triples stay out")
@@ -44,53 +45,57 @@ def add_facts(path: Path, source: Any, reading: Reading) -> int:
     return count
 
 
-def build(
-    model: StoredModel,
-    output: Path,
-    data: Any,
-    reading: Reading,
-    neighbours: int | None,
-    temperature: Any,
-    exact: bool,
-    overwrite: bool,
-) -> None:
-    count = count_of("neighbours", neighbours, KnnSettings().neighbours)
+@dataclass(frozen=True)
+class MemoryRequest:
+    """The fields are named as the flags of `kgtrain memory build` are."""
+
+    output: Path
+    data: Any
+    reading: Reading
+    neighbours: int | None
+    temperature: Any
+    exact: bool
+    overwrite: bool
+
+
+def build_memory(model: StoredModel, request: MemoryRequest) -> None:
+    output, overwrite, usual = request.output, request.overwrite, KnnSettings()
+    count = count_of("neighbours", request.neighbours, usual.neighbours)
     require(count <= _MOST_NEIGHBOURS, f"--neighbours must be at most {_MOST_NEIGHBOURS}")
-    temperature = KnnSettings().temperature if temperature is None else temperature
+    temperature = usual.temperature if request.temperature is None else request.temperature
     is_valid = isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf
     require(is_valid, f"--temperature must be a number above 0, not {temperature!r}")
     require_place(folder := output.resolve(), overwrite)
     model.verify()
-    splits = _splits(model, data, reading)
-    train, reach = in_order(splits["train"]), KnnSettings(count, float(temperature))
+    splits = _splits(model, request.data, request.reading)
+    train, knn = in_order(splits["train"]), KnnSettings(count, float(temperature))
     store = Datastore(Keys.of_model(model), [train])
     with files.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tqdm(total=2 * len(train), unit="answer", leave=False, delay=1, disable=None) as bar:
-            targets = target_arrays(store, reach, exact, folder.parent, bar.update)
+            targets = target_arrays(store, knn, request.exact, folder.parent, bar.update)
     graph = Graph(model.graph.entities, model.graph.relations, {"train": train})
     graph = with_ancestor(graph, model.graph) if model.graph.trained else graph  # in the keys
-    write_memory(folder, graph, store.keys, reach, targets, overwrite)
+    write_memory(folder, graph, store.keys, knn, targets, overwrite)
     log.info(
         f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
         f"{output}. Their targets drop {targets['dropped'].mean():.0%} of the chance."
     )
     for split in ("train", "valid"):
         if len(splits.get(split, ())):
-            share, chance = coverage(store, reach, splits[split])
+            share, probability = coverage(store, knn, splits[split])
             log.info(
-                f"{split}: {share:.0%} of answers get a vote, at a mean chance of {chance:.3f}"
+                f"{split}: {share:.0%} of answers get a vote, at a mean chance of {probability:.3f}"
             )
 
 
 def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]:
-
     graph = model.graph
     if source is None:
         require("train" in graph.splits, "the model's folder holds no triples: give DATA")
         reading.note_unused(NAMES, "the triples that are kept with the model")
         return graph.splits
-    data = facts_of(source, reading)
+    data = _facts_of(source, reading)
     train = data.renumbered("train", graph, strict=True)
     require_overlap(graph, train, "the model and the data")
     own, held = graph.trained, [graph.splits.get(name, train[:0]) for name in SPLITS[1:]]

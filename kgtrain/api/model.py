@@ -10,8 +10,8 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from kgtrain.api import DIAGNOSE_FLAGS
 from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
-from kgtrain.api.diagnose import FLAGS, diagnosed
 from kgtrain.api.predict import PredictRequest, SimilarRequest, contexts_of, with_memory
 from kgtrain.config.custom import CUSTOM, ScoreFunction
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
@@ -19,13 +19,15 @@ from kgtrain.config.reading import NAMES, Reading, Weights
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import SECTIONS
 from kgtrain.config.spec import ENTITIES, RELATIONS
-from kgtrain.core.errors import KgtrainError, hint, require
-from kgtrain.data.graph import SPLITS, Names
-from kgtrain.data.loading import OF_ENTITIES, load_data, with_descriptions
+from kgtrain.core.errors import KgtrainError, hint, log, require
+from kgtrain.data.descriptions import or_else, read_texts
+from kgtrain.data.graph import SPLITS, Graph, Names, places_of
+from kgtrain.data.loading import OF_ENTITIES, load_data, note_encoding, with_descriptions
 from kgtrain.data.name_lists import as_names, ids_of
+from kgtrain.data.tables import shown
 from kgtrain.inference.context import Context
 from kgtrain.inference.loaders import open_model, retyped
-from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model import StoredModel, require_inductive, with_entities
 from kgtrain.inference.model_folder import copy_model
 from kgtrain.inference.retrievers import version_of
 
@@ -36,7 +38,7 @@ class Model:
     """A trained model, from `kgtrain.train` or `kgtrain.load`. Threads may share it."""
 
     def __init__(self, _stored: StoredModel) -> None:
-        self._stored, self._graph, self._context = _stored, _stored.graph, Context(_stored)
+        self._stored, self._graph = _stored, _stored.graph
         self._mixed: tuple[object, Context] | None = None
         self._mixing = threading.Lock()
 
@@ -52,6 +54,10 @@ class Model:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Model is not pickled or copied: use its save, and kgtrain.load")
+
+    @cached_property
+    def _context(self) -> Context:
+        return Context(self._stored)
 
     @cached_property
     def entities(self) -> list[str]:
@@ -125,10 +131,7 @@ class Model:
         """
         form = _of_data(reading, "predict", NAMES)
         request = picked(PredictRequest, locals(), reading=form, memory=path_of(memory))
-        models, texts = [self, *_models(together_with)], request.texts
-        contexts = [model._context for model in models]
-        if data is not None or form.given() or texts:
-            contexts = contexts_of([model._stored for model in models], data, form, texts)
+        contexts = _contexts([self, *_models(together_with)], request)
         answers = request.predictor(contexts, self._with_memory).answers()
         return [row for rows in answers for row in rows]
 
@@ -157,16 +160,30 @@ class Model:
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain similar --json`, whose flags are the keywords."""
         form = _of_data(reading, "similar", OF_ENTITIES)
-        request, context = picked(SimilarRequest, locals(), reading=form), self._context
-        if (texts := request.texts) or form.given():
-            (context,) = contexts_of([self._stored], None, form, texts)
-        return request.rows(context)
+        request = picked(SimilarRequest, locals(), reading=form)
+        return request.rows(*_contexts([self], request))
 
     def with_entities(self, texts: TextSource, **reading: Any) -> "Model":
         """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
-        from kgtrain.api.add import added
-
-        return Model(added(self._stored, texts, _of_data(reading, "with_entities", OF_ENTITIES)))
+        form, graph = _of_data(reading, "with_entities", OF_ENTITIES), self._graph
+        require_inductive(self._stored, "adding entities")
+        names, given = read_texts(texts, form.encoding)
+        require("" not in names.to_pylist(), "a text has no name")
+        is_new = np.asarray(places_of(names.cast(graph.entities.type), graph.entities).is_null())
+        require(bool(is_new.any()), "there is nothing to add: the texts name no entity that is new")
+        if len(known := names.filter(~is_new)):
+            log.warning(
+                f"the model has {len(known):,} of the names, such as {shown(known[0].as_py())}, "
+                "and they keep their vectors"
+            )
+        new = with_descriptions(Graph(names.filter(is_new), graph.relations, {}), form)
+        require(
+            not self._stored.trained_with.get("typed_eval") or new.types is not None,
+            "the model ranks by type, so an entity without one would be no answer: give "
+            "--entity_types or --type_separator",
+        )
+        described = or_else(given.filter(is_new), or_else(new.labels, new.entities))
+        return Model(with_entities(self._stored, new, described))
 
     def build_index(self) -> dict[str, float]:
         """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
@@ -184,10 +201,10 @@ class Model:
         **reading: Any,
     ) -> None:
         """As `kgtrain memory build`, whose flags are the keywords."""
-        from kgtrain.api.memory import build
+        from kgtrain.api.memory import MemoryRequest, build_memory
 
-        form, knn = _of_data(reading, "build_memory", NAMES), (neighbours, temperature)
-        build(self._stored, as_path(output), data, form, *knn, exact, overwrite)
+        form, path = _of_data(reading, "build_memory", NAMES), as_path(output)
+        build_memory(self._stored, picked(MemoryRequest, locals(), reading=form, output=path))
 
     def export(
         self, output: StrPath, format: str = "parquet", *, overwrite: bool = False, **reading: Any
@@ -195,8 +212,11 @@ class Model:
         """As `kgtrain export`. Returns the files that it wrote into the folder `output`."""
         from kgtrain.inference.export import export
 
-        graph = with_descriptions(self._graph, _of_data(reading, "export", OF_ENTITIES))
+        note_encoding(form := _of_data(reading, "export", OF_ENTITIES), has_file=False)
+        if format in ("numpy", "word2vec"):
+            form.note_unused(OF_ENTITIES, "a format that holds only names")
         self._stored.verify()
+        graph = with_descriptions(self._graph, form)
         return export(graph, self._stored.vectors, as_path(output), format, overwrite)
 
     def evaluate(
@@ -220,13 +240,14 @@ class Model:
 
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
-        others = [model._stored for model in _models(together_with)]
-        more = false_triples, valid_false_triples, path_of(memory), memory_weight, others
-        return Evaluation(self._stored, data, reading, split, baselines, *more).report(flags)
+        models = [model._stored for model in [self, *_models(together_with)]]
+        return picked(Evaluation, locals(), memory=path_of(memory)).report(flags)
 
     def diagnose(self, data: Any = None, **settings: Any) -> list[dict[str, Any]]:
         """The figures of `kgtrain diagnose --json`, whose flags are the keywords."""
-        _require_taken(settings, "diagnose", {*FLAGS, *NAMES})
+        from kgtrain.api.diagnose import diagnosed
+
+        _require_taken(settings, "diagnose", {*DIAGNOSE_FLAGS, *NAMES})
         return diagnosed(self._stored, data, *parted(settings, SECTIONS, "diagnose"))
 
     def save(self, output: StrPath, *, overwrite: bool = False) -> None:
@@ -238,6 +259,13 @@ def _models(others: "Model | Iterable[Model]") -> list[Model]:
     models = [*others] if isinstance(others, Iterable) else [others]
     require(all(isinstance(each, Model) for each in models), "together_with takes models")
     return models
+
+
+def _contexts(models: list[Model], request: PredictRequest | SimilarRequest) -> list[Context]:
+    """The models' own, which keep what they work out, unless the request adds to them."""
+    if request.texts or request.data is not None or request.reading.given():
+        return contexts_of([model._stored for model in models], request)
+    return [model._context for model in models]
 
 
 def _require_taken(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> None:

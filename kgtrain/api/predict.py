@@ -1,24 +1,24 @@
-"""Asking for missing links, and for like entities. Imports are late, since --help reads this."""
+"""Asking for missing links, and for like entities."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kgtrain.api import MEASURES, PARTS, PATHS, TOP
 from kgtrain.config.reading import FOR_TEXT, NAMES, Reading
+from kgtrain.core.arrays import RELATION_COLUMN
 from kgtrain.core.errors import log, require
 from kgtrain.data.loading import OF_ENTITIES, note_encoding, triples_of, with_descriptions
+from kgtrain.data.name_lists import as_names, listed
+from kgtrain.inference.context import Context
+from kgtrain.inference.interpolation import MemoryContext
+from kgtrain.inference.model import StoredModel, with_texts
+from kgtrain.inference.predict import Predictor
+from kgtrain.inference.questions import WHOLE, pooled, tabled
+from kgtrain.inference.shortlists import Options, similar
 
-if TYPE_CHECKING:
-    from kgtrain.inference.context import Context
-    from kgtrain.inference.model import StoredModel
-    from kgtrain.inference.predict import Predictor
-    from kgtrain.inference.shortlists import Options
-
-TOP, PATHS = 10, 3
-PARTS, ENDS = ("head", "relation", "tail"), ("head", "tail")
-MEASURES = ("cosine", "dot", "l1", "l2", "ext_jaccard")
 _FOR_LISTS = ("top", "candidates", "type", "include_known")
 _UNSEEN = "<text>"
 
@@ -32,11 +32,9 @@ class _ListRequest:
     candidates: Any = None
     type: Any = None
     exact: bool = False
+    data: Any = None
 
-    def options(self, **more: Any) -> "Options":
-        from kgtrain.data.name_lists import as_names, listed
-        from kgtrain.inference.shortlists import Options
-
+    def options(self, **more: Any) -> Options:
         types = None if self.type is None else as_names(self.type)
         require(types is None or bool(types), "--type has no names")
         top, names = count_of("top", self.top, TOP), self.candidates
@@ -56,7 +54,6 @@ class PredictRequest(_ListRequest):
     symmetric: bool = False
     explain: bool = False
     paths: int | None = None
-    data: Any = None
     memory: Path | None = None
     memory_weight: float | None = None
 
@@ -64,20 +61,16 @@ class PredictRequest(_ListRequest):
     def texts(self) -> dict[str, str]:
         """By the names that stand for them."""
         texts = {}
-        for part, text in zip(ENDS, (self.head_text, self.tail_text), strict=True):
+        for part, text in zip(PARTS[::2], (self.head_text, self.tail_text), strict=True):
             if text is not None:
                 require(getattr(self, part) is None, f"give --{part} or --{part}_text, not both")
                 texts[f"<{part}_text>"] = _one_text(f"{part}_text", text)
         return texts
 
     def predictor(
-        self, contexts: Sequence["Context"], mixed: Callable[..., "Context"] | None = None
-    ) -> "Predictor":
+        self, contexts: Sequence[Context], mixed: Callable[..., Context] | None = None
+    ) -> Predictor:
         """`mixed` gives a model its memory, which may be slow, so the question is checked first."""
-        from kgtrain.core.arrays import RELATION_COLUMN
-        from kgtrain.data.name_lists import as_names
-        from kgtrain.inference.predict import Predictor
-        from kgtrain.inference.questions import WHOLE, pooled, tabled
 
         for context in contexts:
             context.model.settings.require_function()
@@ -85,9 +78,8 @@ class PredictRequest(_ListRequest):
         named = (f"<{p}_text>" if f"<{p}_text>" in texts else getattr(self, p) for p in PARTS)
         parts = [None if names is None else as_names(names) for names in named]
         if has_table := self.queries is not None:
-            require(
-                parts == [None] * 3, "give --queries, or --head, --relation and --tail, not both"
-            )
+            is_alone = parts == [None] * 3
+            require(is_alone, "give --queries, or --head, --relation and --tail, not both")
             form = reading if self.data is None else replace(reading, columns=None)
             questions = tabled(contexts[0].graph, self.queries, form)
         else:
@@ -125,10 +117,9 @@ class SimilarRequest(_ListRequest):
         require(not self.relations, "--text describes an entity: drop --relations")
         return {_UNSEEN: text}
 
-    def rows(self, context: "Context") -> list[dict[str, Any]]:
-        from kgtrain.inference.shortlists import similar
-
+    def rows(self, context: Context) -> list[dict[str, Any]]:
         require(self.measure in MEASURES, f"--measure must be one of {MEASURES}")
+        note_encoding(self.reading, self.candidates is not None)
         name = _UNSEEN if self.name is None else str(self.name)
         return similar(context, name, self.relations, self.measure, self.options())
 
@@ -146,12 +137,10 @@ def count_of(flag: str, count: Any, default: int) -> int:
 
 
 def contexts_of(
-    models: Sequence["StoredModel"], data: Any, reading: Reading, texts: Mapping[str, str]
-) -> list["Context"]:
-    """`texts` are of entities that a question brings along."""
-    from kgtrain.inference.context import Context
-    from kgtrain.inference.model import with_texts
-
+    models: Sequence[StoredModel], request: PredictRequest | SimilarRequest
+) -> list[Context]:
+    """With the facts, descriptions and unseen entities that the request brings along."""
+    data, reading, texts = request.data, request.reading, request.texts
     graph = None if data is None else triples_of(data, reading, "train")
     if graph and graph.descriptions:
         models = [replace(model, graph=model.graph.described_by(graph)) for model in models]
@@ -160,11 +149,10 @@ def contexts_of(
     return [Context(model, graph, len(texts)) for model in models]
 
 
-def with_memory(context: "Context", memory: Path | None, weight: Any) -> "Context":
+def with_memory(context: Context, memory: Path | None, weight: Any) -> Context:
     if memory is None:
         require(weight is None, "--memory_weight needs --memory")
         return context
-    from kgtrain.inference.interpolation import MemoryContext
 
     context.model.settings.require_function()
     is_valid = weight is None or (isinstance(weight, numbers.Real) and 0 <= float(weight) <= 1)

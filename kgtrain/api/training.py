@@ -8,12 +8,15 @@ from typing import Any
 from kgtrain.api.arguments import StrPath, TextSource, parted, path_of, with_score
 from kgtrain.api.model import Model, load
 from kgtrain.config.custom import ScoreFunction
+from kgtrain.config.sections import picked
 from kgtrain.config.settings import all_sections
 from kgtrain.core.errors import log, require
 from kgtrain.core.terminal import messages
 from kgtrain.distributed.events import Evaluated, Event, Report, Saved
 from kgtrain.training.progress import Callback, in_a_line
 from kgtrain.training.request import Request
+
+_PATHS = "output", "resume", "init_from", "mappings", "config", "memory"
 
 
 def train(
@@ -58,22 +61,9 @@ def train(
             # The model keeps its tables open, so it outlives their folder.
             output = stack.enter_context(tempfile.TemporaryDirectory(prefix="kgtrain-"))
             flags["checkpoints"] = False
-        request = Request(
-            data,
-            reading,
-            with_score(flags, score),
-            path_of(output),
-            overwrite,
-            path_of(resume),
-            path_of(init_from),
-            path_of(mappings),
-            path_of(config),
-            recipe,
-            entity_text=entity_text,
-            relation_text=relation_text,
-            memory=path_of(memory),
-            callback=callback,
-        )
+        values = locals()
+        paths = {name: path_of(values[name]) for name in _PATHS}
+        request = picked(Request, values, flags=with_score(flags, score), **paths)
 
         def show(event: Event, lines: Report) -> None:
             if progress and not (is_passing and isinstance(event, Saved)):

@@ -1,1 +1,1 @@
-"""The commands. Each imports the heavy modules only once its flags have parsed."""
+"""The commands. `commands` has their flags, and the other modules load once those have parsed."""

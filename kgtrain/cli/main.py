@@ -3,45 +3,15 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pkgutil import resolve_name
 
 from kgtrain import __version__
-from kgtrain.cli import (
-    add,
-    diagnose,
-    evaluate,
-    export,
-    index,
-    memory_add,
-    memory_build,
-    partition,
-    predict,
-    report_command,
-    similar,
-    split,
-    stats,
-    train,
-)
+from kgtrain.cli.commands import COMMANDS, GROUPS, describe
 from kgtrain.cli.entry import command
 from kgtrain.cli.flags import introduction
+from kgtrain.config.reading import Reading
 from kgtrain.core.errors import hint
 
-_COMMANDS = {
-    "train": train,
-    "eval": evaluate,
-    "predict": predict,
-    "similar": similar,
-    "add": add,
-    "diagnose": diagnose,
-    "report": report_command,
-    "index": index,
-    "export": export,
-    "stats": stats,
-    "split": split,
-    "partition": partition,
-    "memory build": memory_build,
-    "memory add": memory_add,
-}
-_GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
 _EXAMPLES = """kgtrain train sample --output runs/sample
 kgtrain predict runs/sample --head person_7 --relation lives_with"""
 
@@ -65,20 +35,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
     groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
     parsers = {}
-    for words_of_name, module in _COMMANDS.items():
-        group, _, name = words_of_name.rpartition(" ")
+    for name, own in COMMANDS.items():
+        group, _, last = name.rpartition(" ")
         if group not in groups:
-            own = groups[""].add_parser(group, help=_GROUPS[group], allow_abbrev=False)
-            groups[group] = own.add_subparsers(dest="command", required=True)
-        parsers[tuple(words_of_name.split())] = subparser = groups[group].add_parser(
-            name,
-            help=module.SUMMARY,
-            usage=module.USAGE,
-            allow_abbrev=False,
-            **introduction(f"{module.SUMMARY.capitalize()}.", module.EXAMPLES),
-        )
-        module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run)
+            outer = groups[""].add_parser(group, help=GROUPS[group], allow_abbrev=False)
+            groups[group] = outer.add_subparsers(dest="command", required=True)
+        subparser = groups[group].add_parser(last, help=own.summary, **describe(name))
+        own.add_flags(subparser)
+        subparser.set_defaults(run=own.run)
+        parsers[tuple(name.split())] = subparser
     with command("kgtrain"):
         words = [*(sys.argv[1:] if argv is None else argv)]
         for start, subparser in parsers.items():
@@ -87,4 +52,5 @@ def main(argv: Sequence[str] | None = None) -> None:
                 break
         else:
             arguments = parser.parse_args(words)
-        arguments.run(arguments)
+        arguments.reading = Reading.pick(vars(arguments))
+        resolve_name(f"kgtrain.cli.{arguments.run}")(arguments)

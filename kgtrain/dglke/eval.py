@@ -1,83 +1,61 @@
 """`dglke_eval`."""
 
 import argparse
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from kgtrain.cli.entry import command
 from kgtrain.cli.flags import given
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.config.recipes import workers_for
-from kgtrain.core.errors import KgtrainError, log, warn
-from kgtrain.dglke.flags import Parser, check_data, read_data
+from kgtrain.core.errors import KgtrainError, log, require, warn
+from kgtrain.data.files import open_tables
+from kgtrain.data.graph import Graph
+from kgtrain.data.holdout import among
+from kgtrain.data.mappings import FILES, read_mapping
+from kgtrain.dglke import folder
+from kgtrain.dglke.data import read_data
+from kgtrain.dglke.flags import EVAL_HIDDEN_DIM, check_data
+from kgtrain.dglke.outputs import banner, print_sizes
+from kgtrain.inference import model_folder
+from kgtrain.inference.evaluator import Ranking
+from kgtrain.inference.loaders import open_model, retyped
+from kgtrain.inference.metrics import metrics_of
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.ranking import rank_model
 
-if TYPE_CHECKING:
-    from kgtrain.data.graph import Graph
-    from kgtrain.inference.model import StoredModel
-
-_SECTIONS = (ModelSettings, EvalSettings, ComputeSettings)
-_DEFAULT_HIDDEN_DIM = 256  # not dglke_train's
 _TRIPLES_TRIED = 2000
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with command("dglke_eval"):
-        parser = Parser(
-            "dglke_eval",
-            "Rank the test split, with DGL-KE's flags. The model's own settings come from its "
-            f"folder; without a config.json there, --hidden_dim defaults to {_DEFAULT_HIDDEN_DIM}.",
-            "--dataset FB15k --model_path ckpts/ComplEx_FB15k_0",
-            _SECTIONS,
+def evaluate(flags: argparse.Namespace) -> None:
+    check_data(flags)
+    typed = workers_for(given(flags, [EvalSettings, ComputeSettings]))
+    settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
+    warn(settings.unused_flags(typed) + compute.unused_in_ranking(typed))
+    require(Path(flags.model_path).is_dir(), f"--model_path {flags.model_path} is not a folder")
+    graph, _ = read_data(flags, weighted=False)
+    model = _open_model(flags, graph)
+    triples, known = model.questions("test", graph)
+    if count := among(model.graph, triples, *model.graph.trained).sum():
+        log.warning(
+            f"the model was trained on {count:,} of the test triples, which are ranked as "
+            "DGL-KE ranks them; `kgtrain eval` leaves them out"
         )
-        parser.add_argument("--model_path", default="ckpts", help="the run folder [ckpts]")
-        flags = parser.parse_args(argv)
-        check_data(flags)
-        typed = workers_for(given(flags, _SECTIONS))
-        settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(typed)
-        warn(settings.unused_flags(typed) + compute.unused_in_ranking(typed))
-        if not Path(flags.model_path).is_dir():
-            raise KgtrainError(f"--model_path {flags.model_path} is not a folder")
-        from kgtrain.data.holdout import among
-
-        graph, _ = read_data(flags, weighted=False)
-        model = _open_model(flags, graph)
-        triples, known = model.questions("test", graph)
-
-        if count := among(model.graph, triples, *model.graph.trained).sum():
-            log.warning(
-                f"the model was trained on {count:,} of the test triples, which are ranked as "
-                "DGL-KE ranks them; `kgtrain eval` leaves them out"
-            )
-
-        from kgtrain.dglke.log import banner, print_sizes
-        from kgtrain.inference.evaluator import Ranking
-        from kgtrain.inference.metrics import metrics_of
-        from kgtrain.inference.ranking import rank_model
-
-        print_sizes(graph, ["valid", "test"])
-        result = rank_model(
-            model, Ranking(len(model.graph.entities), triples, known, settings, compute)
-        )
-        lines = banner(metrics_of(result.ranks), ": ")
-        print(*lines, f"Test takes {result.seconds:.3f} seconds", sep="\n")
+    print_sizes(graph, ["valid", "test"])
+    ranking = Ranking(len(model.graph.entities), triples, known, settings, compute)
+    result = rank_model(model, ranking)
+    lines = banner(metrics_of(result.ranks), ": ")
+    print(*lines, f"Test takes {result.seconds:.3f} seconds", sep="\n")
 
 
-def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
-    from kgtrain.data.files import open_tables
-    from kgtrain.dglke import folder
-    from kgtrain.inference import model_folder
-    from kgtrain.inference.loaders import open_model, retyped
-
+def _open_model(flags: argparse.Namespace, graph: Graph) -> StoredModel:
     run, typed = Path(flags.model_path), given(flags, [ModelSettings])
     has_names = all((run / name).is_file() for name in folder.MAPPINGS.values())
     if model_folder.find_model(run) or (has_names and not flags.format.startswith("udd")):
         return retyped(open_model(run, typed), typed)
     # DGL-KE's own folder has no names: its rows are in the order in which the data is read.
     recorded = folder.read_flags(run)
-    settings = ModelSettings.pick({"hidden_dim": _DEFAULT_HIDDEN_DIM, **typed, **recorded})
+    settings = ModelSettings.pick({"hidden_dim": EVAL_HIDDEN_DIM, **typed, **recorded})
     files = folder.table_files(run, settings.model_name, recorded.get("dataset", flags.dataset))
     if missing := [path.name for path in files.values() if not path.exists()]:
         raise KgtrainError(
@@ -85,17 +63,15 @@ def _open_model(flags: argparse.Namespace, graph: "Graph") -> "StoredModel":
             "as ckpts/TransE_FB15k_0"
         )
     tables = open_tables(files, settings, graph)
-    model = retyped(model_folder.StoredModel(settings, replace(graph, splits={}), tables), typed)
+    model = retyped(StoredModel(settings, replace(graph, splits={}), tables), typed)
     return _rightly_named(model, flags, graph)
 
 
-def _rightly_named(model: "StoredModel", flags: argparse.Namespace, data: "Graph") -> "StoredModel":
+def _rightly_named(model: StoredModel, flags: argparse.Namespace, data: Graph) -> StoredModel:
     """By the data's order or by the mappings beside it, which DGL-KE rewrites at every load.
 
     Where they differ, the model's own ids are those under which it knows the training triples.
     """
-    from kgtrain.data.mappings import FILES, read_mapping
-
     listed = [data.entities, data.relations]
     for kind, file in enumerate(FILES if flags.format.startswith("raw_udd") else ()):
         with suppress(KgtrainError, OSError):
@@ -111,8 +87,7 @@ def _rightly_named(model: "StoredModel", flags: argparse.Namespace, data: "Graph
         each.scorer().exact(sample.renumbered("train", each.graph, strict=True)).mean()
         for each in (model, other)
     )
-    if by_mappings > by_data:
-        log.info(
-            f"The model has the ids of the mappings in {flags.data_path}, not of --data_files."
-        )
-    return other if by_mappings > by_data else model
+    if not by_mappings > by_data:
+        return model
+    log.info(f"The model has the ids of the mappings in {flags.data_path}, not of --data_files.")
+    return other

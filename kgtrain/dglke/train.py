@@ -15,9 +15,9 @@ from kgtrain.config.compatibility import unused_flags
 from kgtrain.config.options import TrainSettings
 from kgtrain.config.recipes import Plan, arranged, resolve
 from kgtrain.config.settings import SECTIONS, Settings
-from kgtrain.core.errors import KgtrainError, log, warn
+from kgtrain.core.errors import log, require, warn
 from kgtrain.core.launcher import is_rank
-from kgtrain.dglke.flags import Parser, check_data, data_paths, read_data
+from kgtrain.dglke.flags import Parser, check_data
 from kgtrain.training.request import LaunchedJob
 
 
@@ -31,8 +31,7 @@ def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Names
     parser.add_argument("--no_save_emb", action="store_true", help="write no run folder")
     flags = parser.parse_args(argv)
     check_data(flags)
-    if not 0 <= flags.max_step < 2**50:
-        raise KgtrainError(f"--max_step cannot be {flags.max_step}")
+    require(0 <= flags.max_step < 2**50, f"--max_step cannot be {flags.max_step}")
     typed = given(flags, SECTIONS)
     values = arranged(typed, shards=False, launched=launched)
     total = flags.max_step * max(1, values.get("num_proc", 1))
@@ -49,22 +48,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command("dglke_train"):
         start = monotonic()
         flags, settings = parse(argv)
-        if is_rank():
-            common = vars(flags) | {"data_path": None, "save_path": None}  # which may differ
-            files = data_paths(flags)
-            as_rank(
-                "dglke_train", common, files, ([], None), partial(_train, flags, settings, start)
-            )
-        else:
-            _train(flags, settings, start, None)
+        train = partial(_train, flags, settings, start)
+        if not is_rank():
+            return train(None)
+        from kgtrain.dglke.data import data_paths
+
+        common = vars(flags) | {"data_path": None, "save_path": None}  # which may differ
+        as_rank("dglke_train", common, data_paths(flags), ([], None), train)
 
 
 def _train(
     flags: argparse.Namespace, settings: Settings, start: float, job: LaunchedJob | None
 ) -> None:
+    from kgtrain.dglke.data import read_data
     from kgtrain.dglke.folder import MAPPINGS, new_run_folder
-    from kgtrain.dglke.log import TrainingLog, print_sizes
-    from kgtrain.dglke.partition_book import read_partition_book
+    from kgtrain.dglke.outputs import TrainingLog, print_sizes
+    from kgtrain.dglke.partition_files import read_partition_book
     from kgtrain.inference.ranking import check_gpus
     from kgtrain.training.checkpoints import RunState
     from kgtrain.training.progress import Bar

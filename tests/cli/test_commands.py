@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from kgtrain.inference.model_folder import load_model
+from tests.commands import python_words
 from tests.oracle import all_scores
 from tests.support import (
     MODELS,
@@ -217,9 +218,9 @@ def test_a_later_format_asks_for_an_upgrade(cli, run):
     assert "upgrade kgtrain" in cli.refusal("kgtrain eval run")
 
 
-@pytest.mark.parametrize("module", ["cli.main", "dglke.train", "dglke.eval"])
-def test_help_imports_nothing_heavy(module):
-    code = f"from kgtrain.{module} import main; main(['--help'])"
-    done = subprocess.run([sys.executable, "-X", "importtime", "-c", code], capture_output=True)
+@pytest.mark.parametrize("name", ["kgtrain", "dglke_train", "dglke_eval"])
+def test_help_imports_nothing_heavy(name):
+    line = [sys.executable, "-X", "importtime", *python_words(name), "--help"]
+    done = subprocess.run(line, capture_output=True)
     assert done.stdout.startswith(b"usage:")
     assert not any(name in done.stderr for name in (b"torch", b"numba", b"numpy", b"pyarrow"))

@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 
 from kgtrain.cli import ssh
 from kgtrain.core.errors import KgtrainError
-from kgtrain.dglke import client as dglke_client
 from kgtrain.dglke import dist_train as dglke_dist_train
-from kgtrain.dglke import server as dglke_server
 from kgtrain.dglke import train as dglke_train
-from kgtrain.dglke.ip_config import Machine, own_index, read_machines
+from kgtrain.dglke.dist_train import Machine, own_index, read_machines
+from tests.commands import SCRIPTS
 from tests.fakes.hosts import (
     HOSTS,
     ROOT,
@@ -35,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def rank_command(*arguments):
-    status, out, err = call(dglke_dist_train, "--dry_run", *arguments)
+    status, out, err = call(dglke_dist_train.main, "--dry_run", *arguments)
     assert status == 0, err
     first, second = (
         words[words.index("kgtrain.distributed.agent") + 3 :]
@@ -125,7 +124,9 @@ def test_every_flag_of_dglke_train_is_forwarded_as_typed():
     exclusive = ["--pairwise", "--neg_adversarial_sampling"]
     for flag in exclusive:
         assert rank_command(*typed, flag)[0] == [dglke_train.__name__, *typed, flag]
-    listed = set(re.findall(r"^  (?:-\w+(?: \w)?, )?(--\w+)", call(dglke_train, "-h")[1], re.M))
+    listed = set(
+        re.findall(r"^  (?:-\w+(?: \w)?, )?(--\w+)", call(dglke_train.main, "-h")[1], re.M)
+    )
     assert listed - {word.partition("=")[0] for word in typed + exclusive} == {
         "--help",
         "--num_proc",
@@ -139,7 +140,7 @@ def test_dglkes_prefixes_keep_their_meaning():
     )
     assert command[1:] == ["--gamma", "3", "--adversarial_temperature", "2", "--rel_part"]
     for prefix in ("--dry", "--resum=run", "--remote=python", "--stop=1"):
-        assert "unrecognized" in call(dglke_dist_train, "--dry_run", prefix)[2]
+        assert "unrecognized" in call(dglke_dist_train.main, "--dry_run", prefix)[2]
 
 
 def test_what_has_no_effect_gets_a_note():
@@ -173,31 +174,33 @@ def test_resuming_forwards_settings_alone():
     ],
 )
 def test_bad_flags_are_refused_before_any_ssh(line, problem):
-    status, out, err = call(dglke_dist_train, "--dry_run", *line.split())
+    status, out, err = call(dglke_dist_train.main, "--dry_run", *line.split())
     assert status in (1, 2) and not out and problem in err
 
 
 def test_the_users_ssh_options_come_first():
     Path("my key").touch()
     flags = "--ssh_option", "ConnectTimeout=1", "--ssh_key", "my key"
-    words = shlex.split(call(dglke_dist_train, "--dry_run", *flags)[1].splitlines()[0])
+    words = shlex.split(call(dglke_dist_train.main, "--dry_run", *flags)[1].splitlines()[0])
     assert words[:4] == ["ssh", "-T", "-o", "ConnectTimeout=1"]
     assert words[-5:-1] == ["-i", "my key", "--", HOSTS[0]]
 
 
 def test_a_client_must_be_on_exactly_one_line():
-    assert "more than once" in call(dglke_client)[2]
+    assert "more than once" in call(dglke_dist_train.client)[2]
     Path("ip_config.txt").write_text("203.0.113.7 30050 8\n")  # reserved, so no machine's
-    assert "no line" in call(dglke_client)[2]
+    assert "no line" in call(dglke_dist_train.client)[2]
     assert own_index(["203.0.113.7", HOSTS[0]]) == 1
 
 
 def test_the_server_says_what_replaces_it():
-    status, _, err = call(dglke_server, "--server_id", "3", "--hidden_dim=8", "--total_client", "4")
+    status, _, err = call(
+        dglke_dist_train.server, "--server_id", "3", "--hidden_dim=8", "--total_client", "4"
+    )
     assert status == 0 and "dglke_client" in err
 
 
 def test_help_imports_nothing_heavy():
-    modules = ", ".join(m.__name__ for m in (dglke_dist_train, dglke_client, ssh))
+    modules = ", ".join({script.partition(":")[0] for script in SCRIPTS.values()} | {ssh.__name__})
     code = f"import sys, {modules}; print({{'torch', 'numpy', 'pyarrow'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"

@@ -68,7 +68,7 @@ def test_ssh_sh_gives_each_host_the_job_and_the_flags_of_train():
     ],
 )
 def test_ssh_sh_refuses_bad_flags(line, problem):
-    status, out, err = call(ssh, "--dry_run", *line.split())
+    status, out, err = call(ssh.main, "--dry_run", *line.split())
     assert status in (1, 2) and not out and problem in err
 
 

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from kgtrain.cli import ssh
 from kgtrain.dglke import train as dglke_train
 from kgtrain.distributed.agent import GO_ON, JobSpec
+from tests.commands import python_words
 from tests.fakes.hosts import (
     AWKWARD,
     FAKES,
@@ -87,13 +88,14 @@ class Launcher:
 
 @pytest.fixture
 def start(port):
-    """Starts dglke_dist_train or another module, on two hosts if a comma divides `parts`."""
+    """Starts dglke_dist_train or another command, on two hosts if a comma divides `parts`."""
     jobs = []
 
-    def start(parts, *arguments, module="kgtrain.dglke.dist_train", **environment):
+    def start(parts, *arguments, command=None, **environment):
         hosts = HOSTS if "," in parts else HOSTS[1:]
         Path("ip_config.txt").write_text("\n".join([f"{hosts[0]} {port}", *hosts[1:]]))
-        jobs.append(Launcher(["-m", module, *arguments], parts.replace(",", ""), **environment))
+        words = command or python_words("dglke_dist_train")
+        jobs.append(Launcher([*words, *arguments], parts.replace(",", ""), **environment))
         return jobs[-1]
 
     yield start
@@ -114,7 +116,7 @@ def test_any_text_passes_the_remote_shell(folder, words):
         python.chmod(0o755)
     train = ["data", *(f"--resume={word}" for word in words if word != "--"), "--resume=run"]
     own = "--hosts=host", f"--path=~/{AWKWARD}", f"--remote_python={python}", "--dry_run"
-    line = call(ssh, *own, *train)[1]
+    line = call(ssh.main, *own, *train)[1]
     out = subprocess.check_output(line, shell=True, env=os.environ | {"HOME": str(folder)})
     cwd, *arguments = os.fsdecode(out).split("\0")[:-1]
     assert cwd == str(python.parent) and arguments[5:] == ["kgtrain", "train", *train]
@@ -237,7 +239,7 @@ def test_ranks_save_and_end_when_their_launcher_falls_silent(start, port):
 
 def test_failed_ranks_are_restarted_but_stopped_ones_are_not(start, port):
     flags = f"--hosts={HOSTS[1]} --port={port} --max_restarts=2 data --output run"
-    job = start("waits", *flags.split(), module="kgtrain.cli.ssh")
+    job = start("waits", *flags.split(), command=["-m", ssh.__name__])
     os.kill(first := job.started(1)[0]["pid"], signal.SIGKILL)
     wait_until(lambda: job.started()[0]["pid"] != first)
     job.process.terminate()
@@ -245,7 +247,7 @@ def test_failed_ranks_are_restarted_but_stopped_ones_are_not(start, port):
 
 
 def test_a_client_starts_the_ranks_of_its_own_line_on_loopback(start, port):
-    job = start("waits waits", "--num_client=2", "--lr=1e-7", module="kgtrain.dglke.client")
+    job = start("waits waits", "--num_client=2", "--lr=1e-7", command=python_words("dglke_client"))
     for rank in job.started(2):
         assert rank["argv"][-2:] == ["--lr", "1e-7"]
         assert listening(rank) == [(rank["MASTER_ADDR"], port)] == [("127.0.0.1", port)]

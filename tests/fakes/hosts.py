@@ -16,12 +16,12 @@ reusing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_f
 texts = st.text(st.sampled_from(AWKWARD + "-=~#&|") | st.characters(codec="utf-8", min_codepoint=1))
 
 
-def call(module, *arguments):
+def call(main, *arguments):
     """Runs a command in this process, for its status, output and messages."""
     status, out, err = 0, io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
         try:
-            module.main(list(arguments))
+            main(list(arguments))
         except SystemExit as stop:
             status = stop.code
     out.flush()

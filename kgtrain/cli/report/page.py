@@ -1,5 +1,6 @@
-"""The sections of a report, and the page that holds them."""
+"""`kgtrain report`: the sections of a report, and the page that holds them."""
 
+import argparse
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +17,10 @@ from kgtrain.cli.report import plots, quality
 from kgtrain.cli.report.entity_map import entity_map
 from kgtrain.cli.report.plots import COLOURS, GREY, Line, Plot
 from kgtrain.cli.report.quality import RankedQueries
-from kgtrain.cli.report.runs import Record, RunRecord, Training
+from kgtrain.cli.report.runs import Record, RunRecord, Training, open_runs
+from kgtrain.core import atomic, files
 from kgtrain.core.arrays import Ids
+from kgtrain.core.errors import log, require
 from kgtrain.data.holdout import left_out_in_words
 from kgtrain.diagnostics import tables
 from kgtrain.inference.baselines import BASELINES
@@ -41,7 +44,23 @@ class _Diagnoses(NamedTuple):
     found: list[Record]  # each with its epoch
 
 
-def is_report(path: Path) -> bool:
+def run(arguments: argparse.Namespace) -> None:
+    paths, output = [*{path.resolve(): path for path in arguments.runs}.values()], arguments.output
+    require(len(paths) <= len(COLOURS), f"a report takes at most {len(COLOURS)} runs")
+    require(not output.is_dir(), f"{output} is a folder: --output names the file to write")
+    require(
+        arguments.overwrite or not output.is_file() or _is_report(output),
+        f"{output} exists, and is no report: choose another --output, or add --overwrite",
+    )
+    content = page(open_runs(paths), arguments.split).encode(errors="backslashreplace")
+    with files.writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.new_file(output) as new:
+        new.write_bytes(content)
+    log.info(f"Saved the report in {output}")
+
+
+def _is_report(path: Path) -> bool:
     with open(path, "rb") as file:
         return _MARK.encode() in file.read(200)
 

@@ -1,0 +1,368 @@
+"""The flags of every command. This loads nothing slow, so that --help comes at once."""
+
+from argparse import SUPPRESS, ArgumentParser, _ActionsContainer
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kgtrain.api import DIAGNOSE_FLAGS, FROM_THE_RUN, MEASURES, PARTS, PATHS, TOP
+from kgtrain.cli.flags import add_data_flags, add_flags, introduction
+from kgtrain.config.options import ComputeSettings, EvalSettings
+from kgtrain.config.reading import METHODS, TEXTS
+from kgtrain.config.recipes import RECIPES
+from kgtrain.config.settings import SECTIONS, all_sections
+from kgtrain.core.registry import HEADS
+from kgtrain.core.score_models import MODEL_NAMES
+from kgtrain.data.loading import OF_ENTITIES
+
+_MOST_USED = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "gpu"
+_OWN_DATA = "as for train [the triples kept with the model]"
+
+
+def _train(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    text = "a folder of train, valid and test files, one file of triples, a built-in name such as "
+    add("data", metavar="DATA", nargs="?", help=text + "FB15k, or sample")
+    _add_output(parser, "the run folder", "a run that is there", required=False)
+    text = "go on with this run from its checkpoint; with DATA, start it if it is not there"
+    add("--resume", metavar="DIR", type=Path, help=text)
+    text = "print the settings, the memory of a rank and the bytes that it sends, and stop"
+    add("--dry_run", action="store_true", help=text)
+    add = (group := parser.add_argument_group("What else a run may start from")).add_argument
+    text = "start from this model, ours or DGL-KE's, and add rows for new names"
+    add("--init_from", metavar="MODEL", type=Path, help=text)
+    _add_mappings(group)
+    text = (
+        "settings in TOML, such as a run's settings.toml; flags win over it, and any switch --NAME "
+        "is turned off by --no_NAME"
+    )
+    add("--config", metavar="FILE", type=Path, help=text)
+    text = "where the settings that you leave alone come from [auto]"
+    add("--recipe", choices=RECIPES, help=text)
+    for name in TEXTS:
+        text = f"names and their texts, for the retrieval head [DATA's {name} file]"
+        add(f"--{name}", metavar="FILE", type=Path, help=text)
+    add("--memory", metavar="DIR", type=Path, help="for --objective memory: the one to learn from")
+    add_data_flags(parser)
+    chosen = {name for head in HEADS.values() for name in head.chosen()}
+    add_flags(parser, all_sections(), overridden=chosen, leading=_MOST_USED)
+
+
+def _eval(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument
+    text = "as for train; a lone file is ranked whole [the splits kept with the model]"
+    add("data", metavar="DATA", nargs="?", help=text)
+    add("--split", choices=("train", "valid", "test"), default="test", help="what to rank [test]")
+    add("--json", action="store_true", help="print it all as a JSON object")
+    add("--by_relation", action="store_true", help="show each relation's figures too")
+    text = "leave the untrained baselines out"
+    add("--no_baselines", dest="baselines", action="store_false", help=text)
+    text = "also tell the split from these [DATA's test_negatives file]"
+    add("--false_triples", metavar="FILE", help=text)
+    text = "to fit the thresholds on [DATA's valid_negatives file]"
+    add("--valid_false_triples", metavar="FILE", help=text)
+    text = "other models of the graph: rank by all of them, as predict does"
+    add("--together_with", metavar="MODEL", nargs="+", type=Path, default=[], help=text)
+    _add_memory_flags(parser)
+    add_flags(parser, [EvalSettings, ComputeSettings])
+    add_data_flags(parser)
+    _add_model_flags(parser)
+
+
+def _predict(parser: ArgumentParser) -> None:
+    _add_model(parser, several=True)
+    title = "Question: leave out the part that you ask for, or none to judge triples"
+    add = parser.add_argument_group(title).add_argument
+    for part in PARTS:
+        add(f"--{part}", metavar="NAME", nargs="+", action="extend", help="several are pooled")
+    for part in PARTS[::2]:
+        add(f"--{part}_text", metavar="TEXT", help=f"describes a {part}, for a retrieval head")
+    add("--queries", metavar="FILE", help="instead: rows of head, relation and tail, with one ?")
+    add = (group := parser.add_argument_group("Answers")).add_argument
+    _add_list_flags(group)
+    add("--include_known", action="store_true", help="keep known facts among the answers")
+    add("--symmetric", action="store_true", help="a fact holds both ways, and none is a loop")
+    text = "show the paths that join each to the question, and a memory's facts for it"
+    add("--explain", action="store_true", help=text)
+    add("--paths", metavar="N", type=int, help=f"so many for each [{PATHS}]")
+    add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
+    _add_memory_flags(parser)
+    add_data_flags(parser)
+    _add_model_flags(parser)
+
+
+def _similar(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument
+    add("name", metavar="NAME", nargs="?", help="an entity")
+    add("--text", help="instead: describes one, for a retrieval head")
+    add("--relations", action="store_true", help="NAME is a relation: find like relations")
+    add("--measure", choices=MEASURES, default="cosine", help="distances are negated [cosine]")
+    _add_list_flags(parser)
+    add_data_flags(parser, only=OF_ENTITIES)
+    _add_model_flags(parser)
+
+
+def _add(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=Path, help="a run or model folder with a retrieval head")
+    add("file", metavar="FILE", type=Path, help="names and their texts")
+    _add_output(parser, "the new model folder", "a model that is there")
+    add_data_flags(parser, only=OF_ENTITIES)
+
+
+def _diagnose(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument
+    add("data", metavar="DATA", nargs="?", help=_OWN_DATA)
+    add("--json", action="store_true", help="print it all as JSON")
+    add("--lr", metavar="X", type=float, default=SUPPRESS, help="the rate [the run's mean]")
+    add_flags(parser, SECTIONS, {*DIAGNOSE_FLAGS} - {"lr"}, FROM_THE_RUN, chooser="the run's")
+    add_data_flags(parser)
+    _add_model_flags(parser)
+
+
+def _report(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", metavar="RUN", type=Path, nargs="+", help="a run folder, finished or not")
+    _add_output(parser, "the HTML file", "a file that is no report", "FILE")
+    add("--split", choices=("valid", "test"), help="what to rank [valid, if the run has one]")
+
+
+def _index(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    _add_model_flags(parser, has_heads=False)
+
+
+def _export(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    _add_output(parser, "the folder for the files", "files of those names")
+    formats = "parquet", "tsv", "numpy", "word2vec", "projector"
+    parser.add_argument("--format", choices=formats, default="parquet", help="[parquet]")
+    add_data_flags(parser, only=OF_ENTITIES)
+    _add_model_flags(parser)
+
+
+def _stats(parser: ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="as for train")
+    parser.add_argument("--json", action="store_true", help="print it all as a JSON object")
+    add_data_flags(parser, has_weights=True)
+
+
+def _split(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="FILE", help="the triples; the splits of other DATA are pooled")
+    _add_output(parser, "the data folder", "splits that are there")
+    for split in ("valid", "test"):
+        text = f"the {split} split's share of the triples, or from 1 on its size [0.1]"
+        add(f"--{split}_size", metavar="X", type=float, default=0.1, help=text)
+    text = "hold out only these, and count shares of them"
+    add("--eval_relations", metavar="NAME", nargs="+", help=text)
+    add("--seed", metavar="N", type=int, default=0, help="of the choice [0]")
+    add_data_flags(parser, has_weights=True)
+
+
+def _partition(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="as for train, or a partition folder")
+    add("--num_parts", metavar="K", type=int, required=True, help="how many parts")
+    _add_output(parser, "the partition folder", "a partition folder that is there")
+    text = "assign edges at random, keep relations whole, or keep neighbours together [random]"
+    add("--method", choices=METHODS, default="random", help=text)
+    add("--seed", metavar="N", type=int, help="seed of the partition [0]")
+    add_data_flags(parser, has_weights=True)
+
+
+def _memory_build(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    parser.add_argument("data", metavar="DATA", nargs="?", help=_OWN_DATA)
+    _add_output(parser, "the memory's folder", "a memory that is there")
+    add = parser.add_argument_group("The targets, which only a decoder reads").add_argument
+    add("--neighbours", metavar="N", type=int, help="similar queries that vote [64]")
+    add("--temperature", metavar="X", type=float, help="as a share of their median distance [0.1]")
+    add("--exact", action="store_true", help="do not use faiss, however many queries there are")
+    add_data_flags(parser)
+    _add_model_flags(parser)
+
+
+def _memory_add(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("memory", metavar="MEMORY", type=Path, help="a folder of `kgtrain memory build`")
+    add("data", metavar="DATA", help="a file of triples, or a folder with a train file")
+    add_data_flags(parser)
+
+
+def _add_output(
+    parser: ArgumentParser, what: str, replaced: str, kind: str = "DIR", required: bool = True
+) -> None:
+    parser.add_argument("--output", metavar=kind, type=Path, required=required, help=what)
+    parser.add_argument("--overwrite", action="store_true", help=f"replace {replaced}")
+
+
+def _add_model(parser: ArgumentParser, several: bool = False) -> None:
+    text = "a run or model folder, ours or DGL-KE's" + "; or several of one graph" * several
+    count = "+" if several else None
+    parser.add_argument("model", metavar="MODEL", type=Path, nargs=count, help=text)
+
+
+def _add_model_flags(parser: ArgumentParser, has_heads: bool = True) -> None:
+    if has_heads:
+        mixable = [name for name, head in HEADS.items() if not head.targets]
+        group = parser.add_argument_group("A model of two heads")
+        group.add_argument("--objective", dest="only", choices=mixable, help="use only this head")
+    _add_mappings(
+        group := parser.add_argument_group("A folder of DGL-KE's, or of bare .npy tables")
+    )
+    add = partial(group.add_argument, default=SUPPRESS)
+    add("--model_name", metavar="NAME", choices=MODEL_NAMES, help="if no file says")
+    add("-g", "--gamma", metavar="X", type=float, help="likewise; RotatE needs it")
+
+
+def _add_mappings(group: _ActionsContainer) -> None:
+    text = "where entities.tsv and relations.tsv are, for a model that has no names"
+    group.add_argument("--mappings", metavar="DIR", type=Path, help=text)
+
+
+def _add_memory_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("A memory").add_argument
+    add("--memory", metavar="DIR", type=Path, help="mix the scores with a memory's or a decoder's")
+    text = "its share, from 0 to 1 [as fitted on the validation split]"
+    add("--memory_weight", metavar="X", type=float, help=text)
+
+
+def _add_list_flags(parser: _ActionsContainer) -> None:
+    add = parser.add_argument
+    add("--top", metavar="N", type=int, help=f"rows to give [{TOP}]")
+    add("--candidates", metavar="FILE", type=Path, help="only the names that this lists")
+    add("--type", metavar="TYPE", nargs="+", action="extend", help="only entities of these types")
+    add("--exact", action="store_true", help="do not use the model's index")
+    add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
+
+
+class Command(NamedTuple):
+    add_flags: Callable[[ArgumentParser], None]
+    run: str  # "module:function" in this package, which takes the parsed flags
+    summary: str
+    usages: list[str]  # these and the examples follow the command's name
+    examples: list[str]
+
+
+GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
+COMMANDS = {
+    "train": Command(
+        _train,
+        "train:run",
+        "train a model",
+        ["DATA --output DIR", "--resume DIR"],
+        [
+            "sample --output runs/sample",
+            "edges.csv --output runs/mine --time_limit 600",
+            "--resume runs/mine",
+        ],
+    ),
+    "eval": Command(
+        _eval,
+        "models:evaluate",
+        "rank held-out triples with a trained model",
+        ["MODEL [DATA]"],
+        ["runs/sample --by_relation", "runs/sample new_triples.tsv --json"],
+    ),
+    "predict": Command(
+        _predict,
+        "models:predict",
+        "find missing links, with the evidence for each",
+        ["MODEL [MODEL ...] --head H --relation R", "MODEL [MODEL ...] --queries FILE"],
+        [
+            "runs/sample --head person_7 --relation lives_with --explain",
+            "runs/sample --queries questions.tsv --top 3",
+        ],
+    ),
+    "similar": Command(
+        _similar,
+        "models:similar",
+        "find the entities that are most like one",
+        ["MODEL NAME"],
+        ["runs/sample city_7 --top 5"],
+    ),
+    "add": Command(
+        _add,
+        "models:add",
+        "add entities to a model by their texts, with no training",
+        ["MODEL FILE --output DIR"],
+        ["runs/drugs new_drugs.tsv --output models/drugs"],
+    ),
+    "diagnose": Command(
+        _diagnose,
+        "models:diagnose",
+        "measure the noise of a model's gradients, and advise on batches and negatives",
+        ["MODEL [DATA]"],
+        ["runs/sample"],
+    ),
+    "report": Command(
+        _report,
+        "report.page:run",
+        "draw one or several runs in a page that opens offline",
+        ["RUN [RUN ...] --output FILE"],
+        ["runs/sample --output report.html"],
+    ),
+    "index": Command(
+        _index,
+        "models:index",
+        "make predict and similar faster on a large model, by approximate search",
+        ["MODEL"],
+        ["runs/sample"],
+    ),
+    "export": Command(
+        _export,
+        "models:export",
+        "write a model's vectors, with their names, for other programs",
+        ["MODEL --output DIR [--format FORMAT]"],
+        ["runs/sample --output vectors --format word2vec"],
+    ),
+    "stats": Command(
+        _stats,
+        "data:stats",
+        "describe a graph, and find what leaks between its splits",
+        ["DATA"],
+        ["sample"],
+    ),
+    "split": Command(
+        _split,
+        "data:split",
+        "cut a file of triples into training, validation and test splits",
+        ["FILE --output DIR"],
+        ["edges.csv --output data/mine --eval_relations treats"],
+    ),
+    "partition": Command(
+        _partition,
+        "data:partition",
+        "split a graph for sharded training, and report balance and cut",
+        ["DATA --num_parts K --output DIR"],
+        ["sample --num_parts 4 --output parts/sample"],
+    ),
+    "memory build": Command(
+        _memory_build,
+        "models:memory_build",
+        "store the answers of a model's training queries, for similar queries to borrow",
+        ["MODEL [DATA] --output DIR"],
+        ["runs/sample sample --output memories/sample"],
+    ),
+    "memory add": Command(
+        _memory_add,
+        "models:memory_add",
+        "add facts among known entities to a memory, with no training",
+        ["MEMORY DATA"],
+        ["memories/sample new_facts.tsv"],
+    ),
+}
+
+
+def describe(name: str) -> dict[str, Any]:
+    """Keywords for the parser of a command."""
+    own = COMMANDS[name]
+    usage = "\n       ".join(f"%(prog)s {each} [flags]" for each in own.usages)
+    examples = "\n".join(f"kgtrain {name} {each}" for each in own.examples)
+    about = introduction(f"{own.summary.capitalize()}.", examples)
+    return {"usage": usage, "allow_abbrev": False, **about}
