@@ -95,13 +95,13 @@ def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
     if settings.rounds < 2:
         unused["diagnostics"] = "in a run of under two steps a worker"
     unused |= _by_objective(settings)
-    notes = [
+    lines = [
         f"--{'no_' * (given[name] is False)}{name} has no effect {why}"
         for name, why in unused.items()
         if name in given
     ]
     rest = {name: value for name, value in given.items() if name not in unused}
-    return notes + [note for part in settings.sections for note in part.unused_flags(rest)]
+    return lines + [line for part in settings.sections for line in part.unused_flags(rest)]
 
 
 def _by_objective(settings: "Settings") -> dict[str, str]:

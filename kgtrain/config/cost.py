@@ -90,9 +90,11 @@ def device_bytes(settings: Settings, entities: int, relations: int, edges: int) 
     """The least that a GPU needs if it holds the tables, or its shard of them."""
     ranks = settings.compute.num_proc
     tables = table_bytes(settings, -(-entities // ranks), relations)[1]
-    return (
-        DEVICE_BYTES + tables + (12 + 4 * settings.loss.has_edge_importance) * edges * (ranks == 1)
-    )
+    return DEVICE_BYTES + tables + _edge_bytes(settings) * edges * (ranks == 1)
+
+
+def _edge_bytes(settings: Settings) -> int:
+    return 12 + 4 * settings.loss.has_edge_importance
 
 
 def run_seconds(settings: Settings, facts: RunFacts) -> float:
@@ -122,9 +124,7 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
         working = threads * (3 * scores + (6 * batch.chunk + 4 * negatives) * width)
     else:
         pairs = scores * (1 if model.score.is_product else width)
-        working = 6 * (
-            pairs + (batch.chunk + negatives) * width + batch.chunk * matrices * width**2
-        )
+        working = 6 * (pairs + (batch.chunk * (1 + matrices * width) + negatives) * width)
     drawn = 200 * batch.triples + 50 * chunks * negatives
     held = 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
     return PROCESS_BYTES + held + _snapshot_bytes(settings, entities, relations, 4 * gradients)
@@ -144,7 +144,7 @@ def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int
 
 
 def _relation_width(settings: Settings) -> int:
-    """The floats of one relation's row, in all tables."""
+    """The dimension of one relation, over all tables."""
     model = settings.model
     matrix = model.entity_dim * model.relation_dim
     own = matrix if model.score.has_matrices else model.relation_dim
@@ -160,13 +160,13 @@ def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, 
 def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
     """Of the model, and of all that training holds: the optimiser's state too."""
     specs = table_specs(settings, entities, relations).values()
-    floats = sum(spec.rows * spec.width for spec in specs)
-    state = sum(spec.rows for spec in specs) if settings.train.row_wise else floats
-    return 4 * floats, 4 * (floats + state)
+    values = sum(spec.rows * spec.width for spec in specs)
+    state = sum(spec.rows for spec in specs) if settings.train.row_wise else values
+    return 4 * values, 4 * (values + state)
 
 
 def wire_bytes(settings: Settings, ends: float, negatives: float, relations: float) -> float:
-    """What a rank sends in a step of so many distinct rows, where they are dealt out in turn."""
+    """What a rank sends in a step of so many distinct rows, where they go to the ranks in turn."""
     floats = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
     # A row goes out and its gradient comes back. Three words go with them.
     sent = 2 * floats * (2 if settings.halves_rows else 4) + 12 * (ends + negatives + relations)
@@ -195,7 +195,7 @@ def rank_bytes(
     messages = 4 * int(wire_bytes(settings, *_step_rows(settings, entities, relations)))
     return {
         "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
-        "edges": (12 + 4 * settings.loss.has_edge_importance) * -(-edges // ranks),
+        "edges": _edge_bytes(settings) * -(-edges // ranks),
         **({"what its heads learn from": inputs} if inputs else {}),
         "counts of the entities' edges": 8 * entities * has_degrees,
         "triples to rank": _RANKED_BYTES * ranked,

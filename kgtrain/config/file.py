@@ -20,22 +20,8 @@ _KINDS = {
     Numbers: "a list of whole numbers",
     Strings: "a list of names in quotes",
 }
-_FLAGS_ONLY = (
-    "data",
-    "output",
-    "overwrite",
-    "recipe",
-    "config",
-    "resume",
-    "init_from",
-    "mappings",
-    *reading.TEXTS,
-)
+_FLAGS_ONLY = "data", "output", "overwrite", "recipe", "config", "resume", "init_from", "mappings"
 _MOST_BYTES = 50_000_000  # a list of candidates may be long
-
-
-def _fields() -> dict[str, "Field[Any]"]:
-    return {setting.name: setting for section in all_sections() for setting in section.options()}
 
 
 def to_toml(settings: Settings) -> str:
@@ -65,34 +51,29 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def check_keywords(values: Mapping[str, Any], others: Iterable[str]) -> None:
-    _check_names(values, others)
-    known = _fields()
-    for name, value in values.items():
-        check(known[name], value, f"--{name}")
+    found = [_setting(name, others) for name in values]
+    for setting, (name, value) in zip(found, values.items(), strict=True):
+        check(setting, value, f"--{name}")
 
 
-def _check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
-    """That each is a setting. A mistaken one may have been meant for one of the `others`."""
-    known = _fields()
-    for name in names:
-        if name not in known:
-            require(not name.startswith("no_"), f"there is no {name}: give {name[3:]} as false")
-            spellings = {
-                flag.lstrip("-"): own
-                for own, each in known.items()
-                for flag in each.metadata["short"]
-            } | {other: other for other in [*known, *others]}
-            meant = spellings[nearest(name, spellings) or name]
-            raise KgtrainError(f"there is no setting {name!r}; the nearest is {meant}")
+def _setting(name: str, others: Iterable[str] = ()) -> "Field[Any]":
+    """A mistaken name may have been meant for one of the `others`."""
+    known = {each.name: each for section in all_sections() for each in section.options()}
+    if name in known:
+        return known[name]
+    require(not name.startswith("no_"), f"there is no {name}: give {name[3:]} as false")
+    spellings = {flag.lstrip("-"): own for own in known for flag in known[own].metadata["short"]}
+    spellings |= {other: other for other in [*known, *others]}
+    meant = spellings[nearest(name, spellings) or name]
+    raise KgtrainError(f"there is no setting {name!r}; the nearest is {meant}")
 
 
 def _check(key: str, value: Any) -> None:
-    if key in (*_FLAGS_ONLY, *reading.NAMES):
+    if key in (*_FLAGS_ONLY, *reading.TEXTS, *reading.NAMES):
         raise KgtrainError(f"{key} belongs on the command line")
     if isinstance(value, dict):
         raise KgtrainError(f"settings are not grouped: drop the heading [{key}]")
-    _check_names([key])
-    setting = _fields()[key]
+    setting = _setting(key)
     kind: Any = setting.type
     if (choices := setting.metadata.get("choices")) and kind not in ITEMS:
         if value not in (*choices, *setting.metadata.get("unlisted", ())):

@@ -434,10 +434,10 @@ class ComputeSettings(Section):
         yield "num_thread", bool(self.gpus) and not self.mix_cpu_gpu, "on a GPU's own tables"
 
     def unused_in_ranking(self, given: Mapping[str, Any]) -> list[str]:
-        notes = self.unused_flags(given)
+        lines = self.unused_flags(given)
         if self.gpus and self.mix_cpu_gpu and "num_thread" in given:
-            notes.append("--num_thread has no effect on a GPU's ranking")
-        return notes
+            lines.append("--num_thread has no effect on a GPU's ranking")
+        return lines
 
 
 @dataclass(frozen=True, kw_only=True)

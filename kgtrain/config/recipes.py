@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgtrain.config.cost import RunFacts
 from kgtrain.config.custom import CUSTOM
-from kgtrain.config.options import (
-    ComputeSettings,
-    ModelSettings,
-)
+from kgtrain.config.options import ComputeSettings, ModelSettings
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import log, require
 from kgtrain.core.launcher import is_rank, ranks_on_host

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
+from functools import cache
 from typing import Any, Self, TypeVar, get_type_hints
 
 from kgtrain.core.errors import require
@@ -39,11 +40,8 @@ def check(setting: "Field[Any]", value: Any, flag: str) -> None:
 def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> None:
     allowed = (int, float) if kind is float else (kind,)
     if "choices" in limits:
-        choices = (*limits["choices"],)
-        require(
-            value in (*choices, *limits.get("unlisted", ())), f"{flag} must be one of {choices}"
-        )
-        return
+        choices, unlisted = (*limits["choices"],), limits.get("unlisted", ())
+        return require(value in (*choices, *unlisted), f"{flag} must be one of {choices}")
     require(type(value) in allowed, f"{flag} cannot be {value!r}")
     if kind in (int, float):
         largest = _FLOAT32_MAX if kind is float else _INT64_MAX
@@ -65,6 +63,7 @@ class Section:
         self._check_together()
 
     @classmethod
+    @cache
     def options(cls) -> list["Field[Any]"]:
         """The fields that have a flag, and a key in files."""
         for each in (found := [each for each in fields(cls) if each.metadata]):
@@ -84,10 +83,8 @@ class Section:
 
     def unused_flags(self, given: Mapping[str, Any]) -> list[str]:
         """A line for each setting in `given` that can have no effect."""
-        unused = [
-            (name, why) for name, is_unused, why in self._unused() if is_unused and name in given
-        ]
-        return [f"--{name} has no effect {why}" for name, why in unused]
+        unused = ((name, why) for name, is_unused, why in self._unused() if is_unused)
+        return [f"--{name} has no effect {why}" for name, why in unused if name in given]
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:

@@ -70,7 +70,7 @@ class Scorer(ABC):
     by_relation = False  # whether ranking should prepare one relation's queries at a time
     has_threads = False  # of its own, so ranking starts none
     block_scale = 1  # ranking gives it so many times the usual candidates at once
-    dimension, slowness = 400, 1  # a pair takes as long as that many products of so many floats
+    dimension, slowness = 400, 1  # a pair takes as long as that many products of this dimension
     sides: Sequence[Side] = SIDES  # whose mean is the score of a whole triple
     # If the best answers are the rows that are nearest to `vectors`: those rows, and the measure.
     search: tuple[Floats, str] | None = None
@@ -138,8 +138,9 @@ class PartialTable:
 
 
 def located(table: Floats | PartialTable, ids: Ids) -> Rows:
-    is_part = isinstance(table, PartialTable)
-    return Rows(table.rows, table.places(ids)) if is_part else Rows(table, ids)  # type: ignore[union-attr, arg-type]
+    if isinstance(table, PartialTable):
+        return Rows(table.rows, table.places(ids))
+    return Rows(table, ids)
 
 
 def queries_of(triples: Triples, side: Side) -> tuple[Ids, Ids]:

@@ -7,8 +7,7 @@ import numpy as np
 from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, find, runs
 from kgtrain.core.scorer import Block, Prepared, Scorer
 from kgtrain.data.known import Adjacency, query_keys, split_keys
-from kgtrain.inference.ranks import reaching
-from kgtrain.kernels.cpu.ranking import vote
+from kgtrain.kernels.cpu.ranking import count_at_least, vote
 
 BASELINES = {"frequency": "relation frequency", "neighbour_vote": "the shared-neighbour vote"}
 MOST_TRIPLES = 20_000_000  # in training. Each takes about 100 bytes here.
@@ -30,20 +29,15 @@ class _Answers:
         if (last := self._last) is None or last[0] != relation:
             own = slice(*np.searchsorted(self._keys, [relation << 32, relation + 1 << 32]))
             pool, choices = np.unique(self._answers[own].astype(np.int64), return_inverse=True)
-            self._last = last = (
-                relation,
-                (split_keys(self._keys[own])[0], np.append(pool, 2**31), choices),
-            )
+            anchors = split_keys(self._keys[own])[0]
+            self._last = last = relation, (anchors, np.append(pool, 2**31), choices)
         return last[1]
 
 
 def baseline_scorers(train: Triples, entities: int, relations: int) -> dict[str, Scorer]:
-    facts, graphs = (
-        {side: _Answers(train, side) for side in SIDES},
-        (None, Adjacency(train, entities)),
-    )
-    scorers = (_Baseline(entities, relations, facts, graph) for graph in graphs)
-    return dict(zip(BASELINES, scorers, strict=True))
+    facts = {side: _Answers(train, side) for side in SIDES}
+    graphs = zip(BASELINES, (None, Adjacency(train, entities)), strict=True)
+    return {name: _Baseline(entities, relations, facts, graph) for name, graph in graphs}
 
 
 class _Workspace(threading.local):
@@ -64,11 +58,8 @@ class _Baseline(Scorer):
         self, entities: int, relations: int, facts: dict[Side, _Answers], graph: Adjacency | None
     ) -> None:
         super().__init__(entities, relations)
-        self._facts, self._graph, self._workspace = (
-            facts,
-            graph,
-            _Workspace(entities if graph else 0),
-        )
+        self._facts, self._graph = facts, graph
+        self._workspace = _Workspace(entities if graph else 0)
 
     def queries_at_once(self, side: Side, relation: int) -> int:
         return _SCORES_AT_ONCE // len(self._facts[side].of(relation)[1]) or 1
@@ -109,8 +100,10 @@ class _PoolScores(Prepared):
         rest = len(candidates) - np.count_nonzero(is_candidate) - outside
         competes = (block.own >= 0) & ~find(np.append(-1, masked), queries << 32 | block.own)[1]
         itself = competes & (self.pairs(queries, candidates[block.own]) >= thresholds)
-        counts = reaching(scores, queries, thresholds, is_fused=True) - itself
-        return counts + rest[queries] * (thresholds <= _LOWEST)
+        counts = rest[queries] * (thresholds <= _LOWEST) - itself
+        for own, out in zip(thresholds, counts, strict=True):
+            count_at_least(scores, queries, own, out)
+        return counts
 
 
 def _columns(pool: Ids, entities: Ids) -> Ids:

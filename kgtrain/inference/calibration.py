@@ -66,9 +66,7 @@ def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
     weights[:, 1] /= spread
     weights[:, 0] -= centre * weights[:, 1]
     first, *own = ([float(f"{each:.7g}") for each in row] for row in weights)
-    return Calibrator(
-        first, {id: row for id, row in zip(ids.tolist(), own, strict=True) if id >= 0}
-    )
+    return Calibrator(first, {k: row for k, row in zip(ids.tolist(), own, strict=True) if k >= 0})
 
 
 def _bands(relation: int, scores: Floats, facts: Ids) -> np.ndarray:
@@ -112,9 +110,8 @@ def _regression(
         probabilities, gains = _logistic(logits), loss < losses
         gradients = summed(features * (facts - counts * probabilities)[:, None])
         gradients -= (tried - prior) * precision
-        hessians = summed(
-            squares * (counts * probabilities * (1 - probabilities))[:, None]
-        ).reshape(-1, 3, 3)
+        variances = counts * probabilities * (1 - probabilities)
+        hessians = summed(squares * variances[:, None]).reshape(-1, 3, 3)
         newton = np.linalg.solve(hessians + np.diag(precision), gradients[..., None])[..., 0]
         weights[gains], losses[gains] = tried[gains], loss[gains]
         if np.abs(steps := np.where(gains[:, None], newton, steps / 2)).max() < 1e-4:
@@ -125,7 +122,7 @@ def _regression(
 class Calibration:
     def __init__(self, context: "Context") -> None:
         self._context, model = context, context.model
-        is_own = model.calibration.get("stamp") == sidecars.fingerprint(model.arrays)
+        is_own = sidecars.is_of(model.calibration, model.arrays)
         self._calibrators: dict[int, Calibrator | None] = {}
         for column, role in enumerate(TRIPLE):
             if is_own and role in model.calibration:
@@ -154,11 +151,8 @@ class Calibration:
     def prepare(self) -> None:
         """Fit those of heads and tails now, if that is quick."""
         for column in (2, 0):
-            if (
-                self._can_fit
-                and column not in self._calibrators
-                and self._afforded(column) >= _FEWEST
-            ):
+            is_due = self._can_fit and column not in self._calibrators
+            if is_due and self._afforded(column) >= _FEWEST:
                 self._fit(column)
 
     @property
@@ -190,9 +184,7 @@ class Calibration:
         queries = np.unique(answered(context.held_out, column, 0), axis=0)
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
-        has_loops = context.loops_among(
-            [*(facts.triples for facts in context.learned), valid.triples]
-        )
+        has_loops = context.loops_among([*context.learned, valid])
         for part, scores in context.scans(column, queries):
             for learned in context.learned:
                 scores[learned.answers(column, queries[part])] = -np.inf

@@ -17,9 +17,9 @@ from kgtrain.core.arrays import (
     Triples,
     answered,
     blocks_of,
+    runs,
 )
 from kgtrain.core.errors import log, require
-from kgtrain.core.scorer import Prepared
 from kgtrain.data.domains import MOST_TYPES, Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut
@@ -28,7 +28,7 @@ from kgtrain.inference.calibration import Calibration
 from kgtrain.inference.indexes import Indexes
 from kgtrain.inference.mixtures import rows_at_once
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.ranks import rank
+from kgtrain.inference.ranks import optimistic_ranks
 from kgtrain.kernels.scan import Scan
 
 
@@ -48,16 +48,15 @@ class Context:
     def __init__(self, model: StoredModel, data: Graph | None = None, unseen: int = 0) -> None:
         self.model, self.scorer, self.graph = model, model.scorer(), model.graph
         self.unseen = unseen  # the last entities are a question's texts, and no answers
+        self._scans: dict[tuple[bool, str], Scan] = {}
         self._facts = [(split, TripleIndex(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
             matched, given = sum(map(len, splits.values())), sum(data.counts.values())
             example = f"its entities are named like {model.graph.entities[0].as_py()!r}"
             require(matched > 0, f"the model lacks a name of every triple of --data; {example}")
-            if matched < given:
-                log.warning(
-                    f"{given - matched:,} triples of --data have a name that the model lacks"
-                )
+            if lost := given - matched:
+                log.warning(f"{lost:,} triples of --data have a name that the model lacks")
             self._facts += [(split, TripleIndex(part)) for split, part in splits.items()]
             self.graph = replace(model.graph, splits=model.graph.splits or splits)
 
@@ -68,10 +67,6 @@ class Context:
     @cached_property
     def indexes(self) -> Indexes:
         return Indexes(self.model)
-
-    @cached_property
-    def _scans(self) -> dict[tuple[bool, str], Scan]:
-        return {}
 
     def vectors(self, of_relations: bool, measure: str) -> Scan:
         """To find like ones among. Inverse relations are left out."""
@@ -92,12 +87,12 @@ class Context:
     @cached_property
     def has_loops(self) -> Mask:
         """By relation: whether an entity may be the answer to its own query."""
-        return self.loops_among([facts.triples for _, facts in self._facts])
+        return self.loops_among([facts for _, facts in self._facts])
 
-    def loops_among(self, parts: Sequence[Triples]) -> Mask:
+    def loops_among(self, parts: Sequence[TripleIndex]) -> Mask:
         """Without any facts to go by, every relation may have loops."""
         found = np.full(len(self.graph.relations), not parts)
-        for block in (block for part in parts for block in blocks_of(part)):
+        for block in (block for part in parts for block in blocks_of(part.triples)):
             found[block[block[:, 0] == block[:, 2], 1]] = True
         return found
 
@@ -119,13 +114,12 @@ class Context:
         for split, facts in self._facts:
             rows, answers = facts.answers(column, queries)
             found.append((rows, answers, np.full(len(rows), split, object)))
-        return Known(*(np.concatenate([each[k] for each in found]) for k in range(3)))
+        return Known(*map(np.concatenate, zip(*found, strict=True)))
 
     def scans(self, column: int, queries: Triples) -> Iterator[tuple[Ids, Floats]]:
         """Blocks of positions among the queries, with their scores of all candidates."""
-        for part in blocks_of(
-            np.arange(len(queries)), rows_at_once(self.scorer.candidates(column))
-        ):
+        size = rows_at_once(self.scorer.candidates(column))
+        for part in blocks_of(np.arange(len(queries)), size):
             yield part, self.scorer.scores(column, queries[part], None)
 
     def mask(
@@ -157,12 +151,12 @@ class Context:
     def ranks(self, column: int, triples: Triples) -> Ids:
         """Of each triple's answer, among the candidates for its query that are no known facts."""
         queries, owners = np.unique(answered(triples, column, 0), axis=0, return_inverse=True)
-        ranks, every = np.empty(len(triples), np.int64), [np.arange(self.scorer.candidates(column))]
+        ranks, order = np.empty(len(triples), np.int64), np.argsort(owners)
+        groups = np.split(order, runs(owners[order])[1:-1])
         for part, scores in self.scans(column, queries):
-            mine = np.flatnonzero(np.isin(owners, part))
-            asked = owners[mine] - part[0], triples[mine, column].astype(np.int64)
-            true, known = scores[asked], self.known(column, queries[part])[:2]
+            true = [row[triples[groups[k], column]] for k, row in zip(part, scores, strict=True)]
             self.mask(column, queries[part], scores)
-            whole = Prepared(lambda _, scores=scores: scores)  # type: ignore[misc]
-            ranks[mine] = rank(whole, *asked, known, every, "optimistic", False, true)
+            scores[self.known(column, queries[part])[:2]] = -np.inf
+            for k, own, row in zip(part, true, scores, strict=True):
+                ranks[groups[k]] = optimistic_ranks(own, row)
         return ranks

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, partial
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,7 +34,9 @@ from kgtrain.storage.shards import Placement
 # A block of scores is at most 4 MB, whatever the size of the graph.
 TRIPLES_PER_BLOCK = 1024
 CANDIDATES_PER_BLOCK = 1024
+_FEW_QUERIES = 16  # are scored sooner than their repeats are found
 WHOLE = Scope()
+IsCancelled = Callable[[], bool]
 
 
 def chosen(triples: Triples, scope: Scope, settings: EvalSettings, seed: int, most: int) -> Triples:
@@ -51,7 +53,7 @@ class Ranking:
     """Which triples are ranked, among what, and by what means.
 
     It takes a random `most` of them if there are more, or all if that is 0. `known` triples do not
-    compete. Once `is_cancelled` it hurries to its end, and the ranks mean nothing.
+    compete.
     """
 
     entities: int
@@ -61,7 +63,13 @@ class Ranking:
     compute: ComputeSettings
     scope: Scope = WHOLE
     most: int = 0
-    is_cancelled: Callable[[], bool] = bool
+
+    def narrowed(self) -> Self:
+        """With only the triples that are ranked, and those that are filtered."""
+        triples = chosen(self.triples, self.scope, self.settings, self.compute.seed, self.most)
+        known = self.known if self.settings.eval_filter else []
+        settings = replace(self.settings, eval_percent=1.0)
+        return replace(self, triples=triples, known=known, settings=settings, most=0)
 
 
 @dataclass(frozen=True)
@@ -75,15 +83,27 @@ class QueryBlock:
 
 
 class Evaluator:
-    """Every worker of the group makes one, and calls it at the same point."""
+    """Every worker of the group makes one, and calls it at the same point.
 
-    def __init__(self, ranking: Ranking, group: Group | None = None) -> None:
-        settings, scope, known = ranking.settings, ranking.scope, ranking.known
-        self._settings, self._compute, self.group = settings, ranking.compute, group or Group()
-        self._entities, self.is_cancelled = ranking.entities, ranking.is_cancelled
-        self._domains, self._listed = scope.domains, scope.candidates
-        self._is_sampled = 0 < settings.neg_sample_size_eval < self._entities
-        self.triples = chosen(ranking.triples, scope, settings, self._compute.seed, ranking.most)
+    Once it `is_cancelled` it hurries to its end, and the ranks mean nothing.
+    """
+
+    def __init__(
+        self, ranking: Ranking, group: Group | None = None, is_cancelled: IsCancelled = bool
+    ):
+        ranking, scope = ranking.narrowed(), ranking.scope
+        self._settings, self._compute = ranking.settings, ranking.compute
+        self.triples, self.group, self.is_cancelled = (
+            ranking.triples,
+            group or Group(),
+            is_cancelled,
+        )
+        self._entities, self._domains, self._listed = (
+            ranking.entities,
+            scope.domains,
+            scope.candidates,
+        )
+        self._is_sampled = 0 < self._settings.neg_sample_size_eval < self._entities
         self._is_asked = scope.asks(self.triples)
         self._keys = {side: query_keys(self.triples, side) for side in SIDES}
         self._blocks: list[QueryBlock] = []
@@ -91,8 +111,8 @@ class Evaluator:
         for side in SIDES:
             mine = self._mine(self._cut(side))
             positions = np.concatenate([np.empty(0, np.int64), *(b.positions for b in mine)])
-            filters = known if settings.eval_filter else ()
-            self._known[side] = self._index(filters, side, self._keys[side][positions])
+            facts = answering(ranking.known, side, self._keys[side][positions])
+            self._known[side] = KnownAnswers(self._filtered(facts, side), side)
             self._blocks += mine
 
     @property
@@ -106,17 +126,17 @@ class Evaluator:
         It is 0 where the scope does not ask.
         """
         ranks = np.zeros((len(SIDES), len(self.triples)), np.int64)
-        self._rank_all(
-            ranks, scorer, Threads(1 if scorer.has_threads else self._compute.num_thread)
-        )
+        threads = Threads(1 if scorer.has_threads else self._compute.num_thread)
+        self._rank_all(ranks, scorer, threads)
         self.group.sum(ranks)
         return ranks
 
     def _mine(self, blocks: list[QueryBlock]) -> list[QueryBlock]:
         return blocks[self.group.rank :: self.group.size]
 
-    def _index(self, known: Sequence[Triples], side: Side, asked: Ids) -> KnownAnswers:
-        return KnownAnswers(answering(known, side, asked), side)
+    def _filtered(self, blocks: Iterator[Triples], side: Side) -> Iterator[Triples]:
+        """Of the known triples that answer its queries, those that this worker needs."""
+        return blocks
 
     def _rank_all(self, ranks: Ids, scorer: Scorer, threads: Threads) -> None:
         """Add this worker's part of the ranks."""
@@ -125,9 +145,8 @@ class Evaluator:
             for block in blocks:
                 sample, own = self._sample(block), ranks[SIDES.index(block.side)]
                 for positions in self._pieces(block, scorer):
-                    own[positions] = self._rank(
-                        scorer, block.side, positions, self._in_blocks(sample, scorer)
-                    )
+                    candidates = self._in_blocks(sample, scorer)
+                    own[positions] = self._rank(scorer, block.side, positions, candidates)
 
         threads.map(add, [self._blocks[thread :: threads.count] for thread in range(threads.count)])
 
@@ -151,18 +170,25 @@ class Evaluator:
         return [QueryBlock(side, n, order[a:b], int(asked[a])) for n, (a, b) in enumerate(bounds)]
 
     def _rank(self, scorer: Scorer, side: Side, positions: Ids, candidates: Iterable[Ids]) -> Ids:
-        keys, queries = np.unique(self._keys[side][positions], return_inverse=True)
+        keys, queries = self._keys[side][positions], np.arange(len(positions))
+        if len(keys) > _FEW_QUERIES:
+            keys, queries = np.unique(keys, return_inverse=True)
         answers = self.triples[positions, ANSWER_COLUMN[side]].astype(np.int64)
         prepared = scorer.prepare(side, *split_keys(keys))
         return rank(prepared, queries, answers, self._known[side].of(keys), candidates, scorer.ties)
 
     def _pieces(self, block: QueryBlock, scorer: Scorer) -> Iterator[Ids]:
         """The block in parts that the scorer can take at once."""
-        positions = block.positions[np.argsort(self.triples[block.positions, 1], kind="stable")]
-        relations = self.triples[positions, 1].astype(np.int64)
-        for first, last in pairwise(runs(relations) if scorer.by_relation else [0, len(positions)]):
+        positions, relations = block.positions, self.triples[block.positions, 1]
+        bounds = [0, len(positions)]
+        if scorer.by_relation:
+            order = np.argsort(relations, kind="stable")
+            positions, relations = positions[order], relations[order]
+            bounds = runs(relations).tolist()
+        for first, last in pairwise(bounds):
             size = min(TRIPLES_PER_BLOCK, scorer.queries_at_once(block.side, int(relations[first])))
-            yield from blocks_of(positions[first:last], size)
+            for start in range(first, last, size):
+                yield positions[start : min(start + size, last)]
 
     def _sample(self, block: QueryBlock) -> Ids | None:
         """The block's candidates, sorted, or None for all entities."""
@@ -172,10 +198,8 @@ class Evaluator:
             listed = listed[domains.has(block.domain, listed)] if domains else listed
             count, members = len(listed), listed.__getitem__
         elif domains:
-            count, members = (
-                int(domains.sizes[block.domain]),
-                partial(domains.members, block.domain),
-            )
+            count = int(domains.sizes[block.domain])
+            members = partial(domains.members, block.domain)
         elif self._is_sampled:
             count, members = self._entities, np.asarray
         else:
@@ -204,14 +228,15 @@ class Evaluator:
 class ShardedEvaluator(Evaluator):
     """Only the first rank has the triples of the `ranking`. The ranks are those of whole tables."""
 
-    def __init__(self, ranking: Ranking, tables: ShardedTables, placement: Placement, group: Group):
-        self._tables, self._placement = tables, placement
+    def __init__(
+        self, ranking: Ranking, group: Group, is_cancelled: IsCancelled, tables: ShardedTables
+    ) -> None:
+        self._tables, ranking = tables, ranking.narrowed()
+        shard = tables.shards.get(ENTITIES)  # without which the ranks take the entities in turn
+        self._placement = shard.placement if shard else Placement(ranking.entities, group.size)
         self._pulled: tuple[Ids, Ids] = NO_PAIRS  # some entities, sorted, and their places here
-        settings, seed = ranking.settings, ranking.compute.seed
-        triples = chosen(ranking.triples, ranking.scope, settings, seed, ranking.most)
-        whole = replace(settings, eval_percent=1.0)
-        triples = broadcast_rows(group, triples)
-        super().__init__(replace(ranking, triples=triples, settings=whole, most=0), group)
+        triples = broadcast_rows(group, ranking.triples)
+        super().__init__(replace(ranking, triples=triples), group, is_cancelled)
 
     def arrays(self) -> dict[str, Any]:
         """The tables, for the scorer of the next `ranks`. Every rank calls it."""
@@ -234,18 +259,10 @@ class ShardedEvaluator(Evaluator):
     def _own(self, ids: Ids) -> Ids:
         return ids[self._placement.owners(ids) == self.group.rank]
 
-    @cached_property
-    def _every(self) -> Ids:
-        bounds = pairwise([*range(0, self._entities, ROWS_AT_ONCE), self._entities])
-        return np.concatenate([self._own(np.arange(*each)) for each in bounds])
-
     def _mine(self, blocks: list[QueryBlock]) -> list[QueryBlock]:
         return blocks
 
-    def _index(self, known: Sequence[Triples], side: Side, asked: Ids) -> KnownAnswers:
-        return KnownAnswers(self._own_answers(answering(known, side, asked), side), side)
-
-    def _own_answers(self, blocks: Iterator[Triples], side: Side) -> Iterator[Triples]:
+    def _filtered(self, blocks: Iterator[Triples], side: Side) -> Iterator[Triples]:
         """The first rank's triples whose answers are this one's."""
         while broadcast_object(self.group, (block := next(blocks, NO_TRIPLES)) is not NO_TRIPLES):
             owners = self._placement.owners(block[:, ANSWER_COLUMN[side]].astype(np.int64))
@@ -253,20 +270,21 @@ class ShardedEvaluator(Evaluator):
 
     def _rank_all(self, ranks: Ids, scorer: Scorer, threads: Threads) -> None:
         ranks += self._is_asked & (self.group.rank == 0)
+        numbers = range(threads.count)
 
         def count(side: Side, positions: Ids, sample: Ids, thread: int) -> Ids:
             mine = islice(self._in_blocks(sample, scorer), thread, None, threads.count)
             return self._rank(scorer, side, positions, mine) - 1
 
+        bounds = pairwise([*range(0, self._entities, ROWS_AT_ONCE), self._entities])
+        every = cache(lambda: np.concatenate([self._own(np.arange(*each)) for each in bounds]))
         for block in self._blocks:
-            own = self._every if (sample := self._sample(block)) is None else self._own(sample)
+            own = every() if (sample := self._sample(block)) is None else self._own(sample)
             for positions in self._pieces(block, scorer):
                 if broadcast_object(self.group, self.is_cancelled()):
                     return
                 if ENTITIES in self._tables.shards:
                     ends = np.unique(self.triples[positions, ::2]).astype(np.int64)
                     self._pulled = ends, self._tables.pull({ENTITIES: ends})[ENTITIES].ids
-                counts = threads.map(
-                    partial(count, block.side, positions, own), range(threads.count)
-                )
+                counts = threads.map(partial(count, block.side, positions, own), numbers)
                 ranks[SIDES.index(block.side), positions] += np.sum(counts, axis=0)

@@ -13,13 +13,13 @@ from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.scorer import queries_of
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.inference import sidecars
+from kgtrain.inference.mixtures import rows_at_once
 from kgtrain.inference.model import StoredModel
 from kgtrain.kernels.index import AnnIndex, library
 from kgtrain.kernels.scan import Scan
 
 _FEWEST_ENTITIES, _TOP = 1000, 10
 _QUERIES = 200  # that tune an index, and as many others that measure it
-_SCORES_AT_ONCE = 1 << 25
 
 
 class Indexes:
@@ -28,7 +28,7 @@ class Indexes:
         self._lock = threading.Lock()
 
     def __getitem__(self, use: str) -> AnnIndex | None:
-        """One that cannot be used gets a note, since exact search does as well."""
+        """One that cannot be used gets a warning, since exact search does as well."""
         with self._lock:
             if use not in self._open:
                 try:
@@ -41,13 +41,12 @@ class Indexes:
     def _read(self, use: str) -> AnnIndex | None:
         if not (folder := self._model.folder):
             return None
-        if use not in (note := sidecars.read_sidecar(folder / sidecars.INDEX)):
+        if use not in (sidecar := sidecars.read_sidecar(folder / sidecars.INDEX)):
             return None
         faiss, again = library(), "build it again with `kgtrain index`"
         with files.reading(path := folder / sidecars.INDEX_FILES[use]):
-            is_own = note["stamp"] == sidecars.fingerprint(self._model.arrays)
-            require(is_own, f"it is another model's; {again}")
-            own = note[use]
+            require(sidecars.is_of(sidecar, self._model.arrays), f"it is another model's; {again}")
+            own = sidecar[use]
             require(files.checksum(path) == own["crc"], f"it is damaged; {again}")
             try:
                 with open(path, "rb") as file:  # on Windows, faiss opens only ASCII paths
@@ -70,24 +69,21 @@ class Indexes:
         )
         sidecars.require_own(model.folder, sidecars.INDEX, *sidecars.INDEX_FILES.values())
         model.verify()
-        random, note = generator(0, Stream.INDEX), dict[str, Any]()
+        random, sidecar = generator(0, Stream.INDEX), dict[str, Any]()
         with atomic.new_files(model.folder) as new:
             for use, measure, vectors in self._uses(random):
                 log.info(f"Building the index for {use}.")
                 found = _best(Scan(rows, measure), vectors, use == "similar")
                 index = AnnIndex.of(rows, measure, random).tuned(vectors[::2], found[::2])
-                crc = files.write(
-                    new / sidecars.INDEX_FILES[use], [faiss.serialize_index(index.lists)]
-                )
-                note[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
-                note[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
-            files.write(
-                new / sidecars.INDEX,
-                files.json_blocks(sidecars.with_fingerprint(note, model.arrays)),
-            )
+                content = faiss.serialize_index(index.lists)
+                crc = files.write(new / sidecars.INDEX_FILES[use], [content])
+                sidecar[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
+                sidecar[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
+            whole = sidecars.with_fingerprint(sidecar, model.arrays)
+            files.write(new / sidecars.INDEX, files.json_blocks(whole))
         with self._lock:
             self._open.clear()
-        return {use: own["recall"] for use, own in note.items()}
+        return {use: own["recall"] for use, own in sidecar.items()}
 
     def _uses(self, random: np.random.Generator) -> Iterator[tuple[str, str, Floats]]:
         """With the measure, and vectors like those that will be asked for."""
@@ -100,14 +96,12 @@ class Indexes:
             log.warning("this model's scores are no search among its rows, so predict stays exact")
         else:
             halves = zip(SIDES, np.split(triples, 2), strict=True)
-            vectors = np.concatenate(
-                [scorer.vectors(s, *queries_of(half, s)) for s, half in halves]
-            )
-            yield "predict", scorer.search[1], vectors
+            vectors = [scorer.vectors(side, *queries_of(half, side)) for side, half in halves]
+            yield "predict", scorer.search[1], np.concatenate(vectors)
         yield "similar", "cosine", self._model.vectors[ENTITIES][drawn[:, 0]]
 
 
 def _best(scan: Scan, vectors: Floats, finds_itself: bool) -> Ids:
-    blocks = blocks_of(vectors, max(1, _SCORES_AT_ONCE // len(scan.rows)))
+    blocks = blocks_of(vectors, rows_at_once(len(scan.rows)))
     rows = (row for block in blocks for row in scan.scores(block, None))
     return np.stack([best(row, _TOP + finds_itself)[-_TOP:] for row in rows])

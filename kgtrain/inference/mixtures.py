@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kgtrain.config.cost import LEAST_VALID
 from kgtrain.core.arrays import (
     ANCHOR_COLUMN,
     ANSWER_COLUMN,
+    NO_TRIPLES,
     RELATION_COLUMN,
     SIDE_OF,
     SIDES,
@@ -27,7 +29,7 @@ from kgtrain.core.scorer import Prepared, Scorer, as_queries
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.graph import Renaming
 from kgtrain.data.known import KnownAnswers, answering, query_keys
-from kgtrain.inference.ranks import ranks_of_all
+from kgtrain.inference.ranks import inverse_ranks, optimistic_ranks
 from kgtrain.inference.scope import Scope
 
 # Of a model with two heads: the first's share and the offset, and 1 for each entity that it knows.
@@ -38,9 +40,7 @@ Excluded = Callable[[int, Triples], Mask]
 _SHARES = np.arange(21) / 20
 _UNFITTED = 10  # the place of an even share
 _TRIPLES, _CANDIDATES, _QUERIES_FITTED_AT_ONCE = 1500, 2**16, 128
-_SHORTLIST = (
-    200  # of each head. One that neither has so high could change a rank's inverse by little.
-)
+_SHORTLIST = 200  # of each head. One that neither has so high changes an inverse rank by little.
 
 
 def rows_at_once(candidates: int) -> int:
@@ -100,10 +100,9 @@ class Mixture(Scorer):
         if last and last[0] == side and (found := find(last[1], keys))[1].all():
             return last[2], found[0]
         keys, first, places = np.unique(keys, return_index=True, return_inverse=True)
-        scores = [
-            each.scores(ANSWER_COLUMN[side], queries[first], None) for each in self.components
-        ]
-        self._last = side, keys, (rows := self.combine(scores, side, queries[first], slice(None)))
+        self._last, last, queries = None, None, queries[first]  # those go before the next come
+        scores = [each.scores(ANSWER_COLUMN[side], queries, None) for each in self.components]
+        self._last = side, keys, (rows := self.combine(scores, side, queries, slice(None)))
         return rows, places
 
 
@@ -120,7 +119,11 @@ class HeadMixture(Mixture):
         (first, second), (share, offset) = scores, self._arrays[MIX][0]
         has_row = self._arrays[HAS_ROW][:, 0]
         is_known = (has_row[queries[:, ANCHOR_COLUMN[side], None]] > 0) & (has_row[answers] > 0)
-        return np.where(is_known, second + share * (first - second) - offset, second)
+        return np.where(is_known, _weighted(first, second, share) - offset, second)
+
+
+def _weighted(first: Floats, second: Floats, share: Any) -> Floats:
+    return second + share * (first - second)
 
 
 class Ensemble(Mixture):
@@ -131,15 +134,16 @@ class Ensemble(Mixture):
         self._excluded = excluded
 
     def combine(self, scores: list[Floats], side: Side, queries: Triples, answers: Any) -> Floats:
-        competes = ~self._excluded(ANSWER_COLUMN[side], queries)
-        return self.by_ranks(scores, competes)[0].astype(np.float32)
+        """A query at a time, since ranks take several times the memory of scores."""
+        excluded, found = self._excluded(ANSWER_COLUMN[side], queries), np.empty_like(scores[0])
+        for out, is_out, *rows in zip(found, excluded, *scores, strict=True):
+            out[:] = self.of_ranks([optimistic_ranks(row, row[~is_out]) for row in rows])
+        return found
 
     @staticmethod
-    def by_ranks(scores: Sequence[Floats], competes: Sequence[Mask] | Mask) -> tuple[Any, Ids]:
-        """The combined scores, and (models, queries, candidates) ranks."""
-        each = np.broadcast_to(competes, (len(scores), *scores[0].shape))
-        ranks = np.array([[*map(ranks_of_all, *pair)] for pair in zip(scores, each, strict=True)])
-        return -np.log(ranks).sum(0).round(9), ranks
+    def of_ranks(ranks: ArrayLike) -> np.ndarray:
+        """The scores, from each model's ranks."""
+        return -np.log(ranks).sum(0).round(9)
 
 
 class Renamed(Scorer):
@@ -150,9 +154,8 @@ class Renamed(Scorer):
         self._scorer, self._there = scorer, there
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
-        return Prepared(
-            partial(self.scores, ANSWER_COLUMN[side], as_queries(side, anchors, relations))
-        )
+        queries = as_queries(side, anchors, relations)
+        return Prepared(partial(self.scores, ANSWER_COLUMN[side], queries))
 
     def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
         there, queries = self._there, self._there.triples(queries)
@@ -177,11 +180,10 @@ def fit_mix(
     scores of a median query as great, in a softmax, as the second head's, by which the others go.
     """
     random = generator(0, Stream.MIXING)
-    train, valid = splits["train"], splits.get("valid", splits["train"][:0])
-    usable = scope.within(valid[has_row[valid[:, ::2]].all(axis=1)])
-    is_fitted = len(usable) >= LEAST_VALID
-    source, scope = (usable, scope) if is_fitted else (train, Scope(domains=scope.domains))
-    if not is_fitted:
+    train, valid = splits["train"], splits.get("valid", NO_TRIPLES)
+    source = scope.within(valid[has_row[valid[:, ::2]].all(axis=1)])
+    if not (is_fitted := len(source) >= LEAST_VALID):
+        source, scope = train, Scope(domains=scope.domains)
         log.warning(
             f"the heads are mixed evenly: to fit their weights takes {LEAST_VALID} validation "
             "triples whose ends training has"
@@ -194,9 +196,9 @@ def fit_mix(
     found = _shortlists(scorers(candidates), triples, [train, valid], candidates, scope)
     for first, second, is_out in found:
         beat()
-        scores = second + _SHARES[:, None, None] * (first - second)
-        inverses += (1 / ((scores >= scores[..., :1]) & ~is_out).sum(axis=2)).sum(axis=1)
-        masses = np.logaddexp.reduce(np.where(is_out, -np.inf, scores), axis=2)
+        scores = np.where(is_out, -np.inf, _weighted(first, second, _SHARES[:, None, None]))
+        inverses += inverse_ranks(scores, 1).sum(axis=1)
+        masses = np.logaddexp.reduce(scores, axis=2)
         offsets.append(masses - masses[0])
     best = int(inverses.argmax()) if is_fitted else _UNFITTED
     return _SHARES[best], np.median(np.hstack(offsets)[best])
@@ -218,9 +220,8 @@ def _shortlists(
             if len(scope.candidates):
                 is_masked |= ~np.isin(candidates, scope.candidates)
             if domains := scope.domains:
-                is_masked |= ~domains.sets[domains.asked(side, block[:, 1])][
-                    :, domains.types[candidates]
-                ]
+                taken = domains.sets[domains.asked(side, block[:, 1])]
+                is_masked |= ~taken[:, domains.types[candidates]]
             count = min(_SHORTLIST, len(candidates))
             tops = [np.argpartition(np.where(is_masked, -np.inf, s), -count) for s in both]
             others = np.sort(np.hstack([top[:, -count:] for top in tops]))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +40,8 @@ def stored_shapes(
 ) -> Shapes:
     """Of the arrays that a model keeps. `found` gives those that its settings do not tell."""
     parts = [head.shapes(model, entities, relations, found) for head in model.heads]
-    return {name: own for part in parts for name, own in part.items()} | mixture_shapes(
-        model, entities
-    )
+    parts.append(mixture_shapes(model, entities))
+    return {name: shape for part in parts for name, shape in part.items()}
 
 
 def mixture_shapes(model: ModelSettings, entities: int) -> Shapes:
@@ -76,9 +74,7 @@ class StoredModel:
 
     def verify(self, most_bytes: float = math.inf) -> None:
         """Refuse a damaged table or file. Whatever reads one whole calls this first."""
-        parts = {
-            f"{name}.npy": (t.nbytes, files.array_blocks(t)) for name, t in self.arrays.items()
-        }
+        parts = {f"{n}.npy": (t.nbytes, files.array_blocks(t)) for n, t in self.arrays.items()}
         for part, own in self.folders.items():
             parts |= {f"{part}/{name}": (len(each), [each]) for name, each in own.items()}
         for name, (size, blocks) in parts.items():
@@ -111,10 +107,8 @@ class StoredModel:
         """One of its heads as a model, or itself for None."""
         if objective is None or self.settings.objective == (objective,):
             return self
-        heads = " and ".join(self.settings.objective)
-        require(
-            objective in self.settings.objective, f"the model has no {objective} head, only {heads}"
-        )
+        heads = " and ".join(names := self.settings.objective)
+        require(objective in names, f"the model has no {objective} head, only {heads}")
         settings = replace(self.settings, objective=(objective,))
         return replace(
             self,
@@ -129,22 +123,15 @@ class StoredModel:
         """A split of `data` (or of its own), and every triple known to either, in its ids."""
         known = list(self.graph.splits.values())
         require(bool(data or known), "the model's folder holds no triples: give DATA to rank")
-        other = "rank the others with --split valid, or " * (
-            not data and "valid" in self.graph.splits
-        )
-        remedy = f": {other}hold some out with `kgtrain split` before training"
+        has_valid = not data and "valid" in self.graph.splits
+        remedy = ": " + "rank the others with --split valid, or " * has_valid
+        remedy += "hold some out with `kgtrain split` before training"
         triples = (data or self.graph).split(split, "ranking", remedy if split == "test" else "")
         if data is None:
             return triples, known
-        renumbered = {
-            name: data.renumbered(name, self.graph, name == split) for name in data.splits
-        }
-        news = [
-            part
-            for part in renumbered.values()
-            if not any(map(partial(np.array_equal, part), known))
-        ]
-        return renumbered[split], known + news
+        parts = {name: data.renumbered(name, self.graph, name == split) for name in data.splits}
+        new = [own for own in parts.values() if not any(np.array_equal(own, k) for k in known)]
+        return parts[split], known + new
 
 
 def _version(folder: Path) -> tuple[int, ...]:
@@ -190,6 +177,6 @@ def with_entities(model: StoredModel, new: Graph, texts: pa.Array) -> StoredMode
     whole = replace(graph, entities=entities, types=None, labels=None)
     whole = whole.described_by(graph).described_by(new)
     grown = replace(model, graph=whole, tables=tables, folder=None, calibration={})
-    if model.calibration.get("stamp") == sidecars.fingerprint(model.arrays):
+    if sidecars.is_of(model.calibration, model.arrays):
         grown.calibration.update(sidecars.with_fingerprint(model.calibration, grown.arrays))
     return grown

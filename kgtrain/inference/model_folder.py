@@ -71,13 +71,12 @@ def save_model(
     inputs: Inputs,
 ) -> None:
     """`tables` are the files of a run's arrays, with their checksums. It shares those it keeps."""
-    values, sizes = (
-        {p.stem: map_array(p) for p in tables},
-        (len(graph.entities), len(graph.relations)),
-    )
+    values = {path.stem: map_array(path) for path in tables}
+    sizes = len(graph.entities), len(graph.relations)
     kept = stored_shapes(settings.model, *sizes, lambda name: values[name].shape)
     shared = {path: checksum for path, checksum in tables.items() if path.stem in kept}
     arrays = {name: values[name] for name in kept}
+    folders = [head.files(settings, values, inputs) for head in settings.heads]
     model = StoredModel(
         settings.model,
         graph,
@@ -85,9 +84,7 @@ def save_model(
         settings.flat(),
         is_finished=is_finished,
         calibration=sidecars.with_fingerprint(calibration, arrays) if calibration else {},
-        folders={
-            n: own for h in settings.heads for n, own in h.files(settings, values, inputs).items()
-        },
+        folders={name: own for each in folders for name, own in each.items()},
         sample_scores=settings.model.sample_scores(),
     )
     _write(folder, model, shared, sidecars.fingerprint(arrays), overwrite=None)
@@ -169,9 +166,7 @@ def _opened(path: Path) -> StoredModel:
         open_arrays(folder, settings, graph),
         trained_with,
         is_finished=config.get("finished", True),
-        folders={
-            name: _mapped_files(folder / name) for name in _head_folders(settings, trained_with)
-        },
+        folders={n: _mapped_files(folder / n) for n in _head_folders(settings, trained_with)},
         unverified=checksums,
         sample_scores=scores,
     ).found_in(folder)

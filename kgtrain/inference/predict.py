@@ -22,7 +22,7 @@ from kgtrain.inference.questions import (
     shortest,
 )
 from kgtrain.inference.retrievers import LiveMemory
-from kgtrain.inference.shortlists import Component, Options, Shortlists
+from kgtrain.inference.shortlists import AnswerSearch, Component, Options, Shortlist, known_splits
 
 Row = dict[str, Any]
 _ROWS_AT_ONCE = 1 << 16
@@ -58,6 +58,18 @@ def _some(names: Names, ids: np.ndarray) -> str:
     return repr(names[ids[0]].as_py()) + f" and {len(ids) - 1:,} more" * (len(ids) > 1)
 
 
+def _scored(
+    model: Component, column: int, triples: Triples, ranks: Ids | None
+) -> tuple[np.ndarray, Ids, np.ndarray]:
+    """The scores, the ranks unless they are given, and the probabilities or NaN."""
+    context, own = model.context, model.triples(triples)
+    scores = context.scorer.exact(own, column)
+    ranks = context.ranks(column, own) if ranks is None else ranks
+    if not (calibrator := context.calibration.calibrator(column)):
+        return scores.astype(float), ranks, np.full(len(own), np.nan)
+    return scores.astype(float), ranks, calibrator.probabilities(own[:, 1], scores, ranks)
+
+
 class Predictor:
     """The first model gives the names, the degrees and the paths."""
 
@@ -68,17 +80,14 @@ class Predictor:
         if questions.pools.size > 3 * _MOST_UNVERIFIED:
             for context in contexts:
                 context.model.verify()
-        asked = {*questions.columns.tolist()} - {WHOLE}
-        kinds = {column == RELATION_COLUMN for column in asked}
+        kinds = {column == RELATION_COLUMN for column in {*questions.columns.tolist()} - {WHOLE}}
         require(
             len(kinds) < 2 or options.candidates is None,
             "--candidates cannot serve queries for entities and for relations at once",
         )
-        ids = {
+        self._candidates = {  # by whether they are relations
             kind: candidates_of(graph, options.candidates, options.types, kind) for kind in kinds
         }
-        self._candidates = {column: ids[column == RELATION_COLUMN] for column in asked}
-        self._shortlists = Shortlists(self._models, self._candidates, options)
         self._has_facts = "train" in graph.splits
         first = contexts[0]
         is_live = isinstance(first, MemoryContext) and isinstance(first.retriever, LiveMemory)
@@ -114,19 +123,24 @@ class Predictor:
 
     def _rows(self, column: int, numbers: Ids) -> Iterator[list[Row]]:
         pools, options, graph = self._questions.pools[numbers], self._options, self._graph
-        if is_whole := column == WHOLE:  # judged as the tail of its query
-            column, lists = 2, self._shortlists.judged(pools)
-        else:
-            lists = [*self._shortlists.of(column, pools)]
+        candidates = self._candidates.get(column == RELATION_COLUMN)
+        column = 2 if (is_whole := column == WHOLE) else column  # scored as the tail of its query
+        known = known_splits(self._models, column, pools, options.is_symmetric)
+        search = AnswerSearch(self._models, options, column)
+        lists = [
+            *(map(Shortlist, pools) if is_whole else search.shortlists(pools, known, candidates))
+        ]
         triples = np.concatenate([each.triples for each in lists])
         sizes = [len(each.triples) for each in lists]
         places = np.concatenate([*map(np.arange, sizes)]) + 1
-        splits = [split for each in lists for split in each.splits]
+        pairs = zip(known, lists, strict=True)
+        answers = [(facts, a) for facts, each in pairs for a in each.triples[:, column].tolist()]
+        splits = [facts.splits.get(answer, "") for facts, answer in answers]
         # A plain list's places are its answers' ranks, which spares a second scan.
-        is_plain = not is_whole and pools.shape[1] == len(self._models) == 1
-        is_plain = is_plain and self._candidates[column] is None
+        is_plain = not is_whole and pools.shape[1] == len(self._models) == 1 and candidates is None
         is_plain = is_plain and not (options.include_known or options.is_symmetric)
-        scores, ranks, probabilities = self._judged(column, triples, places if is_plain else None)
+        scored = [_scored(m, column, triples, places if is_plain else None) for m in self._models]
+        scores, ranks, probabilities = (np.array(part) for part in zip(*scored, strict=True))
         if is_whole:
             places = np.exp(np.log(ranks).mean(axis=0)).round().astype(int)
             scores = np.array([m.scorer.exact(triples) for m in self._models])
@@ -145,7 +159,7 @@ class Predictor:
             "worst_rank": ranks.max(axis=0).tolist(),
             "untrained": self._untrained(triples),
             "known": splits,
-            "known_reversed": [split for each in lists for split in each.reversals],
+            "known_reversed": [facts.reversals.get(answer, "") for facts, answer in answers],
             **dict(zip(TRIPLE, self._named(triples), strict=True)),
         }
         if options.paths:
@@ -155,24 +169,6 @@ class Predictor:
         rows = as_rows({name: found[name] for name in self.columns})
         for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
             yield rows[start : start + size]
-
-    def _judged(
-        self, column: int, triples: Triples, places: Ids | None
-    ) -> tuple[np.ndarray, Ids, np.ndarray]:
-        """(models, triples): the scores, the ranks, and the probabilities or NaN."""
-        shape = len(self._models), len(triples)
-        scores, ranks, probabilities = (
-            np.empty(shape),
-            np.empty(shape, np.int64),
-            np.full(shape, np.nan),
-        )
-        for k, model in enumerate(self._models):
-            context, own = model.context, model.triples(triples)
-            scores[k] = exact = context.scorer.exact(own, column)
-            ranks[k] = context.ranks(column, own) if places is None else places
-            if calibrator := context.calibration.calibrator(column):
-                probabilities[k] = calibrator.probabilities(own[:, 1], exact, ranks[k])
-        return scores, ranks, probabilities
 
     def _untrained(self, triples: Triples) -> list[bool | None]:
         if not self._has_facts:
@@ -188,7 +184,7 @@ class Predictor:
         context: Any = self._models[0].context
         if column == RELATION_COLUMN:
             return [[] for _ in triples]
-        found = context.retriever.support(column, triples, context.mix.reach, self._options.paths)
+        found = context.retriever.support(column, triples, context.mix.knn, self._options.paths)
         return [[[*fact] for fact in zip(*self._named(own), strict=True)] for own in found]
 
     def _paths(self, triples: Triples) -> list[list[list[list[str]]]]:

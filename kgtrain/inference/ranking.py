@@ -1,9 +1,8 @@
 """Ranking by a saved model and by the baselines, on as many workers as are asked for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,11 +16,11 @@ from kgtrain.core.launcher import is_rank
 from kgtrain.core.machine import allowed_cores, require_memory, shared_bytes
 from kgtrain.core.numerics import torch_threads
 from kgtrain.core.scorer import PartialTable, Scorer
-from kgtrain.distributed.events import Report
+from kgtrain.distributed.events import Finished, Report
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.supervisor import run_job
 from kgtrain.inference.baselines import BASELINES, baseline_scorers
-from kgtrain.inference.evaluator import Evaluator, Ranking, chosen
+from kgtrain.inference.evaluator import Evaluator, Ranking
 from kgtrain.inference.model import StoredModel, scorer_of
 from kgtrain.kernels.cpu.ranking import all_finite
 
@@ -43,46 +42,27 @@ def rank_model(
     model.settings.check_function()
     model.settings.require_function()
     model.verify()
-    settings, compute = ranking.settings, ranking.compute.for_score(model.settings.score)
-    note_sample("neg_sample_size_eval", settings.neg_sample_size_eval, ranking.entities)
+    ranking, compute = ranking.narrowed(), ranking.compute.for_score(model.settings.score)
+    warn_if_unsampled(
+        "neg_sample_size_eval", ranking.settings.neg_sample_size_eval, ranking.entities
+    )
     check_gpus(compute)
     if (workers := 1 if mixture else compute.num_proc) > 1:
         needed = workers * cost.PROCESS_BYTES
         require_memory(needed, "the workers", "lower --num_proc", shared_bytes())
-        note_cores(compute)
-    triples = chosen(ranking.triples, ranking.scope, settings, compute.seed, ranking.most)
-    names = [] if train is None else [*BASELINES]
+        warn_if_oversubscribed(compute)
+    names, triples = [] if train is None else [*BASELINES], ranking.triples
     job = _RankJob(
-        (lambda _: mixture) if mixture else partial(_scorer, model.settings, model.tables, compute),
-        Ranking(
-            ranking.entities,
-            NO_TRIPLES,
-            [],
-            replace(settings, eval_percent=1.0),
-            compute,
-            ranking.scope,
-        ),
-        [
-            SharedArray.copy_of(part)
-            for part in [triples, *ranking.known][: None if settings.eval_filter else 1]
-        ],
+        mixture or (model.settings, model.tables),
+        replace(ranking, triples=NO_TRIPLES, known=[], compute=compute),
+        [*map(SharedArray.copy_of, [triples, *ranking.known])],
         None if train is None else SharedArray.copy_of(train),
         SharedArray.zeros((1 + len(names), len(SIDES), len(triples)), np.int64),
-        SharedArray.zeros((1,), np.float64),
     )
-    run_job(job, workers, compute.hang_timeout, lambda _: None)
+    finished: list[Any] = []
+    run_job(job, workers, compute.hang_timeout, finished.append)
     ranks, *others = job.ranks.array
-    return Ranked(
-        float(job.seconds.array[0]), triples, ranks, dict(zip(names, others, strict=True))
-    )
-
-
-def _scorer(
-    model: ModelSettings, tables: Mapping[str, SharedArray], compute: ComputeSettings, checks: bool
-) -> Scorer:
-    return ranking_scorer(
-        model, {name: each.array for name, each in tables.items()}, compute, checks
-    )
+    return Ranked(finished[0].seconds, triples, ranks, dict(zip(names, others, strict=True)))
 
 
 def ranking_scorer(
@@ -97,12 +77,11 @@ def ranking_scorer(
 
 @dataclass(frozen=True)
 class _RankJob:
-    scorer: Callable[[bool], Scorer]
+    scorer: Scorer | tuple[ModelSettings, Mapping[str, SharedArray]]  # or what to make one of
     ranking: Ranking  # but for its triples,
     triples: Sequence[SharedArray]  # which are these: those to rank, and then the known ones
     train: SharedArray | None
     ranks: SharedArray  # that it writes: the model's, and each baseline's
-    seconds: SharedArray
 
     def run(self, group: Group, report: Report) -> None:
         (triples, *known), compute = (each.array for each in self.triples), self.ranking.compute
@@ -110,17 +89,21 @@ class _RankJob:
         # Fused ranking has no use for PyTorch, which is slow to import.
         threads = nullcontext() if compute.fused else torch_threads(compute.num_thread)
         with threads, on_gpu(compute, "name a freer --gpu, or -1 for the CPU"):
-            start = perf_counter()
-            ranks = [evaluator.ranks(scorer := self.scorer(group.rank == 0))]
+            start, scorer = perf_counter(), self.scorer
+            if isinstance(scorer, tuple):
+                arrays = {name: each.array for name, each in scorer[1].items()}
+                scorer = ranking_scorer(scorer[0], arrays, compute, group.rank == 0)
+            ranks = [evaluator.ranks(scorer)]
             seconds = perf_counter() - start
         if self.train:
             baselines = baseline_scorers(self.train.array, scorer.entities, scorer.relations)
             ranks += map(evaluator.ranks, baselines.values())
         if group.rank == 0:
-            self.ranks.array[...], self.seconds.array[0] = ranks, seconds
+            self.ranks.array[...] = ranks
+            report(Finished(group.rank, seconds))
 
 
-def note_sample(flag: str, size: int, entities: int) -> None:
+def warn_if_unsampled(flag: str, size: int, entities: int) -> None:
     if size >= entities:
         log.warning(f"--{flag} has no effect: all {entities:,} are ranked")
 
@@ -133,7 +116,7 @@ def note_loss(mrr: float, theirs: Mapping[str, float], split: str) -> None:
         )
 
 
-def note_cores(compute: ComputeSettings) -> None:
+def warn_if_oversubscribed(compute: ComputeSettings) -> None:
     if compute.num_proc > (cores := allowed_cores()) and not compute.gpus:
         log.warning(
             f"{compute.num_proc} workers share {cores} core{'s' * (cores > 1)}, which is no faster "
@@ -157,7 +140,6 @@ def on_gpu(compute: ComputeSettings, remedy: str) -> AbstractContextManager[None
     from kgtrain.kernels.cuda.devices import out_of_memory
 
     if not compute.mix_cpu_gpu:
-        remedy += (
-            ", or add hosts" if is_rank() else ", or keep the tables off it with --mix_cpu_gpu"
-        )
+        more = "add hosts" if is_rank() else "keep the tables off it with --mix_cpu_gpu"
+        remedy += f", or {more}"
     return out_of_memory(remedy)

@@ -1,12 +1,11 @@
 """The two things that are found from scores: the ranks of true answers, and the best answers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.core.arrays import Floats, Ids, Mask, best, find, runs
+from kgtrain.core.arrays import Floats, Ids, best, find, runs
 from kgtrain.core.errors import require
 from kgtrain.core.scorer import NOT_FINITE, Block, Prepared, Ties, finite
 
@@ -23,67 +22,65 @@ def rank(
     masked: tuple[Ids, Ids],
     blocks: Iterable[Ids],
     ties: Ties,
-    is_fused: bool = True,
-    true: Floats | None = None,
 ) -> Ids:
     """1 + the other candidates that beat each answer, and none, half or all of those that tie.
 
-    Answer i belongs to query `queries[i]`, and scores `true[i]` if that is given. `masked` lists
-    the (queries, entities) pairs that do not compete. Each block of candidates is sorted, and no
-    candidate comes twice. Unless it `is_fused`, no kernel is loaded, and scores may be -inf.
+    Answer i belongs to query `queries[i]`. `masked` lists the (queries, entities) pairs that do not
+    compete. Each block of candidates is sorted, and no candidate comes twice.
     """
-    true = finite(prepared.pairs(queries, answers)) if true is None else true
-    above = np.nextafter(true, np.inf)
-    thresholds = np.stack({"pessimistic": [true], "optimistic": [above]}.get(ties, [true, above]))
-    count = prepared.count or partial(_count, prepared, is_fused)
-    counts, order = np.zeros(len(answers), np.int64), np.argsort(masked[1])
+    from kgtrain.kernels.cpu import ranking as kernels  # predictions must not wait for numba
+
+    thresholds = finite(prepared.pairs(queries, answers))[None]
+    if ties != "pessimistic":
+        above = np.nextafter(thresholds, np.inf)
+        thresholds = above if ties == "optimistic" else np.concatenate([thresholds, above])
+    counts, order = np.zeros(thresholds.shape, np.int64), masked[1].argsort()
     rows, entities = masked[0][order], masked[1][order]
     for candidates in blocks:
-        start, stop = np.searchsorted(entities, [candidates[0], candidates[-1] + 1])
+        start, stop = entities.searchsorted([candidates[0], candidates[-1] + 1])
         columns, found = find(candidates, entities[start:stop])
-        own, is_own = find(candidates, answers)
-        pairs = rows[start:stop][found], columns[found]
-        counts += count(
-            Block(candidates, pairs, np.where(is_own, own, -1)), queries, thresholds
-        ).sum(0)
-    return 1 + -(-counts // len(thresholds))
+        pairs, (own, is_own) = (rows[start:stop][found], columns[found]), find(candidates, answers)
+        if prepared.count:
+            block = Block(candidates, pairs, np.where(is_own, own, -1))
+            counts += prepared.count(block, queries, thresholds)
+            continue
+        scores = prepared.scores(candidates)
+        require(kernels.all_finite(scores), NOT_FINITE)
+        scores[pairs] = -np.inf
+        counts -= is_own & (scores[queries, own] >= thresholds)  # an answer does not beat itself
+        for k in range(len(counts)):
+            kernels.count_at_least(scores, queries, thresholds[k], counts[k])
+    return 1 + (counts[0] if len(counts) == 1 else -(-counts.sum(0) // 2))
 
 
-def _count(
-    prepared: Prepared, is_fused: bool, block: Block, queries: Ids, thresholds: Floats
-) -> Ids:
-    scores = prepared.scores(block.candidates)
-    if is_fused:
-        from kgtrain.kernels.cpu.ranking import all_finite
-
-        require(all_finite(scores), NOT_FINITE)
-    scores[block.masked] = -np.inf
-    itself = (block.own >= 0) & (scores[queries, block.own] >= thresholds)
-    return reaching(scores, queries, thresholds, is_fused) - itself
-
-
-def reaching(scores: Floats, rows: Ids, thresholds: Floats, is_fused: bool) -> Ids:
-    """(k, n): how many of `scores[rows[i]]` are at least `thresholds[:, i]`."""
-    counts = np.zeros(thresholds.shape, np.int64)
-    if is_fused:
-        from kgtrain.kernels.cpu.ranking import count_at_least
-
-        for own, out in zip(thresholds, counts, strict=True):
-            count_at_least(scores, rows, own, out)
-        return counts
-    for row in np.unique(rows):
-        own = thresholds[:, mine := rows == row]
-        high = np.sort(scores[row][scores[row] >= own.min()])
-        counts[:, mine] = len(high) - np.searchsorted(high, own)
-    return counts
-
-
-def ranks_of_all(scores: Floats, competes: Mask) -> Ids:
-    """Of each candidate of one query, among those that compete. Ties share the best rank."""
-    order = np.argsort(-scores)
-    ranks, falling = np.empty(len(scores), np.int64), -scores[order]
-    ranks[order] = 1 + np.searchsorted(falling[competes[order]], falling)
+def optimistic_ranks(scores: Floats, competing: Floats) -> Ids:
+    """Of some scores of one query, among those that compete. Ties share the best rank."""
+    order, higher = np.argsort(scores), np.sort(competing[competing > scores.min()])
+    ranks = np.empty(len(scores), np.int64)  # a search in order is faster
+    ranks[order] = 1 + len(higher) - np.searchsorted(higher, scores[order], "right")
     return ranks
+
+
+def inverse_ranks(scores: np.ndarray, answers: int) -> np.ndarray:
+    """Their sum, for the first `answers` of each shortlist among the rest. Mixes are fitted by it.
+
+    Some of the rest are facts that we do not know of, such as the test split's. To count them would
+    hide any harm to queries with many answers. So one is left out per answer ahead.
+    """
+    total = np.zeros(scores.shape[:-1])
+    for k in range(answers):
+        own = scores[..., k, None]
+        candidates = np.count_nonzero(scores[..., answers:] >= own, axis=-1)
+        ahead = np.count_nonzero(scores[..., :answers] > own, axis=-1)
+        total += 1 / (1 + np.maximum(candidates - ahead, 0))
+    return total
+
+
+def best_exactly(scores: Floats, count: int, exact: Callable[[Ids], Floats]) -> tuple[Ids, Floats]:
+    """The places of one query's best, with their `exact` scores. Ties go to the earlier place."""
+    found = exact(places := best(scores, count + SPARE))
+    order = np.lexsort((places, -found))[:count]
+    return places[order], found[order]
 
 
 class Pairs(NamedTuple):

@@ -54,7 +54,7 @@ class Retriever(ABC):
     kind: str
     identity: str
     additions: list[int]  # a checksum for each time that facts were added
-    reaches: Sequence[KnnSettings]  # that are worth trying. The first serves if none can be tried.
+    knn_grid: Sequence[KnnSettings]  # that are worth trying. The first serves if none can be tried.
 
     def __init__(self, path: Path, own: Graph, parts: Sequence[Triples], base: Graph) -> None:
         whose = f"the model and the {self.kind} {path}"
@@ -78,7 +78,9 @@ class LiveMemory(Retriever):
         self._store = folder.datastore()
         self.identity, self.additions = folder.identity, folder.additions
         super().__init__(folder.path, folder.graph, self._store.parts, base)
-        self.reaches = [KnnSettings(k, heat) for k in (64, 16) for heat in (0.1, 0.05, 0.15, 0.3)]
+        self.knn_grid = [
+            KnnSettings(k, temperature) for k in (64, 16) for temperature in (0.1, 0.05, 0.15, 0.3)
+        ]
         self._kept: tuple[QueryGroup, list[Floats]] | None = None
 
     def retrieve(
@@ -89,23 +91,21 @@ class LiveMemory(Retriever):
             yield partial(self._log_probabilities, ballot, entities, ~np.isin(entities, own))
 
     def _log_probabilities(
-        self, ballot: NeighbourWeights, entities: Ids, is_open: np.ndarray, reach: KnnSettings
+        self, ballot: NeighbourWeights, entities: Ids, is_open: np.ndarray, knn: KnnSettings
     ) -> Floats | None:
-        chances = ballot.chances(reach)
+        chances = ballot.chances(knn)
         if not (total := chances[is_open].sum()):
             return None
         row, is_voted = np.full(self._entities, -np.inf, np.float32), chances > 0
         row[entities[is_voted]] = np.log(chances[is_voted]) - np.log(total)
         return row
 
-    def support(
-        self, column: int, triples: Triples, reach: KnnSettings, most: int
-    ) -> list[Triples]:
+    def support(self, column: int, triples: Triples, knn: KnnSettings, most: int) -> list[Triples]:
         """For each, the facts of similar queries that have its answer, the weightiest first."""
         found = []
         pairs = zip(self._there.triples(triples), self._ballots(column, triples), strict=True)
         for triple, (ballot, anchors) in pairs:
-            votes = ballot.votes(reach) * (ballot.entities[ballot.choices] == triple[column])
+            votes = ballot.votes(knn) * (ballot.entities[ballot.choices] == triple[column])
             order = np.argsort(-votes, kind="stable")[: min(most, np.count_nonzero(votes))]
             facts = np.tile(triple, (len(order), 1))
             facts[:, 2 - column] = anchors[ballot.voters[order]]
@@ -115,7 +115,7 @@ class LiveMemory(Retriever):
     def _ballots(self, column: int, queries: Triples) -> Iterator[tuple[NeighbourWeights, Ids]]:
         """With the anchors of the neighbours. A hub's ballot is long, so they come one by one."""
         queries, side = self._there.triples(queries), SIDE_OF[column]
-        count, found = max(reach.neighbours for reach in self.reaches), {}
+        count, found = max(knn.neighbours for knn in self.knn_grid), {}
         for relation in np.unique(queries[:, RELATION_COLUMN]).tolist():
             for part in blocks_of(np.flatnonzero(queries[:, 1] == relation), QUERIES_AT_ONCE):
                 shelf, keys = self._shelf(column, relation)
@@ -140,15 +140,11 @@ class Decoder(Retriever):
 
     def __init__(self, path: Path, model: StoredModel, base: Graph) -> None:
         super().__init__(path, model.graph, [model.graph.split("train", "a decoder")], base)
-        self._scorer, self.identity, self.additions = (
-            model.scorer(),
-            sidecars.fingerprint(model.arrays),
-            [],
-        )
-        self._domains = None
+        self.identity, self.additions = sidecars.fingerprint(model.arrays), []
+        self._scorer, self._domains = model.scorer(), None
         if model.trained_with.get("typed_eval"):  # so it may not have learned to put others low
             self._domains = Domains.of(model.graph, model.graph.splits["train"], "the decoder")
-        self.reaches = [KnnSettings(0, heat) for heat in (1.0, 0.7, 1.4, 2.0)]
+        self.knn_grid = [KnnSettings(0, temperature) for temperature in (1.0, 0.7, 1.4, 2.0)]
 
     def retrieve(
         self, column: int, queries: Triples, known: Sequence[Ids]
@@ -160,8 +156,8 @@ class Decoder(Retriever):
             yield partial(self._log_probabilities, self._there.in_our_order(column, row), own)
 
     @staticmethod
-    def _log_probabilities(scores: Floats, known: Ids, reach: KnnSettings) -> Floats | None:
-        return log_softmax(scores, reach.temperature, known) if scores.max() > -np.inf else None
+    def _log_probabilities(scores: Floats, known: Ids, knn: KnnSettings) -> Floats | None:
+        return log_softmax(scores, knn.temperature, known) if scores.max() > -np.inf else None
 
 
 def version_of(path: Path) -> object:

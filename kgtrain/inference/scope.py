@@ -73,13 +73,21 @@ class Scope:
 
 
 def protocol_of(
-    settings: EvalSettings, graph: Graph, scope: Scope, triples: Triples, most: int = 0
+    settings: EvalSettings,
+    graph: Graph,
+    scope: Scope,
+    triples: Triples,
+    most: int = 0,
+    is_held_out: bool = False,
 ) -> Protocol:
-    """Of ranking these `triples`, which are `within` the scope, by the model of the graph."""
+    """Of ranking these `triples`, which are `within` the scope, by the model of the graph.
+
+    If the caller knows that each `is_held_out`, that spares a pass over the training triples.
+    """
     sampled, ranked = settings.neg_sample_size_eval, settings.ranked(len(triples), most)
     entities, listed = len(graph.entities), len(scope.candidates)
     departures = {
-        "trained_on": bool(among(graph, triples, *graph.trained).any()),
+        "trained_on": not is_held_out and bool(among(graph, triples, *graph.trained).any()),
         "unknown_training": graph.has_unknown_ancestor or "train" not in graph.splits,
         "sampled_candidates": sampled if 0 < sampled < (listed or entities) else None,
         "typed": settings.typed_eval,

@@ -34,19 +34,23 @@ def fingerprint(tables: Mapping[str, Floats]) -> str:
     return f"{crc:08x}"
 
 
+def is_of(sidecar: Mapping[str, Any], tables: Mapping[str, Floats]) -> bool:
+    return sidecar.get("stamp") == fingerprint(tables)
+
+
 def read_sidecar(path: Path) -> dict[str, Any]:
     """Empty if there is none."""
     return files.read_versioned(path, FORMAT_VERSION) if path.exists() else {}
 
 
-def with_fingerprint(note: Mapping[str, Any], tables: Mapping[str, Floats]) -> dict[str, Any]:
-    return {**note, "format_version": FORMAT_VERSION, "stamp": fingerprint(tables)}
+def with_fingerprint(sidecar: Mapping[str, Any], tables: Mapping[str, Floats]) -> dict[str, Any]:
+    return {**sidecar, "format_version": FORMAT_VERSION, "stamp": fingerprint(tables)}
 
 
-def write_sidecar(path: Path, note: Mapping[str, Any]) -> None:
+def write_sidecar(path: Path, sidecar: Mapping[str, Any]) -> None:
     require_own(path.parent, path.name)
     with atomic.new_file(path) as new:
-        new.write_text(json.dumps(note) + "\n")
+        new.write_text(json.dumps(sidecar) + "\n")
 
 
 def own_files(folder: Path) -> set[str]:
@@ -67,6 +71,6 @@ def require_own(folder: Path, *names: str) -> None:
 def _own_sidecar(path: Path) -> dict[str, Any]:
     """Empty if it is none."""
     with suppress(KgtrainError):
-        if "stamp" in (note := read_sidecar(path)):
-            return note
+        if "stamp" in (sidecar := read_sidecar(path)):
+            return sidecar
     return {}

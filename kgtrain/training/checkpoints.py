@@ -96,9 +96,8 @@ class Checkpoints:
         return self.folder / self._next[kind].folder
 
     def checksums(self, kind: str) -> dict[Path, int]:
-        return {
-            self.path(kind) / Path(n).name: crc for n, crc in self._next[kind].checksums.items()
-        }
+        folder, checksums = self.path(kind), self._next[kind].checksums
+        return {folder / Path(name).name: crc for name, crc in checksums.items()}
 
     def put_graph(self, graph: Graph) -> None:
         self._counts = graph_counts(graph)

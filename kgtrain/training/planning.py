@@ -82,9 +82,8 @@ def _planned(
         f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; triples: "
         + ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     )
-    sources = Sources(
-        request.data, request.reading.encoding, request.sources, base.model if base else None
-    )
+    earlier = base.model if base else None
+    sources = Sources(request.data, request.reading.encoding, request.sources, earlier)
     for head in draft.heads:
         graph = head.in_own_ids(graph, sources)
     graph = base.extended(graph, draft.train.freeze_known, request.path) if base else graph
@@ -100,8 +99,12 @@ def _planned(
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph, scope)
     graph = with_held_out(graph)
-    facts = _facts(graph, scope, draft, typed.get("valid_size", 0), job, device_memory)
-    plan = (resolve_growth if base else resolve)(recipe, values, replace(facts, inputs=inputs))
+    valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), typed.get("valid_size", 0))
+    sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
+    memory = int(min(_host_memory(job), device_memory))
+    machine = allowed_cores(), memory, nominal_flops(uses_bfloat16(draft))
+    facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs)
+    plan = (resolve_growth if base else resolve)(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})
@@ -143,21 +146,11 @@ def _device_memory(settings: Settings) -> float:
     return max(memory - cost.DEVICE_BYTES, 0) * compute.num_proc
 
 
-def _facts(
-    graph: Graph,
-    scope: Scope,
-    draft: Settings,
-    valid_size: int,
-    job: LaunchedJob | None,
-    device_memory: float,
-) -> RunFacts:
-    train, test = len(graph.splits["train"]), len(graph.to_rank("test"))
-    valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), valid_size)
-    memory = available_bytes()
-    if job:  # what the ranks have for their tables
-        memory = job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
-    machine = allowed_cores(), int(min(memory, device_memory)), nominal_flops(uses_bfloat16(draft))
-    return RunFacts(len(graph.entities), len(graph.relations), train, valid, test > 0, *machine)
+def _host_memory(job: LaunchedJob | None) -> int:
+    """What this host, or all of a launcher's ranks, have for the tables."""
+    if not job:
+        return available_bytes()
+    return job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
 
 
 def _changed(values: Mapping[str, Any]) -> dict[str, Any]:

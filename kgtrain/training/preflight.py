@@ -18,7 +18,7 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import held_out_notes
 from kgtrain.distributed.group import Group
-from kgtrain.inference.ranking import check_gpus, note_cores, note_sample
+from kgtrain.inference.ranking import check_gpus, warn_if_oversubscribed, warn_if_unsampled
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.run_folder import RunFolder
@@ -35,8 +35,10 @@ class Ranks(NamedTuple):
 
 def check_run(graph: Graph, state: RunState, ranks: Ranks | None) -> int:
     """Refuse a run that could not end well. Returns the number of its workers."""
-    settings = state.plan.settings
-    workers = ranks.group.size if ranks else _count_workers(graph, settings)
+    settings, triples = state.plan.settings, len(graph.splits["train"])
+    workers = ranks.group.size if ranks else min(triples, settings.compute.num_proc)
+    if workers < settings.compute.num_proc and not ranks:
+        log.warning(f"--num_proc is lowered to {triples}, one worker for each training triple")
     settings.model.require_function()
     settings.model.check_function()
     Domains.for_run(graph, settings)
@@ -44,22 +46,17 @@ def check_run(graph: Graph, state: RunState, ranks: Ranks | None) -> int:
     _check_memory(graph, state, workers, ranks.memory if ranks else 0)
     _check_devices(graph, settings, workers)  # which loads PyTorch, and so comes second
     if not ranks:  # a launcher may hold each rank to its own core
-        note_cores(replace(settings.compute, num_proc=workers))
+        warn_if_oversubscribed(replace(settings.compute, num_proc=workers))
     return workers
 
 
 def disk_bytes(graph: Graph, state: RunState) -> int:
-    return _checkpoint_bytes(graph, state.plan.settings) + 2 * _array_bytes(graph, state)
-
-
-def _checkpoint_bytes(graph: Graph, settings: Settings) -> int:
     """At the peak, when a checkpoint and a best model are there twice: the last, and the next."""
+    settings, arrays = state.plan.settings, 2 * _array_bytes(graph, state)
     model, tables = cost.table_bytes(settings, len(graph.entities), len(graph.relations))
     best = model * (settings.validation.valid and settings.validation.keep_best)
     data = sum(part.nbytes for part in [graph.entities, graph.relations, *graph.splits.values()])
-    if settings.saving.checkpoints:
-        return 2 * (data + tables + best)
-    return data + model
+    return arrays + (2 * (data + tables + best) if settings.saving.checkpoints else data + model)
 
 
 def _array_bytes(graph: Graph, state: RunState) -> int:
@@ -81,21 +78,21 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
             )
             scope.require_some(triples, split)
             warn([*held_out_notes(graph, split, settings.model.is_inductive)])
-    note_sample("neg_sample_size_eval", settings.eval.neg_sample_size_eval, len(graph.entities))
-    note_sample(
-        "neg_sample_size_valid", settings.validation.neg_sample_size_valid, len(graph.entities)
-    )
+    for flag in ("neg_sample_size_eval", "neg_sample_size_valid"):
+        warn_if_unsampled(flag, settings.flat()[flag], len(graph.entities))
+
+
+def _has_tables_on_gpus(settings: Settings) -> bool:
+    compute = settings.compute
+    return bool(settings.model.has_embeddings and compute.gpus and not compute.mix_cpu_gpu)
 
 
 def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
     from kgtrain.kernels.cuda.devices import say_where
 
     say_where(compute := settings.compute)
-    if (
-        (memory := check_gpus(compute))
-        and settings.model.has_embeddings
-        and not compute.mix_cpu_gpu
-    ):
+    memory = check_gpus(compute)
+    if _has_tables_on_gpus(settings):
         sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
         needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
         remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"
@@ -129,13 +126,6 @@ def _check_memory(graph: Graph, state: RunState, workers: int, rank_memory: int)
     require_memory(tables + triples + each - cost.PROCESS_BYTES, what, remedy)
 
 
-def _count_workers(graph: Graph, settings: Settings) -> int:
-    triples = len(graph.splits["train"])
-    if triples < settings.compute.num_proc:
-        log.warning(f"--num_proc is lowered to {triples}, one worker for each training triple")
-    return min(triples, settings.compute.num_proc)
-
-
 def dry_run(graph: Graph, state: RunState, folder: RunFolder | None, ranks: Ranks | None) -> None:
     """A refusal is told, but is no failure: the plan may be for other machines."""
     print(_described(state, graph), end="")
@@ -154,13 +144,13 @@ def _described(state: RunState, graph: Graph) -> str:
     sizes = len(graph.entities), len(graph.relations)
     edges = len(graph.splits["train"])
     if not settings.model.has_embeddings:
-        notes = []
+        lines = []
     elif settings.shards.sharded and ranks > 1:
         memory = cost.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
         read = peak_bytes()  # this process has just done what the lead will
         names = graph.entities.nbytes + graph.relations.nbytes
         each, wire = sum(memory.values()), cost.wire_bytes(settings, *_distinct(settings, graph))
-        notes = [
+        lines = [
             f"memory of each of {ranks} ranks: {_size(each)}",
             *(f"  {what}: {_size(count)}" for what, count in memory.items()),
             f"memory of the lead, which reads and has the names: {_size(max(each + names, read))}",
@@ -169,7 +159,7 @@ def _described(state: RunState, graph: Graph) -> str:
         ]
     else:
         held = cost.table_bytes(settings, *sizes)[1] + 12 * edges
-        notes = [
+        lines = [
             f"memory of the tables, their state and the edges, which workers share: {_size(held)}",
             f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
             "sent in a step: nothing",
@@ -177,14 +167,14 @@ def _described(state: RunState, graph: Graph) -> str:
     for head in settings.heads:
         if step := head.step_bytes(settings, sizes[0], state.inputs)[0]:
             what = f"a worker's step of the {head.name} head, its tables aside"
-            notes.append(f"memory of {what}: {_size(step)}")
-    if settings.model.has_embeddings and settings.compute.gpus and not settings.compute.mix_cpu_gpu:
+            lines.append(f"memory of {what}: {_size(step)}")
+    if _has_tables_on_gpus(settings):
         least = cost.device_bytes(settings, *sizes, edges)
-        notes.append(f"memory of each GPU, at the least: {_size(least)}")
+        lines.append(f"memory of each GPU, at the least: {_size(least)}")
     values = to_toml(settings).splitlines(keepends=True)
     if state.plan.search:  # a value here would stop the trials from choosing it
         values = [f"# by trials: {v}" if v.startswith("regularization_coef") else v for v in values]
-    return "".join([*values, "\n# Estimates\n", *(f"# {note}\n" for note in notes)])
+    return "".join([*values, "\n# Estimates\n", *(f"# {line}\n" for line in lines)])
 
 
 def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
@@ -13,23 +14,8 @@ from tqdm import tqdm
 from kgtrain.core.errors import require
 from kgtrain.core.terminal import aligned
 from kgtrain.diagnostics import tables
-from kgtrain.distributed.events import (
-    Checkpointed,
-    Chosen,
-    Diagnosed,
-    Evaluated,
-    Event,
-    Exchanged,
-    Interval,
-    Kept,
-    Progress,
-    Revalidated,
-    Saved,
-    Stalled,
-    Started,
-    Trained,
-    Tried,
-)
+from kgtrain.distributed import events
+from kgtrain.distributed.events import Event
 from kgtrain.inference.scope import Protocol, in_words
 
 # Is given the steps of all workers together, and some measurements by name.
@@ -46,18 +32,18 @@ class Bar:
         self._ends: dict[int, int] = {}
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Started) and sys.stderr.isatty():
+        if isinstance(event, events.Started) and sys.stderr.isatty():
             self._bar = tqdm(
                 total=event.steps, initial=event.first, unit="step", leave=False, dynamic_ncols=True
             )
             self._steps = dict.fromkeys(range(event.workers), event.first // event.workers)
             self._ends = dict.fromkeys(range(event.workers), event.steps // event.workers)
-        elif isinstance(event, Progress) and self._bar is not None:
+        elif isinstance(event, events.Progress) and self._bar is not None:
             self._steps[event.worker], self._ends[event.worker] = event.step, event.of
             self._bar.total = sum(self._ends.values())  # a run may be cut short
             self._bar.set_postfix_str(f"loss {event.loss:.4f}", refresh=False)
             self._bar.update(sum(self._steps.values()) - self._bar.n)
-        elif isinstance(event, Trained):
+        elif isinstance(event, events.Trained):
             self.close()
 
     def close(self) -> None:
@@ -87,15 +73,15 @@ class ProgressLines:
 
     def _line(self, event: Event) -> str | None:
         match event:
-            case Started():
+            case events.Started():
                 self._run, self._start = event, perf_counter()
-                self._exchanges: list[Exchanged] = []
+                self._exchanges: list[events.Exchanged] = []
                 return (
                     f"Training for {event.steps:,} steps of {event.triples_per_step:,} triples on "
                     f"{event.workers} worker{'s' * (event.workers > 1)}, in {event.precision}"
                     + (f", from step {event.first:,}." if event.first else ".")
                 )
-            case Interval(worker=0):
+            case events.Interval(worker=0):
                 run = self._run
                 rate = run.rate(event)
                 taken = event.step - run.first // run.workers
@@ -106,44 +92,41 @@ class ProgressLines:
                     f"loss {event.losses['loss']:.4f}  {rate:,.0f} triples/s  "
                     f"{tqdm.format_interval(left)} left  ({phases} s)"
                 )
-            case Evaluated(split="valid"):
+            case events.Evaluated(split="valid"):
                 scores = in_a_line(event.metrics, event.protocol)
                 return f"step {self._total(event.step):,}  validation  {scores}"
-            case Revalidated():
+            case events.Revalidated():
                 scores = in_a_line(event.metrics, event.protocol)
                 return f"Validation, ranked as the test is:  {scores}"
-            case Diagnosed(found=found):
+            case events.Diagnosed(found=found):
                 self._findings[found["head"]] = found
-                ratios = (
-                    f"{name} {own['mean_ratio'][0]:.2f}" for name, own in found["parts"].items()
-                )
+                parts = found["parts"].items()
+                ratios = (f"{name} {own['mean_ratio'][0]:.2f}" for name, own in parts)
                 return (
                     f"step {event.steps:,}  diagnostics of epoch {event.epoch:,}, in "
                     f"{event.seconds:.1f} s  corrected over plain error: {', '.join(ratios)}"
                 )
-            case Tried():
+            case events.Tried():
                 scores = in_a_line(event.metrics)
                 return f"trial  {scores} in {event.seconds:.0f} s  {as_flags(event.values)}"
-            case Chosen():
+            case events.Chosen():
                 return f"The trials chose {as_flags(event.values) or 'nothing, for lack of time'}."
-            case Stalled():
+            case events.Stalled():
                 end = self._total(event.end)
                 return f"Validation has stopped gaining: the run ends at step {end:,}."
-            case Kept():
+            case events.Kept():
                 step, mrr = event.steps, event.metrics["MRR"]
                 return f"Keeping the model of step {step:,}, with running validation MRR {mrr:.4f}."
-            case Checkpointed():
+            case events.Checkpointed():
                 return f"step {event.steps:,}  checkpoint, in {event.seconds:.1f} s"
-            case Exchanged():
+            case events.Exchanged():
                 self._exchanges.append(event)
-            case Trained():
+            case events.Trained():
                 steps = event.steps - self._run.first
-                took = (
-                    f"Trained for {steps:,} steps in {event.seconds:.1f} s.{self._traffic(steps)}"
-                )
+                took = f"Trained for {steps:,} steps in {event.seconds:.1f} s."
                 advice = ("\n".join(["", *lines(f, False), ""]) for f in self._findings.values())
-                return "\n".join([took, *advice])
-            case Saved():
+                return "\n".join([took + self._traffic(steps), *advice])
+            case events.Saved():
                 return f"Saved the run in {event.folder}"
         return None
 
@@ -192,11 +175,11 @@ class Tracker:
 
     def __init__(self, callbacks: Sequence[Callback], is_refitting: bool) -> None:
         self._callbacks, self._is_refitting = callbacks, is_refitting
-        self._run: Started | None = None
+        self._run: events.Started | None = None
         self._before = self._step = 0
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Started):
+        if isinstance(event, events.Started):
             self._is_refitting |= self._run is not None
             self._run, self._before = event, self._step
         elif self._run and (found := _measurements(event, self._run)):
@@ -206,21 +189,19 @@ class Tracker:
                 callback(self._step, dict(named))
 
 
-def _measurements(event: Event, run: Started) -> tuple[int, dict[str, float]] | None:
+def _measurements(event: Event, run: events.Started) -> tuple[int, dict[str, float]] | None:
     match event:
-        case Interval():
+        case events.Interval():
             own = {f"worker_{event.worker}/{name}": each for name, each in event.phases.items()}
             if event.worker == 0:
                 whole = event.losses | {"triples_a_second": run.rate(event)}
                 own |= {f"train/{name}": value for name, value in whole.items()}
             return event.step * run.workers, own
-        case Evaluated():  # some trackers take no @ in a name
-            named = {
-                f"{event.split}/{name.replace('@', '_')}": value
-                for name, value in event.metrics.items()
-            }
+        case events.Evaluated():  # some trackers take no @ in a name
+            metrics = event.metrics.items()
+            named = {f"{event.split}/{name.replace('@', '_')}": value for name, value in metrics}
             return event.step * run.workers, named
-        case Diagnosed():
+        case events.Diagnosed():
             return event.steps, dict(_figures(event.found))
     return None
 
@@ -242,15 +223,11 @@ def to_tensorboard(folder: Path, exits: ExitStack) -> Callback:
     require(bool(find_spec("tensorboard")), "--tensorboard needs `pip install tensorboard`")
     from torch.utils.tensorboard import SummaryWriter
 
-    writers: list[SummaryWriter] = []
+    writer = cache(lambda: exits.enter_context(SummaryWriter(folder, filename_suffix=LOG_SUFFIX)))
 
     def write(step: int, measurements: dict[str, float]) -> None:
-        if not writers:
-            writers.append(
-                exits.enter_context(SummaryWriter(str(folder), filename_suffix=LOG_SUFFIX))
-            )
         for name, value in measurements.items():
-            writers[0].add_scalar(name, value, step)
-        writers[0].flush()
+            writer().add_scalar(name, value, step)
+        writer().flush()
 
     return write

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from kgtrain.core.registry import HEADS
 from kgtrain.data.files import map_array
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import with_held_out
+from kgtrain.heads.base import Values
 from kgtrain.heads.link.recipe import sync_interval
 from kgtrain.inference.metrics import batch_means, metrics_of
 from kgtrain.inference.ranking import ranking_scorer
@@ -38,10 +38,7 @@ CHANGEABLE = (
 
 
 def resumed(
-    folder: RunFolder,
-    request: Request,
-    typed: Mapping[str, Any],
-    launched: Mapping[str, Any],
+    folder: RunFolder, request: Request, typed: Values, launched: Values
 ) -> tuple[Graph, RunState]:
     """`launched` are the settings that a launcher has decided."""
     state = folder.resume()
@@ -89,21 +86,20 @@ def resumed(
     return graph, state
 
 
-def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunState:
+def _changed(state: RunState, typed: Values, graph: Graph) -> RunState:
     """A flag that repeats what the run has is no change, so its first command may be reused."""
     old = state.plan.settings
     require(not (typed.get("epochs") and "steps" in typed), "give --steps or --epochs, not both")
-    for name in filter(old.flat().__contains__, typed):
+    then = old.flat()
+    for name in filter(then.__contains__, typed):
         value = sorted({*typed[name]}) if name == "objective" else typed[name]
         require(
-            name in CHANGEABLE
-            or old.flat()[name] == (tuple(value) if type(value) is list else value),
-            f"the run has {name} = {old.flat()[name]!s:.200}, which --resume cannot change: "
+            name in CHANGEABLE or then[name] == (tuple(value) if type(value) is list else value),
+            f"the run has {name} = {then[name]!s:.200}, which --resume cannot change: "
             "drop that flag, or start a new run with --output, from noise or by --init_from",
         )
-    triples = len(graph.splits["train"])
-    new = Settings.pick(arranged(carried(old.flat(), typed) | dict(typed), shards=True))
-    new = new.in_steps(triples)
+    new = Settings.pick(arranged(carried(then, typed) | dict(typed), shards=True))
+    new = new.in_steps(len(graph.splits["train"]))
     if "eval_interval" not in typed:  # patience must stand for as many triples as before
         spacing = old.validation.eval_interval * old.compute.num_proc / new.compute.num_proc
         new = new.changed(eval_interval=math.ceil(spacing))
@@ -113,7 +109,7 @@ def _changed(state: RunState, typed: Mapping[str, Any], graph: Graph) -> RunStat
     position = state.position
     # A refit has a length of its own, which only another length replaces.
     ends = ["steps"] if state.is_refitting else ["steps", "time_limit", "patience"]
-    if position and any(new.flat()[name] != old.flat()[name] for name in ends):
+    if position and any(new.flat()[name] != then[name] for name in ends):
         require(
             new.train.steps >= position.steps,
             f"the run has taken {position.steps:,} steps: it cannot end at {new.train.steps:,}",
@@ -153,9 +149,8 @@ def migrated_graph(graph: Graph, state: RunState) -> Graph:
     is_ranked = {"valid": settings.validation.valid, "test": settings.train.test}
     kept = {s: own for s, own in found.items() if len(scope.within(own)) or not is_ranked[s]}
     is_unknown = bool(state.growth and not state.origin.get("knows_ancestors"))
-    return replace(
-        graph, held_out=kept, has_unknown_ancestor=graph.has_unknown_ancestor or is_unknown
-    )
+    is_unknown |= graph.has_unknown_ancestor
+    return replace(graph, held_out=kept, has_unknown_ancestor=is_unknown)
 
 
 def migrated_state(state: RunState, graph: Graph, checkpoints: Checkpoints) -> RunState:
@@ -169,8 +164,7 @@ def migrated_state(state: RunState, graph: Graph, checkpoints: Checkpoints) -> R
     checkpoints.verify(BEST)
     arrays = {path.stem: map_array(path) for path in checkpoints.checksums(BEST)}
     evaluator = RankedSplit.of(settings, "valid").whole(graph, settings)
-    ranks = evaluator.ranks(
-        ranking_scorer(settings.model, arrays, replace(settings.compute, gpu=()))
-    )
+    on_cpu = replace(settings.compute, gpu=())
+    ranks = evaluator.ranks(ranking_scorer(settings.model, arrays, on_cpu))
     best, batches = metrics_of(ranks), batch_means(ranks, evaluator.triples)
     return replace(state, position=replace(position, best=best, best_batches=batches))

@@ -2,11 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kgtrain.config.file import to_toml
 from kgtrain.config.settings import Settings
@@ -16,8 +15,7 @@ from kgtrain.core.files import CHECKPOINTS, CONFIG, METRICS, MODEL_FOLDER, SETTI
 from kgtrain.core.system import LOCK, lock
 from kgtrain.data.graph import Graph
 from kgtrain.distributed.events import Event
-from kgtrain.heads.base import Inputs
-from kgtrain.inference.model_folder import find_model, read_config, save_model
+from kgtrain.inference.model_folder import find_model, read_config
 from kgtrain.training.checkpoints import INPUTS, Checkpoints, RunState
 from kgtrain.training.progress import LOG_SUFFIX
 
@@ -154,9 +152,8 @@ class RunFolder:
         self.require_room(size, settings)
         if not self._is_resumed:
             self.checkpoints.clear()
-            for log in (
-                self.tensorboard.glob(f"events.out.tfevents.*{LOG_SUFFIX}") if had_run else ()
-            ):
+        if had_run and not self._is_resumed:
+            for log in self.tensorboard.glob(f"events.out.tfevents.*{LOG_SUFFIX}"):
                 log.unlink()
         self._exits.callback(self.checkpoints.tidy)
         if settings.saving.checkpoints:
@@ -185,18 +182,8 @@ class RunFolder:
         with files.writing(path := self._files[METRICS]), open(path, "ab") as file:
             file.write(event.to_json().encode() + b"\n")
 
-    def save(
-        self,
-        settings: Settings,
-        graph: Graph,
-        snapshot: str,
-        is_finished: bool,
-        calibration: Mapping[str, Any],
-        inputs: Inputs,
-    ) -> None:
-        """Make a model of the tables in this kind of snapshot."""
-        tables = self.checkpoints.checksums(snapshot)
-        save_model(
-            self.path / MODEL_FOLDER, settings, graph, tables, is_finished, calibration, inputs
-        )
+    @contextmanager
+    def saving(self) -> Iterator[Path]:
+        """Yields the place of the model. Once that is saved, the run's records are the folder's."""
+        yield self.path / MODEL_FOLDER
         self._files = {name: file.replace(self.path / name) for name, file in self._files.items()}

@@ -54,15 +54,14 @@ class TrainerState:
 class Schedule:
     """Every worker has one, and changes it at the same steps.
 
-    The run's steps are dealt out in rounds, one to each worker. The first and the last round may
-    have none for some.
+    The run's steps are taken in rounds, one by each worker. The first and the last round may have
+    none for some.
     """
 
     def __init__(
         self, group: Group, settings: TrainSettings, start: TrainerState, stride: int = 1
     ) -> None:
-        self._stride = stride
-        self._rank, self._size = group.rank, group.size
+        self.group, self._rank, self._size, self._stride = group, group.rank, group.size, stride
         self._first, self._end = start.steps, start.end
         self.rounds = self._most_rounds = -(-start.end // group.size)
         self.step = start.steps // group.size if start.steps < start.end else self.rounds  # done
@@ -124,23 +123,16 @@ class Clock:
     `reserve` gives the seconds that the work after the last step will take.
     """
 
-    def __init__(
-        self, schedule: Schedule, group: Group, deadline: float, reserve: Callable[[], float]
-    ) -> None:
-        self._schedule, self._group, self._deadline, self._reserve = (
-            schedule,
-            group,
-            deadline,
-            reserve,
-        )
+    def __init__(self, schedule: Schedule, deadline: float, reserve: Callable[[], float]) -> None:
+        self._schedule, self._deadline, self._reserve = schedule, deadline, reserve
         self._start, self._first, self._next = time.monotonic(), schedule.step, 1
 
     def is_due(self, step: int) -> bool:
         return step >= self._next and step == self._schedule.aligned(step)
 
     def run(self, step: int) -> None:
-        agreed = np.zeros(2, np.int64)
-        if self._group.rank == 0:
+        agreed, group = np.zeros(2, np.int64), self._schedule.group
+        if group.rank == 0:
             now = time.monotonic()
             reserve = min(self._reserve(), (self._deadline - self._start) / 2)
             taken = step - self._first
@@ -148,7 +140,7 @@ class Clock:
             left = max(0.0, self._deadline - reserve - now) * rate
             # Early rates are rough, and near the end an error has no time left to be mended.
             agreed[:] = min(left, 2**50), min(taken, left / 4, _CLOCK_SECONDS * rate)
-        self._group.sum(agreed)
+        group.sum(agreed)
         self._schedule.expect(step + int(agreed[0]))
         self._next = step + int(agreed[1])
 
@@ -190,25 +182,24 @@ class Stop:
 class CheckpointTrigger:
     """A task. At each look the first worker says what is due, and at the next all of them act.
 
-    The word thus travels while they train, and none waits for another unless it is a look ahead.
+    That thus travels while they train, and none waits for another unless it is a look ahead.
     """
 
     def __init__(
         self,
         settings: CheckpointSettings,
         schedule: Schedule,
-        group: Group,
         stop: Stop,
         pause: Callable[[], None],
         size: int,
     ) -> None:
-        self._settings, self._schedule, self._group = settings, schedule, group
+        self._settings, self._schedule, self._group = settings, schedule, schedule.group
         self._stop, self._pause = stop, pause
         self.seconds = size / _BYTES_A_SECOND * settings.checkpoints  # that a checkpoint takes
         self._saved = self._looked = perf_counter()
         self._next = schedule.aligned(schedule.step + 1)
         self._gap = self._next - schedule.step
-        self._word = np.array([1, False, False])  # (steps to the next look, checkpoint, stop)
+        self._decision = np.array([1, False, False])  # (steps to the next look, checkpoint, stop)
         self._arrival: Callable[[], None] = lambda: None
 
     def is_due(self, step: int) -> bool:
@@ -222,16 +213,12 @@ class CheckpointTrigger:
         gap, is_late = 0, False
         if step == self._next:
             self._arrival()
-            gap, is_late, is_stopped = self._word.tolist()
+            gap, is_late, is_stopped = self._decision.tolist()
             if is_stopped:
                 self._schedule.stop()
         rate = self._gap / (perf_counter() - self._looked)
-        # The end of the loop has a checkpoint of its own.
-        if (
-            (is_late or self._is_counted(step))
-            and self._settings.checkpoints
-            and self._schedule.is_on
-        ):
+        is_wanted = self._settings.checkpoints and (is_late or self._is_counted(step))
+        if is_wanted and self._schedule.is_on:  # the end of the loop has a checkpoint of its own
             start = perf_counter()
             self._pause()
             self._saved = perf_counter()
@@ -246,5 +233,6 @@ class CheckpointTrigger:
         wait = max(_LEAST_SECONDS, _TRAINING_PER_PAUSE * self.seconds)
         is_late = self._looked - self._saved >= (self._settings.checkpoint_seconds or wait)
         later_gap = max(1, min(2 * gap, int(rate * _SECONDS_BETWEEN_LOOKS)))
-        self._word = np.array([later_gap, is_late, self._stop.is_asked()]) * (self._group.rank == 0)
-        self._arrival = self._group.start_sum(self._word)
+        own = np.array([later_gap, is_late, self._stop.is_asked()])
+        self._decision = own * (self._group.rank == 0)
+        self._arrival = self._group.start_sum(self._decision)

@@ -124,11 +124,9 @@ class GraphShard:
         parts = {n: getattr(domains, n) for n in ("types", "sets", "numbers")} if domains else {}
         self.domains = Domains(**found) if (found := broadcast_arrays(group, parts)) else None
         scope = Scope.of(graph, settings.eval, None) if graph else Scope()
-        relations, candidates = (
-            broadcast_rows(group, s) for s in (scope.relations, scope.candidates)
-        )
+        lists = [broadcast_rows(group, ids) for ids in (scope.relations, scope.candidates)]
         typed = self.domains if settings.eval.typed_eval else None
-        self.scope = Scope(settings.eval.eval_side, relations, candidates, typed)
+        self.scope = Scope(settings.eval.eval_side, lists[0], lists[1], typed)
 
     def placement(self, table: str, rows: int) -> Placement:
         """A table with a row for each relation, or for its inverse too, follows the relations."""

@@ -11,7 +11,7 @@ from kgtrain.config.cost import table_specs
 from kgtrain.config.options import SUPPORT_WIDTH, ComputeSettings, EvalSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES
-from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, SharedArray, Triples
+from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, SharedArray
 from kgtrain.core.scorer import PartialTable, Scorer
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
@@ -20,7 +20,13 @@ from kgtrain.distributed.group import Group
 from kgtrain.heads.base import Arrays, Inputs, Shapes, Worker
 from kgtrain.heads.link.steps import buffer_rows
 from kgtrain.heads.steps import JointSteps, Probe, Steps
-from kgtrain.inference.evaluator import TRIPLES_PER_BLOCK, Evaluator, Ranking, ShardedEvaluator
+from kgtrain.inference.evaluator import (
+    TRIPLES_PER_BLOCK,
+    Evaluator,
+    IsCancelled,
+    Ranking,
+    ShardedEvaluator,
+)
 from kgtrain.inference.mixtures import HAS_ROW, MIX, fit_mix
 from kgtrain.inference.model import mixture_shapes
 from kgtrain.inference.ranking import ranking_scorer
@@ -71,9 +77,9 @@ class RankedSplit:
         return Evaluator(self.of_graph(graph, len(graph.entities), scope))
 
     def protocol(self, graph: Graph) -> dict[str, Any]:
-        scope = Scope.of(graph, self.settings, None)
+        scope, is_held_out = Scope.of(graph, self.settings, None), self.split in graph.held_out
         triples = scope.within(graph.to_rank(self.split))
-        found = protocol_of(self.settings, graph, scope, triples, self.most)
+        found = protocol_of(self.settings, graph, scope, triples, self.most, is_held_out)
         lacks_test = "test" in graph.splits and "test" not in self.known
         return found | ({"test_unfiltered": True} if lacks_test else {})
 
@@ -102,6 +108,7 @@ class TrainingState:
     ) -> None:
         self.settings, self.graph, self._inputs = settings, graph, inputs
         self.sizes = graph.entities, graph.relations
+        self.is_refit = settings.validation.refit and not settings.validation.valid
         is_frozen = partial(frozen.knows, relations=graph.relations) if frozen else None
         self.tables = self._allocate(table_specs(settings, *self.sizes), is_frozen)
         self._values, self._states = (
@@ -133,50 +140,44 @@ class TrainingState:
             is_trained = degrees_of(self.graph.train, self.graph.entities) > 0
             self.arrays[HAS_ROW][:, 0] = is_trained | (not self.settings.model.is_inductive)
 
-    def _worker(self, group: Group, timers: Timers, edges: tuple[Triples, Floats | None]) -> Worker:
+    def _worker(self, group: Group, timers: Timers, partition: int | None) -> Worker:
         graph, own = self.graph, (self.tables, self._values, self._states, self._inputs)
-        edge_parts = graph.entities, edges, graph.train, graph.domains
-        return Worker(self.settings, *own, *edge_parts, group, timers, group.rank == 0)
+        edges = graph.entities, graph.partition(partition), graph.train, graph.domains
+        writes = group.rank == 0 or isinstance(graph, GraphShard)  # a rank has its own arrays
+        return Worker(self.settings, *own, *edges, group, timers, writes)
 
     def synchronise(self) -> None:
         """Give every worker the arrays, which only the first has read from a checkpoint."""
 
     def steps(self, group: Group, timers: Timers) -> Steps:
-        worker = self._worker(group, timers, self.graph.partition(group.rank))
+        worker, mix = self._worker(group, timers, group.rank), partial(self._mix, group)
         first, *others = heads = {head.name: head.steps(worker) for head in self.settings.heads}
-        return (
-            JointSteps(self.settings, heads, partial(self._mix, group)) if others else heads[first]
-        )
+        return JointSteps(self.settings, heads, mix) if others else heads[first]
 
     def probes(self) -> list[Probe]:
         """Of the heads that have one, on all the edges."""
-        worker = self._worker(Group(), Timers(), self.graph.partition(None))
+        worker = self._worker(Group(), Timers(), None)
         return [probe for head in self.settings.heads if (probe := head.probe(worker))]
 
-    def evaluator(self, split: RankedSplit, group: Group, **changes: Any) -> Evaluator:
+    def evaluator(
+        self, split: RankedSplit, group: Group, is_cancelled: IsCancelled = bool
+    ) -> Evaluator:
         graph = self.graph
         assert isinstance(graph, SharedGraph)
-        return Evaluator(
-            replace(split.of_graph(graph, graph.entities, graph.scope), **changes), group
-        )
+        return Evaluator(split.of_graph(graph, graph.entities, graph.scope), group, is_cancelled)
 
     def ranks(self, evaluator: Evaluator) -> Ids:
         """By the parameters as they stand. Every worker of its group calls it."""
-        model, compute, is_first = (
-            self.settings.model,
-            self.settings.compute,
-            evaluator.group.rank == 0,
-        )
-        return evaluator.ranks(ranking_scorer(model, self.values, compute, is_first))
+        model, checks = self.settings.model, evaluator.group.rank == 0
+        return evaluator.ranks(ranking_scorer(model, self.values, self.settings.compute, checks))
 
     def _mix(self, group: Group) -> None:
         """Fit the weights of two heads. A refit has no validation, and keeps the first model's."""
         group.barrier()
-        validation, model = self.settings.validation, self.settings.model
-        if group.rank == 0 and (validation.valid or not validation.refit):
+        if group.rank == 0 and not self.is_refit:
 
             def scorers(entities: Ids) -> list[Scorer]:
-                values = self._values_of(entities)
+                model, values = self.settings.model, self._values_of(entities)
                 return [head.scorer(model, values, None) for head in model.heads]
 
             splits = {"train": self.graph.train, "valid": self.graph.to_rank("valid")}
@@ -206,14 +207,13 @@ class ShardedState(TrainingState):
         for each in [*self._values.values(), *self._states.values()]:
             self.graph.group.broadcast(each.array)
 
-    def _worker(self, group: Group, timers: Timers, edges: tuple[Triples, Floats | None]) -> Worker:
-        return replace(super()._worker(group, timers, edges), writes=True)
-
-    def evaluator(self, split: RankedSplit, group: Group, **changes: Any) -> Evaluator:
+    def evaluator(
+        self, split: RankedSplit, group: Group, is_cancelled: IsCancelled = bool
+    ) -> Evaluator:
         """No rank can rank alone, whatever the `group`."""
         graph = self.graph
-        ranking = replace(split.of_graph(graph.whole, graph.entities, graph.scope), **changes)
-        return ShardedEvaluator(ranking, self.tables, graph.by_entity, graph.group)
+        ranking = split.of_graph(graph.whole, graph.entities, graph.scope)
+        return ShardedEvaluator(ranking, graph.group, is_cancelled, self.tables)
 
     def ranks(self, evaluator: Any) -> Ids:
         arrays = evaluator.arrays() | self.arrays

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
@@ -25,7 +25,7 @@ from kgtrain.inference.baselines import MOST_TRIPLES, baseline_scorers
 from kgtrain.inference.context import Context
 from kgtrain.inference.metrics import metrics_of
 from kgtrain.inference.mixtures import MIX
-from kgtrain.inference.model_folder import find_model, load_model
+from kgtrain.inference.model_folder import find_model, load_model, save_model
 from kgtrain.inference.ranking import note_loss
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
@@ -89,6 +89,7 @@ class Trainer:
         self._began, self._stop = began - state.seconds, Stop()
         self._front_end = front_end_of(state.origin)
         self._folder: RunFolder | None = None
+        self._latest: dict[type, Any] = {}  # event of each kind, in this training
         self._mrr: tuple[RankedSplit, float] | None = None  # validation's, or else the test's
         # What a refitted model takes over from the first, since it has no held-out triples.
         self._calibration: Mapping[str, Any] = {}
@@ -128,13 +129,10 @@ class Trainer:
         """Run any trials, and take the settings that they choose."""
         if not (search := self._state.plan.search):
             return
-        last: dict[type, Any] = {}
         inputs = self._state.inputs if search.trial.heads == self._settings.heads else {}
-        deadline = self._deadline(SEARCH_SHARE)
-        workers.search(search, self._graph, inputs, deadline, partial(self._note, last=last))
-        self._commit(
-            replace(self._state, plan=Plan(self._settings.changed(**last[events.Chosen].values)))
-        )
+        workers.search(search, self._graph, inputs, self._deadline(SEARCH_SHARE), self._emit)
+        chosen = self._settings.changed(**self._latest[events.Chosen].values)
+        self._commit(replace(self._state, plan=Plan(chosen)))
         if self._folder:
             self._folder.revise(self._settings)
 
@@ -142,15 +140,16 @@ class Trainer:
         """Once or, for --refit, a second time on the validation triples too."""
         graph, settings, end = self._graph, self._settings, self._deadline(1)
         if not (settings.validation.valid and settings.validation.refit):
-            self._train_once(workers, graph, settings.changed(refit=False), settings, end)
+            self._train_once(workers, graph, settings.changed(refit=False), end)
             return
         steps = 0
         if not self._state.is_refitting:
             if self._state.position is None:
                 self._state = replace(self._state, seconds_before=time.monotonic() - self._began)
             start = self._began + self._state.seconds_before  # had the run never been stopped
-            first, recorded = settings.changed(test=False), settings.changed(refit=False)
-            steps = self._train_once(workers, graph, first, recorded, (start + end) / 2)
+            steps = self._train_once(
+                workers, graph, settings.changed(test=False), (start + end) / 2
+            )
             if end - time.monotonic() < (time.monotonic() - start) / 2:
                 log.warning(
                     "--time_limit leaves no time to refit or test, so the first model stays"
@@ -167,67 +166,56 @@ class Trainer:
             log.warning(f"{lost:,} test triples are validation triples too, and are not ranked")
         has_test = len(Scope.of(whole, settings.eval, None).within(whole.to_rank("test"))) > 0
         second = settings.changed(valid=False, steps=steps, test=settings.train.test and has_test)
-        self._train_once(workers, whole, second, settings, end, is_refit=True)
+        self._train_once(workers, whole, second, end)
 
-    def _train_once(
-        self,
-        workers: Workers,
-        graph: Graph,
-        settings: Settings,
-        recorded: Settings,
-        deadline: float,
-        is_refit: bool = False,
-    ) -> int:
-        """The model is saved with the `recorded` settings. Returns the steps that went into it."""
-        saved = self._state.position if self._state.is_refitting == is_refit else None
-        state = self._restore(workers, graph, settings, saved)
-        job = TrainJob(state, saved or TrainerState.first(settings.train), deadline, self._stop)
-        last: dict[type, Any] = {}
-        relay = self._relay(state, graph, is_refit, last)
+    def _train_once(self, workers: Workers, graph: Graph, settings: Settings, end: float) -> int:
+        """Restore, fit, save and evaluate a model. Returns the steps that went into it."""
+        frozen = self._state.growth if settings.train.freeze_known else None
+        state = workers.allocate(graph, settings, self._state.inputs, frozen)
+        job = TrainJob(state, self._restore(state, graph), end, self._stop)
+        relay, latest = self._relay(state, graph), self._latest
+        latest.clear()
         with workers.running(job) as call:
             call("fit", relay)
-            taken, kept = last[events.Trained].steps, last.get(events.Kept)
-            planned = (
-                stall.end * workers.size if (stall := last.get(events.Stalled)) else job.start.end
-            )
+            taken, stall = latest[events.Trained].steps, latest.get(events.Stalled)
+            planned = stall.end * workers.size if stall else job.start.end
             is_stopped = self._stop.is_asked() and taken < planned
             if not is_stopped and taken < planned / 2:
                 log.warning(f"--time_limit left time for {taken:,} of {planned:,} steps")
-            self._save(state, graph, recorded, is_best=bool(kept), is_finished=not is_stopped)
+            self._save(state, graph, is_finished=not is_stopped)
             self._stop.release()
             call("evaluate", relay)
-        if final := last.get(events.Revalidated) or kept:
+        kept = latest.get(events.Kept)
+        if final := latest.get(events.Revalidated) or kept:
             self._mrr = RankedSplit.of(settings, "valid", final is not kept), final.metrics["MRR"]
-        elif settings.train.test and not is_refit:
-            self._mrr = RankedSplit.of(settings, "test"), last[events.Evaluated].metrics["MRR"]
+        elif settings.train.test and not state.is_refit:
+            self._mrr = RankedSplit.of(settings, "test"), latest[events.Evaluated].metrics["MRR"]
         return kept.steps if kept and kept.steps else taken
 
-    def _restore(
-        self, workers: Workers, graph: Graph, settings: Settings, saved: TrainerState | None
-    ) -> TrainingState:
-        """From the checkpoint, from an earlier model, or from noise."""
-        growth, checkpoints = self._state.growth, self._folder and self._folder.checkpoints
-        frozen = growth if settings.train.freeze_known else None
-        state = workers.allocate(graph, settings, self._state.inputs, frozen)
-        if saved and checkpoints:
+    def _restore(self, state: TrainingState, graph: Graph) -> TrainerState:
+        """From the checkpoint, from an earlier model, or from noise. Returns where to start."""
+        settings, checkpoints = state.settings, self._folder and self._folder.checkpoints
+        if checkpoints and (saved := self._position(state)):
             checkpoints.read_tables(VALUES, state.values)
             checkpoints.read_tables(STATE, state.states)
             if saved.best and settings.validation.keep_best:  # now, and not after all the training
                 checkpoints.verify(BEST)
-            return state
+            return saved
         state.initialise()
         if checkpoints:
             checkpoints.drop(BEST)
         if self._mix is not None:
             state.arrays[MIX][:] = self._mix
-        if growth:
+        if growth := self._state.growth:
             with state.tables.edited() as tables:
                 growth.start({**tables, **state.arrays}, graph, settings.model)
-        return state
+        return TrainerState.first(settings.train)
 
-    def _relay(
-        self, state: TrainingState, graph: Graph, is_refit: bool, last: dict[type, Any]
-    ) -> Report:
+    def _position(self, state: TrainingState) -> TrainerState | None:
+        """The checkpoint's, if that is of this training."""
+        return self._state.position if self._state.is_refitting == state.is_refit else None
+
+    def _relay(self, state: TrainingState, graph: Graph) -> Report:
         """Passes the workers' events on, and takes the snapshots that they stand still for."""
 
         @cache
@@ -244,47 +232,41 @@ class Trainer:
                     event = replace(event, protocol=protocol("valid", True))
                 case events.Improved():
                     self._put(BEST, state.values)
-                case events.Paused():
-                    self._checkpoint(state, TrainerState(**event.position), is_refit)
-            self._note(event, last)
+                case events.Paused() if self._folder:
+                    self._checkpoint(self._folder, state, TrainerState(**event.position))
+            self._emit(event)
 
         return relay
 
-    def _checkpoint(self, state: TrainingState, position: TrainerState, is_refit: bool) -> None:
-        if not self._folder:
-            return
-        start, checkpoints, before = time.perf_counter(), self._folder.checkpoints, self._state
-        earlier = before.position if before.is_refitting == is_refit else None
+    def _checkpoint(self, folder: RunFolder, state: TrainingState, position: TrainerState) -> None:
+        start, earlier = time.perf_counter(), self._position(state)
         if not (earlier and earlier.steps == position.steps):
             is_best = position.best and position.best_step == position.steps
             if is_best and state.settings.validation.keep_best:
-                checkpoints.put_same(VALUES, BEST)
+                folder.checkpoints.put_same(VALUES, BEST)
             else:
                 self._put(VALUES, state.values)
-            checkpoints.put_tables(STATE, state.states)
-        self._commit(replace(before, position=position, is_refitting=is_refit))
-        self._note(events.Checkpointed(position.steps, time.perf_counter() - start))
+            folder.checkpoints.put_tables(STATE, state.states)
+        self._commit(replace(self._state, position=position, is_refitting=state.is_refit))
+        self._emit(events.Checkpointed(position.steps, time.perf_counter() - start))
 
-    def _save(
-        self,
-        state: TrainingState,
-        graph: Graph,
-        recorded: Settings,
-        is_best: bool,
-        is_finished: bool,
-    ) -> None:
+    def _save(self, state: TrainingState, graph: Graph, is_finished: bool) -> None:
         """The best validation's model, which then goes back for the test, or else the last."""
-        folder, settings = self._folder, state.settings
+        folder, settings, is_best = self._folder, self._settings, events.Kept in self._latest
+        if state.settings.validation.refit and not state.is_refit:  # this is the first of two
+            settings = settings.changed(refit=False)
         is_kept = folder and settings.saving.checkpoints and settings.model.is_whole_in_checkpoints
         if is_best and folder and not self._stop.is_asked():
             folder.checkpoints.read_tables(BEST, state.values)
         elif not (is_best or is_kept):
             self._put(VALUES, state.values)
         if folder and (is_finished or not folder.has_finished_model):
-            snapshot, inputs = BEST if is_best else VALUES, self._state.inputs
-            folder.save(recorded, graph, snapshot, is_finished, self._calibration, inputs)
+            tables = folder.checkpoints.checksums(BEST if is_best else VALUES)
+            with folder.saving() as path:
+                inputs, calibration = self._state.inputs, self._calibration
+                save_model(path, settings, graph, tables, is_finished, calibration, inputs)
             self._front_end.saved(self._state, graph, folder.path)
-            self._note(events.Saved(str(folder.path)))
+            self._emit(events.Saved(str(folder.path)))
         elif folder:
             with suppress(OSError):
                 log.info(f"The finished model in {folder.path} stays.")
@@ -299,9 +281,8 @@ class Trainer:
         """
         settings, validation = self._settings, self._settings.validation
         is_bounded = settings.shards.sharded or settings.train.time_limit > 0
-        if not (
-            validation.valid and (validation.refit or not is_bounded) and find_model(folder.path)
-        ):
+        is_due = validation.valid and (validation.refit or not is_bounded)
+        if not (is_due and find_model(folder.path)):
             return {}
         model = replace(load_model(folder.path), settings=settings.model)
         Context(model).calibration.prepare()
@@ -312,10 +293,11 @@ class Trainer:
         graph = self._graph
         if self._mrr and len(train := graph.splits["train"]) <= MOST_TRIPLES:
             (split, mrr), sizes = self._mrr, (len(graph.entities), len(graph.relations))
-            evaluator, scorers = split.whole(graph, self._settings), baseline_scorers(train, *sizes)
-            theirs = {
-                name: metrics_of(evaluator.ranks(own))["MRR"] for name, own in scorers.items()
-            }
+            rank, scorers = (
+                split.whole(graph, self._settings).ranks,
+                baseline_scorers(train, *sizes),
+            )
+            theirs = {name: metrics_of(rank(scorer))["MRR"] for name, scorer in scorers.items()}
             note_loss(mrr, theirs, split.split)
 
     def _deadline(self, share: float) -> float:
@@ -323,10 +305,8 @@ class Trainer:
         end = self._began + (self._settings.train.time_limit or math.inf)
         return (1 - share) * time.monotonic() + share * end
 
-    def _note(self, event: Event, last: dict[type, Any] | None = None) -> None:
-        """`last` keeps the latest event of each kind."""
-        if last is not None:
-            last[type(event)] = event
+    def _emit(self, event: Event) -> None:
+        self._latest[type(event)] = event
         if self._folder and not isinstance(event, _UNRECORDED):
             self._folder.record(event)
         try:

@@ -103,14 +103,10 @@ class WarmStart:
 
         `missing` counts the model's entities that the data lacks.
         """
-        known, remedy = (
-            self.model.graph,
-            "DATA is the whole graph, so give the old triples with the new",
-        )
-        facts = [*known.splits.values()]
-        total, lost = sum(map(len, facts)), 0
-        for part in facts:
-            lost += len(part) - int(among(graph, part, *graph.splits.values()).sum())
+        remedy = "DATA is the whole graph, so give the old triples with the new"
+        known, facts = self.model.graph, [*self.model.graph.splits.values()]
+        total = sum(map(len, facts))
+        lost = total - sum(int(among(graph, part, *graph.splits.values()).sum()) for part in facts)
         require(
             2 * lost <= total,
             f"the data lacks {lost:,} of the {total:,} facts of {self._path}, which the new model "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from kgtrain.distributed.group import Group, broadcast_arrays, broadcast_object,
 from kgtrain.distributed.supervisor import leading, run_job, worker_pool
 from kgtrain.heads.base import Inputs
 from kgtrain.training.jobs import TrainJob, TrialJob
-from kgtrain.training.schedule import Stop, TrainerState
+from kgtrain.training.schedule import TrainerState
 from kgtrain.training.shared_graph import GraphShard, SharedGraph
 from kgtrain.training.state import ShardedState, TrainingState
 from kgtrain.training.warm_start import Growth
@@ -27,11 +27,12 @@ _LEAST_TRIAL_ROUNDS = 300  # a round is one update, however many ranks share it
 Call = Callable[[str, Report], None]  # has every worker run that method of a job
 
 
+@dataclass(frozen=True)
 class SharedWorkers:
     """Processes of this host, started anew for each job."""
 
-    def __init__(self, size: int, hang_timeout: float) -> None:
-        self.size, self._hang_timeout = size, hang_timeout
+    size: int
+    hang_timeout: float
 
     def allocate(
         self, graph: Graph, settings: Settings, inputs: Inputs, frozen: Growth | None
@@ -41,14 +42,14 @@ class SharedWorkers:
         return TrainingState(settings, shared, inputs, frozen)
 
     def running(self, job: TrainJob) -> AbstractContextManager[Call]:
-        return worker_pool(job, self.size, self._hang_timeout)
+        return worker_pool(job, self.size, self.hang_timeout)
 
     def search(
         self, search: Search, graph: Graph, inputs: Inputs, deadline: float, report: Report
     ) -> None:
         train = partial(_train_alone, SharedGraph.of(graph, search.trial), inputs)
         workers = min(self.size, len(WEIGHTS))
-        run_job(TrialJob(search, train, deadline), workers, self._hang_timeout, report)
+        run_job(TrialJob(search, train, deadline), workers, self.hang_timeout, report)
 
 
 def _train_alone(
@@ -73,11 +74,10 @@ class ShardedWorkers:
     def running(self, job: TrainJob) -> Iterator[Call]:
         def call(method: str, report: Report) -> None:
             def for_all(event: Event) -> None:  # ranks move in step
-                if isinstance(event, Progress):
-                    for rank in range(self.size):
-                        report(replace(event, worker=rank))
-                else:
-                    report(event)
+                if not isinstance(event, Progress):
+                    return report(event)
+                for rank in range(self.size):
+                    report(replace(event, worker=rank))
 
             broadcast_object(self._group, ["call", method])
             getattr(job, method)(_ServingGroup(self._group, self.dismiss, [], report), for_all)
@@ -119,7 +119,7 @@ class Follower:
                     frozen = frozen and Growth(**frozen)
                     self._state = _allocated(Settings.pick(values), None, {}, frozen, group)
                 case ["job", start, deadline]:
-                    self._job = TrainJob(self._state, TrainerState(**start), deadline, Stop())
+                    self._job = TrainJob(self._state, TrainerState(**start), deadline)
                     self._unsent: list[str] = []
                 case ["call", "fit" | "evaluate" as method]:
                     own = _ServingGroup(group, lambda: self.run(group), self._unsent, self._report)

@@ -145,7 +145,7 @@ def test_a_limit_that_has_already_passed_still_leaves_a_model(cli, graph):
 @pytest.mark.parametrize("flags", ["", "--no_valid"])
 def test_a_time_limit_leaves_room_for_the_test(cli, graph, rates, monkeypatch, flags):
     def evaluate(_, evaluator, split, step):
-        return Evaluated(split, step, evaluator.share / 400, {"MRR": 1.0}), None
+        return Evaluated(split, step, (split == "test") * evaluator.share / 400, {"MRR": 1.0}), None
 
     # With the last validation there are 4,000 ranks, so ten seconds.
     test = distinct_triples(2000, 60, 3) + np.array([0, 3, 0])

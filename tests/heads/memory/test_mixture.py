@@ -12,8 +12,8 @@ import pytest
 
 import kgtrain
 from kgtrain.inference import calibration, interpolation, mixtures, retrievers
-from kgtrain.inference.interpolation import _inverse_ranks
 from kgtrain.inference.metrics import paired
+from kgtrain.inference.ranks import inverse_ranks
 from tests.heads.memory.support import (
     ENTITIES,
     RELATIONS,
@@ -320,7 +320,7 @@ def test_what_is_no_memory_of_this_graph_is_refused(cli):
 
 def test_an_unknown_fact_is_excused_for_each_answer_that_is_ahead():
     answers, rivals = [9, 7, 3], [8, 6, 5, 4, 0]
-    assert _inverse_ranks(np.array([*answers, *rivals]), 3) == pytest.approx(1 + 1 + 1 / 3)
+    assert inverse_ranks(np.array([*answers, *rivals]), 3) == pytest.approx(1 + 1 + 1 / 3)
 
 
 def test_what_is_no_path_is_refused(cli):
