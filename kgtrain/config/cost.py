@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kgtrain.config.settings import Settings
-from kgtrain.config.spec import TableSpec
+from kgtrain.config.spec import ENTITIES, ScoreSpec, TableSpec
 
 # With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
 LEAST_VALID = 100
@@ -14,9 +14,9 @@ _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries th
 _RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
 START_SECONDS = 5  # for workers to load their libraries
 _STEP_SECONDS = 5e-4  # Python's share
-_ROW_SECONDS = 4e-9  # to read, differentiate and update one float of a row
+_ROW_SECONDS = 4e-9  # to read, differentiate and update one value of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
-_DRAW_SECONDS = 2e-10  # for one float of a sampled gradient
+_DRAW_SECONDS = 2e-10  # for one value of a sampled gradient
 _WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
 SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
 _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
@@ -26,7 +26,7 @@ DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 _GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
 _GPU_FLOPS, _GPU_DISTANCE_FLOPS = 1e14, 2e13
 _STAGING_SECONDS = 1.5e-3  # for the host to plan a step whose rows travel
-_HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one float
+_HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one value
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,14 @@ def _target_rows(settings: Settings) -> int:
     return settings.batch.triples * sum(head.targets for head in settings.heads)
 
 
-def _gpu_seconds(settings: Settings, floats: int, scores: int) -> float:
+def _gpu_seconds(settings: Settings, values: int, scores: int) -> float:
     model, compute = settings.model, settings.compute
     has_products = model.score.comparator in ("dot", "l2")
     by_float = 6 / _GPU_FLOPS if has_products else 20 / _GPU_DISTANCE_FLOPS
-    seconds = _GPU_STEP_SECONDS + floats * _GPU_ROW_SECONDS
+    seconds = _GPU_STEP_SECONDS + values * _GPU_ROW_SECONDS
     seconds += scores * (_GPU_SCORE_SECONDS + model.entity_dim * by_float)
     if compute.mix_cpu_gpu:
-        return seconds + _STAGING_SECONDS + floats * _HOST_ROW_SECONDS
+        return seconds + _STAGING_SECONDS + values * _HOST_ROW_SECONDS
     return seconds + _STAGING_SECONDS * settings.shards.sharded
 
 
@@ -145,10 +145,8 @@ def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int
 
 def _relation_width(settings: Settings) -> int:
     """The dimension of one relation, over all tables."""
-    model = settings.model
-    matrix = model.entity_dim * model.relation_dim
-    own = matrix if model.score.has_matrices else model.relation_dim
-    return own + matrix * model.score.is_projected
+    specs = ScoreSpec.of(settings.model).tables(0, 0)
+    return sum(spec.width for name, spec in specs.items() if name != ENTITIES)
 
 
 def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
@@ -167,9 +165,9 @@ def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int,
 
 def wire_bytes(settings: Settings, ends: float, negatives: float, relations: float) -> float:
     """What a rank sends in a step of so many distinct rows, where they go to the ranks in turn."""
-    floats = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
+    values = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
     # A row goes out and its gradient comes back. Three words go with them.
-    sent = 2 * floats * (2 if settings.halves_rows else 4) + 12 * (ends + negatives + relations)
+    sent = 2 * values * (2 if settings.halves_rows else 4) + 12 * (ends + negatives + relations)
     return sent * (1 - 1 / settings.compute.num_proc)
 
 

@@ -1,6 +1,6 @@
 """A model with the facts that its answers are held against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -44,6 +44,9 @@ class Context:
     """It keeps what it works out for the next question. `data` adds known facts, and is the graph
     of a model that keeps none.
     """
+
+    # Set if answers rest on facts. For a column, some triples and a number, it gives each one's.
+    support: Callable[[int, Triples, int], list[Triples]] | None = None
 
     def __init__(self, model: StoredModel, data: Graph | None = None, unseen: int = 0) -> None:
         self.model, self.scorer, self.graph = model, model.scorer(), model.graph

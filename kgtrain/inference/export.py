@@ -17,7 +17,7 @@ from kgtrain.core.files import Blocks
 from kgtrain.core.terminal import for_tsv, for_word2vec
 from kgtrain.data.graph import Graph
 
-_FLOATS_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 20
 
 
 class _Named(NamedTuple):
@@ -25,7 +25,7 @@ class _Named(NamedTuple):
     rows: Floats
 
     def blocks(self) -> Iterator["_Named"]:
-        size, start = max(1, _FLOATS_AT_ONCE // self.rows.shape[1]), 0
+        size, start = max(1, _VALUES_AT_ONCE // self.rows.shape[1]), 0
         for rows in blocks_of(self.rows, size):
             yield _Named({k: text[start : start + size] for k, text in self.texts.items()}, rows)
             start += size

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -22,7 +23,13 @@ from kgtrain.inference.context import Context
 from kgtrain.inference.metrics import paired, sparse_only
 from kgtrain.inference.mixtures import Excluded, Mixture
 from kgtrain.inference.ranks import inverse_ranks
-from kgtrain.inference.retrievers import LogProbabilities, Retriever, log_softmax, open_retriever
+from kgtrain.inference.retrievers import (
+    LiveMemory,
+    LogProbabilities,
+    Retriever,
+    log_softmax,
+    open_retriever,
+)
 
 # A flattened base has little probability for any one entity, so even a small weight moves ranks.
 WEIGHTS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9, 0.99)
@@ -162,6 +169,8 @@ class MemoryContext(Context):
         self.held_out = base.held_out[~among(self.graph, base.held_out, *retriever.trained)]
         self.mix, self.gain, sidecar = self._fitted(weight)
         self._say(weight)
+        if isinstance(retriever, LiveMemory):
+            self.support = partial(retriever.support, self.mix.knn)
         if self.mix.weight:  # whose scores have probabilities of their own
             self.scorer = Interpolation(base.scorer, retriever, self.excluded, self.mix)
             folder = self.model.folder if weight is None else None

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.core.arrays import RELATION_COLUMN, SIDE_OF, Ids, Triples, blocks_of
+from kgtrain.core.arrays import NO_TRIPLES, RELATION_COLUMN, SIDE_OF, Ids, Triples, blocks_of
 from kgtrain.core.errors import log, require
 from kgtrain.data.graph import Names
 from kgtrain.data.tables import TRIPLE
 from kgtrain.inference.context import Context
-from kgtrain.inference.interpolation import MemoryContext
 from kgtrain.inference.mixtures import rows_at_once
 from kgtrain.inference.paths import Paths
 from kgtrain.inference.questions import (
@@ -21,7 +20,6 @@ from kgtrain.inference.questions import (
     described,
     shortest,
 )
-from kgtrain.inference.retrievers import LiveMemory
 from kgtrain.inference.shortlists import AnswerSearch, Component, Options, Shortlist, known_splits
 
 Row = dict[str, Any]
@@ -89,9 +87,7 @@ class Predictor:
             kind: candidates_of(graph, options.candidates, options.types, kind) for kind in kinds
         }
         self._has_facts = "train" in graph.splits
-        first = contexts[0]
-        is_live = isinstance(first, MemoryContext) and isinstance(first.retriever, LiveMemory)
-        self._explained = ["paths", "support"][: bool(options.paths) * (1 + is_live)]
+        self._support = contexts[0].support if options.paths else None
         if not self._has_facts:
             require(not options.paths, "--explain needs the training triples: give them as --data")
             log.warning("the model keeps no triples, so known facts stay in: give them as --data")
@@ -104,9 +100,10 @@ class Predictor:
     @property
     def columns(self) -> list[str]:
         ranges = ["best_rank", "worst_rank"] * (len(self._models) > 1)
+        explained = ["paths"] * bool(self._options.paths) + ["support"] * bool(self._support)
         return [
             *("query", "rank", "name", "label", "type", "score", "probability", *ranges, "degree"),
-            *("untrained", "known", "known_reversed", *TRIPLE, *self._explained),
+            *("untrained", "known", "known_reversed", *TRIPLE, *explained),
         ]
 
     def answers(self) -> Iterator[list[Row]]:
@@ -134,8 +131,8 @@ class Predictor:
         sizes = [len(each.triples) for each in lists]
         places = np.concatenate([*map(np.arange, sizes)]) + 1
         pairs = zip(known, lists, strict=True)
-        answers = [(facts, a) for facts, each in pairs for a in each.triples[:, column].tolist()]
-        splits = [facts.splits.get(answer, "") for facts, answer in answers]
+        answers = [(own, a) for own, each in pairs for a in each.triples[:, column].tolist()]
+        splits = [own.splits.get(answer, "") for own, answer in answers]
         # A plain list's places are its answers' ranks, which spares a second scan.
         is_plain = not is_whole and pools.shape[1] == len(self._models) == 1 and candidates is None
         is_plain = is_plain and not (options.include_known or options.is_symmetric)
@@ -159,13 +156,15 @@ class Predictor:
             "worst_rank": ranks.max(axis=0).tolist(),
             "untrained": self._untrained(triples),
             "known": splits,
-            "known_reversed": [facts.reversals.get(answer, "") for facts, answer in answers],
+            "known_reversed": [own.reversals.get(answer, "") for own, answer in answers],
             **dict(zip(TRIPLE, self._named(triples), strict=True)),
         }
         if options.paths:
             found["paths"] = self._paths(triples)
-        if "support" in self._explained:
-            found["support"] = self._support(column, triples)
+        if self._support:
+            is_relation, none = column == RELATION_COLUMN, [NO_TRIPLES] * len(triples)
+            facts = none if is_relation else self._support(column, triples, options.paths)
+            found["support"] = [[*map(list, zip(*self._named(own), strict=True))] for own in facts]
         rows = as_rows({name: found[name] for name in self.columns})
         for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
             yield rows[start : start + size]
@@ -179,13 +178,6 @@ class Predictor:
     def _named(self, triples: Triples) -> list[list[str]]:
         names = self._graph.entities, self._graph.relations, self._graph.entities
         return [known.take(ids).to_pylist() for known, ids in zip(names, triples.T, strict=True)]
-
-    def _support(self, column: int, triples: Triples) -> list[list[list[str]]]:
-        context: Any = self._models[0].context
-        if column == RELATION_COLUMN:
-            return [[] for _ in triples]
-        found = context.retriever.support(column, triples, context.mix.knn, self._options.paths)
-        return [[[*fact] for fact in zip(*self._named(own), strict=True)] for own in found]
 
     def _paths(self, triples: Triples) -> list[list[list[list[str]]]]:
         paths = Paths(self._graph, triples)

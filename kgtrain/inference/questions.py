@@ -145,20 +145,20 @@ def _wanted(graph: Graph, table: Table, reading: Reading) -> Wanted:
         is_header = _is_header(fields, reading) and not is_query.true_count
         is_header = is_header if reading.header is None else reading.header
         after, width = number if is_header else -1, first.width
-    doubt = f"{table.name} has {', '.join(shown(field, 40) for field in fields[:20])}: {_SAY_HOW}"
+    advice = f"{table.name} has {', '.join(shown(field, 40) for field in fields[:20])}: {_SAY_HOW}"
     if reading.columns:
         places = {}
         for role, column in zip(TRIPLE, reading.columns, strict=True):
             if _is_name(column):
-                require(is_header and column in fields, f"no column is called {column!r}; {doubt}")
+                require(is_header and column in fields, f"no column is called {column!r}; {advice}")
                 places[role] = fields.index(str(column))
             elif column != _MISSING:
                 places[role] = int(column) - isinstance(column, str)
-        require(len(places) > 1 and {*places.values()} <= {*range(len(fields))}, doubt)
+        require(len(places) > 1 and {*places.values()} <= {*range(len(fields))}, advice)
     elif is_header and (places := _by_words(fields)):
-        require(len(places) in (3, width), doubt)  # another column may hold the third part
+        require(len(places) in (3, width), advice)  # another column may hold the third part
     else:
-        require(len(fields) >= 3 >= width, doubt)
+        require(len(fields) >= 3 >= width, advice)
         places = dict(zip(TRIPLE, range(3), strict=True))
     return Wanted(places, after, max(places.values()) + 1, len(fields))
 

@@ -35,7 +35,7 @@ from kgtrain.inference.model_folder import find_model, load_model
 # Of one query: the log probability of every entity, or None if it has nothing to say.
 LogProbabilities = Callable[[KnnSettings], Floats | None]
 
-_MOST_KEPT = 1 << 26  # floats of one shelf's keys, for the next queries
+_MOST_KEPT = 1 << 26  # values of one group's keys, for the next queries
 
 
 def log_softmax(scores: Floats, temperature: float, known: Ids) -> Floats:
@@ -73,70 +73,69 @@ class Retriever(ABC):
 
 class LiveMemory(Retriever):
     kind = "memory"
+    knn_grid = tuple(KnnSettings(k, each) for k in (64, 16) for each in (0.1, 0.05, 0.15, 0.3))
 
     def __init__(self, folder: MemoryFolder, base: Graph) -> None:
         self._store = folder.datastore()
         self.identity, self.additions = folder.identity, folder.additions
         super().__init__(folder.path, folder.graph, self._store.parts, base)
-        self.knn_grid = [
-            KnnSettings(k, temperature) for k in (64, 16) for temperature in (0.1, 0.05, 0.15, 0.3)
-        ]
         self._kept: tuple[QueryGroup, list[Floats]] | None = None
 
     def retrieve(
         self, column: int, queries: Triples, known: Sequence[Ids]
     ) -> Iterator[LogProbabilities]:
-        for (ballot, _), own in zip(self._ballots(column, queries), known, strict=True):
-            entities = self._back.ids(column, ballot.entities)
-            yield partial(self._log_probabilities, ballot, entities, ~np.isin(entities, own))
+        for (weights, _), own in zip(self._neighbours(column, queries), known, strict=True):
+            entities = self._back.ids(column, weights.entities)
+            yield partial(self._log_probabilities, weights, entities, ~np.isin(entities, own))
 
     def _log_probabilities(
-        self, ballot: NeighbourWeights, entities: Ids, is_open: np.ndarray, knn: KnnSettings
+        self, weights: NeighbourWeights, entities: Ids, is_open: np.ndarray, knn: KnnSettings
     ) -> Floats | None:
-        chances = ballot.chances(knn)
-        if not (total := chances[is_open].sum()):
+        found = weights.chances(knn)
+        if not (total := found[is_open].sum()):
             return None
-        row, is_voted = np.full(self._entities, -np.inf, np.float32), chances > 0
-        row[entities[is_voted]] = np.log(chances[is_voted]) - np.log(total)
+        row, is_voted = np.full(self._entities, -np.inf, np.float32), found > 0
+        row[entities[is_voted]] = np.log(found[is_voted]) - np.log(total)
         return row
 
-    def support(self, column: int, triples: Triples, knn: KnnSettings, most: int) -> list[Triples]:
+    def support(self, knn: KnnSettings, column: int, triples: Triples, most: int) -> list[Triples]:
         """For each, the facts of similar queries that have its answer, the weightiest first."""
         found = []
-        pairs = zip(self._there.triples(triples), self._ballots(column, triples), strict=True)
-        for triple, (ballot, anchors) in pairs:
-            votes = ballot.votes(knn) * (ballot.entities[ballot.choices] == triple[column])
+        pairs = zip(self._there.triples(triples), self._neighbours(column, triples), strict=True)
+        for triple, (weights, anchors) in pairs:
+            votes = weights.votes(knn) * (weights.entities[weights.choices] == triple[column])
             order = np.argsort(-votes, kind="stable")[: min(most, np.count_nonzero(votes))]
             facts = np.tile(triple, (len(order), 1))
-            facts[:, 2 - column] = anchors[ballot.voters[order]]
+            facts[:, 2 - column] = anchors[weights.voters[order]]
             found.append(self._back.triples(facts))
         return found
 
-    def _ballots(self, column: int, queries: Triples) -> Iterator[tuple[NeighbourWeights, Ids]]:
-        """With the anchors of the neighbours. A hub's ballot is long, so they come one by one."""
+    def _neighbours(self, column: int, queries: Triples) -> Iterator[tuple[NeighbourWeights, Ids]]:
+        """With their anchors. A hub has many answers, so they come one query at a time."""
         queries, side = self._there.triples(queries), SIDE_OF[column]
         count, found = max(knn.neighbours for knn in self.knn_grid), {}
         for relation in np.unique(queries[:, RELATION_COLUMN]).tolist():
             for part in blocks_of(np.flatnonzero(queries[:, 1] == relation), QUERIES_AT_ONCE):
-                shelf, keys = self._shelf(column, relation)
+                group, keys = self._group(column, relation)
                 anchors = queries[part, ANCHOR_COLUMN[side]].astype(np.int64)
-                for place, *row in zip(part, *shelf.search(anchors, count, keys), strict=True):
-                    found[place] = shelf, row
-        for shelf, (distances, places) in map(found.pop, range(len(queries))):
-            yield shelf.ballot(distances, places), shelf.anchors[places]
+                for place, *row in zip(part, *group.search(anchors, count, keys), strict=True):
+                    found[place] = group, row
+        for group, (distances, places) in map(found.pop, range(len(queries))):
+            yield group.ballot(distances, places), group.anchors[places]
 
-    def _shelf(self, column: int, relation: int) -> tuple[QueryGroup, Iterable[Floats]]:
+    def _group(self, column: int, relation: int) -> tuple[QueryGroup, Iterable[Floats]]:
         side, kept = SIDE_OF[column], self._kept
         if not (kept and (kept[0].side, kept[0].relation) == (side, relation)):
-            shelf = self._store.shelf(side, relation)
-            if len(shelf.anchors) * self._store.keys.tables[ENTITIES].shape[1] > _MOST_KEPT:
-                return shelf, shelf.key_blocks()
-            self._kept = kept = shelf, [*shelf.key_blocks()]
+            group = self._store.shelf(side, relation)
+            if len(group.anchors) * self._store.keys.tables[ENTITIES].shape[1] > _MOST_KEPT:
+                return group, group.key_blocks()
+            self._kept = kept = group, [*group.key_blocks()]
         return kept
 
 
 class Decoder(Retriever):
     kind = "decoder"
+    knn_grid = tuple(KnnSettings(0, temperature) for temperature in (1.0, 0.7, 1.4, 2.0))
 
     def __init__(self, path: Path, model: StoredModel, base: Graph) -> None:
         super().__init__(path, model.graph, [model.graph.split("train", "a decoder")], base)
@@ -144,7 +143,6 @@ class Decoder(Retriever):
         self._scorer, self._domains = model.scorer(), None
         if model.trained_with.get("typed_eval"):  # so it may not have learned to put others low
             self._domains = Domains.of(model.graph, model.graph.splits["train"], "the decoder")
-        self.knn_grid = [KnnSettings(0, temperature) for temperature in (1.0, 0.7, 1.4, 2.0)]
 
     def retrieve(
         self, column: int, queries: Triples, known: Sequence[Ids]

@@ -1,8 +1,7 @@
 """Which ends of which triples are ranked among what, and how that departs from the standard."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,17 +15,13 @@ from kgtrain.data.name_lists import ids_among, ids_of
 
 Protocol = dict[str, Any]  # in types that JSON has. It is empty for the standard one.
 _MOST_NAMED = 3
+_EVERY = np.empty(0, np.int64)
 
 
-def _every() -> Ids:
-    return np.empty(0, np.int64)
-
-
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     side: str = "both"
-    relations: Ids = field(default_factory=_every)  # empty for all
-    candidates: Ids = field(default_factory=_every)  # likewise, and sorted
+    relations: Ids = _EVERY  # empty for all
+    candidates: Ids = _EVERY  # likewise, and sorted
     domains: Domains | None = None  # if ranking is typed
 
     @classmethod
@@ -34,12 +29,11 @@ class Scope:
         cls, graph: Graph, settings: EvalSettings, domains: Domains | None, says: bool = False
     ) -> Self:
         relations = ids_of(settings.eval_relations, graph.relations, "the graph has no relation")
-        names, candidates = settings.eval_candidates, _every()
+        names, candidates = settings.eval_candidates, _EVERY
         if names:
             candidates = ids_among(names, graph.entities, "--eval_candidates", graph.labels, says)
-        return cls(
-            settings.eval_side, relations, candidates, domains if settings.typed_eval else None
-        )
+        typed = domains if settings.typed_eval else None
+        return cls(settings.eval_side, relations, candidates, typed)
 
     @property
     def is_whole(self) -> bool:

@@ -49,17 +49,18 @@ class TrainJob:
     def _computing(self, group: Group, report: Report) -> Iterator[Report]:
         """Yields a report for what all workers know, which only the first passes on."""
         compute = self.state.settings.compute
-        self.state.synchronise()
         with torch_threads(compute.num_thread), on_gpu(compute, _STEP_SIZES):
             yield report if group.rank == 0 else lambda _: None
 
     def fit(self, group: Group, report: Report) -> None:
+        self.state.synchronise(with_states=True)
         with self._computing(group, report) as announce:
             splits = final_splits(self.state.settings)
             self._final = {each.split: self.state.evaluator(each, group) for each in splits}
             self._train(group, report, announce, self._seconds_to_evaluate())
 
     def evaluate(self, group: Group, report: Report) -> None:
+        self.state.synchronise(with_states=False)  # the best model may have been read back
         with self._computing(group, report) as announce:
             for split, evaluator in self._final.items():
                 result, _ = evaluate(self.state, evaluator, split, self._schedule.rounds)

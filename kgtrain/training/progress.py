@@ -208,14 +208,14 @@ def _measurements(event: Event, run: events.Started) -> tuple[int, dict[str, flo
 
 def _figures(found: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for part, own in found["parts"].items():
-        lead = f"variance/{found['head']}/{part}"
+        prefix = f"variance/{found['head']}/{part}"
         for name, figure in own.items():
             match figure:
                 case [[_, _], *_]:
                     for position, (value, _) in zip(found["positions"], figure, strict=True):
-                        yield f"{lead}/{name}/{position}", value
+                        yield f"{prefix}/{name}/{position}", value
                 case [value, _] | (float() as value):
-                    yield f"{lead}/{name}", value
+                    yield f"{prefix}/{name}", value
 
 
 def to_tensorboard(folder: Path, exits: ExitStack) -> Callback:
@@ -223,7 +223,9 @@ def to_tensorboard(folder: Path, exits: ExitStack) -> Callback:
     require(bool(find_spec("tensorboard")), "--tensorboard needs `pip install tensorboard`")
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = cache(lambda: exits.enter_context(SummaryWriter(folder, filename_suffix=LOG_SUFFIX)))
+    @cache
+    def writer() -> SummaryWriter:
+        return exits.enter_context(SummaryWriter(str(folder), filename_suffix=LOG_SUFFIX))
 
     def write(step: int, measurements: dict[str, float]) -> None:
         for name, value in measurements.items():

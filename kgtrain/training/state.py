@@ -146,7 +146,7 @@ class TrainingState:
         writes = group.rank == 0 or isinstance(graph, GraphShard)  # a rank has its own arrays
         return Worker(self.settings, *own, *edges, group, timers, writes)
 
-    def synchronise(self) -> None:
+    def synchronise(self, with_states: bool) -> None:
         """Give every worker the arrays, which only the first has read from a checkpoint."""
 
     def steps(self, group: Group, timers: Timers) -> Steps:
@@ -203,8 +203,8 @@ class ShardedState(TrainingState):
         own = settings.train.row_wise, settings.compute.seed, is_frozen
         return ShardedTables(specs, *own, placements, rows, graph.group)
 
-    def synchronise(self) -> None:
-        for each in [*self._values.values(), *self._states.values()]:
+    def synchronise(self, with_states: bool) -> None:
+        for each in (self._values | self._states if with_states else self._values).values():
             self.graph.group.broadcast(each.array)
 
     def evaluator(

@@ -60,13 +60,13 @@ def test_baselines_rank_as_their_definitions_say(seed, size, is_filtered, is_lis
             for rank, triple in zip(own, scope.within(test).tolist(), strict=True):
                 scores = baseline_scores(train.tolist(), 14, column, triple, name != "frequency")
                 true, candidates = scores[triple[column]], range(0, 14, 1 + is_listed)
-                rivals = [
+                others = [
                     scores[c] - true
                     for c in candidates
                     if c != triple[column]
                     and (*triple[:column], c, *triple[column + 1 :]) not in known
                 ]
-                above, tied = sum(g > 1e-6 for g in rivals), sum(abs(g) <= 1e-6 for g in rivals)
+                above, tied = sum(g > 1e-6 for g in others), sum(abs(g) <= 1e-6 for g in others)
                 if triple[column] not in candidates:
                     assert rank == 0
                 elif true > 1000:  # sums of votes that are equal may be rounded apart
@@ -102,8 +102,8 @@ def test_a_question_of_ones_own_is_ranked_as_predict_ranks_it(cli, made):
     for head, relation, tail in splits["test"].tolist():
         if relation in (1, 2) and head % 2 == 0:
             triple = f"e{head}", f"r{relation}", f"e{tail}"
-            rivals = model.predict(None, *triple[1:], candidates=names, top=30)
-            ranks[triple[1]].append(1 + sum(r["score"] > model.score(triple)[0] for r in rivals))
+            others = model.predict(None, *triple[1:], candidates=names, top=30)
+            ranks[triple[1]].append(1 + sum(r["score"] > model.score(triple)[0] for r in others))
     assert found["MR"] == pytest.approx(np.mean(ranks["r1"] + ranks["r2"]))
     by_relation = {name: (own["queries"], own["MR"]) for name, own in found["relations"].items()}
     assert by_relation == {name: (len(own), np.mean(own)) for name, own in ranks.items()}
@@ -185,9 +185,9 @@ def test_calibration_recovers_the_law_that_drew_the_facts():
     curve = calibration.fit([query(k % 2) for k in range(1000)])
     for relation in (0, 1):
         scores = query(relation)[1]
-        ranks, chances = law(relation, scores)
+        ranks, probabilities = law(relation, scores)
         found = curve.probabilities(np.full(500, relation), scores, ranks)
-        assert np.abs(found - chances).max() < 0.05 < chances.max()
+        assert np.abs(found - probabilities).max() < 0.05 < probabilities.max()
 
 
 def test_probabilities_hold_on_test_facts_and_owe_them_nothing(cli):
@@ -202,10 +202,10 @@ def test_probabilities_hold_on_test_facts_and_owe_them_nothing(cli):
     queries = sorted({q for h, r, t in facts for q in [(h, r, "?"), ("?", r, t)]})
     rows = kgtrain.load("run").predict(queries=queries)
     assert json.loads(Path("run/model/calibration.json").read_text()) == json.loads(kept)
-    chances = np.array([row["probability"] for row in rows])
+    probabilities = np.array([row["probability"] for row in rows])
     is_fact = [(row["head"], row["relation"], row["tail"]) in facts for row in rows]
-    errors = np.bincount((chances * 10).astype(int), chances - is_fact)
-    assert np.abs(errors).sum() / len(rows) < 0.05 and np.mean(chances > 0.5) > 0.03
+    errors = np.bincount((probabilities * 10).astype(int), probabilities - is_fact)
+    assert np.abs(errors).sum() / len(rows) < 0.05 and np.mean(probabilities > 0.5) > 0.03
 
 
 def test_a_refitted_or_saved_model_keeps_its_probabilities(cli):

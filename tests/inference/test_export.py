@@ -66,7 +66,7 @@ def read_projector(kind):
 
 @pytest.mark.parametrize("format", ["parquet", "tsv", "numpy", "word2vec", "projector"])
 def test_names_and_vectors_come_back_whole(cli, monkeypatch, format):
-    monkeypatch.setattr(export, "_FLOATS_AT_ONCE", 70)
+    monkeypatch.setattr(export, "_VALUES_AT_ONCE", 70)
     settings = settings_for("ComplEx", inverse_relations=True)
     tables = random_tables(settings, len(NAMES))
     tables["entities"][0, :3] = 1e-30, -3e12, 0

@@ -108,8 +108,8 @@ def test_predictions_are_those_of_brute_force(cli, monkeypatch, name, inverse):
     assert [r["score"] for r in rows] == pytest.approx(
         [made.score(t, 1) for t in triples], abs=1e-5
     )
-    rivals = [s for s, _ in made.ranking([[1], [2], None]) if s > made.score((1, 2, 3), 2)]
-    assert rows[0]["rank"] == 1 + len(rivals)
+    higher = [s for s, _ in made.ranking([[1], [2], None]) if s > made.score((1, 2, 3), 2)]
+    assert rows[0]["rank"] == 1 + len(higher)
     assert (rows[1]["known"], rows[1]["probability"]) == ("train", None)
 
 
@@ -133,7 +133,7 @@ def test_a_score_function_of_ones_own_predicts(cli):
     assert "score=" in cli.refusal("kgtrain predict own --head e1 --relation r1")
 
 
-def test_a_row_has_its_grounds(cli):
+def test_a_row_has_its_evidence(cli):
     made = Made()
     rows = made.model.predict("e3", "r1", top=100, include_known=True)
     train = np.load("model/train_triples.npy")
@@ -211,8 +211,8 @@ def test_several_models_are_ranked_together_by_name(cli):
     found = json.loads(cli("kgtrain eval model --together_with shuffled --json").out)
     assert found["MRR"] == pytest.approx(np.mean(1 / ensemble_ranks([first, second])))
     assert found == first.model.evaluate(together_with=second.model)
-    saved_model("strangers", second.settings, tables, splits, [f"x{id}" for id in order])
-    assert "not of one graph" in cli.refusal(line.replace("shuffled", "strangers"))
+    saved_model("unrelated", second.settings, tables, splits, [f"x{id}" for id in order])
+    assert "not of one graph" in cli.refusal(line.replace("shuffled", "unrelated"))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,9 +9,11 @@ from kgtrain.config.options import ComputeSettings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import SIDES, Rows
 from kgtrain.core.errors import KgtrainError
+from kgtrain.core.scorer import Prepared, Scorer
 from kgtrain.distributed.group import Group
 from kgtrain.inference import evaluator
 from kgtrain.inference.metrics import metrics_of
+from kgtrain.inference.mixtures import Ensemble
 from kgtrain.inference.model import scorer_of
 from kgtrain.kernels.cpu.comparators import TERMS
 from kgtrain.kernels.cpu.distances import matched
@@ -151,3 +155,28 @@ def test_metrics():
     assert metrics_of(np.array([[1, 2], [4, 20]])) == pytest.approx(
         {"MRR": 0.45, "MR": 6.75, "HITS@1": 0.25, "HITS@3": 0.5, "HITS@10": 0.75}
     )
+
+
+class Fixed(Scorer):
+    """Each anchor has its row of scores."""
+
+    def __init__(self, rows):
+        super().__init__(rows.shape[1], 1)
+        self.rows = rows
+
+    def prepare(self, side, anchors, relations):
+        return Prepared.of_rows(self.rows[anchors])
+
+
+def test_several_models_are_mixed_by_their_ranks_in_little_more_memory_than_their_scores():
+    random = np.random.default_rng(0)
+    scores = random.integers(50, size=(3, 64, 2000)).astype(np.float32)  # with many ties
+    excluded = random.random(scores.shape[1:]) < 0.2
+    ensemble = Ensemble([*map(Fixed, scores)], lambda *_: excluded)
+    tracemalloc.start()
+    found = ensemble.prepare("tail", np.arange(64), np.zeros(64, int)).scores(np.arange(30))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    beats = (scores[:, :, None] > scores[:, :, :30, None]) & ~excluded[:, None]
+    assert_close(found, -np.log(1 + beats.sum(axis=3)).sum(axis=0))
+    assert peak < 2 * scores.nbytes

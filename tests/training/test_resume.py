@@ -94,6 +94,19 @@ def test_a_run_that_resumes_from_each_of_its_checkpoints_in_turn(cli):
     assert contents("run/model") == contents("whole/model")
 
 
+def test_a_stop_while_saving_leaves_the_finished_model_and_the_test_for_later(cli):
+    cli(f"{TRAIN} --steps 12 --output whole")
+    with at_call(1, RunFolder, "saving", interrupt):
+        assert cli.run(f"{TRAIN} --steps 12 --output run").status == 143
+    assert (
+        Path("run/model/entities.npy").read_bytes() == Path("whole/model/entities.npy").read_bytes()
+    )
+    assert RunFolder(Path("run")).has_finished_model
+    assert {event["split"] for event in events("run", "evaluated")} == {"valid"}
+    cli("kgtrain train --resume run")
+    assert events("run", "evaluated")[-1]["metrics"] == events("whole", "evaluated")[-1]["metrics"]
+
+
 def test_a_stop_does_not_wait_for_a_validation(cli):
     cli(f"{TRAIN} --steps 9 --output whole")
     with at_call(2, Evaluator, "ranks", interrupt):

@@ -45,7 +45,7 @@ class Mixture:
         self.decoder = settings, random_tables(settings, ENTITIES, RELATIONS, seed=3, scale=1)
         reordered("memory", *self.decoder, self.splits)
 
-    def chances(self, query, mix):
+    def probabilities(self, query, mix):
         known = [*self.answers.get(query, ())]
 
         def normalised(values):
@@ -65,10 +65,13 @@ class Mixture:
     def ranks(self, mix, split="test", filters=("train", "valid", "test")):
         every = answers_of(np.vstack([self.splits[name] for name in filters]))
         for query, own in answers_of(self.splits[split]).items():
-            chances = self.chances(query, mix)
+            probabilities = self.probabilities(query, mix)
             for answer in own:
-                rivals = np.delete(chances, [*every[query]])
-                yield query, 1 + np.sum(rivals >= chances[answer] * (1 - 1e-7))  # float32's ties
+                others = np.delete(probabilities, [*every[query]])
+                yield (
+                    query,
+                    1 + np.sum(others >= probabilities[answer] * (1 - 1e-7)),
+                )  # float32's ties
 
     def mrr(self, *arguments):
         return np.mean([1 / rank for _, rank in self.ranks(*arguments)])
@@ -105,7 +108,7 @@ def test_ranks_and_scores_are_those_of_the_formulas(cli, monkeypatch, kind, name
             assert metrics_in(found) == metrics_in(alone)
             assert rows == both.model.predict(*parts, **flags)
             continue
-        expected = np.log(both.chances(query, mix))[[int(row["name"][1:]) for row in rows]]
+        expected = np.log(both.probabilities(query, mix))[[int(row["name"][1:]) for row in rows]]
         assert [row["score"] for row in rows] == pytest.approx(expected, rel=1e-4, abs=1e-4)
         open_ones = [row["score"] for row in rows if row["known"] != "train"]
         assert np.exp(open_ones).sum() == pytest.approx(1, abs=1e-4)
@@ -115,7 +118,7 @@ def test_the_fitted_mix_is_the_best_on_validation_and_is_kept(cli, monkeypatch):
     for module in (interpolation, calibration):
         monkeypatch.setattr(module, "LEAST_VALID", 50)
     splits = kindred_splits()
-    for ends in (slice(2), slice(1, 3)):  # so that no query has two answers, to excuse a rival
+    for ends in (slice(2), slice(1, 3)):  # so that no query has two answers, to excuse a candidate
         splits["valid"] = splits["valid"][np.unique(splits["valid"][:, ends], True, axis=0)[1]]
     both = Mixture("memory", splits=splits)
     first = cli("kgtrain eval model --memory memory --json")
@@ -215,7 +218,9 @@ def test_added_facts_are_known_and_vote_at_once(cli):
     both.answers = answers_of(np.vstack([both.splits["train"], new]))
     best, *_ = both.model.predict("e9", "r1", memory="memory", explain=True)
     assert best["name"] == f"e{tail}" not in [row["name"] for row in before]
-    assert best["score"] == pytest.approx(np.log(both.chances(("tail", 1, 9), mix)[tail]), 1e-4)
+    assert best["score"] == pytest.approx(
+        np.log(both.probabilities(("tail", 1, 9), mix)[tail]), 1e-4
+    )
     assert best["support"][0][2] == f"e{tail}"
     assert both.model.predict("e1", "r1", f"e{tail}", memory="memory")[0]["known"] == "memory"
     assert (
@@ -253,7 +258,7 @@ def test_a_fit_leaves_added_facts_out_and_does_not_outlive_them(cli):
     assert "Fitting" in result.err and result.out == clean
 
 
-def test_other_types_have_no_part_in_a_typed_models_chances(cli):
+def test_other_types_have_no_part_in_a_typed_models_probabilities(cli):
     tails = {*kindred_splits()["train"][:, 2].tolist()}
     Path("types.tsv").write_text("".join(f"e{k}\t{k in tails}\n" for k in range(ENTITIES)))
     flags = {"entity_types": "types.tsv", "typed_negatives": True, "progress": False}
@@ -319,8 +324,8 @@ def test_what_is_no_memory_of_this_graph_is_refused(cli):
 
 
 def test_an_unknown_fact_is_excused_for_each_answer_that_is_ahead():
-    answers, rivals = [9, 7, 3], [8, 6, 5, 4, 0]
-    assert inverse_ranks(np.array([*answers, *rivals]), 3) == pytest.approx(1 + 1 + 1 / 3)
+    answers, others = [9, 7, 3], [8, 6, 5, 4, 0]
+    assert inverse_ranks(np.array([*answers, *others]), 3) == pytest.approx(1 + 1 + 1 / 3)
 
 
 def test_what_is_no_path_is_refused(cli):
