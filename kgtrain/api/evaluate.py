@@ -74,9 +74,7 @@ class Evaluation:
             self._warn_of(models, triples, bool(classes))
             known += memory.retriever.facts
         ranking = Ranking(len(model.graph.entities), triples, known, settings, compute, scope)
-        ranked = rank_model(
-            model, ranking, self._baseline_triples(train), scorer if others else None
-        )
+        ranked = rank_model(model, ranking, self._for_baselines(train), scorer if others else None)
         ranks, seconds = ranked.ranks, ranked.seconds
         if memory and memory.mix.weight and not others:
             mixed = rank_model(model, ranking, None, scorer)
@@ -180,7 +178,7 @@ class Evaluation:
             self.reading.note_unused(DESCRIBING, "ranking without --typed_eval")
         return Scope.of(graph, settings, domains, says=True)
 
-    def _baseline_triples(self, train: Triples | None) -> Triples | None:
+    def _for_baselines(self, train: Triples | None) -> Triples | None:
         """What the baselines go by, if there are to be any."""
         if self.baselines and train is not None and 0 < len(train) <= MOST_TRIPLES:
             return train

@@ -79,14 +79,13 @@ def build_memory(model: StoredModel, request: MemoryRequest) -> None:
     write_memory(folder, graph, store.keys, knn, targets, overwrite)
     log.info(
         f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
-        f"{output}. Their targets drop {targets['dropped'].mean():.0%} of the chance."
+        f"{output}. Their targets drop {targets['dropped'].mean():.0%} of the probability."
     )
     for split in ("train", "valid"):
         if len(splits.get(split, ())):
             share, probability = coverage(store, knn, splits[split])
-            log.info(
-                f"{split}: {share:.0%} of answers get a vote, at a mean chance of {probability:.3f}"
-            )
+            mean = f"a mean probability of {probability:.3f}"
+            log.info(f"{split}: {share:.0%} of answers get a vote, at {mean}")
 
 
 def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]:

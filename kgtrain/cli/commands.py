@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kgtrain.api import DIAGNOSE_FLAGS, FROM_THE_RUN, MEASURES, PARTS, PATHS, TOP
-from kgtrain.cli.flags import add_data_flags, add_flags, introduction
+from kgtrain.cli.flags import add_data_flags, add_examples, add_flags
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.reading import METHODS, TEXTS
 from kgtrain.config.recipes import RECIPES
@@ -18,9 +18,46 @@ from kgtrain.data.loading import OF_ENTITIES
 
 _MOST_USED = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "gpu"
 _OWN_DATA = "as for train [the triples kept with the model]"
+_FORMS: dict[Any, str] = {None: "{}", "?": "[{}]", "+": "{0} [{0} ...]"}  # by `nargs`
+AddFlags = Callable[[ArgumentParser], None]
+GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
+COMMANDS: dict[str, "Command"] = {}
 
 
+class Command(NamedTuple):
+    run: str  # "module:function" in this package, which takes the parsed flags
+    summary: str
+    add_flags: AddFlags
+
+    def fill(self, parser: ArgumentParser) -> ArgumentParser:
+        """The usage shows only the positional arguments and the required flags."""
+        parser.description, parser.allow_abbrev = f"{self.summary.capitalize()}.", False
+        parser.set_defaults(run=self.run)
+        self.add_flags(parser)
+        needed = (each for each in parser._actions if each.required or not each.option_strings)
+        words = (w for a in needed for w in (*a.option_strings, _FORMS[a.nargs].format(a.metavar)))
+        parser.usage = parser.usage or _usage(" ".join(words))
+        return parser
+
+
+def _command(run: str, summary: str) -> Callable[[AddFlags], None]:
+    """For the function that adds a command's flags, and has its name."""
+
+    def register(function: AddFlags) -> None:
+        COMMANDS[function.__name__[1:].replace("_", " ")] = Command(run, summary, function)
+
+    return register
+
+
+@_command("train:run", "train a model")
 def _train(parser: ArgumentParser) -> None:
+    add_examples(
+        parser,
+        "sample --output runs/sample",
+        "edges.csv --output runs/mine --time_limit 600",
+        "--resume runs/mine",
+    )
+    parser.usage = _usage("DATA --output DIR", "--resume DIR")
     add = parser.add_argument
     text = "a folder of train, valid and test files, one file of triples, a built-in name such as "
     add("data", metavar="DATA", nargs="?", help=text + "FB15k, or sample")
@@ -49,7 +86,9 @@ def _train(parser: ArgumentParser) -> None:
     add_flags(parser, all_sections(), overridden=chosen, leading=_MOST_USED)
 
 
+@_command("models:evaluate", "rank held-out triples with a trained model")
 def _eval(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --by_relation", "runs/sample new_triples.tsv --json")
     _add_model(parser)
     add = parser.add_argument
     text = "as for train; a lone file is ranked whole [the splits kept with the model]"
@@ -71,7 +110,16 @@ def _eval(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
+@_command("models:predict", "find missing links, with the evidence for each")
 def _predict(parser: ArgumentParser) -> None:
+    add_examples(
+        parser,
+        "runs/sample --head person_7 --relation lives_with --explain",
+        "runs/sample --queries questions.tsv --top 3",
+    )
+    parser.usage = _usage(
+        "MODEL [MODEL ...] --head H --relation R", "MODEL [MODEL ...] --queries FILE"
+    )
     _add_model(parser, several=True)
     title = "Question: leave out the part that you ask for, or none to judge triples"
     add = parser.add_argument_group(title).add_argument
@@ -93,7 +141,9 @@ def _predict(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
+@_command("models:similar", "find the entities that are most like one")
 def _similar(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample city_7 --top 5")
     _add_model(parser)
     add = parser.add_argument
     add("name", metavar="NAME", nargs="?", help="an entity")
@@ -105,7 +155,9 @@ def _similar(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
+@_command("models:add", "add entities to a model by their texts, with no training")
 def _add(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/drugs new_drugs.tsv --output models/drugs")
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a run or model folder with a retrieval head")
     add("file", metavar="FILE", type=Path, help="names and their texts")
@@ -113,7 +165,12 @@ def _add(parser: ArgumentParser) -> None:
     add_data_flags(parser, only=OF_ENTITIES)
 
 
+@_command(
+    "models:diagnose",
+    "measure the noise of a model's gradients, and advise on batches and negatives",
+)
 def _diagnose(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample")
     _add_model(parser)
     add = parser.add_argument
     add("data", metavar="DATA", nargs="?", help=_OWN_DATA)
@@ -124,19 +181,25 @@ def _diagnose(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
+@_command("report.page:run", "draw one or several runs in a page that opens offline")
 def _report(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --output report.html")
     add = parser.add_argument
     add("runs", metavar="RUN", type=Path, nargs="+", help="a run folder, finished or not")
     _add_output(parser, "the HTML file", "a file that is no report", "FILE")
     add("--split", choices=("valid", "test"), help="what to rank [valid, if the run has one]")
 
 
+@_command("models:index", "make predict and similar faster on a large model, by approximate search")
 def _index(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample")
     _add_model(parser)
     _add_model_flags(parser, has_heads=False)
 
 
+@_command("models:export", "write a model's vectors, with their names, for other programs")
 def _export(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --output vectors --format word2vec")
     _add_model(parser)
     _add_output(parser, "the folder for the files", "files of those names")
     formats = "parquet", "tsv", "numpy", "word2vec", "projector"
@@ -145,13 +208,17 @@ def _export(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
+@_command("data:stats", "describe a graph, and find what leaks between its splits")
 def _stats(parser: ArgumentParser) -> None:
+    add_examples(parser, "sample")
     parser.add_argument("data", metavar="DATA", help="as for train")
     parser.add_argument("--json", action="store_true", help="print it all as a JSON object")
     add_data_flags(parser, has_weights=True)
 
 
+@_command("data:split", "cut a file of triples into training, validation and test splits")
 def _split(parser: ArgumentParser) -> None:
+    add_examples(parser, "edges.csv --output data/mine --eval_relations treats")
     add = parser.add_argument
     add("data", metavar="FILE", help="the triples; the splits of other DATA are pooled")
     _add_output(parser, "the data folder", "splits that are there")
@@ -164,7 +231,9 @@ def _split(parser: ArgumentParser) -> None:
     add_data_flags(parser, has_weights=True)
 
 
+@_command("data:partition", "split a graph for sharded training, and report balance and cut")
 def _partition(parser: ArgumentParser) -> None:
+    add_examples(parser, "sample --num_parts 4 --output parts/sample")
     add = parser.add_argument
     add("data", metavar="DATA", help="as for train, or a partition folder")
     add("--num_parts", metavar="K", type=int, required=True, help="how many parts")
@@ -175,7 +244,12 @@ def _partition(parser: ArgumentParser) -> None:
     add_data_flags(parser, has_weights=True)
 
 
+@_command(
+    "models:memory_build",
+    "store the answers of a model's training queries, for similar queries to borrow",
+)
 def _memory_build(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample sample --output memories/sample")
     _add_model(parser)
     parser.add_argument("data", metavar="DATA", nargs="?", help=_OWN_DATA)
     _add_output(parser, "the memory's folder", "a memory that is there")
@@ -187,7 +261,9 @@ def _memory_build(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
+@_command("models:memory_add", "add facts among known entities to a memory, with no training")
 def _memory_add(parser: ArgumentParser) -> None:
+    add_examples(parser, "memories/sample new_facts.tsv")
     add = parser.add_argument
     add("memory", metavar="MEMORY", type=Path, help="a folder of `kgtrain memory build`")
     add("data", metavar="DATA", help="a file of triples, or a folder with a train file")
@@ -241,128 +317,5 @@ def _add_list_flags(parser: _ActionsContainer) -> None:
     add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
 
 
-class Command(NamedTuple):
-    add_flags: Callable[[ArgumentParser], None]
-    run: str  # "module:function" in this package, which takes the parsed flags
-    summary: str
-    usages: list[str]  # these and the examples follow the command's name
-    examples: list[str]
-
-
-GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
-COMMANDS = {
-    "train": Command(
-        _train,
-        "train:run",
-        "train a model",
-        ["DATA --output DIR", "--resume DIR"],
-        [
-            "sample --output runs/sample",
-            "edges.csv --output runs/mine --time_limit 600",
-            "--resume runs/mine",
-        ],
-    ),
-    "eval": Command(
-        _eval,
-        "models:evaluate",
-        "rank held-out triples with a trained model",
-        ["MODEL [DATA]"],
-        ["runs/sample --by_relation", "runs/sample new_triples.tsv --json"],
-    ),
-    "predict": Command(
-        _predict,
-        "models:predict",
-        "find missing links, with the evidence for each",
-        ["MODEL [MODEL ...] --head H --relation R", "MODEL [MODEL ...] --queries FILE"],
-        [
-            "runs/sample --head person_7 --relation lives_with --explain",
-            "runs/sample --queries questions.tsv --top 3",
-        ],
-    ),
-    "similar": Command(
-        _similar,
-        "models:similar",
-        "find the entities that are most like one",
-        ["MODEL NAME"],
-        ["runs/sample city_7 --top 5"],
-    ),
-    "add": Command(
-        _add,
-        "models:add",
-        "add entities to a model by their texts, with no training",
-        ["MODEL FILE --output DIR"],
-        ["runs/drugs new_drugs.tsv --output models/drugs"],
-    ),
-    "diagnose": Command(
-        _diagnose,
-        "models:diagnose",
-        "measure the noise of a model's gradients, and advise on batches and negatives",
-        ["MODEL [DATA]"],
-        ["runs/sample"],
-    ),
-    "report": Command(
-        _report,
-        "report.page:run",
-        "draw one or several runs in a page that opens offline",
-        ["RUN [RUN ...] --output FILE"],
-        ["runs/sample --output report.html"],
-    ),
-    "index": Command(
-        _index,
-        "models:index",
-        "make predict and similar faster on a large model, by approximate search",
-        ["MODEL"],
-        ["runs/sample"],
-    ),
-    "export": Command(
-        _export,
-        "models:export",
-        "write a model's vectors, with their names, for other programs",
-        ["MODEL --output DIR [--format FORMAT]"],
-        ["runs/sample --output vectors --format word2vec"],
-    ),
-    "stats": Command(
-        _stats,
-        "data:stats",
-        "describe a graph, and find what leaks between its splits",
-        ["DATA"],
-        ["sample"],
-    ),
-    "split": Command(
-        _split,
-        "data:split",
-        "cut a file of triples into training, validation and test splits",
-        ["FILE --output DIR"],
-        ["edges.csv --output data/mine --eval_relations treats"],
-    ),
-    "partition": Command(
-        _partition,
-        "data:partition",
-        "split a graph for sharded training, and report balance and cut",
-        ["DATA --num_parts K --output DIR"],
-        ["sample --num_parts 4 --output parts/sample"],
-    ),
-    "memory build": Command(
-        _memory_build,
-        "models:memory_build",
-        "store the answers of a model's training queries, for similar queries to borrow",
-        ["MODEL [DATA] --output DIR"],
-        ["runs/sample sample --output memories/sample"],
-    ),
-    "memory add": Command(
-        _memory_add,
-        "models:memory_add",
-        "add facts among known entities to a memory, with no training",
-        ["MEMORY DATA"],
-        ["memories/sample new_facts.tsv"],
-    ),
-}
-
-
-def describe(name: str) -> dict[str, Any]:
-    """Keywords for the parser of a command."""
-    own = COMMANDS[name]
-    usage = "\n       ".join(f"%(prog)s {each} [flags]" for each in own.usages)
-    examples = "\n".join(f"kgtrain {name} {each}" for each in own.examples)
-    about = introduction(f"{own.summary.capitalize()}.", examples)
-    return {"usage": usage, "allow_abbrev": False, **about}
+def _usage(*forms: str) -> str:
+    return "\n       ".join(f"%(prog)s {form} [flags]" for form in forms)

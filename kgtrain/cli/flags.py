@@ -11,13 +11,11 @@ from kgtrain.config.sections import ITEMS, Section
 from kgtrain.data.loading import with_lists
 
 
-def introduction(text: str, examples: str) -> dict[str, Any]:
-    """Keywords for a parser whose help begins with that."""
-    lines = textwrap.fill(f"{text} For example:", 79), textwrap.indent(examples, "  ")
-    return {
-        "description": "\n\n".join(lines),
-        "formatter_class": argparse.RawDescriptionHelpFormatter,
-    }
+def add_examples(parser: argparse.ArgumentParser, *examples: str) -> None:
+    """To its description. Each is what follows the command's name."""
+    text = textwrap.fill(f"{parser.description} For example:", 79)
+    parser.description = "\n".join([text, "", *(f"  {parser.prog} {each}" for each in examples)])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 def add_flags(

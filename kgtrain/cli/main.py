@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from kgtrain import __version__
-from kgtrain.cli.commands import COMMANDS, GROUPS, describe
+from kgtrain.cli.commands import COMMANDS, GROUPS
 from kgtrain.cli.entry import command
-from kgtrain.cli.flags import introduction
+from kgtrain.cli.flags import add_examples
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import hint
 
-_EXAMPLES = """kgtrain train sample --output runs/sample
-kgtrain predict runs/sample --head person_7 --relation lives_with"""
+_EXAMPLES = (
+    "train sample --output runs/sample",
+    "predict runs/sample --head person_7 --relation lives_with",
+)
 
 
 def _parsed(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -30,8 +32,9 @@ def _parsed(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Names
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    about = introduction("Train knowledge-graph embeddings, and use them.", _EXAMPLES)
-    parser = argparse.ArgumentParser("kgtrain", allow_abbrev=False, **about)
+    about = "Train knowledge-graph embeddings, and use them."
+    parser = argparse.ArgumentParser("kgtrain", description=about, allow_abbrev=False)
+    add_examples(parser, *_EXAMPLES)
     parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
     groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
     parsers = {}
@@ -40,10 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if group not in groups:
             outer = groups[""].add_parser(group, help=GROUPS[group], allow_abbrev=False)
             groups[group] = outer.add_subparsers(dest="command", required=True)
-        subparser = groups[group].add_parser(last, help=own.summary, **describe(name))
-        own.add_flags(subparser)
-        subparser.set_defaults(run=own.run)
-        parsers[tuple(name.split())] = subparser
+        parsers[tuple(name.split())] = own.fill(groups[group].add_parser(last, help=own.summary))
     with command("kgtrain"):
         words = [*(sys.argv[1:] if argv is None else argv)]
         for start, subparser in parsers.items():

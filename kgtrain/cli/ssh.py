@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from kgtrain.cli.commands import COMMANDS, describe
+from kgtrain.cli.commands import COMMANDS
 from kgtrain.cli.entry import command
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.distributed import launch
@@ -41,9 +41,7 @@ def _hosts(text: str) -> list[str]:
 
 def _train_flags(forwarded: Sequence[str]) -> argparse.Namespace:
     """Refuses a mistyped flag before any host is asked."""
-    parser = argparse.ArgumentParser("kgtrain train", **describe("train"))
-    COMMANDS["train"].add_flags(parser)
-    flags = parser.parse_args(forwarded)
+    flags = COMMANDS["train"].fill(argparse.ArgumentParser("kgtrain train")).parse_args(forwarded)
     require("num_proc" not in flags, "give --ranks_per_host in place of --num_proc")
     has_run = flags.resume or (flags.data and flags.output)
     require(bool(has_run), "give DATA and --output DIR, or --resume DIR")

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 
 from kgtrain.api import MEASURES
 from kgtrain.cli.entry import command
-from kgtrain.cli.flags import introduction
+from kgtrain.cli.flags import add_examples
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.config.reading import METHODS
 from kgtrain.dglke.flags import EVAL_HIDDEN_DIM, Parser
@@ -58,12 +58,12 @@ def emb_sim(argv: Sequence[str] | None = None) -> None:
 
 
 def convert(argv: Sequence[str] | None = None) -> None:
-    about = introduction(
+    about = (
         "Turn triples of names into triples of ids, with DGL-KE's flags. The mappings go to "
-        "--data_path, as entities.tsv and relations.tsv.",
-        "dglke_convert --data_path folder --data_files train.tsv valid.tsv test.tsv",
+        "--data_path, as entities.tsv and relations.tsv."
     )
-    add = (parser := argparse.ArgumentParser("dglke_convert", **about)).add_argument
+    add = (parser := argparse.ArgumentParser("dglke_convert", description=about)).add_argument
+    add_examples(parser, "--data_path folder --data_files train.tsv valid.tsv test.tsv")
     add("--data_path", default="data", help="the data folder [data]")
     add("--data_files", nargs="+", required=True, help="train [valid test]")
     add("--delimiter", default="\t", help="between the columns [a tab]")
@@ -89,8 +89,7 @@ def partition(argv: Sequence[str] | None = None) -> None:
 def _inference_parser(
     name: str, description: str, example: str, formats: Sequence[str], modes: Sequence[str]
 ) -> argparse.ArgumentParser:
-    about = introduction(description, f"{name} {example}")
-    parser = argparse.ArgumentParser(name, usage="%(prog)s [flags]", **about)
+    add_examples(parser := argparse.ArgumentParser(name, "%(prog)s [flags]", description), example)
     add = parser.add_argument
     add("--format", choices=formats, required=True, help="which parts have a list; * is all")
     add("--data_files", nargs="+", default=[], type=Path, help="the lists, with an item a line")

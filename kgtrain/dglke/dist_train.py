@@ -12,13 +12,12 @@ from typing import Any
 
 from kgtrain.cli.entry import command
 from kgtrain.cli.flags import given
-from kgtrain.config.options import TrainSettings
 from kgtrain.config.sections import check
 from kgtrain.config.settings import SECTIONS
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.system import require_unix
 from kgtrain.dglke import train
-from kgtrain.dglke.flags import Parser, check_data
+from kgtrain.dglke.flags import Parser, add_run_flags, check_data
 from kgtrain.distributed import launch
 from kgtrain.distributed.agent import JobSpec
 from kgtrain.distributed.watchdog import timeouts
@@ -43,10 +42,7 @@ class JobParser(Parser):
     def __init__(self, name: str, description: str, count_flag: str, over_ssh: bool) -> None:
         example = f"--ip_config ip_config.txt {count_flag} 16 --dataset FB15k --max_step 500"
         super().__init__(name, description, example, SECTIONS)
-        steps = TrainSettings().steps
-        self.add_argument("--max_step", type=int, help=f"for each rank [{steps}]")
-        self.add_argument("--save_path", help="parent of the run folder [ckpts]")
-        self.add_argument("--no_save_emb", action="store_true", help="write no run folder")
+        add_run_flags(self, "rank")
         self._for_ranks = {action.dest for action in self._actions}
         self.typed: dict[str, list[str]] = {}  # for each of those, its full name and its values
         self.count_flag = count_flag

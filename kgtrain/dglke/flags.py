@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Iterable
 
-from kgtrain.cli.flags import add_flags, introduction
+from kgtrain.cli.flags import add_examples, add_flags
+from kgtrain.config.options import TrainSettings
 from kgtrain.config.sections import Section
 from kgtrain.core.errors import require
 
@@ -30,8 +31,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(
         self, name: str, description: str, example: str, sections: Iterable[type[Section]] = ()
     ) -> None:
-        about = introduction(description, f"{name} {example}")
-        super().__init__(name, usage="%(prog)s [flags]", **about)
+        super().__init__(name, "%(prog)s [flags]", description)
+        add_examples(self, example)
         add = self.add_argument_group("Data").add_argument
         add("--data_path", default="data", help="the data folder [data]")
         add("--dataset", default="FB15k", help="a built-in set, or a label [FB15k]")
@@ -44,6 +45,13 @@ class Parser(argparse.ArgumentParser):
     def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
         matches = super()._get_option_tuples(option_string)
         return [match for match in matches if match[0].dest not in self.added]
+
+
+def add_run_flags(parser: argparse.ArgumentParser, worker: str) -> None:
+    add, steps = parser.add_argument, TrainSettings().steps
+    add("--max_step", type=int, default=steps, help=f"for each {worker} [{steps}]")
+    add("--save_path", default="ckpts", help="parent of the run folder [ckpts]")
+    add("--no_save_emb", action="store_true", help="write no run folder")
 
 
 def check_data(flags: argparse.Namespace) -> None:

@@ -12,12 +12,11 @@ from time import monotonic
 from kgtrain.cli.entry import as_rank, command
 from kgtrain.cli.flags import given
 from kgtrain.config.compatibility import unused_flags
-from kgtrain.config.options import TrainSettings
 from kgtrain.config.recipes import Plan, arranged, resolve
 from kgtrain.config.settings import SECTIONS, Settings
 from kgtrain.core.errors import log, require, warn
 from kgtrain.core.launcher import is_rank
-from kgtrain.dglke.flags import Parser, check_data
+from kgtrain.dglke.flags import Parser, add_run_flags, check_data
 from kgtrain.training.request import LaunchedJob
 
 
@@ -25,10 +24,7 @@ def parse(argv: Sequence[str] | None, launched: int = 0) -> tuple[argparse.Names
     """`launched` is for a job that is yet to be started, with so many ranks on each host."""
     example = "--model_name ComplEx --dataset FB15k --max_step 1000 -adv --test"
     parser = Parser("dglke_train", "Train a model, with DGL-KE's flags.", example, SECTIONS)
-    steps = TrainSettings().steps
-    parser.add_argument("--max_step", type=int, default=steps, help=f"for each process [{steps}]")
-    parser.add_argument("--save_path", default="ckpts", help="parent of the run folder [ckpts]")
-    parser.add_argument("--no_save_emb", action="store_true", help="write no run folder")
+    add_run_flags(parser, "process")
     flags = parser.parse_args(argv)
     check_data(flags)
     require(0 <= flags.max_step < 2**50, f"--max_step cannot be {flags.max_step}")

@@ -294,9 +294,8 @@ def _share(part: Part, name: str) -> float:
 def _slowdown(probe: Probe, settings: Settings, flags: Mapping[str, Any]) -> float:
     relations = min(probe.rows.values())
     facts = RunFacts(probe.entities, relations, flops=nominal_flops(uses_bfloat16(settings)))
-    return probe.step_seconds(settings.changed(**flags), facts) / probe.step_seconds(
-        settings, facts
-    )
+    changed = probe.step_seconds(settings.changed(**flags), facts)
+    return changed / probe.step_seconds(settings, facts)
 
 
 def _text(change: str, best: str, options: Mapping[str, Any]) -> str:

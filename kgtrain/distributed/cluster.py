@@ -82,11 +82,8 @@ def open_store(address: str, port: int, serves: bool, peer_timeout: float) -> An
             time.sleep(4 * _POLL_SECONDS)
     try:
         # PyTorch's own socket would listen on every address.
-        own = (
-            socket.create_server((address, port)).detach()
-            if serves and address == LOOPBACK
-            else None
-        )
+        is_private = serves and address == LOOPBACK
+        own = socket.create_server((address, port)).detach() if is_private else None
         limit = timedelta(seconds=seconds)
         return dist.TCPStore(
             address, port, None, serves, limit, False, multi_tenant=True, master_listen_fd=own
@@ -111,10 +108,9 @@ class Cluster:
         place, waits = f"port {port} of {address}", timeouts(me.flags)
         serves = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._store = open_store(address, port, serves, waits[0])
+        me = replace(me, address=_route(address))
         try:
-            attempt, self._ranks = self._rendezvous(
-                replace(me, address=_route(address)), place, waits[1]
-            )
+            attempt, self._ranks = self._rendezvous(me, place, waits[1])
         except RuntimeError:
             raise KgtrainError(f"the connection to {place} broke before all met") from None
         self._names = [f"rank {k} ({r.host}, {r.address})" for k, r in enumerate(self._ranks)]
@@ -124,9 +120,9 @@ class Cluster:
         # The furthest checkpoint first, so that no work is lost where hosts share no files.
         claims = [(self._progress(each), each.data is not None) for each in self._ranks]
         self._lead, self.resumes = claims.index(max(claims)), bool(max(claims)[0])
-        crowds = Counter((each.host, each.address) for each in self._ranks)
+        counts = Counter((each.host, each.address) for each in self._ranks)
         # In bytes, that every rank can count on.
-        self.memory = min(each.memory // crowds[each.host, each.address] for each in self._ranks)
+        self.memory = min(each.memory // counts[each.host, each.address] for each in self._ranks)
 
     def _progress(self, info: RankInfo) -> list[int]:
         is_ours = info.began_by is None or {*self.launchers} & {*info.began_by}
@@ -146,17 +142,15 @@ class Cluster:
             monitor.lead, size = self._lead, self._world_size
             rank, store = (self._rank - self._lead) % size, dist.PrefixStore("gloo", self._store)
             interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
-            yield (
-                group := GlooGroup(rank, size, store, interface, monitor.heartbeat, monitor.alarm)
-            )
+            group = GlooGroup(rank, size, store, interface, monitor.heartbeat, monitor.alarm)
+            yield group
             group.barrier()
         except BaseException as error:
             cause = error
             raise
         finally:
-            for (
-                number
-            ) in SIGNALS:  # a launcher ends all ranks when one ends, and each has yet to say why
+            # A launcher ends all ranks when one ends, and each has yet to say why.
+            for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             monitor.leave(cause)
 

@@ -35,7 +35,7 @@ class Started(Event):
     first: int  # the steps that were taken before a checkpoint
 
     def rate(self, interval: "Interval") -> float:
-        """Triples a second, if every worker keeps that one's pace."""
+        """Triples a second, if every worker is as fast as that one."""
         return self.workers * interval.steps * self.triples_per_step / interval.seconds
 
 

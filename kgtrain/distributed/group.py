@@ -86,18 +86,14 @@ def broadcast_rows(group: Group, rows: np.ndarray) -> np.ndarray:
 
 def broadcast_object(group: Group, value: Any = None) -> Any:
     """The first worker's value."""
-    return json.loads(
-        broadcast_rows(group, np.frombuffer(json.dumps(value).encode(), np.uint8)).tobytes()
-    )
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    return json.loads(broadcast_rows(group, text).tobytes())
 
 
 def broadcast_arrays(group: Group, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The first worker's."""
-    kinds = broadcast_object(
-        group, {name: (each.shape, each.dtype.str) for name, each in arrays.items()}
-    )
-    found = {}
-    for name, (shape, dtype) in kinds.items():
+    kinds, found = {name: (each.shape, each.dtype.str) for name, each in arrays.items()}, {}
+    for name, (shape, dtype) in broadcast_object(group, kinds).items():
         found[name] = np.empty(shape, dtype) if group.rank else arrays[name].copy()
         group.broadcast(found[name])
     return found

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 import kgtrain
 from kgtrain.cli.report.entity_map import tsne
-from kgtrain.cli.report.quality import contests, predictions
+from kgtrain.cli.report.quality import predictions, rank_runs
 from kgtrain.cli.report.runs import open_runs, read_history
 from kgtrain.data.sample import sample_graph
 from kgtrain.inference.model_folder import load_model
@@ -82,17 +82,17 @@ def test_a_browser_finds_every_section_and_names_stay_text(cli, runs):
 
 
 def test_its_figures_are_those_of_eval_and_predict(runs):
-    (contest,), model = contests(open_runs(runs), "test"), kgtrain.load(runs[1])
-    found, ranks = model.evaluate(), contest.ranks["other"]
-    for name, mask in contest.by_relation():
+    (ranked,), model = rank_runs(open_runs(runs), "test")[0], kgtrain.load(runs[1])
+    found, ranks = model.evaluate(), ranked.ranks["other"]
+    for name, mask in ranked.by_relation():
         own = found["relations"][name]
         assert np.mean(1 / ranks[mask]) == pytest.approx(own["MRR"])
-        theirs = np.mean(1 / contest.baselines["frequency"][mask])
+        theirs = np.mean(1 / ranked.baselines["frequency"][mask])
         assert theirs == pytest.approx(own["baselines"]["frequency"]["MRR"])
-    assert np.all(sum(mask for _, mask in contest.by_degree()) == 1)
-    degrees = contest.graph.degrees[contest.triples[:, ::2].T]
-    assert np.array_equal(dict(contest.by_degree())["5-16"], (degrees >= 5) & (degrees <= 16))
-    for row in predictions(load_model(runs[1]), contest, ranks):
+    assert np.all(sum(mask for _, mask in ranked.by_degree()) == 1)
+    degrees = ranked.graph.degrees[ranked.triples[:, ::2].T]
+    assert np.array_equal(dict(ranked.by_degree())["5-16"], (degrees >= 5) & (degrees <= 16))
+    for row in predictions(load_model(runs[1]), ranked, ranks):
         rows = model.predict(
             *(None if w == "?" else w for w in row["query"]), include_known=True, top=2000
         )

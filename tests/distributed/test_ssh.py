@@ -222,7 +222,7 @@ def test_a_busy_port_is_named(start, port):
 def test_a_host_that_does_not_come_is_named(start, port):
     spec = JobSpec(HOSTS, port, 1, 0, stop_timeout=60, peer_timeout=60, hang_timeout=0.1)
     _, _, module, *arguments = spec.arguments(0, ["kgtrain"])
-    job = start("waits", *arguments, module=module)
+    job = start("waits", *arguments, command=["-m", module])
     assert "host 127.0.0.2 has not come in 0.1 s" in job.process.stderr.readline()
     assert job.process.wait(60) == job.ended()[0] == 1
 
@@ -231,7 +231,7 @@ def test_ranks_save_and_end_when_their_launcher_falls_silent(start, port):
     # An agent waits 10 s longer than the ranks.
     spec = JobSpec(HOSTS[:1], port, 1, 0, stop_timeout=60, peer_timeout=-8, hang_timeout=60)
     _, _, module, *arguments = spec.arguments(0, ["kgtrain"])
-    job = start("waits", *arguments, module=module)
+    job = start("waits", *arguments, command=["-m", module])
     wait_until(lambda: os.write(job.process.stdin.fileno(), GO_ON) and job.started())
     assert "the launcher is lost" in job.process.stderr.readline()
     assert job.ended()[::2] == (143, [0])

@@ -68,9 +68,8 @@ def _is_report(path: Path) -> bool:
 def page(runs: Sequence[RunRecord], split: str | None) -> str:
     colours = {run.name: colour for run, colour in zip(runs, COLOURS, strict=False)}
     models = {run.name: run.model for run in runs if run.model}
-    rankings, diagnoses = [*quality.contests(runs, split)], [*_diagnoses(runs, colours)]
+    (rankings, unranked), diagnoses = quality.rank_runs(runs, split), [*_diagnoses(runs, colours)]
     parts = dict.fromkeys(part for own in diagnoses for part in own.found[0]["parts"])
-    unranked = {run.name: quality.why_unranked(run.model, split) for run in runs}
     loader = jinja2.PackageLoader("kgtrain.cli.report", ".")
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -84,7 +83,7 @@ def page(runs: Sequence[RunRecord], split: str | None) -> str:
         curves=_curves(runs, colours),
         times=[*_times(runs)],
         comparisons=[_comparison(each, colours) for each in rankings],
-        unranked={name: why for name, why in unranked.items() if why},
+        unranked=unranked,
         maps={name: entity_map(model) for name, model in models.items()},
         predictions={
             name: (each.split, [*quality.predictions(models[name], each, ranks)])

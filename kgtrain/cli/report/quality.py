@@ -1,9 +1,8 @@
 """Held-out ranks by relation and by degree, and sample predictions."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +29,7 @@ _SECONDS = 20  # nominal, on one core, for ranking with one model
 _FEWEST, _MOST = 100, 20_000  # triples
 _SAMPLES, _TOP = 8, 5
 _DEGREE_BASE = 4
+_QUESTION = "typed_eval", "eval_relations", "eval_side", "eval_candidates"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class RankedQueries:
 
     graph: Graph
     split: str
+    scope: Scope
     triples: Triples
     ranks: dict[str, Ids]  # (2, n), by run
     baselines: dict[str, Ids]
@@ -48,10 +49,8 @@ class RankedQueries:
         """Each with a mask of its queries. The commonest come first."""
         relations, counts = np.unique(self.triples[:, 1], return_counts=True)
         for relation in relations[np.argsort(-counts, kind="stable")]:
-            yield (
-                self.graph.relations[relation].as_py(),
-                self.asked & (self.triples[:, 1] == relation),
-            )
+            name = self.graph.relations[relation].as_py()
+            yield name, self.asked & (self.triples[:, 1] == relation)
 
     def by_degree(self) -> Iterator[tuple[str, np.ndarray]]:
         """Of the entity that a query names."""
@@ -67,42 +66,34 @@ class RankedQueries:
         return next(iter(self.ranks.values())) > 0
 
 
-def why_unranked(model: StoredModel | None, split: str | None) -> str | None:
+class _Task(NamedTuple):
+    """What a model is asked: its run's question, but filtered and among all its candidates."""
+
+    split: str
+    settings: EvalSettings
+    scope: Scope
+    held: HeldOut
+
+
+def _task(model: StoredModel | None, wanted: str | None) -> _Task | str:
+    """Or why there is none."""
     if not model:
         return "there is no model yet"
     if model.settings.model_name == CUSTOM:
         return "it scores by a function that no folder holds"
-    if not len(model.graph.splits.get(_split(model, split), ())):
-        return f"it has no {split or 'held-out'} triples"
-    if not len(_scope(model).within(model.graph.splits[_split(model, split)])):
-        return "no such triple is of its question"
-    if not len(_held_out(model, _split(model, split)).triples):
-        return "it was trained on all such triples"
-    return None
-
-
-def _split(model: StoredModel, wanted: str | None) -> str:
-    """Runs are compared in order to choose one, which is no job for the test split."""
-    return wanted or ("valid" if len(model.graph.splits.get("valid", ())) else "test")
-
-
-def _question(model: StoredModel) -> EvalSettings:
-    """The run's, but filtered and among all its candidates."""
-    names = "typed_eval", "eval_relations", "eval_side", "eval_candidates"
-    return EvalSettings.pick(
-        {name: own for name, own in model.trained_with.items() if name in names}
-    )
-
-
-def _scope(model: StoredModel) -> Scope:
-    graph, question = model.graph, _question(model)
-    domains = Domains.of(graph, graph.splits["train"], "report") if question.typed_eval else None
-    return Scope.of(graph, question, domains)
-
-
-def _held_out(model: StoredModel, split: str) -> HeldOut:
     graph = model.graph
-    return HeldOut.of(graph, _scope(model).within(graph.splits[split]), *graph.trained)
+    # Runs are compared in order to choose one, which is no job for the test split.
+    split = wanted or ("valid" if len(graph.splits.get("valid", ())) else "test")
+    if not len(graph.splits.get(split, ())):
+        return f"it has no {wanted or 'held-out'} triples"
+    settings = EvalSettings.pick({k: v for k, v in model.trained_with.items() if k in _QUESTION})
+    domains = Domains.of(graph, graph.splits["train"], "report") if settings.typed_eval else None
+    scope = Scope.of(graph, settings, domains)
+    if not len(triples := scope.within(graph.splits[split])):
+        return "no such triple is of its question"
+    held = HeldOut.of(graph, triples, *graph.trained)
+    is_any = len(held.triples) > 0
+    return _Task(split, settings, scope, held) if is_any else "it was trained on all such triples"
 
 
 def _afforded(model: StoredModel) -> int:
@@ -112,36 +103,39 @@ def _afforded(model: StoredModel) -> int:
     return int(np.clip(_SECONDS / each / len(model.graph.entities), _FEWEST, _MOST))
 
 
-def contests(runs: Sequence[RunRecord], wanted: str | None) -> Iterator[RankedQueries]:
-    groups: dict[Any, dict[str, StoredModel]] = defaultdict(dict)
+def rank_runs(
+    runs: Sequence[RunRecord], wanted: str | None
+) -> tuple[list[RankedQueries], dict[str, str]]:
+    """With the reason for each run that is not ranked."""
+    groups: dict[Any, tuple[_Task, dict[str, StoredModel]]] = {}
+    unranked = {}
     for run in runs:
-        if (model := run.model) and not why_unranked(model, wanted):
-            graph = model.graph
-            asked = replace(graph, splits={"held": _held_out(model, _split(model, wanted)).triples})
+        if isinstance(task := _task(run.model, wanted), str):
+            unranked[run.name] = task
+        elif run.model:
+            graph = run.model.graph
+            asked = replace(graph, splits={"held": task.held.triples})
             prints = graph.fingerprints() | asked.fingerprints()
-            key = *prints.items(), len(graph.entities), graph.has_unknown_ancestor, _question(model)
-            groups[key][run.name] = model
+            key = *prints.items(), len(graph.entities), graph.has_unknown_ancestor, task.settings
+            groups.setdefault(key, (task, {}))[1][run.name] = run.model
+    return [_ranked(*group) for group in groups.values()], unranked
+
+
+def _ranked(task: _Task, models: dict[str, StoredModel]) -> RankedQueries:
+    (split, settings, scope, held), first = task, next(iter(models.values()))
+    graph, most = first.graph, min(map(_afforded, models.values()))
+    triples = chosen(held.triples, scope, settings, 0, most)
+    protocol = protocol_of(settings, graph, scope, held.triples, most)
+    known, train = [*graph.splits.values()], graph.splits.get("train", triples[:0])
     compute = ComputeSettings(num_thread=allowed_cores())
-    for models in groups.values():
-        first = next(iter(models.values()))
-        graph, split, question, scope = (
-            first.graph,
-            _split(first, wanted),
-            _question(first),
-            _scope(first),
-        )
-        held, most = _held_out(first, split), min(map(_afforded, models.values()))
-        triples = chosen(held.triples, scope, question, 0, most)
-        protocol = protocol_of(question, graph, scope, held.triples, most)
-        known, train = [*graph.splits.values()], graph.splits.get("train", triples[:0])
-        ranking = Ranking(len(graph.entities), triples, known, question, compute, scope)
-        contest = RankedQueries(graph, split, triples, {}, {}, protocol, held.left_out)
-        for name, model in models.items():
-            taught = train if model is first and 0 < len(train) <= MOST_TRIPLES else None
-            ranked = rank_model(model, ranking, taught)
-            contest.ranks[name] = ranked.ranks
-            contest.baselines.update(ranked.baselines)
-        yield contest
+    ranking = Ranking(len(graph.entities), triples, known, settings, compute, scope)
+    found = RankedQueries(graph, split, scope, triples, {}, {}, protocol, held.left_out)
+    for name, model in models.items():
+        has_baselines = model is first and 0 < len(train) <= MOST_TRIPLES
+        ranked = rank_model(model, ranking, train if has_baselines else None)
+        found.ranks[name] = ranked.ranks
+        found.baselines.update(ranked.baselines)
+    return found
 
 
 def shown(graph: Graph, entity: int) -> str:
@@ -149,27 +143,24 @@ def shown(graph: Graph, entity: int) -> str:
     return label or graph.entities[entity].as_py()
 
 
-def predictions(model: StoredModel, contest: RankedQueries, ranks: Ids) -> Iterator[dict[str, Any]]:
+def predictions(model: StoredModel, ranked: RankedQueries, ranks: Ids) -> Iterator[dict[str, Any]]:
     """For some queries drawn at random: the best answers that training does not have."""
-    graph, context, scope = model.graph, Context(model), _scope(model)
+    graph, context, scope = model.graph, Context(model), ranked.scope
     asked = np.argwhere(ranks > 0)
     asked = generator(0, Stream.REPORT).permutation(asked)[:_SAMPLES]
     for turn, side in enumerate(SIDES):
         places, column = asked[asked[:, 0] == turn, 1], ANSWER_COLUMN[side]
-        for part, scores in context.scans(column, contest.triples[places]) if len(places) else ():
-            triples = contest.triples[places[part]]
+        for part, scores in context.scans(column, ranked.triples[places]) if len(places) else ():
+            triples = ranked.triples[places[part]]
             known = context.known(column, triples)
-            is_taught = known.splits == "train"
-            scores[known.queries[is_taught], known.answers[is_taught]] = -np.inf
+            is_trained = known.splits == "train"
+            scores[known.queries[is_trained], known.answers[is_trained]] = -np.inf
             context.mask(column, triples, scores)
             pool = scope.candidates if len(scope.candidates) else np.arange(scores.shape[1])
             for row, (triple, own) in enumerate(zip(triples, scores[:, pool], strict=True)):
                 facts = known.answers[known.queries == row]
-                words = [
-                    shown(graph, triple[0]),
-                    graph.relations[triple[1]].as_py(),
-                    shown(graph, triple[2]),
-                ]
+                relation = graph.relations[triple[1]].as_py()
+                words = [shown(graph, triple[0]), relation, shown(graph, triple[2])]
                 answer, words[column] = words[column], "?"
                 yield {
                     "query": words,
