@@ -19,7 +19,7 @@ from kgtrain.core.system import IS_WINDOWS, Handed
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-# (n, 3): head, relation, tail. Half the size of Ids, since a graph's edges rival its tables.
+# (n, 3): head, relation, tail. Half the size of Ids, as edges can outweigh the tables.
 Triples = NDArray[np.int32]
 # The end of a triple that is asked for: its *answer*. The other end is its *anchor*.
 Side = Literal["tail", "head"]
@@ -136,7 +136,7 @@ def mapped(path: Path, is_raw: bool = False) -> Any:
 
 def joined(blocks: Iterable[Triples]) -> Triples:
     """Blocks of triples as one array. A large one is read-only, and maps a nameless file."""
-    first, blocks, count = [np.empty((0, 3), np.int32)], iter(blocks), 0
+    first, blocks, count = [NO_TRIPLES], iter(blocks), 0
     for block in blocks:
         first.append(block)
         if (count := count + len(block)) > _MOST_IN_MEMORY:

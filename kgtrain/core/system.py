@@ -153,9 +153,7 @@ def exchange(one: Path, other: Path) -> bool:
 
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
-    return (
-        rename is not None and rename(here, os.fsencode(one), here, os.fsencode(other), swap) == 0
-    )
+    return bool(rename and rename(here, os.fsencode(one), here, os.fsencode(other), swap) == 0)
 
 
 def peak_bytes() -> int:

@@ -15,7 +15,7 @@ from kgtrain.core.errors import log
 _LETTERS = {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 # A spreadsheet would run it as a formula, or a CSV reader take it for a quoted field.
 _ACTIVE = re.compile(r'[=@"]|[-+](?!\d*\.?\d+$)')
-Row = Mapping[str, Any]
+Record = Mapping[str, Any]
 _TEXTS = ("name", "label", "type", "note", "head", "relation", "tail")
 
 
@@ -29,7 +29,7 @@ def for_word2vec(text: str) -> str:
 
 
 def for_terminal(text: str) -> str:
-    """So that no name can steer it."""
+    """So that no name can send it a control code."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -55,7 +55,7 @@ def messages(alone: bool = False) -> Iterator[None]:
 
 
 def print_rows(
-    rows: Iterable[Row], columns: Sequence[str], as_json: bool, labels: Any = None
+    rows: Iterable[Record], columns: Sequence[str], as_json: bool, labels: Any = None
 ) -> None:
     """`labels` gives a dict of those of some names, for the paths of a table."""
     if as_json:
@@ -82,7 +82,7 @@ def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> Iterator[st
         yield "  ".join(cells).rstrip()
 
 
-def _field(row: Row, column: str) -> str:
+def _field(row: Record, column: str) -> str:
     value = row[column]
     if column == "paths":
         value = " | ".join(_spelled(row["head"], path, {}) for path in value)
@@ -101,7 +101,7 @@ def _spelled(start: str, path: Sequence[Sequence[str]], labels: Mapping[str, str
     return " ".join(words)
 
 
-def _table(rows: Sequence[Row], labels: Any) -> Iterator[str]:
+def _table(rows: Sequence[Record], labels: Any) -> Iterator[str]:
     """Without the columns that would say nothing."""
     if not rows:
         yield "No candidate is left."
@@ -128,7 +128,7 @@ def _table(rows: Sequence[Row], labels: Any) -> Iterator[str]:
             yield f"        similar: {for_terminal(_spelled(fact[0], [fact], known))}"
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: Record) -> dict[str, str]:
     notes = [f"known ({row['known']})"] if row.get("known") else []
     if row.get("known_reversed") and not notes:
         notes.append(f"known reversed ({row['known_reversed']})")

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of, joined, scrambled
+from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, Triples, blocks_of, joined, scrambled
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.tables import shown
 
@@ -20,7 +20,6 @@ SPLITS = ("train", "valid", "test")
 DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
-_NONE: Triples = np.empty((0, 3), np.int32)
 # A weight counts for at most so many times this quantile of all.
 _MOST, _QUANTILE = 10, 0.9
 
@@ -50,12 +49,12 @@ class Graph:
     @cached_property
     def degrees(self) -> Ids:
         """The ends of training triples at each entity."""
-        return degrees_of(self.splits.get("train", _NONE), len(self.entities))
+        return degrees_of(self.splits.get("train", NO_TRIPLES), len(self.entities))
 
     @cached_property
     def sizes(self) -> Ids:
         """The training triples of each relation."""
-        return occurrences([self.splits.get("train", _NONE)], (1,), len(self.relations))
+        return occurrences([self.splits.get("train", NO_TRIPLES)], (1,), len(self.relations))
 
     @property
     def trained(self) -> list[Triples]:
@@ -64,7 +63,7 @@ class Graph:
 
     def to_rank(self, split: str) -> Triples:
         """The triples that a run judges by. That is the whole split, unless `held_out` has it."""
-        return self.held_out.get(split, self.splits.get(split, _NONE))
+        return self.held_out.get(split, self.splits.get(split, NO_TRIPLES))
 
     def split(self, name: str, wanted_by: str, remedy: str = "") -> Triples:
         if not len(self.splits.get(name, ())):

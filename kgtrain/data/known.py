@@ -1,7 +1,6 @@
 """Indexes of triples: the known answers of queries, each entity's edges, and inverse relations."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -158,10 +157,8 @@ class TripleIndex:
         triples = self.triples
         self._passes[end] += 1
         if self._passes[end] <= _PASSES_A_SORT or len(triples) > _MOST_SORTED:
-            is_asked = (
-                entities.__eq__ if len(entities) == 1 else partial(np.isin, test_elements=entities)
-            )
-            blocks = (block[is_asked(block[:, end])] for block in blocks_of(triples))
+            is_among = np.equal if len(entities) == 1 else np.isin
+            blocks = (block[is_among(block[:, end], entities)] for block in blocks_of(triples))
             return np.concatenate([triples[:0], *blocks])
         if end not in self._sorted:
             self._sorted[end] = np.sort(pair_keys(triples[:, end], np.arange(len(triples))))

@@ -37,9 +37,8 @@ def with_lists(typed: dict[str, Any], encoding: str | None) -> dict[str, Any]:
         return typed
     from kgtrain.data.name_lists import listed
 
-    return typed | {
-        "eval_candidates": listed(typed["eval_candidates"], encoding, "--eval_candidates")
-    }
+    names = listed(typed["eval_candidates"], encoding, "--eval_candidates")
+    return typed | {"eval_candidates": names}
 
 
 def triples_of(source: Any, reading: Reading, split: str) -> "Graph":

@@ -127,12 +127,8 @@ def partition_by_tail(triples: Triples, parts: Owners, ranks: int, seed: int) ->
 def onto_ranks(parts: Owners, ranks: int, count: int = 0) -> Owners:
     """Each of `count` parts is spread over a run of the ranks, however many those are."""
     count = count or int(parts.max()) + 1
-    return np.concatenate(
-        [
-            ((block * np.int64(ranks) + np.arange(len(block)) % ranks) // count).astype(np.int16)
-            for block in blocks_of(parts)
-        ]
-    )
+    spread = (b * np.int64(ranks) + np.arange(len(b)) % ranks for b in blocks_of(parts))
+    return np.concatenate([(block // count).astype(np.int16) for block in spread])
 
 
 def metis_parts(triples: Triples, entities: int, parts: int, seed: int) -> Owners:
@@ -190,7 +186,7 @@ def adjacency(triples: Triples, entities: int) -> tuple[Ids, Ids, Ids]:
 
 
 def _evened(owners: Owners, degrees: Ids, parts: int) -> Owners:
-    """Move a crowded part's least connected entities, which cuts and shifts the fewest edges."""
+    """Move a crowded part's least connected entities, which cuts and moves the fewest edges."""
     mean = len(owners) / parts
     most = max(int(np.ceil(mean)), int(mean * _MOST_ENTITIES_OVER_MEAN))
     sizes = np.bincount(owners, minlength=parts)

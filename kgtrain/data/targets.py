@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from kgtrain.config.options import MOST_TARGETS
-from kgtrain.core.arrays import SIDES, Ids, Side
+from kgtrain.core.arrays import SIDES, Ids, SharedArray, Side
 from kgtrain.core.errors import require
 
 # Two sparse matrices with a row for each query: its known answers, and the best other entities.
@@ -23,18 +22,13 @@ DTYPES = {
 }
 
 
-class Held(Protocol):
-    @property
-    def array(self) -> np.ndarray: ...
-
-
 def query_codes(side: Side, relations: Ids | int, anchors: Ids) -> Ids:
     return (2 * relations + SIDES.index(side)) << 32 | anchors
 
 
 @dataclass(frozen=True)
 class Targets:
-    parts: Mapping[str, Held]  # mapped, so that workers share them
+    parts: Mapping[str, SharedArray]  # mapped, so that workers share them
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:

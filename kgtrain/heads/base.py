@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # --help reads the heads, and must not wait for these
 
 Values = Mapping[str, Any]  # of settings, by the names of their flags
 Shapes = dict[str, tuple[int, ...]]
+Found = Callable[[str], Any]  # the shape that an array has in a model's folder
 Arrays = Mapping[str, Any]  # by name: NumPy's, or what stands for them
 Inputs = Mapping[str, "SharedArray"]  # what heads learn from beside triples. Checkpoints keep it.
 Folders = Mapping[str, Arrays]  # the bytes of files, by folder and then by name
@@ -70,9 +71,7 @@ class Head(ABC):
     section: type[Section] | None = None  # its own settings, which become flags
     sources: tuple[str, ...] = ()  # the flags that name what it alone reads
     shown: tuple[str, ...] = ("batch_size", "lr")  # settings that a plan tells, default or not
-    stored: tuple[
-        str, ...
-    ] = ()  # the tables and arrays that a model keeps, if `shapes` does not say
+    stored: tuple[str, ...] = ()  # the tables and arrays that a model keeps, unless `shapes` says
     vectors: tuple[str, str] | None = None  # those that stand for entities, and for relations
     has_embeddings = False  # the tables of the model's settings, with their loss and batches
     is_inductive = False  # it scores entities that training lacked, and can `embed` new ones
@@ -166,10 +165,8 @@ class Head(ABC):
     def title(self, model: ModelSettings) -> str:
         return self.name
 
-    def shapes(
-        self, model: ModelSettings, entities: int, relations: int, found: Callable[[str], Any]
-    ) -> Shapes:
-        """Of what a model keeps. `found` gives the shape that a folder's array has."""
+    def shapes(self, model: ModelSettings, entities: int, relations: int, found: Found) -> Shapes:
+        """Of what a model keeps."""
         return {name: found(name) for name in self.stored}
 
     def folders(self, trained_with: Values) -> Sequence[str]:

@@ -43,7 +43,7 @@ class Threads:
     """Runs jobs side by side, the first on the calling thread. Kernels release the GIL."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
+        self.count, self.numbers = count, range(count)
         # Started on first use. They inherit their starter's handling of denormals, and end when
         # this object is collected.
         self._pool = ThreadPoolExecutor(max(count - 1, 1), thread_name_prefix="kgtrain")

@@ -56,10 +56,13 @@ class Scan:
         scores = np.empty((len(queries), count), np.float32)
         self._terms += scores.size * queries.shape[1]
 
+        def rows_of(part: slice) -> Floats:
+            rows = self.rows[part if candidates is None else candidates[part]]
+            return projected(rows) if projected else rows
+
         def fill(parts: Iterator[slice], compare: Callable[[Floats, Floats, Floats], None]) -> None:
             for part in parts:
-                rows = self.rows[part if candidates is None else candidates[part]]
-                compare(queries, projected(rows) if projected else rows, scores[:, part])
+                compare(queries, rows_of(part), scores[:, part])
 
         if self.measure in _BY_COORDINATES:
             cores, size = allowed_cores(), max(64, _FLOATS_IN_CACHE // queries.shape[1])
@@ -67,16 +70,13 @@ class Scan:
             with ThreadPoolExecutor(cores) as threads:
                 [*threads.map(fill, shares, [self._by_coordinates() for _ in range(cores)])]
             return scores
-        # Only rows that are gathered are copied.
-        width = len(queries) if candidates is None else max(queries.shape)
+        is_copied, by_norms = candidates is not None or projected, _BY_NORMS.get(self.measure)
+        width = max(queries.shape) if is_copied else len(queries)
         for part in _parts(count, max(1, _FLOATS_AT_ONCE // width)):
-            rows = self.rows[part if candidates is None else candidates[part]]
-            products = np.matmul(queries, rows.T, out=scores[:, part])
-            if self.measure in _BY_NORMS:
-                squares = self._squares[part] if candidates is None else _squares(rows)
-                products[...] = _BY_NORMS[self.measure](
-                    products, _squares(queries)[:, None], squares
-                )
+            products = np.matmul(queries, (rows := rows_of(part)).T, out=scores[:, part])
+            if by_norms:
+                squares = _squares(rows) if is_copied else self._squares[part]
+                products[...] = by_norms(products, _squares(queries)[:, None], squares)
         return scores
 
     def _by_coordinates(self) -> Callable[[Floats, Floats, Floats], None]:

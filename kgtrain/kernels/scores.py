@@ -44,11 +44,7 @@ def pairwise(comparator: str, queries: Array, candidates: Array) -> Array:
 def bounded(spec: ScoreSpec, compared: Array) -> Array:
     """The scores of what has been compared. On a GPU, each idle operation would be a launch."""
     scores = spec.offset + compared if spec.offset else compared
-    return (
-        scores.clip(-spec.model.limit, spec.model.limit)
-        if math.isfinite(spec.model.limit)
-        else scores
-    )
+    return scores.clip(-limit, limit) if math.isfinite(limit := spec.model.limit) else scores
 
 
 def compare(spec: ScoreSpec, queries: Array, candidates: Array) -> Array:

@@ -86,10 +86,8 @@ class Shard:
         for ids in self._own_ids():
             self.is_foreign[self.places(ids)] = False
         # An update passes over frozen rows, and so leaves the copies to their owners.
-        frozen = SharedArray.copy_of(self.is_foreign)
-        self.table = replace(
-            EmbeddingTable.zeros(replace(spec, rows=rows), row_wise), frozen=frozen
-        )
+        table = EmbeddingTable.zeros(replace(spec, rows=rows), row_wise)
+        self.table = replace(table, frozen=SharedArray.copy_of(self.is_foreign))
 
     def _height(self) -> int:
         return self._own + len(self._cached)

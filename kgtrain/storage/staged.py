@@ -145,9 +145,8 @@ class HostStagedStore(StagedStore):
         self.flush()
         with device.aside():
             for name, (ids, rows) in self._next.copies.items():
-                stale = np.flatnonzero(
-                    np.isin(ids, self._now.copies[name].keys, assume_unique=True)
-                )
+                changed = self._now.copies[name].keys
+                stale = np.flatnonzero(np.isin(ids, changed, assume_unique=True))
                 fresh = self._gathered(name, ids[stale]).to(device.place, non_blocking=True)
                 rows.index_copy_(0, device.send(stale), fresh)
 

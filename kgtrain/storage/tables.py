@@ -68,8 +68,9 @@ class GradientBlock:
         return self._ids[: self._count[0]]
 
     def clear(self) -> None:
-        self._count[0] = 0
-        self._buckets.fill(-1)
+        if self._count[0]:
+            self._count[0] = 0
+            self._buckets.fill(-1)
 
     def claim(self, ids: Ids) -> tuple[Ids, Mask]:
         """Each id's row of `sums`, and whether it is the first there and so must overwrite it."""
@@ -108,6 +109,16 @@ def cleared(gradients: Gradients) -> Gradients:
     for block in gradients.values():
         block.clear()
     return gradients
+
+
+def folded(gradients: Gradients) -> Gradients:
+    """Move all of each table's gradients into its last block. Returns those blocks, by table."""
+    last = {block.spec.table: block for block in gradients.values()}
+    for block in gradients.values():
+        if block is not last[block.spec.table]:
+            last[block.spec.table].absorb(block)
+            block.clear()
+    return last
 
 
 @dataclass(frozen=True)
@@ -168,6 +179,7 @@ class LocalStore(Store):
 
     def __init__(self, tables: Mapping[str, EmbeddingTable], blocks: GradientSpecs) -> None:
         self._tables, self._gradients = tables, allocate(blocks)
+        self._row_wise = all(table.state.array.ndim == 1 for table in tables.values())
 
     def pull(self, needs: Needs, upcoming: Callable[[], Needs] = dict) -> dict[str, Rows]:
         """The rows with these ids. `upcoming` gives the next round's, to fetch ahead."""
@@ -182,16 +194,8 @@ class LocalStore(Store):
         self._update(self._folded(gradients), lr)
 
     def _folded(self, gradients: Gradients) -> Gradients:
-        """The blocks that are updates. Adagrad by coordinate takes a table's last, as their sum."""
-        last = {block.spec.table: block for block in gradients.values()}
-        updates = {}
-        for name, block in gradients.items():
-            table, whole = self._tables[block.spec.table], last[block.spec.table]
-            if table.state.array.ndim == 1 or block is whole:
-                updates[name] = block
-            else:
-                whole.absorb(block)
-        return updates
+        """The blocks that are updates. Adagrad by coordinate takes each table's sum."""
+        return gradients if self._row_wise else folded(gradients)
 
     def _update(self, updates: Gradients, lr: float) -> None:
         for b in updates.values():

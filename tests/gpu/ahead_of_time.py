@@ -34,8 +34,8 @@ def build(kernel, *arguments, **options):
     seen.add(built.hash)
 
 
-def agrees(name, fused, *_):
-    fused()
+def agrees(name, trial, fused, *_):
+    trial(fused())
     return True
 
 

@@ -3,8 +3,7 @@ import numpy as np
 from kgtrain.config.spec import TableSpec
 from kgtrain.core.arrays import SIDES
 from kgtrain.core.timers import Timers
-from kgtrain.heads.link.device_batches import StepLayout
-from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps
+from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps, StepLayout
 from kgtrain.storage.device import DevicePlan, DeviceStore
 from tests.support import Trainer, objective_of, random_triples, write_splits
 

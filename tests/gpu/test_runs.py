@@ -12,8 +12,7 @@ import torch
 import kgtrain
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.distributed import supervisor
-from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps
-from kgtrain.heads.link.steps import owned_rows
+from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps, owned_rows
 from kgtrain.kernels.cuda import devices
 from kgtrain.training import trainer, workers
 from kgtrain.training.loop import Meter

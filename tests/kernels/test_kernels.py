@@ -14,23 +14,32 @@ from kgtrain.core.arrays import Rows
 from kgtrain.kernels.cpu import jit
 from kgtrain.kernels.cpu.losses import loss_and_gradient
 from kgtrain.kernels.cpu.products import Products
+from kgtrain.kernels.scan import Scan
+from kgtrain.kernels.scores import pairwise
 from kgtrain.storage.tables import GradientBlock, GradientSpec
 from tests.support import assert_close
 
 sizes = st.integers(1, 70)
 
 
-@given(sizes, sizes, sizes, st.booleans(), st.booleans(), st.sampled_from(["a_b", "at_b", "a_bt"]))
-def test_products_equal_numpys_and_stay_in_bounds(m, k, n, bfloat16, add, form):
+@given(sizes, sizes, sizes, st.booleans(), st.sampled_from(["a_b", "at_b", "a_bt"]))
+def test_products_equal_numpys_and_stay_in_bounds(m, k, n, bfloat16, form):
     random = np.random.default_rng(m * k * n)
     # Small whole numbers are exact at either precision.
     a, b = (random.integers(-9, 9, shape).astype(np.float32) for shape in [(m, k), (k, n)])
     frame = np.full((m + 2, n + 2), 7, np.float32)
     expected = frame.copy()
-    expected[1:-1, 1:-1] = a @ b + 7 * add
+    expected[1:-1, 1:-1] = a @ b
     operands = {"a_b": (a, b), "at_b": (a.T.copy(), b), "a_bt": (a, b.T.copy())}[form]
-    getattr(Products(bfloat16), form)(*operands, frame[1:-1, 1:-1], add)
+    getattr(Products(bfloat16), form)(*operands, frame[1:-1, 1:-1])
     assert np.array_equal(frame, expected)
+
+
+@pytest.mark.parametrize("measure", ["dot", "l1", "l2"])
+def test_a_scan_projects_its_rows_under_any_measure(measure):
+    queries, rows = np.split(np.random.default_rng(0).random((12, 4), np.float32), [3])
+    found = Scan(rows, measure).scores(queries, None, lambda own: 2 * own[:, ::-1])
+    assert_close(found, pairwise(measure, queries, 2 * rows[:, ::-1]))
 
 
 def test_bfloat16_operands_are_rounded_to_nearest():

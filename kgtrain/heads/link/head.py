@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
 from kgtrain.config.options import ComputeSettings, ModelSettings
@@ -13,7 +13,7 @@ from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec, TableSpec
 from kgtrain.core.errors import require
 from kgtrain.core.score_models import PRODUCTS, VECTOR_PRODUCTS
-from kgtrain.heads.base import Arrays, Head, Shapes, Values, Worker
+from kgtrain.heads.base import Arrays, Found, Head, Shapes, Values, Worker
 from kgtrain.heads.link import recipe as auto
 
 if TYPE_CHECKING:
@@ -81,17 +81,14 @@ class LinkHead(Head):
     def steps(self, worker: Worker) -> Steps:
         from kgtrain.heads.link.steps import link_steps
 
-        parts = worker.edges, worker.domains, worker.group, worker.timers
-        return link_steps(worker.settings, worker.tables, *parts, self._objective(worker))
+        return link_steps(worker, self._objective(worker))
 
     def probe(self, worker: Worker) -> Probe:
         from kgtrain.data.edges import ArrayEdgeSampler
         from kgtrain.heads.link.steps import LinkProbe
 
-        settings, edges = worker.settings, ArrayEdgeSampler(*worker.edges)
-        weight = settings.joint.link_weight if len(settings.heads) > 1 else 1.0
-        parts = edges, worker.domains, self.name, weight, self._objective(worker)
-        return LinkProbe(settings, worker.tables.tables, *parts)  # type: ignore[attr-defined]
+        parts = ArrayEdgeSampler(*worker.edges), worker.domains, self.name, self._objective(worker)
+        return LinkProbe(worker.settings, worker.tables.tables, *parts)  # type: ignore[attr-defined]
 
     def _objective(self, worker: Worker) -> Objective:
         from kgtrain.heads.link.steps import LINKS
@@ -101,9 +98,7 @@ class LinkHead(Head):
     def title(self, model: ModelSettings) -> str:
         return self.name if self.targets else model.model_name
 
-    def shapes(
-        self, model: ModelSettings, entities: int, relations: int, found: Callable[[str], Any]
-    ) -> Shapes:
+    def shapes(self, model: ModelSettings, entities: int, relations: int, found: Found) -> Shapes:
         specs = ScoreSpec.of(model).tables(entities, relations)
         return {name: (spec.rows, spec.width) for name, spec in specs.items()}
 

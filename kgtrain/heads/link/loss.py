@@ -118,6 +118,9 @@ class ChunkRows(NamedTuple):
     support: Support | None = None  # whose entities are rows of the negatives' table
 
 
+Chunks = list[ChunkRows]
+
+
 class Losses(NamedTuple):
     positive: float
     negative: float
@@ -160,7 +163,7 @@ class LinkLoss(ABC):
             penalty += self._penalise_queries(whole, weight, out)
         return named_losses(loss, positive, negative, relation, penalty)
 
-    def _split(self, batch: Batch, rows: Mapping[str, Rows]) -> tuple[TripleRows, list[ChunkRows]]:
+    def _split(self, batch: Batch, rows: Mapping[str, Rows]) -> tuple[TripleRows, Chunks]:
         size, entities = len(batch.weights), rows[ENTITIES]
         side, _ = self._spec.directed(batch.side, batch.relations, self._relation_rows)
         anchors, answers = entities.part(slice(size)), entities.part(slice(size, 2 * size))
@@ -172,9 +175,7 @@ class LinkLoss(ABC):
         drawn, supported = np.split(entities.ids[2 * size :], [batch.negatives.size])
         candidates = negatives = drawn.reshape(batch.negatives.shape)
         if self._in_chunk:
-            candidates = np.concatenate(
-                [answers.ids.reshape(len(negatives), -1), negatives], axis=1
-            )
+            candidates = np.hstack([answers.ids.reshape(len(negatives), -1), negatives])
         types = [None] * len(negatives) if batch.types is None else [*batch.types]
         supports: list[Any] = [None] * len(negatives)
         if batch.support:
@@ -184,7 +185,7 @@ class LinkLoss(ABC):
         return whole, [ChunkRows(Rows(entities.table, each[0]), *each[1:]) for each in chunks]
 
     @abstractmethod
-    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: Chunks, out: Gradients) -> Losses:
         """Add the gradients of a span into `out`, and return its part of the batch's losses."""
 
     def _predict_relations(self, batch: TripleRows, every: Rows, out: Gradients) -> float:

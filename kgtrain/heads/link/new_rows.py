@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, runs
+from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, runs
 from kgtrain.core.score_models.parts import translated
 from kgtrain.data.graph import Graph
+from kgtrain.heads.base import Arrays
 from kgtrain.kernels.scores import project, query
 
 _HOPS = 3  # a name that lies further from the known ones keeps its random row
@@ -22,13 +23,7 @@ _ROWS_MEASURED = 10_000
 _SHARE_OF_NORM = 0.4
 
 
-def start_rows(
-    spec: ScoreSpec,
-    values: Mapping[str, Floats],
-    old: Mapping[str, Floats],
-    graph: Graph,
-    known: Graph,
-) -> None:
+def start_rows(spec: ScoreSpec, values: Arrays, old: Arrays, graph: Graph, known: Graph) -> None:
     """Give the `known` names, which come first, their `old` rows. Move the others near them."""
     entities, relations = len(known.entities), len(known.relations)
     tables = {name: values[name] for name in spec.tables(0, 0)}

@@ -13,7 +13,7 @@ from kgtrain.heads.link.loss import (
     POSITIVE_PROJECTIONS,
     POSITIVES,
     RELATION_ROWS,
-    ChunkRows,
+    Chunks,
     LinkLoss,
     Losses,
     SupportLosses,
@@ -60,18 +60,13 @@ class PlainLinkLoss(LinkLoss):
         super().__init__(settings, tables, timers)
         self._support_losses = support_losses
 
-    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: Chunks, out: Gradients) -> Losses:
         self._timers.enter("forward")
         spec, leaves, (chunk,) = self._spec, _Leaves(), shared
-        anchors, answers, negatives, relations = (
-            leaves(block, rows, self._penalties[block])
-            for block, rows in [
-                (POSITIVES, span.anchors),
-                (POSITIVES, span.answers),
-                (NEGATIVES, chunk.negatives),
-                (RELATION_ROWS, span.relations),
-            ]
-        )
+        on_ends = self._penalties[POSITIVES]
+        anchors, answers = (leaves(POSITIVES, e, on_ends) for e in (span.anchors, span.answers))
+        negatives = leaves(NEGATIVES, chunk.negatives, self._penalties[NEGATIVES])
+        relations = leaves(RELATION_ROWS, span.relations, self._penalties[RELATION_ROWS])
 
         def score(candidates: Tensor, projection_block: str) -> Tensor:
             """(size, m) scores of candidates (m, d), or of each triple's own (size, m, d)."""
@@ -120,9 +115,7 @@ class PlainLinkLoss(LinkLoss):
 
     def _predict_relations(self, batch: TripleRows, every: Rows, out: Gradients) -> float:
         leaves = _Leaves()
-        anchors, answers = (
-            leaves(POSITIVES, r).unsqueeze(1) for r in (batch.anchors, batch.answers)
-        )
+        anchors, answers = (leaves(POSITIVES, e)[:, None] for e in (batch.anchors, batch.answers))
 
         def score(relations: Tensor) -> Tensor:
             queries = query(self._spec, anchors, relations, batch.side)

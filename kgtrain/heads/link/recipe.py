@@ -1,7 +1,7 @@
-"""The link head's automatic recipe: the largest model that graph, time and memory have room for."""
+"""The link head's automatic recipe: the largest model that graph, time and memory allow."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kgtrain.config import cost
@@ -18,6 +18,7 @@ from kgtrain.config.options import (
 from kgtrain.config.recipes import SEARCH_SHARE, WEIGHTS, Plan, Search, require_unchanged
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import BY_NAME, PRODUCTS
+from kgtrain.heads.base import Values
 
 Choices = dict[str, Any]
 _SECONDS = 360  # for the run itself, unless even the smallest size needs more
@@ -65,18 +66,18 @@ SIZES = [
 _LEAST = Size(256, 250, 6)  # a time limit may lead below this one, and the memory to less width
 
 
-def plan(given: Mapping[str, Any], facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Plan:
+def plan(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Plan:
     settings = choose(given, facts, sizes)
     return Plan(settings, *plan_search(settings, given, facts))
 
 
-def defaults(given: Mapping[str, Any], facts: RunFacts) -> Plan:
+def defaults(given: Values, facts: RunFacts) -> Plan:
     """The other recipe: every setting's own default, of which `steps` is for each process."""
     steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
     return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
 
 
-def choose(given: Mapping[str, Any], facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
+def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
     no_length = {key: value for key, value in given.items() if key not in ("steps", "epochs")}
     for size in reversed(sizes):
         if given.get("time_limit"):
@@ -103,7 +104,7 @@ def _likely_rounds(settings: Settings, facts: RunFacts) -> int:
     return math.ceil(min(settings.rounds, allowed))
 
 
-def at_size(size: Size, given: Mapping[str, Any], facts: RunFacts) -> Settings:
+def at_size(size: Size, given: Values, facts: RunFacts) -> Settings:
     name = given.get("model_name", "ComplEx")
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
@@ -119,14 +120,14 @@ def at_size(size: Size, given: Mapping[str, Any], facts: RunFacts) -> Settings:
         values["epochs"] = max(values["epochs"], enough)
     else:
         del values["epochs"]
-    wishes = {key: value for key, value in given.items() if key != "epochs" or value}
-    settings = Settings.pick(values | wishes).in_steps(facts.train)
+    explicit = {key: value for key, value in given.items() if key != "epochs" or value}
+    settings = Settings.pick(values | explicit).in_steps(facts.train)
     settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
     later = _intervals(settings, facts) | _validation(settings, given, facts)
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
 
 
-def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Choices:
+def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     (width, negatives, epochs), has_matrices = size, BY_NAME[name].has_matrices
     # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
     width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
@@ -158,7 +159,7 @@ def _softmax(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -
     }
 
 
-def _margins(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Choices:
+def _margins(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     usual, gamma, lr, coefficient = BY_NAME[name].starting_point
     width = min(usual, size.width)
     # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
@@ -183,7 +184,7 @@ def _margins(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -
     }
 
 
-def _own(name: str, size: Size, given: Mapping[str, Any], facts: RunFacts) -> Choices:
+def _own(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     return {
@@ -204,9 +205,7 @@ def _power_of_two(count: float) -> int:
 
 def _divisor(batch: int, wanted: int) -> int:
     """A chunk of about the wanted size, for which the batch need not be rounded up."""
-    return next(
-        batch // parts for parts in range(max(1, batch // wanted), 0, -1) if not batch % parts
-    )
+    return batch // next(n for n in range(max(1, batch // wanted), 0, -1) if not batch % n)
 
 
 def _batch(facts: RunFacts) -> int:
@@ -242,7 +241,7 @@ def _intervals(settings: Settings, facts: RunFacts) -> Choices:
     return values
 
 
-def _validation(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Choices:
+def _validation(settings: Settings, given: Values, facts: RunFacts) -> Choices:
     """As many triples and candidates as a small share of the run's time pays for."""
     if not settings.validation.valid:
         return {}
@@ -268,20 +267,14 @@ def _validation(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -
 def chosen() -> set[str]:
     """The settings whose default depends on the recipe."""
     facts, valid = RunFacts(), Settings.pick({"valid": True})
+    softmax, margins = (family("ComplEx", SIZES[0], {}, facts) for family in (_softmax, _margins))
     return {
         *("model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"),
         *("normalize_weights", *_intervals(valid, facts), *_validation(valid, {}, facts)),
-        *(
-            name
-            for family in (_softmax, _margins)
-            for name in family("ComplEx", SIZES[0], {}, facts)
-        ),
-    }
+    } | {*softmax, *margins}
 
 
-def inherited(
-    model: ModelSettings, trained_with: Mapping[str, Any], given: Mapping[str, Any]
-) -> Choices:
+def inherited(model: ModelSettings, trained_with: Values, given: Values) -> Choices:
     """The settings that an earlier model passes on."""
     own = {name: value for name, value in model.stored().items() if name != "objective"}
     require_unchanged(own, given)
@@ -298,9 +291,7 @@ def inherited(
     return own | {name: earlier[name] for name in names}
 
 
-def plan_search(
-    settings: Settings, given: Mapping[str, Any], facts: RunFacts
-) -> tuple[Search | None, str]:
+def plan_search(settings: Settings, given: Values, facts: RunFacts) -> tuple[Search | None, str]:
     """The largest trials that pay. Where a weight is left open without any, the text says why."""
     if "regularization_coef" in given or settings.loss.regularizer == "Lp":
         return None, ""
@@ -309,7 +300,7 @@ def plan_search(
     epochs = settings.train.steps / settings.epoch_steps(facts.train)
     if epochs < _EPOCHS[0] or settings.train.steps < _LEAST_STEPS_FOR_TRIALS:
         return None, "the run is too short to overfit"
-    trials = [_trial(settings, given, facts, epochs, *size) for size in _LADDER]
+    trials = [_trial(settings, given, facts, *size) for size in _LADDER]
     workers = min(settings.compute.num_proc, len(WEIGHTS))
     _, held = cost.table_bytes(trials[0], facts.entities, facts.relations)
     _, own = cost.table_bytes(settings, facts.entities, facts.relations)
@@ -326,24 +317,14 @@ def plan_search(
     return None, f"they would take too {cause}"
 
 
-def _trial(
-    settings: Settings,
-    given: Mapping[str, Any],
-    facts: RunFacts,
-    epochs: float,
-    width: int,
-    steps: int,
-) -> Settings:
-    """It is no longer than the run's `epochs`: a longer training wants a greater weight."""
+def _trial(settings: Settings, given: Values, facts: RunFacts, width: int, steps: int) -> Settings:
+    """It has no more epochs than the run: a longer training wants a greater weight."""
+    epochs = settings.train.steps / settings.epoch_steps(facts.train)
     kept = {name: value for name, value in given.items() if name not in _SIZES}
     size = Size(min(width, settings.model.hidden_dim), _NEGATIVES, epochs=0)
     trial = at_size(size, kept | {"num_proc": 1, "hidden_dim": size.width}, facts)
     fewest, most = (trial.epoch_steps(facts.train) * min(each, epochs) for each in _EPOCHS)
     steps = math.ceil(max(min(steps, most), fewest))
-    once = {
-        "steps": steps,
-        "eval_interval": steps,
-        "valid_size": _TRIAL_VALID_SIZE,
-        "keep_best": True,
-    }
-    return trial.changed(**once, test=False, refit=False, time_limit=0.0, diagnostics=False)
+    once = {"steps": steps, "eval_interval": steps, "valid_size": _TRIAL_VALID_SIZE}
+    alone = {"test": False, "refit": False, "time_limit": 0.0, "diagnostics": False}
+    return trial.changed(**once, **alone, keep_best=True)

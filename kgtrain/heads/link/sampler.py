@@ -29,9 +29,7 @@ class Negatives:
         self._domains = None if self._softmax and self._count == entities else domains
         # How many of the partition's edges have each entity for their answer.
         self._degrees = {side: np.zeros(entities, np.int32) for side in SIDES}
-        for start in (
-            range(0, len(edges), _EDGES_AT_ONCE) if self._softmax and self._in_chunk else ()
-        ):
+        for start in range(0, len(edges) * (self._softmax and self._in_chunk), _EDGES_AT_ONCE):
             triples, _ = edges.draw(np.arange(start, min(start + _EDGES_AT_ONCE, len(edges))))
             for side, degrees in self._degrees.items():
                 np.add.at(degrees, triples[ANSWER_COLUMN[side]], np.int32(1))
@@ -59,9 +57,8 @@ class Negatives:
             return np.zeros(candidates.shape, np.float32)
         expected = np.full(candidates.shape, self._count / self._entities, np.float32)
         if domains := self._domains:
-            for row, asked, ids in zip(
-                expected, domains.asked(side, relations), candidates, strict=True
-            ):
+            by_chunk = zip(expected, domains.asked(side, relations), candidates, strict=True)
+            for row, asked, ids in by_chunk:
                 probabilities = (domains.sets[asked] / domains.sizes[asked, None]).mean(axis=0)
                 row[:] = self._count * probabilities[domains.types[ids]]
         if self._in_chunk:
@@ -109,11 +106,8 @@ class Sampler:
     ) -> None:
         batch, seed = settings.batch, settings.compute.seed
         self._edges, self._seed, self._partition = edges, seed, partition
-        self._size, self._chunk = batch.triples, batch.chunk
-        self._domains, self._in_chunk = (
-            domains if batch.typed_negatives else None,
-            batch.neg_deg_sample,
-        )
+        self._size, self._chunk, self._in_chunk = batch.triples, batch.chunk, batch.neg_deg_sample
+        self._domains = domains if batch.typed_negatives else None
         self._negatives = Negatives(edges, entities, settings, self._domains)
         # Sorted, a relation's matrix meets few chunks' negatives. But in-chunk negatives would
         # turn into the answers of the same relation.
@@ -122,10 +116,8 @@ class Sampler:
         self._batches_per_draw = max(1, _EDGES_PER_DRAW // ids)
         self._orders = [EdgeOrder(len(edges), seed, partition, turn) for turn in range(2)]
         self.epoch = 2 * -(-len(edges) // self._size)  # steps that ask for both ends of every edge
-        variance = settings.variance
-        self._svrg_from = (
-            variance.vr_from_epoch - 1 if variance.is_on and variance.is_svrg else None
-        )
+        is_svrg = settings.variance.is_on and settings.variance.is_svrg
+        self._svrg_from = settings.variance.vr_from_epoch - 1 if is_svrg else None
         self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
 
     def batch(self, step: int) -> Batch:

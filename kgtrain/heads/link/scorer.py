@@ -1,10 +1,9 @@
 """The link head's scores in NumPy, which is there at once. Ranking has faster kinds of this."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from kgtrain.config.custom import CUSTOM
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, blocks_of, runs
 from kgtrain.core.scorer import Prepared, Scorer, as_queries, finite, queries_of
+from kgtrain.heads.base import Arrays
 from kgtrain.kernels.scan import Scan, exactly
 from kgtrain.kernels.scores import bounded, project, query, scored
 
@@ -19,7 +19,7 @@ _FLOATS_AT_ONCE = 1 << 17
 
 
 class LinkScorer(Scorer):
-    def __init__(self, spec: ScoreSpec, tables: Mapping[str, Any]) -> None:
+    def __init__(self, spec: ScoreSpec, tables: Arrays) -> None:
         super().__init__(len(tables[ENTITIES]), len(tables[RELATIONS]) // (1 + spec.inverse))
         self._spec, self._tables, self._scan = spec, tables, Scan(tables[ENTITIES], spec.comparator)
         # With inverse relations the two ends have their own scores.
@@ -47,6 +47,11 @@ class LinkScorer(Scorer):
             return self._bounded(found)
 
         return Prepared(scores)
+
+    def _directed(self, side: Side, relations: Ids) -> tuple[Side, Ids]:
+        """For ranking, whose scorers project a block of candidates once for all its queries."""
+        assert not self.by_relation or (relations == relations[0]).all(), "one relation at a time"
+        return self._spec.directed(side, relations, len(self._tables[RELATIONS]))
 
     def _bounded(self, compared: Floats) -> Floats:
         """A limit would hide an overflow."""

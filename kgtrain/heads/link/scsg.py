@@ -19,22 +19,13 @@ from kgtrain.storage.tables import (
     GradientSpecs,
     allocate,
     cleared,
+    folded,
 )
 
 ByTable = dict[str, GradientBlock]
 # Adds the gradients of the megabatch's batch of that number.
 GradientOf = Callable[[int, Gradients], object]
 _BATCHES_KEPT = 32
-
-
-def folded(gradients: Gradients) -> ByTable:
-    """Move all of each table's gradients into its last block."""
-    last = {block.spec.table: block for block in gradients.values()}
-    for block in gradients.values():
-        if block is not last[block.spec.table]:
-            last[block.spec.table].absorb(block)
-            block.clear()
-    return last
 
 
 def _last_blocks(blocks: GradientSpecs) -> dict[str, GradientSpec]:

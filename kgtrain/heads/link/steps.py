@@ -1,6 +1,6 @@
 """The link head at work: a worker's steps, and a probe on private copies of its tables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, cast
@@ -9,20 +9,19 @@ import numpy as np
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, TableSpec
-from kgtrain.core.arrays import SIDES, Floats, Ids, Mask, Triples, blocks_of
+from kgtrain.core.arrays import SIDES, Floats, Ids, Mask
 from kgtrain.core.errors import log
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import EdgeSampler, edge_sampler
-from kgtrain.distributed.group import Group
-from kgtrain.heads.link.fused import FusedLinkLoss
+from kgtrain.heads.base import Worker
+from kgtrain.heads.link.fused import FusedLinkLoss, ProjectedLinkLoss
 from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
-from kgtrain.heads.link.projected import ProjectedLinkLoss
 from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
 from kgtrain.heads.steps import BatchLoss, HostSteps, Point, Probe, Random, Steps
 from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
-from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs, Tables
+from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs
 
 
 def uses_bfloat16(settings: Settings) -> bool:
@@ -67,65 +66,34 @@ def buffer_rows(settings: Settings, specs: Specs, support_width: int = 0) -> int
     return gradient_blocks(specs, settings, support_width)[NEGATIVES].capacity
 
 
-def owned_rows(settings: Settings, specs: Specs, edges: Triples, group: Group) -> dict[str, Ids]:
-    """Under --rel_part and --mix_cpu_gpu, the rows of the relations that no other worker reads."""
-    reads_all = settings.loss.relation_prediction and group.size > 1
-    if reads_all or not (settings.train.rel_part and settings.compute.mix_cpu_gpu):
-        return {}
-    directions = 1 + settings.model.inverse_relations
-    mine = np.zeros(specs[RELATIONS].rows // directions, np.int64)
-    for block in blocks_of(edges):
-        mine[block[:, 1]] = 1
-    group.sum(readers := mine.copy())
-    ids = np.flatnonzero(np.tile(mine & (readers == 1), directions))
-    return {name: ids for name in specs if name != ENTITIES}
+def host_batches(worker: Worker, objective: Objective) -> tuple[Sampler, Callable[[int], Batch]]:
+    """By step. The last two are kept, since a store that fetches ahead asks for each twice."""
+    edges, entities = edge_sampler(*worker.edges, worker.entities), worker.entities
+    sampler = Sampler(edges, entities, worker.settings, worker.group.rank, worker.domains)
+    return sampler, lru_cache(2)(lambda step: objective.collate(sampler.batch(step), entities))
 
 
-def link_steps(
-    settings: Settings,
-    tables: Tables,
-    edges: tuple[Triples, Floats | None],
-    domains: Domains | None,
-    group: Group,
-    timers: Timers,
-    objective: Objective = LINKS,
-) -> Steps:
-    """One worker's, on its own `edges` with their weights."""
-    specs, entities = tables.specs, tables.specs[ENTITIES].rows
-    compute, overlaps = settings.compute, settings.train.async_update
-    if compute.gpus:  # imported late, since a run on the CPU may not need PyTorch
-        from kgtrain.heads.link.device_batches import DeviceSampler, StepLayout
-        from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps
-        from kgtrain.kernels.cuda.devices import device_of
-        from kgtrain.storage.device import DevicePlan
+def link_steps(worker: Worker, objective: Objective) -> Steps:
+    settings, tables, timers = worker.settings, worker.tables, worker.timers
+    if settings.compute.gpus:  # imported late, since a run on the CPU may not need PyTorch
+        from kgtrain.heads.link.device_step import device_steps
 
-        device, layout = device_of(compute), StepLayout(settings, specs, objective.support_width)
-        kept = owned_rows(settings, specs, edges[0], group)
-        there = tables.device_store(DevicePlan(device, layout, compute, overlaps, kept))
-        rest = there, DeviceLoss(settings, layout, device, objective.support_losses), timers
-        if there.is_resident and not (settings.batch.typed_negatives or objective.support_width):
-            return DeviceSteps(DeviceSampler(*edges, settings, layout, device).batch, *rest)
-    sampler = Sampler(edge_sampler(*edges, entities), entities, settings, group.rank, domains)
-    # A store that fetches ahead asks for each batch twice.
-    batches = lru_cache(2)(lambda step: objective.collate(sampler.batch(step), entities))
-    if compute.gpus:
-        return DeviceSteps(lambda step: layout.of_host(batches(step)), *rest)
-    blocks = gradient_blocks(specs, settings, objective.support_width)
-    store = tables.store(blocks, overlaps, settings.halves_rows)
-    loss = make_loss(settings, specs, timers, objective)
+        return device_steps(worker, objective)
+    sampler, batches = host_batches(worker, objective)
+    blocks = gradient_blocks(tables.specs, settings, objective.support_width)
+    store = tables.store(blocks, settings.train.async_update, settings.halves_rows)
+    loss = make_loss(settings, tables.specs, timers, objective)
     precision = "bfloat16" if uses_bfloat16(settings) else "float32"
     if not settings.variance.is_on:
         return HostSteps(batches, store, loss, timers, precision)
     values = cast(Mapping[str, Floats], tables.values)  # snapshots are refused on shards
-    scsg = Scsg(settings.variance, values, blocks, sampler.epoch, group.heartbeat.beat)
+    scsg = Scsg(settings.variance, values, blocks, sampler.epoch, worker.group.heartbeat.beat)
     if scsg.first >= max(settings.rounds, 1):
         log.warning("--variance_reduction has no effect: --vr_from_epoch is past the end")
     return ScsgSteps(batches, store, loss, timers, precision, scsg)
 
 
 class LinkProbe(Probe):
-    """`weight` scales the run's rate."""
-
     turns = len(SIDES)
 
     def __init__(
@@ -135,7 +103,6 @@ class LinkProbe(Probe):
         edges: EdgeSampler,
         domains: Domains | None,
         head: str,
-        weight: float = 1.0,
         objective: Objective = LINKS,
     ) -> None:
         arrays = {name: table.values.array for name, table in tables.items()}
@@ -147,7 +114,8 @@ class LinkProbe(Probe):
         self._frozen = {n: t.frozen.array for n, t in tables.items() if len(t.frozen.array)}
         trained = (n for n in specs if not (n in self._frozen and self._frozen[n].all()))
         self.parts = {name: name if name == ENTITIES else RELATIONS for name in trained}
-        self._tables, self._weight, self._objective = tables, weight, objective
+        self._tables, self._objective = tables, objective
+        self._weight = settings.joint.link_weight if len(settings.heads) > 1 else 1.0
         self._sampler = Sampler(edges, self.entities, settings, 0, domains)
         self._loss = make_loss(settings, specs, Timers(), objective)
 

@@ -1,11 +1,10 @@
 """A memory's targets, from the neighbours of every training query."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO
+from tempfile import TemporaryFile
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from kgtrain.core.arrays import (
 from kgtrain.core.errors import log
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.targets import DTYPES, query_codes
+from kgtrain.heads.base import Arrays
 from kgtrain.heads.memory.datastore import (
     KEYS_AT_ONCE,
     QUERIES_AT_ONCE,
@@ -49,9 +49,7 @@ def target_arrays(
 ) -> dict[str, np.ndarray]:
     """Mapped from nameless files in `scratch`. `advance` hears of the answers that are done."""
     with ExitStack() as stack:
-        spools: dict[str, IO[bytes]] = {
-            name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in DTYPES
-        }
+        spools = {name: stack.enter_context(TemporaryFile(dir=scratch)) for name in DTYPES}
         ends = {"answer_offsets": 0, "target_offsets": 0}
 
         def append(arrays: Mapping[str, np.ndarray]) -> None:
@@ -123,9 +121,7 @@ def _searches(group: QueryGroup, count: int, is_exact: bool) -> Iterator[tuple[I
         yield own, found._replace(places=among[found.places])
 
 
-def _rows(
-    group: QueryGroup, own: Ids, found: Neighbours, knn: KnnSettings
-) -> dict[str, np.ndarray]:
+def _rows(group: QueryGroup, own: Ids, found: Neighbours, knn: KnnSettings) -> Arrays:
     bounds = group.offsets[own[0] : own[-1] + 2]
     of_answers, ids, of_targets, dropped = [], [], [], []  # probabilities, but for the ids
     for k, row in enumerate(zip(*found, strict=True)):

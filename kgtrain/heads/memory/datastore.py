@@ -152,18 +152,18 @@ class NeighbourWeights:
         self.entities, self.choices = np.unique(answers, return_inverse=True)
         self.is_whole = len(answers) == counts.sum()
 
-    def votes(self, reach: KnnSettings) -> np.ndarray:
+    def votes(self, knn: KnnSettings) -> np.ndarray:
         """The weight that each of `voters` gives to its one of `choices`. All would sum to 1."""
-        weights, near = np.zeros(len(self._counts)), self._distances[: reach.neighbours]
+        weights, near = np.zeros(len(self._counts)), self._distances[: knn.neighbours]
         if count := len(near):
             median = (near[(count - 1) // 2] + near[count // 2]) / 2
-            weights[:count] = np.exp((near[0] - near) / max(reach.temperature * median, 1e-100))
+            weights[:count] = np.exp((near[0] - near) / max(knn.temperature * median, 1e-100))
             weights /= weights.sum() * self._counts
         return weights[self.voters]
 
-    def chances(self, reach: KnnSettings) -> np.ndarray:
+    def chances(self, knn: KnnSettings) -> np.ndarray:
         """Of `entities`."""
-        return np.bincount(self.choices, self.votes(reach), len(self.entities))
+        return np.bincount(self.choices, self.votes(knn), len(self.entities))
 
 
 def in_order(triples: Triples) -> Triples:
@@ -196,7 +196,7 @@ class QueryGroup:
     def ballot(self, distances: Floats, places: Ids, wanted: Ids | None = None) -> NeighbourWeights:
         """With `wanted`, a hub's votes are listed only for those entities and the likeliest others.
 
-        Those are its first answers, and the other neighbours' answers. Their chances stay exact.
+        Those are its first answers, and the other neighbours' answers. Their weights stay exact.
         """
         places = places[: np.searchsorted(distances, np.inf)]
         starts, distances = self.offsets[places], distances[: len(places)]

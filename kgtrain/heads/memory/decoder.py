@@ -14,9 +14,7 @@ from kgtrain.data.targets import Targets, query_codes
 from kgtrain.heads.link.fused import FusedLinkLoss
 from kgtrain.heads.link.loss import (
     NEGATIVES,
-    POSITIVES,
-    RELATION_ROWS,
-    ChunkRows,
+    Chunks,
     Losses,
     TripleRows,
 )
@@ -75,9 +73,8 @@ def collated(batch: Batch, targets: Targets, entities: int) -> Batch:
         at, order = slice(number * size, (number + 1) * size), np.argsort(shared)
         sieve = np.zeros(_SIEVE, bool)
         sieve[shared % _SIEVE] = True
-        kernels.mask_shared(
-            rows[at], offsets, known, ids[at], shared[order], order, sieve, is_counted[at]
-        )
+        lookup = shared[order], order, sieve
+        kernels.mask_shared(rows[at], offsets, known, ids[at], *lookup, is_counted[at])
         if batch.takes is not None and batch.types is not None:
             is_counted[at] &= batch.takes[at][:, batch.types[number]]
             is_target = probabilities[at, kernels.ANCHOR] > 0
@@ -93,14 +90,13 @@ class FusedDecoderLoss(FusedLinkLoss):
         self._shared = self._negatives + self._chunk * self._in_chunk
         self._scores = matrix(self._chunk, self._shared + SUPPORT_WIDTH)
 
-    def _compute(self, span: TripleRows, shared: list[ChunkRows], out: Gradients) -> Losses:
+    def _compute(self, span: TripleRows, shared: Chunks, out: Gradients) -> Losses:
         self._timers.enter("forward")
         (chunk,), (products,), size = shared, self._losses, self._chunk
         assert chunk.support
         queries, d_queries, table = self._queries, self._d_queries, chunk.negatives.table
-        candidates, d_candidates = (
-            each[0][-self._shared :] for each in (self._entities, self._d_entities)
-        )
+        last = slice(-self._shared, None)
+        candidates, d_candidates = self._entities[0][last], self._d_entities[0][last]
         common, own = np.split(self._scores, [self._shared], axis=1)
         make_queries(self._spec, span.side, span.anchors, span.relations, queries)
         gather(table, chunk.candidates, candidates)
@@ -115,17 +111,10 @@ class FusedDecoderLoss(FusedLinkLoss):
         self._timers.enter("backward")
         products.backward(span, queries, candidates, common, d_queries, d_candidates)
         block = out[NEGATIVES]
-        slots, first = block.claim(pairs[1])
-        kernels.backward(
-            queries, table, *pairs, own[counted], d_queries, slots, first, block.sums, block.squares
-        )
-        on_relations = self._penalties[RELATION_ROWS]
-        d_anchors, penalty = self._queries_backward(span, d_queries, queries, on_relations, out)
-        d = self._d_entities[0]  # whose answers stay zero, unless they are candidates
-        penalty += self._merge(POSITIVES, span.anchors, d_anchors, out)
-        penalty += self._merge(POSITIVES, span.answers, d[size : 2 * size], out)
-        penalty += self._merge(NEGATIVES, chunk.negatives, d[2 * size :], out)
-        return Losses(loss, loss, penalty)
+        operands, slots = (queries, table, *pairs, own[counted]), block.claim(pairs[1])
+        kernels.backward(*operands, d_queries, *slots, block.sums, block.squares)
+        # The answers' gradients stay zero, unless they are candidates.
+        return Losses(loss, loss, self._merge_span(span, [span], shared, out))
 
     def _loss_and_gradients(self, weights: Floats, logq: Floats, support: Support) -> float:
         """Replace the scores by their gradients.

@@ -15,7 +15,7 @@ import numpy as np
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.core import atomic, files
-from kgtrain.core.arrays import Triples
+from kgtrain.core.arrays import NO_TRIPLES, Triples
 from kgtrain.core.atomic import DAMAGED, FolderFormat, write_files
 from kgtrain.core.errors import log, require
 from kgtrain.core.system import IS_WINDOWS, LOCK, folder_locked
@@ -64,7 +64,7 @@ def write_memory(
     folder: Path,
     graph: Graph,
     keys: Keys,
-    reach: KnnSettings,
+    knn: KnnSettings,
     targets: Mapping[str, np.ndarray],
     overwrite: bool,
 ) -> None:
@@ -74,7 +74,7 @@ def write_memory(
         index = {
             **graph_counts(graph),
             "keys": keys.settings and keys.settings.stored(),
-            "reach": reach._asdict(),
+            "reach": knn._asdict(),
             "checksums": write_files(new, graph_files(graph) | tables | array_files(targets)),
             "added": 0,
             "additions": [],
@@ -100,7 +100,7 @@ class MemoryFolder:
         self._index = index = MEMORY.read_index(path)
         checksum = index.pop("checksum", None)
         MEMORY.compare(path / INDEX, _checksum(index), checksum)
-        self.reach, self.added_count = KnnSettings(**index["reach"]), index["added"]
+        self.knn, self.added_count = KnnSettings(**index["reach"]), index["added"]
         self.additions: list[int] = index["additions"]  # the added triples' checksum, after each
 
     @property
@@ -118,7 +118,7 @@ class MemoryFolder:
     @cached_property
     def added(self) -> Triples:
         if not self.added_count:
-            return np.empty((0, 3), np.int32)
+            return NO_TRIPLES
         MEMORY.verify(self.path, {(name := f"added-{self.added_count}.npy"): self.additions[-1]})
         sizes = len(self.graph.entities), len(self.graph.relations)
         return read_triples(self.path / name, self.added_count, *sizes)
@@ -199,10 +199,8 @@ def with_targets(graph: Graph, path: Path) -> tuple[Graph, Any]:
         f"{foreign:,} of the {len(taught):,} triples of the memory {path} are not training triples "
         f"of the data: {again}",
     )
-    if memory.added_count:
-        log.warning(
-            f"facts that were added to the memory have no targets: it has {memory.added_count:,}"
-        )
+    if added := memory.added_count:
+        log.warning(f"facts that were added to the memory have no targets: it has {added:,}")
     is_taught = among(graph, train, taught)
     if is_taught.all():
         return graph, targets

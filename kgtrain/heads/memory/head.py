@@ -19,6 +19,7 @@ from kgtrain.heads.link.head import LinkHead
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
     from kgtrain.heads.link.steps import Objective
+    from kgtrain.inference.model import StoredModel
 
 _MODELS = "ComplEx", "DistMult"
 # Rows are narrow. A step teaches dozens of answers for each triple, so it soon has them all.
@@ -55,6 +56,10 @@ class DecoderHead(LinkHead):
         if recipe == "auto":
             return auto.plan(given, facts, _SIZES)
         return auto.defaults({"model_name": _MODELS[0], "loss_genre": "Softmax", **given}, facts)
+
+    def inherited(self, earlier: StoredModel, given: Values) -> Values:
+        own = vars(DecoderSettings.pick(earlier.trained_with))
+        return {**super().inherited(earlier, given), **own}
 
     def check_sources(self, is_used: bool, given: Collection[str]) -> None:
         require(is_used == bool(given), "--objective memory and --memory go together")

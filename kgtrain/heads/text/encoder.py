@@ -1,4 +1,7 @@
-"""A Hugging Face encoder with its tokenizer. Only built-in architectures and safetensors load."""
+"""A Hugging Face encoder, and a graph's texts as its tokens.
+
+Only built-in architectures and safetensors load.
+"""
 
 import os
 import re
@@ -6,22 +9,30 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from kgtrain.core.arrays import Floats, Ids, blocks_of
-from kgtrain.core.errors import KgtrainError, require
+from kgtrain.config.reading import TEXTS
+from kgtrain.core.arrays import Floats, Ids, SharedArray, blocks_of
+from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.system import environment
-from kgtrain.heads.text.corpus import NO_TOKEN, Files, Tokens
+from kgtrain.data.descriptions import or_else, texts_of
+from kgtrain.data.graph import Graph
+from kgtrain.data.sources import text_files
+from kgtrain.heads.base import Sources
 from kgtrain.heads.text.network import ANCHORS, LAYERS, VECTORS, entity_vectors, unit
+from kgtrain.heads.text.recipe import ENCODERS, TextFacts, TextSettings
 
 # By these, a config could have transformers fetch a kernel, import a module or read a pickle.
-_UNHEEDED = re.compile("implementation|transformers_weights|auto_map|quantization_config")
+_UNSAFE_KEYS = re.compile("implementation|transformers_weights|auto_map|quantization_config")
 _CHARACTERS_A_TOKEN = 32  # far more than any takes, so that a long text is not read to its end
 _TEXTS_AT_ONCE = 1 << 12
 _LOADING = threading.Lock()  # transformers patches PyTorch while it loads a model
@@ -33,6 +44,13 @@ _TOKENS_AT_ONCE = {"cpu": 768, "cuda": 1 << 14}
 # of megabytes. They read these at their first use.
 for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_name, "64")
+Tokens = NDArray[np.int32]  # (texts, the most tokens), padded at the end
+Files = Mapping[str, np.ndarray]  # the bytes of an encoder's folder, by name
+
+Beat = Callable[[], object]  # a heartbeat
+NO_TOKEN, _TEXTS_MEASURED = -1, 10_000
+TUNED = "text_tuned"  # the table in which a run holds its encoders' weights
+_SIZES, _ENTITIES, _RELATIONS = "sizes", "entity_tokens", "relation_tokens"
 
 
 def library() -> Any:
@@ -90,8 +108,8 @@ class Encoder:
             values.get("model_type") in transformers.CONFIG_MAPPING,
             "transformers lacks its architecture, and a model's own code is never run",
         )
-        heeded = {key: value for key, value in values.items() if not _UNHEEDED.search(key)}
-        config = transformers.AutoConfig.for_model(**heeded)
+        safe = {key: value for key, value in values.items() if not _UNSAFE_KEYS.search(key)}
+        config = transformers.AutoConfig.for_model(**safe)
         is_listed = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         kind = transformers.AutoModelForTextEncoding if is_listed else transformers.AutoModel
         safely = {"config": config, "trust_remote_code": False}
@@ -134,9 +152,7 @@ class Encoder:
     def tunable(self) -> list[Tensor]:
         """Not the words' embeddings: most are in no batch, and a new text has other words."""
         require(
-            not any(
-                isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in self.model.modules()
-            ),
+            not any(isinstance(each, _BatchNorm) for each in self.model.modules()),
             "the encoder has batch normalisation, which chunks would change: drop --fine_tune",
         )
         words = self.model.get_input_embeddings().weight
@@ -173,12 +189,6 @@ class Encoder:
         return unit((states * mask[..., None]).sum(1)) * states.shape[-1] ** 0.5
 
 
-def tuned_files(files: Files, flat: np.ndarray, count: int) -> list[Files]:
-    """Those of so many encoders, whose tunable weights are the rows of `flat`, in equal parts."""
-    encoder = Encoder.of(files)
-    return [encoder.with_weights(part).files() for part in np.split(flat, count)]
-
-
 def embedded(
     folders: Sequence[Files], tables: Mapping[str, Floats], texts: pa.Array, most: int
 ) -> Iterator[dict[str, Floats]]:
@@ -191,7 +201,7 @@ def embedded(
         yield {ANCHORS: features[-1], VECTORS: entity_vectors(features[0], tables[LAYERS])}
 
 
-def halved(place: torch.device, bfloat16: bool) -> AbstractContextManager[object]:
+def autocast(place: torch.device, bfloat16: bool) -> AbstractContextManager[object]:
     return torch.autocast(place.type, torch.bfloat16, enabled=bfloat16)
 
 
@@ -206,14 +216,12 @@ def by_length(tokens: Tokens, texts: int, place: torch.device) -> Iterator[Ids]:
 
 
 @torch.no_grad()
-def encoded(
-    encoder: Encoder, tokens: Tokens, bfloat16: bool, beat: Callable[[], None] = lambda: None
-) -> Tensor:
+def encoded(encoder: Encoder, tokens: Tokens, bfloat16: bool, beat: Beat = bool) -> Tensor:
     """The features of one text or more, with no dropout."""
     model, was_training = encoder.model, encoder.model.training
     chunks, parts = [*by_length(tokens, 0, model.device)], []
     model.eval()
-    with halved(model.device, bfloat16):
+    with autocast(model.device, bfloat16):
         for chunk in chunks:
             parts.append(encoder.features(tokens[chunk]))
             beat()
@@ -235,16 +243,14 @@ class Tuner:
     chunk is encoded again with the same dropout, and passes its gradients on.
     """
 
-    def __init__(
-        self, encoder: Encoder, size: int, bfloat16: bool, beat: Callable[[], None]
-    ) -> None:
+    def __init__(self, encoder: Encoder, size: int, bfloat16: bool, beat: Beat) -> None:
         self.encoder, self._size, self._bfloat16, self._beat = encoder, size, bfloat16, beat
         self._place, self._chunks = encoder.model.device, list[_Chunk]()
 
     def features(self, tokens: Tokens, random: np.random.Generator) -> Tensor:
         """Of one text or more."""
         chunks, first = [*by_length(tokens, self._size, self._place)], len(self._chunks)
-        with torch.set_grad_enabled(not self._size), halved(self._place, self._bfloat16):
+        with torch.set_grad_enabled(not self._size), autocast(self._place, self._bfloat16):
             for positions in chunks:
                 found = self._encoded(tokens[positions], seed := int(random.integers(2**63)))
                 kept, leaf = None if self._size else found, found.detach().requires_grad_()
@@ -261,7 +267,7 @@ class Tuner:
             torch.autograd.backward(kept, [chunk.leaf.grad for chunk in chunks])
             return
         for chunk in chunks:
-            with halved(self._place, self._bfloat16):
+            with autocast(self._place, self._bfloat16):
                 found = self._encoded(chunk.tokens, chunk.seed)
             found.backward(chunk.leaf.grad)
 
@@ -282,3 +288,87 @@ def _seeded(place: torch.device, seed: int) -> Iterator[None]:
         yield
     finally:
         generator.set_state(before)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """It is all arrays, so that workers share it, ranks are sent it, and a checkpoint keeps it."""
+
+    arrays: Mapping[str, SharedArray]
+
+    @property
+    def width(self) -> int:
+        return int(self.arrays[_SIZES].array[0])
+
+    @property
+    def weights(self) -> int:
+        """Of one encoder, that fine-tuning changes."""
+        return int(self.arrays[_SIZES].array[1])
+
+    @property
+    def facts(self) -> TextFacts:
+        tokens = self.entities[:: max(1, len(self.entities) // _TEXTS_MEASURED)]
+        return TextFacts(np.sum(tokens != NO_TOKEN) / len(tokens), self.width, self.weights)
+
+    @property
+    def entities(self) -> Tokens:
+        return self.arrays[_ENTITIES].array
+
+    @property
+    def relations(self) -> Tokens:
+        return self.arrays[_RELATIONS].array
+
+    def trained_files(self, values: Mapping[str, Floats], tuned: int) -> list[Files]:
+        """Of the encoders at the end of a run, in which so many were tuned."""
+        if not tuned:
+            return self.encoders[:1]
+        encoder = Encoder.of(self.encoders[0])
+        return [encoder.with_weights(part).files() for part in np.split(values[TUNED], tuned)]
+
+    @property
+    def encoders(self) -> list[Files]:
+        """There are two only if the run starts from a model that has two."""
+        found: dict[str, dict[str, np.ndarray]] = {folder: {} for folder in ENCODERS}
+        for name, each in self.arrays.items():
+            folder, _, file = name.partition(".")
+            if file and folder in found:
+                found[folder][file] = each.array
+        return [files for files in found.values() if files]
+
+
+def read_corpus(graph: Graph, settings: TextSettings, sources: Sources) -> dict[str, SharedArray]:
+
+    texts = dict(zip((_ENTITIES, _RELATIONS), _texts(graph, sources), strict=True))
+    earlier = [*sources.earlier.folders.values()] if sources.earlier else []
+    encoder = Encoder.of(earlier[0]) if earlier else Encoder.named(settings.encoder)
+    require(
+        (most := settings.max_tokens) <= encoder.most_tokens,
+        f"the encoder reads {encoder.most_tokens} tokens at most: lower --max_tokens",
+    )
+    tokens = {name: encoder.tokens(each, most) for name, each in texts.items()}
+    if full := np.sum(tokens[_ENTITIES][:, -1] != NO_TOKEN):
+        log.info(f"{full:,} entities' texts fill --max_tokens ({most}), and end there.")
+    try:
+        width = encoder.features(tokens[_ENTITIES][:1]).shape[1]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise KgtrainError(f"{settings.encoder} is no encoder of text: {error}") from error
+    weights = sum(weight.numel() for weight in encoder.tunable()) if settings.fine_tune else 0
+    arrays: dict[str, np.ndarray] = {_SIZES: np.array([width, weights]), **tokens}
+    for folder, files in zip(ENCODERS, [encoder.files(), *earlier[1:]], strict=False):
+        arrays |= {f"{folder}.{name}": content for name, content in files.items()}
+    return {name: SharedArray.copy_of(array) for name, array in arrays.items()}
+
+
+def _texts(graph: Graph, sources: Sources) -> list[pa.Array]:
+    """Of the entities, and of the relations."""
+    is_folder = isinstance(sources.data, str | os.PathLike) and Path(sources.data).is_dir()
+    given = {**(text_files(Path(sources.data)) if is_folder else {}), **sources.given}
+    if TEXTS[0] not in given:
+        own = "names" if graph.labels is None else "labels"
+        log.warning(f"there is no --{TEXTS[0]}, so the entities' {own} are their texts")
+    kinds = {"entities": or_else(graph.labels, graph.entities), "relations": graph.relations}
+    for flag, kind in zip(TEXTS, kinds, strict=True):
+        if flag in given:
+            found = texts_of(getattr(graph, kind), given[flag], sources.encoding, kind)
+            kinds[kind] = or_else(found, kinds[kind])
+    return [*kinds.values()]

@@ -1,16 +1,16 @@
-"""The retrieval head: an encoder of texts, and a small network that a relation steers."""
+"""The retrieval head: an encoder of texts, and a small network that a relation modulates."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
 from kgtrain.config.options import ComputeSettings, ModelSettings
 from kgtrain.config.reading import TEXTS
 from kgtrain.config.recipes import Plan, require_unchanged
 from kgtrain.config.settings import Settings
-from kgtrain.heads.base import Arrays, Folders, Head, Inputs, Shapes, Sources, Values, Worker
+from kgtrain.heads.base import Arrays, Folders, Found, Head, Inputs, Shapes, Sources, Values, Worker
 from kgtrain.heads.text import recipe as auto
 from kgtrain.heads.text.recipe import ENCODERS, TextSettings
 
@@ -50,11 +50,13 @@ class RetrievalHead(Head):
         then = vars(TextSettings.pick(earlier.trained_with))
         fixed = ["encoder", *["fine_tune", "separate_encoders"] * (len(earlier.folders) > 1)]
         require_unchanged({name: then[name] for name in fixed}, given)
-        rate = "lr" if len(given["objective"]) == 1 else "retrieval_lr"
-        return {name: then[name] for name in _INHERITED} | {
-            "warmup_steps": 0,
-            rate: _RATE_IN_GROWTH,
-        }
+        values = {name: then[name] for name in _INHERITED} | {"warmup_steps": 0}
+        if len(given["objective"]) > 1:
+            return values | {"retrieval_lr": _RATE_IN_GROWTH}
+        # Beside another head, --typed_negatives was that one's.
+        was_alone = len(earlier.trained_with.get("objective", ())) == 1
+        is_typed = was_alone and earlier.trained_with.get("typed_negatives", False)
+        return values | {"lr": _RATE_IN_GROWTH, "typed_negatives": is_typed}
 
     def check_sources(self, is_used: bool, given: Collection[str]) -> None:
         super().check_sources(is_used, given)
@@ -64,19 +66,14 @@ class RetrievalHead(Head):
             library()
 
     def prepare(self, graph: Graph, settings: Settings, sources: Sources) -> tuple[Graph, Inputs]:
-        from kgtrain.heads.text.corpus import read_corpus
+        from kgtrain.heads.text.encoder import read_corpus
 
         return graph, read_corpus(graph, settings.of(TextSettings), sources)
 
     def arrays(self, settings: Settings, entities: int, relations: int, inputs: Inputs) -> Shapes:
-        from kgtrain.heads.text.corpus import TUNED, Corpus
-        from kgtrain.heads.text.network import shapes
-        from kgtrain.storage.dense import rows_for
+        from kgtrain.heads.text.steps import array_shapes
 
-        corpus, count = Corpus(inputs), settings.of(TextSettings).tuned
-        rows, width = rows_for(corpus.weights)
-        tuned = {TUNED: (count * rows, width)} if count else {}
-        return {**shapes(entities, relations, corpus.width), **tuned}
+        return array_shapes(entities, relations, inputs, settings.of(TextSettings).tuned)
 
     def states(self, settings: Settings, arrays: Shapes) -> Shapes:
         from kgtrain.heads.text.steps import state_shapes
@@ -108,9 +105,7 @@ class RetrievalHead(Head):
 
         return TextProbe(worker)
 
-    def shapes(
-        self, model: ModelSettings, entities: int, relations: int, found: Callable[[str], Any]
-    ) -> Shapes:
+    def shapes(self, model: ModelSettings, entities: int, relations: int, found: Found) -> Shapes:
         from kgtrain.heads.text.network import VECTORS, shapes
 
         return shapes(entities, relations, found(VECTORS)[-1])
@@ -119,11 +114,9 @@ class RetrievalHead(Head):
         return ENCODERS[: max(1, TextSettings.pick(trained_with).tuned)]
 
     def files(self, settings: Settings, values: Arrays, inputs: Inputs) -> Folders:
-        from kgtrain.heads.text.corpus import TUNED, Corpus
-        from kgtrain.heads.text.encoder import tuned_files
+        from kgtrain.heads.text.encoder import Corpus
 
-        files, count = Corpus(inputs).encoders[0], settings.of(TextSettings).tuned
-        found = tuned_files(files, values[TUNED], count) if count else [files]
+        found = Corpus(inputs).trained_files(values, settings.of(TextSettings).tuned)
         return dict(zip(ENCODERS, found, strict=False))
 
     def scorer(

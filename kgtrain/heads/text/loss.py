@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +18,11 @@ from kgtrain.data.graph import degrees_of
 from kgtrain.data.known import KnownAnswers, query_keys
 from kgtrain.distributed.group import Group, all_gather
 from kgtrain.heads.text import network as text
-from kgtrain.heads.text.encoder import halved
+from kgtrain.heads.text.encoder import autocast
 
 # Of some entities: their features as candidates, and as anchors if the flag asks for those too.
 Features = Callable[[Ids, bool, np.random.Generator], tuple[Tensor, Tensor]]
+KnownPairs = tuple[Ids, Ids]  # queries, and their answers in training
 _MINED_RANKS = 3, 30  # the very first are often true, and only missing from the graph
 _MINED_AMONG = 1 << 16
 
@@ -55,16 +57,15 @@ class ContrastiveSampler:
         triples, weights = self._edges.draw(order.positions(step * size, max(size, 1)))
         random = generator(self._seed, Stream.RETRIEVAL, self._partition, stage, step)
         weights = np.ones(size, np.float32) if weights is None else weights[:size]
-        return ContrastiveBatch(
-            triples.T[:size], weights, self.negatives(negatives, random), random
-        )
+        drawn = self.negatives(negatives, random)
+        return ContrastiveBatch(triples.T[:size], weights, drawn, random)
 
     def negatives(self, count: int, random: np.random.Generator) -> Ids:
         pool = self.trained
         return random.choice(pool, count, replace=False) if 0 <= count < len(pool) else pool
 
     def logq(self, entities: Ids, triples: int, negatives: int) -> np.ndarray:
-        """Minus the log of the chance that each is a candidate, of so many as all ranks drew.
+        """Minus the log of each one's probability to be a candidate, of so many as all drew.
 
         Without it, a softmax would learn that a frequent entity is seldom the answer.
         """
@@ -101,21 +102,17 @@ class RetrievalLoss:
         counts = np.array([len(batch.triples), len(batch.negatives)])
         self._group.sum(counts)
         ends, places = np.unique(batch.triples[:, ::2].T, return_inverse=True)
-        anchors, answers = ends[places].ravel(), ends[places[::-1]].ravel()  # tails are asked first
         known = self._known_answers(batch.triples)
-        ids, vectors = ends, self._tables[text.VECTORS][:0]
+        ids, vectors, layers = ends, self._tables[text.VECTORS][:0], self._tables[text.LAYERS]
         if len(ends):
             as_entities, as_anchors = features(ends, True, batch.random)
-            queries, loops = self._queries(
-                as_anchors.index_select(0, self._sent(places.ravel())), batch
-            )
-            mined = self._mined(queries, known, hard_negatives, batch.random)
+            anchors = as_anchors.index_select(0, self._sent(places.ravel()))
+            queries, loops = self._queries(anchors, batch)
+            mined = self._mined(queries, known, hard_negatives, batch)
             if len(others := np.setdiff1d(np.append(batch.negatives, mined), ends)):
                 as_entities = torch.cat([as_entities, features(others, False, batch.random)[0]])
-            with halved(self._place, self._bfloat16):
-                vectors = text.entity_vectors(
-                    as_entities, self._tables[text.LAYERS], self._dropout(batch)
-                )
+            with autocast(self._place, self._bfloat16):
+                vectors = text.entity_vectors(as_entities, layers, self._dropout(batch))
             ids = np.append(ends, others)
 
         # An entity that several workers bring competes once, by the first one's vector.
@@ -126,13 +123,9 @@ class RetrievalLoss:
         total, gradients = np.zeros(1), np.zeros_like(every)
         if len(ends):
             logq = self._sent(self._sampler.logq(ids, *counts.tolist())).to(queries.dtype)
-            logits = torch.addmm(logq, queries, candidates.T)
-            if domains := self._domains:
-                asked = np.append(*(domains.asked(side, batch.triples[:, 1]) for side in SIDES))
-                is_taken = self._sent(domains.sets[asked][:, domains.types[ids]])
-                logits = logits.where(is_taken, -torch.inf)
+            logits = self._typed(torch.addmm(logq, queries, candidates.T), batch, slice(None), ids)
             self._columns[ids] = np.arange(len(ids))
-            losses = self._losses(logits, loops, logq, anchors, answers, known)
+            losses = self._losses(logits, loops, logq, ends[places], known)
             self._columns[ids] = -1
             loss = (losses * self._sent(np.tile(batch.weights, 2))).sum() / (2 * counts[0])
             self._timers.enter("backward")
@@ -155,33 +148,32 @@ class RetrievalLoss:
 
         return dropped if self._dropped else lambda values: values
 
-    def _known_answers(self, triples: np.ndarray) -> tuple[Ids, Ids]:
-        """(queries, their answers in training)."""
+    def _known_answers(self, triples: np.ndarray) -> KnownPairs:
         pairs = zip(self._known, SIDES, strict=True)
         (first, tails), (second, heads) = (own.of(query_keys(triples, side)) for own, side in pairs)
         return np.append(first, second + len(triples)), np.append(tails, heads)
 
     def _queries(self, anchors: Tensor, batch: ContrastiveBatch) -> tuple[Tensor, Tensor]:
         tables, relations = self._tables, self._sent(batch.triples[:, 1].copy())
-        phrases = tables[text.PHRASES].index_select(0, relations)
-        rows = torch.cat([relations, relations + len(tables[text.PHRASES])])
-        steers = tables[text.STEERS].index_select(0, rows)
-        with halved(self._place, self._bfloat16):
-            return text.query_vectors(
-                anchors,
-                torch.cat([phrases, -phrases]),
-                steers,
-                tables[text.LAYERS],
-                tables[text.SCALE],
-                self._dropout(batch),
-            )
+        features = tables[text.PREDICATES].index_select(0, relations)
+        rows = torch.cat([relations, relations + len(tables[text.PREDICATES])])
+        film, features = tables[text.FILM].index_select(0, rows), torch.cat([features, -features])
+        with autocast(self._place, self._bfloat16):
+            return text.query_vectors(anchors, features, film, tables, self._dropout(batch))
+
+    def _typed(self, scores: Tensor, batch: ContrastiveBatch, rows: Any, ids: Ids) -> Tensor:
+        """The scores of these queries and entities, without the types that do not fit."""
+        if not (domains := self._domains):
+            return scores
+        asked = np.append(*(domains.asked(side, batch.triples[:, 1]) for side in SIDES))[rows]
+        return scores.where(self._sent(domains.sets[asked][:, domains.types[ids]]), -torch.inf)
 
     @torch.no_grad()
     def _mined(
-        self, queries: Tensor, known: tuple[Ids, Ids], count: int, random: np.random.Generator
+        self, queries: Tensor, known: KnownPairs, count: int, batch: ContrastiveBatch
     ) -> Ids:
         """For so many of the queries, a wrong answer that scored high when it was last met."""
-        pool, (first, last) = self._sampler.trained, _MINED_RANKS
+        pool, (first, last), random = self._sampler.trained, _MINED_RANKS, batch.random
         if not count or len(pool) <= last:
             return pool[:0]
         start = random.integers(max(1, len(pool) - _MINED_AMONG + 1))
@@ -192,28 +184,21 @@ class RetrievalLoss:
         (queried, is_asked), (columns, is_pooled) = find(asked, known[0]), find(pool, known[1])
         is_masked = is_asked & is_pooled
         scores[self._sent(queried[is_masked]), self._sent(columns[is_masked])] = -torch.inf
-        best = scores.topk(last).indices.cpu().numpy()
+        best = self._typed(scores, batch, asked, pool).topk(last).indices.cpu().numpy()
         each = np.resize(np.arange(len(asked)), count)
         return pool[best[each, random.integers(first, last, count)]]
 
     def _losses(
-        self,
-        logits: Tensor,
-        loops: Tensor,
-        logq: Tensor,
-        anchors: Ids,
-        answers: Ids,
-        known: tuple[Ids, Ids],
+        self, logits: Tensor, loops: Tensor, logq: Tensor, ends: Ids, known: KnownPairs
     ) -> Tensor:
-        """Of each query, with its other known answers left out."""
+        """Of each query, with its other known answers left out. `ends` are (2, B)."""
+        anchors, answers = ends.ravel(), ends[::-1].ravel()  # tails are asked first
         rows, columns = known[0], self._columns[known[1]].astype(np.int64)
         is_masked = (columns >= 0) & (known[1] != answers[rows])
         own, labels = (self._sent(self._columns[e].astype(np.int64)) for e in (anchors, answers))
-        places = (
-            self._sent(np.append(np.arange(len(anchors)), rows[is_masked])),
-            torch.cat([own, self._sent(columns[is_masked])]),
-        )
-        # An anchor is a candidate for certain, and so has no shift.
+        rows = np.append(np.arange(len(anchors)), rows[is_masked])
+        places = self._sent(rows), torch.cat([own, self._sent(columns[is_masked])])
+        # An anchor is a candidate for certain, and so has no logQ correction.
         changes = torch.cat([loops - logq[own], loops.new_full([is_masked.sum()], -torch.inf)])
         logits.index_put_(places, changes, accumulate=True)
         return functional.cross_entropy(logits, labels, reduction="none")

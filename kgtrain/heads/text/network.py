@@ -1,10 +1,11 @@
 """The retrieval head's scores, on PyTorch's tensors or NumPy's arrays.
 
 *Features* are an encoder's mean token states, scaled to a root mean square of 1. A small network
-makes an entity's vector of them, and another, which a relation steers, a query's.
+makes an entity's vector of them, and another a query's. A relation modulates that one by a scale
+and a bias for each unit (FiLM).
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import import_module
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from kgtrain.core.arrays import Floats, Ids, Side, matches
 from kgtrain.core.score_models.parts import Array
 from kgtrain.core.seeds import Stream, generator
+from kgtrain.heads.base import Arrays
 
 Dropout = Callable[[Array], Array]
 
@@ -19,11 +21,11 @@ HIDDEN = 512
 
 VECTORS = "text_entities"  # as candidates, of length 1
 ANCHORS = "text_anchors"  # the entities' features, as queries take them
-PHRASES = "text_phrases"  # the relations' features
-STEERS = "text_relations"  # the second half asks for heads
+PREDICATES = "text_phrases"  # the relations' features
+FILM = "text_relations"  # the second half of its rows asks for heads
 LAYERS = "text_layers"
 SCALE = "text_scale"  # the logarithm of 1 / temperature
-LEARNED = (LAYERS, STEERS, SCALE)
+ENCODED, LEARNED = (VECTORS, ANCHORS, PREDICATES), (LAYERS, FILM, SCALE)
 
 _FIRST_SCALE = 20.0
 
@@ -32,39 +34,39 @@ def shapes(entities: int, relations: int, width: int) -> dict[str, tuple[int, ..
     return {
         VECTORS: (entities, width),
         ANCHORS: (entities, width),
-        PHRASES: (relations, width),
-        STEERS: (2 * relations, 2 * width + 2 * HIDDEN + 1),
+        PREDICATES: (relations, width),
+        FILM: (2 * relations, 2 * width + 2 * HIDDEN + 1),
         LAYERS: (5 * width + 1, HIDDEN),
         SCALE: (1, 1),
     }
 
 
-def randomise(tables: Mapping[str, Floats], seed: int) -> None:
+def randomise(tables: Arrays, seed: int) -> None:
     """Of zeros. The output layers stay so, and an untrained head gives the encoder's cosine."""
     width, random = tables[VECTORS].shape[1], generator(seed, Stream.RETRIEVAL)
-    inputs, shifts = tables[LAYERS][: 3 * width], _steers(tables[STEERS], width)[3]
+    inputs, biases = tables[LAYERS][: 3 * width], _modulation(tables[FILM], width)[3]
     inputs[...] = random.uniform(-1, 1, inputs.shape) / width**0.5
     _layer(tables[LAYERS], 2)[...] *= 0.3
-    shifts[...] = random.normal(0, 0.3, shifts.shape)
+    biases[...] = random.normal(0, 0.3, biases.shape)
     tables[SCALE][...] = np.log(_FIRST_SCALE)
 
 
-def take_weights(tables: Mapping[str, Floats], old: Mapping[str, Floats]) -> None:
+def take_weights(tables: Arrays, old: Arrays) -> None:
     """Those of a model whose relations come first. The rest is then found from the texts."""
-    tables[PHRASES][: len(old[PHRASES])] = old[PHRASES]  # as its encoder first gave them
+    tables[PREDICATES][: len(old[PREDICATES])] = old[PREDICATES]  # as its encoder first gave them
     tables[LAYERS][...], tables[SCALE][...] = old[LAYERS], old[SCALE]
-    for steers, known in zip(np.split(tables[STEERS], 2), np.split(old[STEERS], 2), strict=True):
-        steers[: len(known)] = known
+    for film, known in zip(np.split(tables[FILM], 2), np.split(old[FILM], 2), strict=True):
+        film[: len(known)] = known
 
 
 def _layer(layers: Array, number: int) -> Array:
-    """Inputs of entities, anchors and phrases; outputs of entities and queries; a row of biases."""
+    """Inputs of entities, anchors and relations; outputs of entities and queries; biases."""
     width = len(layers) // 5
     return layers[number * width : (number + 1) * width]
 
 
-def _steers(rows: Array, width: int) -> list[Array]:
-    """The gates and shifts of the features, those of the hidden units, and the loop's bias."""
+def _modulation(rows: Array, width: int) -> list[Array]:
+    """The gates and biases of the features, those of the hidden units, and the loop's bias."""
     sizes = [width, width, HIDDEN, HIDDEN, 1]
     if isinstance(rows, np.ndarray):
         return np.split(rows, np.cumsum(sizes[:-1]), 1)
@@ -82,11 +84,8 @@ def _whole(values: Array) -> Array:
 def _gelu(values: Array) -> Array:
     """In its form by tanh."""
     if isinstance(values, np.ndarray):
-        return (
-            values
-            / 2
-            * (1 + np.tanh((2 / np.pi) ** 0.5 * (values + 0.044715 * values * values**2)))
-        )
+        inner = (2 / np.pi) ** 0.5 * (values + 0.044715 * values * values**2)
+        return values / 2 * (1 + np.tanh(inner))
     return import_module("torch").nn.functional.gelu(values, approximate="tanh")
 
 
@@ -96,39 +95,29 @@ def entity_vectors(features: Array, layers: Array, dropped: Dropout = _whole) ->
 
 
 def query_vectors(
-    anchors: Array,
-    phrases: Array,
-    steers: Array,
-    layers: Array,
-    scale: Array,
-    dropped: Dropout = _whole,
+    anchors: Array, relations: Array, film: Array, weights: Arrays, dropped: Dropout = _whole
 ) -> tuple[Array, Array]:
     """A score is the first times an entity's vector, plus the second if that is the anchor itself.
 
     No text is nearer to a query than its anchor's, so a product alone could not put that low.
-    `phrases` are negated to ask for heads.
+    The features of `relations` are negated to ask for heads.
     """
-    gate, shift, hidden_gate, hidden_shift, loop = _steers(steers, anchors.shape[1])
-    hidden = (anchors @ _layer(layers, 1)) * (1 + hidden_gate) + phrases @ _layer(layers, 2)
-    output = dropped(_gelu(hidden + hidden_shift)) @ _layer(layers, 4).T
-    factor = np.e**scale
-    return unit(anchors * (1 + gate) + shift + output) * factor, (loop * factor)[:, 0]
+    layers, factor = weights[LAYERS], np.e ** weights[SCALE]
+    gate, bias, hidden_gate, hidden_bias, loop = _modulation(film, anchors.shape[1])
+    hidden = (anchors @ _layer(layers, 1)) * (1 + hidden_gate) + relations @ _layer(layers, 2)
+    output = dropped(_gelu(hidden + hidden_bias)) @ _layer(layers, 4).T
+    return unit(anchors * (1 + gate) + bias + output) * factor, (loop * factor)[:, 0]
 
 
 def stored_queries(
-    tables: Mapping[str, Floats], side: Side, anchors: Ids, relations: Ids, dtype: type
+    tables: Arrays, side: Side, anchors: Ids, relations: Ids, dtype: type
 ) -> tuple[Array, Array]:
     """`query_vectors` of a model's tables."""
     is_turned = side == "head"
-    operands = (
-        tables[ANCHORS][anchors],
-        tables[PHRASES][relations] * (-1 if is_turned else 1),
-        tables[STEERS][relations + len(tables[PHRASES]) * is_turned],
-        tables[LAYERS],
-        tables[SCALE],
-    )
-    arrays: list[Array] = [each.astype(dtype, copy=False) for each in operands]
-    return query_vectors(*arrays)
+    features = tables[PREDICATES][relations].astype(dtype) * (-1 if is_turned else 1)
+    film = tables[FILM][relations + len(tables[PREDICATES]) * is_turned].astype(dtype, copy=False)
+    weights = {name: tables[name].astype(dtype, copy=False) for name in (LAYERS, SCALE)}
+    return query_vectors(tables[ANCHORS][anchors].astype(dtype), features, film, weights)
 
 
 def add_loops(scores: Floats, loops: Floats, anchors: Ids, candidates: Ids) -> None:

@@ -1,7 +1,7 @@
 """The retrieval head's settings, its cost, and its recipe: frozen on a CPU, tuned on a GPU."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from kgtrain.config.options import ComputeSettings, JointSettings, ValidationSet
 from kgtrain.config.sections import Section, option
 from kgtrain.config.settings import Settings
 from kgtrain.core.launcher import ranks_on_host
+from kgtrain.heads.base import Inputs, Values
 
 
 class _Size(NamedTuple):
@@ -70,10 +71,10 @@ class TextFacts(NamedTuple):
     weights: int = 0  # of an encoder, that fine-tuning changes
 
 
-def _facts(inputs: Mapping[str, Any]) -> TextFacts:
+def _facts(inputs: Inputs) -> TextFacts:
     if not inputs:  # the texts are yet to be read
         return TextFacts()
-    from kgtrain.heads.text.corpus import Corpus
+    from kgtrain.heads.text.encoder import Corpus
 
     return Corpus(inputs).facts
 
@@ -89,22 +90,24 @@ def own_part(settings: Settings) -> JointSettings:
     )
 
 
-def step_seconds(settings: Settings, facts: RunFacts) -> float:
-    """For a step on a frozen encoder."""
+def _step_sizes(settings: Settings, entities: int, mined: int = 0) -> tuple[int, int]:
+    """The queries of a worker's step, and the most texts that it meets."""
     own = own_part(settings)
     queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
-    texts = min(facts.entities, queries + (facts.entities if negatives < 0 else negatives))
+    return queries, entities if negatives < 0 else min(entities, queries + negatives + mined)
+
+
+def step_seconds(settings: Settings, facts: RunFacts) -> float:
+    """For a step on a frozen encoder."""
+    queries, texts = _step_sizes(settings, facts.entities)
     flops = _TEXT_LAYER_FLOPS * (2 * texts + 3 * queries) + 6 * queries * texts
     return _TEXT_STEP_SECONDS + flops * _facts(facts.inputs).width / facts.flops
 
 
-def step_bytes(settings: Settings, entities: int, inputs: Mapping[str, Any]) -> int:
+def step_bytes(settings: Settings, entities: int, inputs: Inputs) -> int:
     """For a worker's step."""
-    own, text, facts = own_part(settings), settings.of(TextSettings), _facts(inputs)
-    queries, negatives = 2 * own.retrieval_batch_size, own.retrieval_neg_sample_size
-    texts = min(
-        entities, queries + (entities if negatives < 0 else negatives) + text.hard_negatives
-    )
+    text, facts = settings.of(TextSettings), _facts(inputs)
+    queries, texts = _step_sizes(settings, entities, text.hard_negatives)
     logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
     held = min(text.encode_chunk_size or texts, texts) * text.tuned
     # A layer has 12 weights for each float of its width squared. Attention grows with the text.
@@ -115,7 +118,7 @@ def step_bytes(settings: Settings, entities: int, inputs: Mapping[str, Any]) -> 
     return cost.PROCESS_BYTES + on_device * (not settings.compute.gpus)
 
 
-def _sized(given: Mapping[str, Any], facts: RunFacts) -> tuple[_Size, dict[str, Any]]:
+def _sized(given: Values, facts: RunFacts) -> tuple[_Size, dict[str, Any]]:
     gpus = ComputeSettings.pick(given).gpus
     if not given.get("fine_tune", bool(gpus)):
         return _FROZEN, {"fine_tune": False}
@@ -126,7 +129,7 @@ def _sized(given: Mapping[str, Any], facts: RunFacts) -> tuple[_Size, dict[str, 
     return size, {"fine_tune": True, "warmup_steps": warmup, "hard_negatives": size.batch // 8}
 
 
-def _rounds(size: _Size, batch: int, given: Mapping[str, Any], facts: RunFacts) -> int:
+def _rounds(size: _Size, batch: int, given: Values, facts: RunFacts) -> int:
     """For `batch` triples in a round."""
     most = size.steps * size.batch / batch
     if given.get("time_limit"):  # which will cut the run short, if it must
@@ -134,7 +137,7 @@ def _rounds(size: _Size, batch: int, given: Mapping[str, Any], facts: RunFacts) 
     return math.ceil(max(min(size.epochs * facts.train / batch, most), _LEAST_STEPS))
 
 
-def _chunked(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> Settings:
+def _chunked(settings: Settings, given: Values, facts: RunFacts) -> Settings:
     """Chunks take a third more time, so a CPU has them only if memory is short."""
     needed = settings.compute.num_proc * step_bytes(settings, facts.entities, facts.inputs)
     on_gpu = bool(settings.compute.gpus)
@@ -143,7 +146,7 @@ def _chunked(settings: Settings, given: Mapping[str, Any], facts: RunFacts) -> S
     return settings
 
 
-def alone(given: Mapping[str, Any], facts: RunFacts) -> Settings:
+def alone(given: Values, facts: RunFacts) -> Settings:
     size, values = _sized(given, facts)
     compute = ComputeSettings.pick(given)
     workers = compute.num_proc
@@ -172,7 +175,7 @@ def alone(given: Mapping[str, Any], facts: RunFacts) -> Settings:
     return _chunked(settings, given, facts)
 
 
-def beside(link: Settings, given: Mapping[str, Any], facts: RunFacts) -> Settings:
+def beside(link: Settings, given: Values, facts: RunFacts) -> Settings:
     """The link head keeps its own recipe, and the other's steps are spread over that run."""
     (size, values), workers = _sized(given, facts), link.compute.num_proc
     batch = given.get("retrieval_batch_size", min(size.batch, facts.train // 4 + 1) // workers or 1)

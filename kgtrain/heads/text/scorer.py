@@ -1,6 +1,6 @@
 """The retrieval head's scores, from stored tables alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from kgtrain.config.options import ComputeSettings
 from kgtrain.core.arrays import ANSWER_COLUMN, Floats, Ids, Side, Triples, blocks_of
 from kgtrain.core.scorer import Prepared, Scorer, queries_of
+from kgtrain.heads.base import Arrays
 from kgtrain.heads.text import network as text
 from kgtrain.kernels.scan import Scan, exactly
 
@@ -15,12 +16,12 @@ _TRIPLES_AT_ONCE = 1024
 
 
 class TextScorer(Scorer):
-    def __init__(self, tables: Mapping[str, Floats], compute: ComputeSettings | None) -> None:
-        super().__init__(len(tables[text.VECTORS]), len(tables[text.PHRASES]))
+    def __init__(self, tables: Arrays, compute: ComputeSettings | None) -> None:
+        super().__init__(len(tables[text.VECTORS]), len(tables[text.PREDICATES]))
         self._tables, self._compute = tables, compute
         self._scan, self.search = Scan(tables[text.VECTORS], "dot"), (tables[text.VECTORS], "dot")
         self.dimension = tables[text.VECTORS].shape[1]
-        self.has_threads = not (compute and compute.fused) or bool(compute and compute.gpus)
+        self.has_threads = not compute or not compute.fused or bool(compute.gpus)
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
         vectors, loops = text.stored_queries(self._tables, side, anchors, relations, np.float32)

@@ -16,20 +16,19 @@ from kgtrain.core.arrays import Floats, Ids, Rows
 from kgtrain.core.errors import log
 from kgtrain.data.edges import ArrayEdgeSampler, edge_sampler
 from kgtrain.distributed.group import Group, all_gather, broadcast_rows
-from kgtrain.heads.base import Shapes, Worker
+from kgtrain.heads.base import Inputs, Shapes, Worker
 from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.heads.steps import Point, Probe, Random, Steps
 from kgtrain.heads.text import network as text
-from kgtrain.heads.text.corpus import TUNED, Corpus, Files
-from kgtrain.heads.text.encoder import Encoder, Tuner, encoded
+from kgtrain.heads.text.encoder import TUNED, Corpus, Encoder, Files, Tuner, encoded
 from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, RetrievalLoss
 from kgtrain.heads.text.recipe import TextSettings, own_part, step_seconds
 from kgtrain.kernels.cuda.devices import device_of
-from kgtrain.storage.dense import DenseStore, moments_for
+from kgtrain.storage.dense import DenseStore, moments_for, rows_for
 from kgtrain.storage.tables import Gradients, GradientSpec
 
 BEGUN = "text_begun"  # of the state: whether the texts have been encoded
-RATES = {text.LAYERS: 1.0, text.STEERS: 10.0, text.SCALE: 10.0}  # rows meet few of the queries
+_RATES = {text.LAYERS: 1.0, text.FILM: 10.0, text.SCALE: 10.0}  # rows meet few of the queries
 _RATE_BESIDE_ENCODER = 0.2  # of the head's, whose batches are then smaller
 _ENTITIES_AT_ONCE = 1 << 11  # for each worker. A stop waits for them.
 _SECONDS_BETWEEN_LINES = 20
@@ -42,6 +41,12 @@ def rates(settings: Settings, lr: float) -> tuple[float, float]:
     share = own.retrieval_weight * (lr / first if first else 1.0)
     rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if encoder.fine_tune else 1.0)
     return rate, share * encoder.encoder_lr
+
+
+def array_shapes(entities: int, relations: int, inputs: Inputs, encoders: int) -> Shapes:
+    rows, width = rows_for((corpus := Corpus(inputs)).weights)
+    tuned = {TUNED: (encoders * rows, width)} if encoders else {}
+    return {**text.shapes(entities, relations, corpus.width), **tuned}
 
 
 def state_shapes(arrays: Shapes, encoders: int) -> Shapes:
@@ -66,9 +71,8 @@ def loss_of(
 ) -> RetrievalLoss:
     """Beside another head, --typed_negatives is that one's."""
     settings, parts = worker.settings, (worker.train, sampler, worker.group, worker.timers)
-    domains = (
-        worker.domains if settings.batch.typed_negatives and len(settings.heads) == 1 else None
-    )
+    is_typed = settings.batch.typed_negatives and len(settings.heads) == 1
+    domains = worker.domains if is_typed else None
     return RetrievalLoss(tables, *parts, bfloat16, settings.of(TextSettings).head_dropout, domains)
 
 
@@ -76,22 +80,17 @@ class RetrievalSteps(Steps):
     """Workers take each together. The host's tables hold the weights once they are published."""
 
     def __init__(self, worker: Worker) -> None:
-        self._settings = settings = worker.settings
+        self._settings, rank = (settings := worker.settings), worker.group.rank
         self._text, self._corpus = settings.of(TextSettings), Corpus(worker.inputs)
         self._group, self._timers, self._writes = worker.group, worker.timers, worker.writes
         self._values = {name: each.array for name, each in worker.values.items()}
         self._states = {name: each.array for name, each in worker.states.items()}
         self._place, self._bfloat16 = _computing(settings)
         self.precision = "bfloat16" if self._bfloat16 else "float32"
-        edges, seed = edge_sampler(*worker.edges, worker.entities), settings.compute.seed
-        self._sampler = ContrastiveSampler(
-            edges, worker.train, worker.entities, seed, self._group.rank
-        )
+        edges, key = edge_sampler(*worker.edges, worker.entities), (settings.compute.seed, rank)
+        self._sampler = ContrastiveSampler(edges, worker.train, worker.entities, *key)
         # On the CPU these are the host's own. All workers write them alike, and at the same time.
-        self._tables = {
-            name: self._sent(self._values[name])
-            for name in (text.VECTORS, text.ANCHORS, text.PHRASES, *text.LEARNED)
-        }
+        self._tables = {n: self._sent(self._values[n]) for n in text.ENCODED + text.LEARNED}
         self._stores = {
             name: DenseStore([self._tables[name]], self._values[name], self._states[name])
             for name in text.LEARNED
@@ -109,10 +108,10 @@ class RetrievalSteps(Steps):
         is_begun, tunes = bool(self._states[BEGUN].all()), self._text.fine_tune
         encoders = [*map(self._loaded, self._corpus.encoders)] if tunes or not is_begun else []
         if not is_begun:
-            phrases = encoded(encoders[0], self._corpus.relations, self._bfloat16).cpu().numpy()
-            known = self._values[text.PHRASES]  # from an earlier model, or else zeros
-            phrases = np.where(known.any(axis=1, keepdims=True), known, phrases)
-            self._tables[text.PHRASES].copy_(self._sent(broadcast_rows(self._group, phrases)))
+            found = encoded(encoders[0], self._corpus.relations, self._bfloat16).cpu().numpy()
+            known = self._values[text.PREDICATES]  # from an earlier model, or else zeros
+            found = broadcast_rows(self._group, np.where(known.any(1, keepdims=True), known, found))
+            self._tables[text.PREDICATES].copy_(self._sent(found))
             self._renew(encoders)
         if tunes:
             if not is_begun:
@@ -160,7 +159,7 @@ class RetrievalSteps(Steps):
             tuner.backward()
         self._timers.enter("update")
         for name, store in self._stores.items():
-            store.apply(self._group, rate * RATES[name] if name in RATES else encoder_rate)
+            store.apply(self._group, rate * _RATES[name] if name in _RATES else encoder_rate)
         self._timers.enter(None)
         self._group.heartbeat.beat()
         self._is_fresh = False
@@ -182,7 +181,7 @@ class RetrievalSteps(Steps):
         if self._writes:
             for store in self._stores.values():
                 store.publish()
-            for name in (text.VECTORS, text.ANCHORS, text.PHRASES):
+            for name in text.ENCODED:
                 if self._tables[name].is_cuda:
                     torch.from_numpy(self._values[name]).copy_(self._tables[name])
 
@@ -196,9 +195,7 @@ class RetrievalSteps(Steps):
     def _renew(self, encoders: list[Encoder], is_cancelled: Callable[[], bool] = bool) -> None:
         """Every entity's vector, from its text or, with no encoders, from its features."""
         start = said = perf_counter()
-        anchors, vectors, layers = (
-            self._tables[k] for k in (text.ANCHORS, text.VECTORS, text.LAYERS)
-        )
+        anchors, vectors = self._tables[text.ANCHORS], self._tables[text.VECTORS]
         if says := bool(encoders) and self._group.rank == 0:
             log.info(f"Encoding the texts of {len(anchors):,} entities.")
         for whole, mine in self._blocks(len(anchors)):
@@ -211,7 +208,9 @@ class RetrievalSteps(Steps):
             tokens, beat = self._corpus.entities[mine], self._group.heartbeat.beat
             found = [encoded(e, tokens, self._bfloat16, beat) for e in encoders if len(tokens)]
             found = found or [anchors[mine]]
-            own = torch.cat([text.entity_vectors(found[0], layers), found[-1]], 1)
+            own = torch.cat(
+                [text.entity_vectors(found[0], self._tables[text.LAYERS]), found[-1]], 1
+            )
             every = self._sent(all_gather(self._group, own.cpu().numpy())[0])
             vectors[whole], anchors[whole] = every.chunk(2, 1)
         self._group.barrier()  # none reads a row that another is yet to write
@@ -239,47 +238,30 @@ class TextProbe(Probe):
     step_seconds = staticmethod(step_seconds)
 
     def __init__(self, worker: Worker) -> None:
-        self.settings, self.edges = settings, edges = (
-            worker.settings,
-            ArrayEdgeSampler(*worker.edges),
-        )
-        self._values, self._states = values, _ = worker.values, worker.states
-        own, workers = own_part(settings), settings.compute.num_proc
-        lead = "retrieval_" * (len(settings.heads) > 1)
-        self.sizes = {
-            n: settings.flat()[n] for n in (f"{lead}batch_size", f"{lead}neg_sample_size")
-        }
-        self.entities = len(values[text.VECTORS].array)
+        self.settings = settings = worker.settings
+        self.edges, self.entities = ArrayEdgeSampler(*worker.edges), worker.entities
+        self._worker, own, workers = worker, own_part(settings), settings.compute.num_proc
+        lead, flags = "retrieval_" * (len(settings.heads) > 1), settings.flat()
+        self.sizes = {lead + name: flags[lead + name] for name in ("batch_size", "neg_sample_size")}
         self.triples = workers * own.retrieval_batch_size
         self._negatives = workers * own.retrieval_neg_sample_size
-        shapes = {name: values[name].array.shape for name in text.LEARNED}
-        self.blocks = {
-            name: GradientSpec(name, rows, width) for name, (rows, width) in shapes.items()
-        }
+        shapes = {name: worker.values[name].array.shape for name in text.LEARNED}
+        self.blocks = {name: GradientSpec(name, n, d) for name, (n, d) in shapes.items()}
         self.rows = {name: shape[0] for name, shape in shapes.items()}
-        self.parts = {name: RELATIONS if name == text.STEERS else DENSE for name in shapes}
-        self._sampler = ContrastiveSampler(edges, worker.train, self.entities, 0, 0)
-        # The head finds its weights here, and each point puts its own in for a step.
-        self.tables = {
-            name: torch.from_numpy(values[name].private().array)
-            for name in (text.VECTORS, text.ANCHORS, text.PHRASES)
-        }
+        self.parts = {name: RELATIONS if name == text.FILM else DENSE for name in shapes}
+        self._sampler = ContrastiveSampler(self.edges, worker.train, self.entities, 0, 0)
+        # The loss finds its weights here, and each point puts its own in for a step.
+        self.tables = {n: torch.from_numpy(worker.values[n].private().array) for n in text.ENCODED}
         self._head = loss_of(worker, self.tables, self._sampler, uses_bfloat16(settings))
 
     def batch(
         self, turn: int, triples: Ids, weights: Floats, negatives: Random, rest: Random
     ) -> ContrastiveBatch:
-        return ContrastiveBatch(
-            triples.T, weights, self._sampler.negatives(self._negatives, negatives), rest
-        )
+        drawn = self._sampler.negatives(self._negatives, negatives)
+        return ContrastiveBatch(triples.T, weights, drawn, rest)
 
     def point(self) -> Point:
-        weights = {name: torch.tensor(self._values[name].array) for name in text.LEARNED}
-        stores = {
-            name: DenseStore([own], self._values[name].array, self._states[name].array)
-            for name, own in weights.items()
-        }
-        return _TextPoint(self, weights, stores)
+        return _TextPoint(self, self._worker)
 
     def backward(self, weights: Mapping[str, Tensor], batch: ContrastiveBatch) -> None:
         def features(ids: Ids, *_: object) -> tuple[Tensor, Tensor]:
@@ -290,21 +272,23 @@ class TextProbe(Probe):
 
 
 class _TextPoint:
-    def __init__(
-        self, probe: TextProbe, weights: Mapping[str, Tensor], stores: Mapping[str, DenseStore]
-    ) -> None:
-        self._probe, self._weights, self._stores = probe, weights, stores
+    def __init__(self, probe: TextProbe, worker: Worker) -> None:
+        self._probe, values, states = probe, worker.values, worker.states
+        self._weights = weights = {name: torch.tensor(values[name].array) for name in text.LEARNED}
+        self._stores = {
+            n: DenseStore([weights[n]], values[n].array, states[n].array) for n in weights
+        }
         self.values = {name: own.detach().numpy() for name, own in weights.items()}
-        self._slopes = {n: own.grad.numpy() for n, own in weights.items() if own.grad is not None}
+        self._grads = {n: own.grad.numpy() for n, own in weights.items() if own.grad is not None}
 
     def slope(self, batch: ContrastiveBatch, out: Gradients) -> None:
         self._probe.backward(self._weights, batch)
-        for name, slope in self._slopes.items():  # every row, since Adam moves them all
-            out[name].add(Rows(self.values[name], np.arange(len(slope))), slope)
-            slope.fill(0)
+        for name, grad in self._grads.items():  # every row, since Adam moves them all
+            out[name].add(Rows(self.values[name], np.arange(len(grad))), grad)
+            grad.fill(0)
 
     def move(self, gradients: Gradients, lr: float) -> None:
         rate, _ = rates(self._probe.settings, lr)
         for name, store in self._stores.items():
-            self._slopes[name][...] = gradients[name].sums
-            store.apply(Group(), rate * RATES[name])
+            self._grads[name][...] = gradients[name].sums
+            store.apply(Group(), rate * _RATES[name])

@@ -26,6 +26,7 @@ from kgtrain.kernels.cpu.tiles import (
     zeros_of,
 )
 
+Operands = tuple[Matrix, Matrix, Matrix, Matrix, Matrix]  # those of `distances_backward`
 _ROWS = REGISTERS // 8
 _column = zeros_of(_ROWS, 1)
 _CANDIDATES = 64  # whose strips of values and gradients stay in the first-level cache
@@ -91,17 +92,14 @@ def matched_backward(
             g = g / distance if distance**2 > TINY else np.float32(0)
         for k in range(0, width, LANES):
             q, a = load(query, k), load(answer, k)
-            to_answer = (
-                g * q if term == DOT else times_sign(g, q - a) if term == L1 else g * (q - a)
-            )
+            to_answer = times_sign(g, q - a) if term == L1 else g * (q if term == DOT else q - a)
             store(d_query, k, load(d_query, k) + (g * a if term == DOT else -to_answer))
             store(d_answer, k, to_answer + load(d_answer, k) if add else to_answer)
 
 
 @inline
-def _l1_backward(
-    total: Tile, i: int, k: int, q: Matrix, c: Matrix, g: Matrix, dq: Out[Matrix], dc: Out[Matrix]
-) -> None:
+def _l1_backward(total: Tile, i: int, k: int, block: Operands) -> None:
+    q, c, g, dq, dc = block
     queries, total = load_tile(total, q, i, k), load_tile(total, dq, i, k)
     for j in range(len(c)):
         pull = times_sign(down(total, g, i, j), queries - load(c[j], k))
@@ -111,17 +109,8 @@ def _l1_backward(
 
 
 @inline
-def _modulus_backward(
-    like: Tile,
-    exact: bool,
-    i: int,
-    k: int,
-    q: Matrix,
-    c: Matrix,
-    g: Matrix,
-    dq: Out[Matrix],
-    dc: Out[Matrix],
-) -> None:
+def _modulus_backward(like: Tile, exact: bool, i: int, k: int, block: Operands) -> None:
+    q, c, g, dq, dc = block
     half = q.shape[1] // 2
     q_real, q_imaginary = load_tile(like, q[:, :half], i, k), load_tile(like, q[:, half:], i, k)
     total_real = load_tile(like, dq[:, :half], i, k)
@@ -160,18 +149,18 @@ def distances_backward(
         if term == L1:
             for k in range(0, width, LANES):
                 for i in range(0, edge, _ROWS):
-                    _l1_backward(_column(), i, k, *block)
+                    _l1_backward(_column(), i, k, block)
                 for i in range(edge, rows):
-                    _l1_backward(zero(), i, k, *block)
+                    _l1_backward(zero(), i, k, block)
         else:
             for k in range(0, width // 2, LANES):
                 for i in range(0, edge, _ROWS):
                     if term == MODULUS:  # a loop for each: one for both runs out of registers
-                        _modulus_backward(_column(), True, i, k, *block)
+                        _modulus_backward(_column(), True, i, k, block)
                     else:
-                        _modulus_backward(_column(), False, i, k, *block)
+                        _modulus_backward(_column(), False, i, k, block)
                 for i in range(edge, rows):
-                    _modulus_backward(zero(), term == MODULUS, i, k, *block)
+                    _modulus_backward(zero(), term == MODULUS, i, k, block)
 
 
 # L2 in training: |q - c|² = |q|² + |c|² - 2 q·c. Its terms nearly cancel for near neighbours, so

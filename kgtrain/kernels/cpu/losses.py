@@ -8,7 +8,7 @@ two of a step's three matrix products become sparse.
 import numpy as np
 
 from kgtrain.core.arrays import Floats
-from kgtrain.kernels.cpu.jit import LANES, Index, MaskMatrix, Matrix, Out, Vector, inline, kernel
+from kgtrain.kernels.cpu.jit import LANES, FlagMatrix, Index, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.tile_math import exp_nonpositive, fma, if_less, log1p_unit, maximum
 from kgtrain.kernels.cpu.tiles import (
     Tile,
@@ -94,7 +94,7 @@ def mask(scores: Out[Matrix], columns: Index, starts: Index, stops: Index) -> No
 
 
 @kernel
-def mask_types(scores: Out[Matrix], takes: MaskMatrix, types: Index) -> None:
+def mask_types(scores: Out[Matrix], takes: FlagMatrix, types: Index) -> None:
     """Leave column j out of row i's loss, unless `takes[i, types[j]]`."""
     for i in range(len(scores)):
         row, is_taken = scores[i], takes[i]

@@ -51,18 +51,16 @@ def _product(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> Ti
 
 
 @kernel
-def multiply(term: int, a: Matrix, b: Matrix, out: Out[Matrix], add: bool) -> None:
-    """out (m, n) = a (m, k) @ b (k, n), or `+=`. `a` may be a transposed view."""
+def multiply(term: int, a: Matrix, b: Matrix, out: Out[Matrix]) -> None:
+    """out (m, n) = a (m, k) @ b (k, n). `a` may be a transposed view."""
     rows, columns = out.shape
     edge = columns - columns % (2 * LANES)
     for j in range(0, edge, 2 * LANES):
         for i in range(0, rows, _ROWS):
-            wide = load_tile(_wide(), out, i, j) if add else _wide()
-            store_tile(out, i, j, _product(wide, term, a, b, i, j))
+            store_tile(out, i, j, _product(_wide(), term, a, b, i, j))
     for j in range(edge, columns, LANES):
         for i in range(0, rows, _ROWS):
-            narrow = load_tile(_narrow(), out, i, j) if add else _narrow()
-            store_tile(out, i, j, _product(narrow, term, a, b, i, j))
+            store_tile(out, i, j, _product(_narrow(), term, a, b, i, j))
 
 
 @inline
@@ -107,15 +105,13 @@ def transpose(a: Matrix, out: Out[Matrix]) -> None:
 
 
 @kernel
-def _multiply_turned(
-    term: int, a: Matrix, b: Matrix, panel: Out[Matrix], out: Out[Matrix], add: bool
-) -> None:
+def _multiply_turned(term: int, a: Matrix, b: Matrix, panel: Out[Matrix], out: Out[Matrix]) -> None:
     """`multiply` by b.T, which is turned a panel at a time, so that it never leaves the cache."""
     for start in range(0, len(b), panel.shape[1]):
         rows = b[start : start + panel.shape[1]]
         turned = panel[:, : len(rows)]
         transpose(rows, turned)
-        multiply(term, a, turned, out[:, start : start + len(rows)], add)
+        multiply(term, a, turned, out[:, start : start + len(rows)])
 
 
 @kernel
@@ -137,24 +133,23 @@ class Products:
     """Products for one thread. Sums and results are float32 at either precision."""
 
     def __init__(self, bfloat16: bool) -> None:
-        self.bfloat16 = bfloat16
-        self._term = PAIRS if bfloat16 else DOT
+        self.bfloat16, self._term = bfloat16, PAIRS if bfloat16 else DOT
         self._left, self._right, self._panel = Scratch(), Scratch(), Scratch()
 
-    def a_b(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
+    def a_b(self, a: Floats, b: Floats, out: Floats) -> None:
         """out = a @ b."""
         left, right = self._by_column(a, self._left), self._by_row(b, self._right)
-        multiply(self._term, left, right, out, add)
+        multiply(self._term, left, right, out)
 
-    def at_b(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
+    def at_b(self, a: Floats, b: Floats, out: Floats) -> None:
         """out = a.T @ b."""
         left, right = self._by_row(a, self._left), self._by_row(b, self._right)
-        multiply(self._term, left.T, right, out, add)
+        multiply(self._term, left.T, right, out)
 
-    def a_bt(self, a: Floats, b: Floats, out: Floats, add: bool = False) -> None:
+    def a_bt(self, a: Floats, b: Floats, out: Floats) -> None:
         """out = a @ b.T."""
         a, b = self._by_column(a, self._left), self._by_column(b, self._right)
-        _multiply_turned(self._term, a, b, self._panel(b.shape[1], 2 * LANES), out, add)
+        _multiply_turned(self._term, a, b, self._panel(b.shape[1], 2 * LANES), out)
 
     def _by_column(self, a: Floats, scratch: Scratch) -> Floats:
         """An operand whose columns are summed over."""

@@ -19,7 +19,7 @@ def all_finite(values: Matrix) -> bool:
 
 @kernel
 def count_at_least(scores: Matrix, rows: Index, thresholds: Vector, counts: Out[Index]) -> None:
-    """counts[i] += how many of `scores[rows[i]]` reach `thresholds[i]`, up to 2 ** 24 a call."""
+    """counts[i] += how many of `scores[rows[i]]` >= `thresholds[i]`, up to 2 ** 24 a call."""
     for i in range(len(rows)):
         total = zero()
         for k in range(0, scores.shape[1], LANES):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.kernels.cpu.jit import LANES, Index, Mask, Matrix, Out, Vector, inline, kernel
+from kgtrain.kernels.cpu.jit import LANES, Flags, Index, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.tile_math import (
     first_of_pairs,
     fma,
@@ -63,9 +63,9 @@ def claim_slots(
     buckets: Out[Index],
     distinct: Out[Index],
     count: Out[Index],
-    claimed: Out[Mask],
+    claimed: Out[Flags],
     slots: Out[Index],
-    first: Out[Mask],
+    first: Out[Flags],
 ) -> None:
     """Find each id's place in `distinct[: count[0]]`, appending new ones.
 
@@ -104,7 +104,7 @@ def merge(
     once: bool,
     is_complex: bool,
     slots: Index,
-    first: Mask,
+    first: Flags,
     sums: Out[Matrix],
     squares: Out[Vector],
 ) -> float:
@@ -145,7 +145,7 @@ def merge(
 def row_adagrad(
     table: Out[Matrix],
     state: Out[Vector],
-    frozen: Mask,
+    frozen: Flags,
     ids: Index,
     sums: Matrix,
     squares: Vector,
@@ -183,7 +183,7 @@ def row_adagrad(
 
 @kernel
 def adagrad(
-    table: Out[Matrix], state: Out[Matrix], frozen: Mask, ids: Index, sums: Matrix, lr: float
+    table: Out[Matrix], state: Out[Matrix], frozen: Flags, ids: Index, sums: Matrix, lr: float
 ) -> None:
     """Adagrad with a sum of squares for each coordinate."""
     for i in range(len(ids)):
@@ -232,7 +232,7 @@ def pack(table: Matrix, ids: Index, bfloat16: bool, message: Out[Vector], starts
 
 @kernel
 def unpack(
-    message: Vector, starts: Index, bfloat16: bool, table: Out[Matrix], ids: Index, first: Mask
+    message: Vector, starts: Index, bfloat16: bool, table: Out[Matrix], ids: Index, first: Flags
 ) -> None:
     """Add each row to its place in the table, or put it there if it is the `first`."""
     width = table.shape[1]

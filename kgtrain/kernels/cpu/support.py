@@ -4,10 +4,10 @@ import numpy as np
 
 from kgtrain.kernels.cpu.jit import (
     LANES,
+    FlagMatrix,
+    Flags,
     Index,
     IndexMatrix,
-    Mask,
-    MaskMatrix,
     Matrix,
     NarrowIndex,
     Out,
@@ -49,7 +49,7 @@ def collate(
     target_probabilities: Vector,
     ids: Out[IndexMatrix],
     probabilities: Out[Matrix],
-    counted: Out[MaskMatrix],
+    counted: Out[FlagMatrix],
 ) -> int:
     """Fill the supports from the queries' rows. Returns a triple that has no label there, or -1."""
     for i in range(len(rows)):
@@ -65,11 +65,8 @@ def collate(
         total, first = np.float64(probabilities[i, ANSWER]), target_offsets[rows[i]]
         for at in range(first, target_offsets[rows[i] + 1]):
             j = ANCHOR if target_ids[at] == anchors[i] else FIRST_TARGET + at - first
-            ids[i, j], probabilities[i, j], counted[i, j] = (
-                target_ids[at],
-                target_probabilities[at],
-                True,
-            )
+            ids[i, j], counted[i, j] = target_ids[at], True
+            probabilities[i, j] = target_probabilities[at]
             total += target_probabilities[at]
         if total == 0:  # with no target, both parts of the loss are the cross-entropy
             probabilities[i, ANSWER] = total = np.float64(1)
@@ -79,7 +76,7 @@ def collate(
 
 
 @inline
-def _mask(ordered: Index, order: Index, entity: int, counted: Out[Mask]) -> None:
+def _mask(ordered: Index, order: Index, entity: int, counted: Out[Flags]) -> None:
     at = _place(ordered, entity)
     while 0 <= at < len(ordered) and ordered[at] == entity:
         counted[order[at]], at = False, at + 1
@@ -93,8 +90,8 @@ def mask_shared(
     support: IndexMatrix,
     ordered: Index,
     order: Index,
-    sieve: Mask,
-    counted: Out[MaskMatrix],
+    sieve: Flags,
+    counted: Out[FlagMatrix],
 ) -> None:
     """Leave each triple's support and known answers out of a chunk's candidates.
 
@@ -116,7 +113,7 @@ def mask_shared(
 
 
 @kernel
-def keep(scores: Out[Matrix], counted: MaskMatrix) -> None:
+def keep(scores: Out[Matrix], counted: FlagMatrix) -> None:
     for i in range(len(scores)):
         for j in range(scores.shape[1]):
             if not counted[i, j]:
@@ -144,7 +141,7 @@ def backward(
     grads: Vector,
     d_queries: Out[Matrix],
     slots: Index,
-    first: Mask,
+    first: Flags,
     sums: Out[Matrix],
     squares: Out[Vector],
 ) -> None:

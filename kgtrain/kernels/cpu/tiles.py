@@ -221,7 +221,7 @@ def prefetch(builder: Any, row: Any, k: Any) -> None:
 def keep_rolled(builder: Any, like: Any) -> None:
     """In a loop over a tile that takes most of the registers, forbid unrolling.
 
-    LLVM would start the next turn's loads early, and move a sum to memory to make room for them.
+    LLVM would start the next turn's loads early, and move a sum to memory to free registers.
     """
     if 2 * len(like) > REGISTERS:
         nothing = builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)

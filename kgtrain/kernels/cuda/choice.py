@@ -1,6 +1,6 @@
 """The kernels of a run. A fused one must first agree with the plain one, on this device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgtrain.config.options import ComputeSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.errors import log
@@ -17,6 +18,7 @@ from kgtrain.kernels.cuda.devices import Device, first_line
 from kgtrain.kernels.cuda.updates import DeviceTable, Layout, Merged, Runs, Update
 
 Pairwise = Callable[[str, Tensor, Tensor], Tensor]
+Trial = Callable[[Any], list[Tensor]]  # what a kernel gives for fixed operands
 
 _WIDEST = 1088  # of a checked row: more than a kernel takes at once
 _ROWS = 9  # of a checked table
@@ -34,18 +36,24 @@ def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
         return precision, distances(spec, device)
     exact, rounded = (partial(products.pairwise, p) for p in (torch.bmm, products.in_bfloat16))
     trial = partial(_compared, spec, device)
-    if wanted == "bfloat16" and _agrees(
-        "bfloat16 product", lambda: trial(rounded), trial(exact), 0.05
-    ):
+    if wanted == "bfloat16" and _agrees("bfloat16 product", trial, lambda: rounded, exact, 0.05):
         return wanted, rounded
     return precision, exact
+
+
+def for_ranking(spec: ScoreSpec, compute: ComputeSettings, device: Device) -> Pairwise:
+    """Products are float64 and rounded once, so that their order of summing cannot break a tie."""
+    if spec.comparator == "dot" or (spec.comparator == "l2" and compute.gpus):
+        return partial(products.pairwise, torch.bmm)
+    if compute.gpus and compute.fused and (fused := distances(spec, device)) is not scores.pairwise:
+        return lambda comparator, q, c: fused(comparator, q.float(), c.float())
+    return scores.pairwise
 
 
 def row_kernels(layout: Layout, row_wise: bool, device: Device, fused: bool) -> Any:
     """The module `triton_rows`, or else `updates`."""
     trial = partial(_updated, layout, row_wise, device)
-    fused &= device.has_triton
-    if fused and _agrees("update", lambda: trial(_triton("rows")), trial(updates)):
+    if fused and device.has_triton and _agrees("update", trial, lambda: _triton("rows"), updates):
         return _triton("rows")
     return updates
 
@@ -53,11 +61,10 @@ def row_kernels(layout: Layout, row_wise: bool, device: Device, fused: bool) -> 
 def distances(spec: ScoreSpec, device: Device) -> Pairwise:
     """For the L1 and modulus comparators."""
     trial, name = partial(_compared, spec, device), f"{spec.comparator} comparator"
-    if device.has_triton and _agrees(
-        name, lambda: trial(_triton("pairs").pairwise), trial(scores.pairwise)
-    ):
+    plain = scores.pairwise
+    if device.has_triton and _agrees(name, trial, lambda: _triton("pairs").pairwise, plain):
         return _triton("pairs").pairwise
-    return scores.pairwise
+    return plain
 
 
 def _triton(name: str) -> Any:
@@ -65,10 +72,11 @@ def _triton(name: str) -> Any:
 
 
 def _agrees(
-    name: str, fused: Callable[[], Iterable[Tensor]], plain: Sequence[Tensor], share: float = 1e-3
+    name: str, trial: Trial, fused: Callable[[], Any], plain: Any, share: float = 1e-3
 ) -> bool:
+    expected = trial(plain)
     try:
-        pairs = zip(fused(), plain, strict=True)
+        pairs = zip(trial(fused()), expected, strict=True)
         if all((got - right).abs().max() <= share * right.abs().max() for got, right in pairs):
             return True
         reason = "disagrees with the plain formula on this device"

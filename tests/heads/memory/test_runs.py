@@ -136,7 +136,7 @@ def test_what_a_decoder_cannot_do_is_refused(cli, flags, reason):
 
 
 def test_a_decoder_grows_on_a_memory_that_has_its_names_first(cli, splits):
-    cli(f"{SHORT} --output run --steps 20")
+    cli(f"{SHORT} --output run --steps 20 --distillation 0.25")
     more = np.vstack([[[9999, 0, 1]], splits["train"]])
     write_splits(Path("more"), **splits | {"train": more})
     for name, start in {
@@ -149,6 +149,7 @@ def test_a_decoder_grows_on_a_memory_that_has_its_names_first(cli, splits):
     assert "build it from that model" in cli.refusal(line, "other_memory")
     cli(line, "kept_memory")
     assert saved_settings("grown")["objective"] == ["memory"]
+    assert saved_settings("grown")["distillation"] == 0.25
     np.testing.assert_array_equal(tables_of("grown")["entities"][:-1], tables_of("run")["entities"])
 
 

@@ -143,6 +143,17 @@ def test_mined_negatives_score_high_and_are_no_answers():
     assert_close(tables[text.VECTORS][1], oracle_vector(tables, tables[text.ANCHORS][1]).detach())
 
 
+def test_typed_mining_finds_only_negatives_that_the_softmax_counts():
+    count, met = 200, []
+    train = np.array([[k, 0, k + 4] for k in range(0, count - 4, 4)], np.int32)
+    train = np.vstack([train, [[k, 1, k] for k in range(count)]]).astype(np.int32)
+    types = pa.array([str(k % 4) for k in range(count)])
+    domains = Domains.of(Graph(numbered(count), numbered(RELATIONS), {}, types=types), train, "")
+    own = {"train": train, "tables": random_tables(count), "domains": domains}
+    stepped(train[:1], [], hard=100, met=met, **own)
+    assert len(met[1]) > 20 and not (met[1] % 4).any()
+
+
 def parts_of(sizes):
     triples = np.split(TRAIN[: sum(sizes)], np.cumsum(sizes)[:-1])
     return [(own, [2 * k, 2 * k + 7][: len(own)]) for k, own in enumerate(triples)]

@@ -202,6 +202,13 @@ def test_a_model_grows_from_its_own_weights_and_encoders(cli, train, more, flags
     assert kgtrain.load("grown").score(fact) > start.score(fact)
 
 
+@pytest.mark.parametrize("flags", [ALONE, BOTH])
+def test_it_inherits_typed_negatives_only_if_they_were_its_own(cli, train, more, flags):
+    cli(f"{train} {flags} --output run --steps 2 --no_valid --type_separator _ --typed_negatives")
+    cli(f"{more} {ALONE} --output grown --steps 2 --no_valid --type_separator _")
+    assert saved_settings("grown")["typed_negatives"] == (flags == ALONE)
+
+
 def test_a_head_that_the_earlier_model_lacks_starts_from_noise(cli, train, encoder, more):
     cli(f"{train} {BOTH} --output run --steps 2 --no_valid")
     assert "kgtrain add" in cli.refusal(f"{more} --output frozen --freeze_known")
@@ -226,6 +233,19 @@ def test_two_heads_on_shards_are_each_as_alone_and_rank_as_whole_tables_do(cli, 
     heads, has_row = model.scorer().components, model.arrays["text_has_row"][:, 0] > 0
     mix = fit_mix(lambda _: heads, has_row, model.graph.splits, Scope(), lambda: None)
     assert model.arrays["text_mix"][0] == pytest.approx(mix, abs=1e-4)
+
+
+def test_a_head_beside_overlapped_shards_is_as_beside_those_in_step(cli, train, more, monkeypatch):
+    cli(f"{train} {BOTH} --output run --steps 2 --no_valid")
+    monkeypatch.setattr(workers, "leading", threads.leading)
+    line = f"{more} --sharded --num_proc 2 --steps 21 --retrieval_interval 3 --eval_interval 4"
+    cli(f"{line} --output in_step --no_keep_best")
+    cli(f"{line} --output overlapped --no_keep_best --async_update")
+    one, other = (tables_in(Path(run)) for run in ("in_step", "overlapped"))
+    np.testing.assert_array_equal(one["text_entities"], other["text_entities"])
+    assert not np.array_equal(one["entities"], other["entities"])
+    found = metrics_in(cli("kgtrain eval overlapped --json").out)
+    assert found["MRR"] == pytest.approx(mrr_of("overlapped"))
 
 
 def test_long_texts_are_encoded_in_chunks_where_short_ones_are_not():
