@@ -15,7 +15,7 @@ from kgtrain.core.errors import log
 _LETTERS = {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 # A spreadsheet would run it as a formula, or a CSV reader take it for a quoted field.
 _ACTIVE = re.compile(r'[=@"]|[-+](?!\d*\.?\d+$)')
-Record = Mapping[str, Any]
+OutputRow = Mapping[str, Any]
 _TEXTS = ("name", "label", "type", "note", "head", "relation", "tail")
 
 
@@ -55,7 +55,7 @@ def messages(alone: bool = False) -> Iterator[None]:
 
 
 def print_rows(
-    rows: Iterable[Record], columns: Sequence[str], as_json: bool, labels: Any = None
+    rows: Iterable[OutputRow], columns: Sequence[str], as_json: bool, labels: Any = None
 ) -> None:
     """`labels` gives a dict of those of some names, for the paths of a table."""
     if as_json:
@@ -82,7 +82,7 @@ def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> Iterator[st
         yield "  ".join(cells).rstrip()
 
 
-def _field(row: Record, column: str) -> str:
+def _field(row: OutputRow, column: str) -> str:
     value = row[column]
     if column == "paths":
         value = " | ".join(_spelled(row["head"], path, {}) for path in value)
@@ -101,7 +101,7 @@ def _spelled(start: str, path: Sequence[Sequence[str]], labels: Mapping[str, str
     return " ".join(words)
 
 
-def _table(rows: Sequence[Record], labels: Any) -> Iterator[str]:
+def _table(rows: Sequence[OutputRow], labels: Any) -> Iterator[str]:
     """Without the columns that would say nothing."""
     if not rows:
         yield "No candidate is left."
@@ -128,7 +128,7 @@ def _table(rows: Sequence[Record], labels: Any) -> Iterator[str]:
             yield f"        similar: {for_terminal(_spelled(fact[0], [fact], known))}"
 
 
-def _cells(row: Record) -> dict[str, str]:
+def _cells(row: OutputRow) -> dict[str, str]:
     notes = [f"known ({row['known']})"] if row.get("known") else []
     if row.get("known_reversed") and not notes:
         notes.append(f"known reversed ({row['known_reversed']})")

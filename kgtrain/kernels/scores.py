@@ -42,7 +42,7 @@ def pairwise(comparator: str, queries: Array, candidates: Array) -> Array:
 
 
 def bounded(spec: ScoreSpec, compared: Array) -> Array:
-    """The scores of what has been compared. On a GPU, each idle operation would be a launch."""
+    """The scores of what has been compared. On a GPU, each needless operation would be a launch."""
     scores = spec.offset + compared if spec.offset else compared
     return scores.clip(-limit, limit) if math.isfinite(limit := spec.model.limit) else scores
 

@@ -33,8 +33,7 @@ from kgtrain.data.partitions import (
 )
 from kgtrain.data.sources import load_graph
 from kgtrain.dglke import partition as dglke_partition
-from kgtrain.dglke.partition_book import read_partition_book
-from kgtrain.dglke.partition_files import save_parts
+from kgtrain.dglke.partition_files import read_partition_book, save_parts
 from tests.support import Result, at_call, contents, disk_full, random_triples, write_splits
 
 CUT = "kgtrain partition data --num_parts 3 --output parts"
@@ -56,11 +55,11 @@ def cases(draw):
     return graph_of(triples, entities, relations), parts, seed
 
 
-def communities(count=4, size=100, edges=6000, strays=0.05):
+def communities(count=4, size=100, edges=6000, crossing=0.05):
     random = np.random.default_rng(0)
     triples = random_triples(edges, size, 5)
     sides = random.integers(count, size=(edges, 2))
-    sides[:, 1] = np.where(random.random(edges) < strays, sides[:, 1], sides[:, 0])
+    sides[:, 1] = np.where(random.random(edges) < crossing, sides[:, 1], sides[:, 0])
     triples[:, ::2] = random.permutation(count * size)[triples[:, ::2] + size * sides]
     return graph_of(triples, count * size, 5)
 

@@ -122,7 +122,7 @@ class RetrievalHead(Head):
     def scorer(
         self, model: ModelSettings, arrays: Arrays, compute: ComputeSettings | None
     ) -> Scorer:
-        from kgtrain.heads.text.scorer import TextScorer
+        from kgtrain.heads.text.network import TextScorer
 
         return TextScorer(arrays, compute)
 

@@ -6,14 +6,18 @@ and a bias for each unit (FiLM).
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 
-from kgtrain.core.arrays import Floats, Ids, Side, matches
+from kgtrain.config.options import ComputeSettings
+from kgtrain.core.arrays import ANSWER_COLUMN, Floats, Ids, Side, Triples, blocks_of, matches
 from kgtrain.core.score_models.parts import Array
+from kgtrain.core.scorer import Prepared, Scorer, queries_of
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.heads.base import Arrays
+from kgtrain.kernels.scan import Scan, exactly
 
 Dropout = Callable[[Array], Array]
 
@@ -28,6 +32,7 @@ SCALE = "text_scale"  # the logarithm of 1 / temperature
 ENCODED, LEARNED = (VECTORS, ANCHORS, PREDICATES), (LAYERS, FILM, SCALE)
 
 _FIRST_SCALE = 20.0
+_TRIPLES_AT_ONCE = 1024
 
 
 def shapes(entities: int, relations: int, width: int) -> dict[str, tuple[int, ...]]:
@@ -109,19 +114,68 @@ def query_vectors(
     return unit(anchors * (1 + gate) + bias + output) * factor, (loop * factor)[:, 0]
 
 
-def stored_queries(
-    tables: Arrays, side: Side, anchors: Ids, relations: Ids, dtype: type
-) -> tuple[Array, Array]:
-    """`query_vectors` of a model's tables."""
-    is_turned = side == "head"
-    features = tables[PREDICATES][relations].astype(dtype) * (-1 if is_turned else 1)
-    film = tables[FILM][relations + len(tables[PREDICATES]) * is_turned].astype(dtype, copy=False)
-    weights = {name: tables[name].astype(dtype, copy=False) for name in (LAYERS, SCALE)}
-    return query_vectors(tables[ANCHORS][anchors].astype(dtype), features, film, weights)
+class TextScorer(Scorer):
+    def __init__(self, tables: Arrays, compute: ComputeSettings | None) -> None:
+        super().__init__(len(tables[VECTORS]), len(tables[PREDICATES]))
+        self._tables, self._compute = tables, compute
+        self._scan, self.search = Scan(tables[VECTORS], "dot"), (tables[VECTORS], "dot")
+        self.dimension = tables[VECTORS].shape[1]
+        self.has_threads = not compute or not compute.fused or bool(compute.gpus)
 
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        vectors, loops = self._queries(side, anchors, relations, np.float32)
+        multiply, order = self._product(vectors), np.argsort(anchors)
 
-def add_loops(scores: Floats, loops: Floats, anchors: Ids, candidates: Ids) -> None:
-    """To the (queries, candidates) scores, wherever a candidate is the query's anchor."""
-    order = np.argsort(anchors)
-    columns, places = matches(anchors[order], candidates)
-    scores[order[places], columns] += loops[order[places]]
+        def scores(candidates: Ids | None) -> Floats:
+            if candidates is None:
+                found, rows, columns = self._scan.scores(vectors, None), order, anchors[order]
+            else:
+                columns, places = matches(anchors[order], candidates)
+                found, rows = multiply(candidates), order[places]
+            found[rows, columns] += loops[rows]  # where a candidate is the query's anchor
+            return found
+
+        return Prepared(scores)
+
+    def _queries(
+        self, side: Side, anchors: Ids, relations: Ids, dtype: type
+    ) -> tuple[Array, Array]:
+        tables, is_turned = self._tables, side == "head"
+        features = tables[PREDICATES][relations].astype(dtype) * (-1 if is_turned else 1)
+        film = tables[FILM][relations + self.relations * is_turned].astype(dtype, copy=False)
+        weights = {name: tables[name].astype(dtype, copy=False) for name in (LAYERS, SCALE)}
+        return query_vectors(tables[ANCHORS][anchors].astype(dtype), features, film, weights)
+
+    def _product(self, vectors: Floats) -> Callable[[Ids], Floats]:
+        """With some entities'. For ranking, the order of a sum must not be able to break a tie."""
+        compute, rows = self._compute, self._scan.rows
+        if compute is None:
+            return partial(self._scan.scores, vectors)
+        if compute.gpus:
+            from kgtrain.kernels.cuda.devices import device_of
+
+            send = device_of(compute).send
+            sent = send(vectors).double()
+            return lambda ids: (sent @ send(rows[ids]).double().T).float().cpu().numpy()
+        if not compute.fused:
+            return lambda ids: (vectors.astype(float) @ rows[ids].T.astype(float)).astype("f")
+        from kgtrain.kernels.cpu.products import Products
+
+        products = Products(bfloat16=False)
+
+        def fused(ids: Ids) -> Floats:
+            products.a_bt(vectors, rows[ids], out := np.empty((len(vectors), len(ids)), np.float32))
+            return out
+
+        return fused
+
+    def vectors(self, side: Side, anchors: Ids, relations: Ids) -> Floats:
+        return self._queries(side, anchors, relations, np.float32)[0]
+
+    def answer_scores(self, side: Side, triples: Triples) -> np.ndarray:
+        parts = [np.empty(0)]
+        for own in blocks_of(triples, _TRIPLES_AT_ONCE):
+            vectors, loops = self._queries(side, *queries_of(own, side), float)
+            answers = self._scan.rows[own[:, ANSWER_COLUMN[side]]]
+            parts.append(exactly("dot", vectors, answers) + loops * (own[:, 0] == own[:, 2]))
+        return np.concatenate(parts)

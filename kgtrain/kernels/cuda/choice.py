@@ -13,7 +13,7 @@ from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.errors import log
 from kgtrain.kernels import scores
-from kgtrain.kernels.cuda import products, updates
+from kgtrain.kernels.cuda import updates
 from kgtrain.kernels.cuda.devices import Device, first_line
 from kgtrain.kernels.cuda.updates import DeviceTable, Layout, Merged, Runs, Update
 
@@ -22,6 +22,9 @@ Trial = Callable[[Any], list[Tensor]]  # what a kernel gives for fixed operands
 
 _WIDEST = 1088  # of a checked row: more than a kernel takes at once
 _ROWS = 9  # of a checked table
+Product = Callable[[Tensor, Tensor], Tensor]
+
+_RESOLUTION = {torch.float32: 1e-6, torch.float64: 1e-15}  # of a square, beside the rows' own
 
 
 def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
@@ -34,7 +37,7 @@ def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
     precision = "TF32" if may_round and device.has_tensor_cores else "float32"
     if not has_products:
         return precision, distances(spec, device)
-    exact, rounded = (partial(products.pairwise, p) for p in (torch.bmm, products.in_bfloat16))
+    exact, rounded = (partial(_by_products, p) for p in (torch.bmm, _Bfloat16.apply))
     trial = partial(_compared, spec, device)
     if wanted == "bfloat16" and _agrees("bfloat16 product", trial, lambda: rounded, exact, 0.05):
         return wanted, rounded
@@ -44,7 +47,7 @@ def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
 def for_ranking(spec: ScoreSpec, compute: ComputeSettings, device: Device) -> Pairwise:
     """Products are float64 and rounded once, so that their order of summing cannot break a tie."""
     if spec.comparator == "dot" or (spec.comparator == "l2" and compute.gpus):
-        return partial(products.pairwise, torch.bmm)
+        return partial(_by_products, torch.bmm)
     if compute.gpus and compute.fused and (fused := distances(spec, device)) is not scores.pairwise:
         return lambda comparator, q, c: fused(comparator, q.float(), c.float())
     return scores.pairwise
@@ -130,3 +133,32 @@ def _updated(layout: Layout, row_wise: bool, device: Device, kernels: Any) -> li
         kernels.adagrad(table, runs.ids, out, lr)
         results += [table.values, table.state, out.penalties]
     return results
+
+
+class _Bfloat16(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
+        a, b = a.bfloat16(), b.bfloat16()
+        context.save_for_backward(a, b)
+        return _widened(a, b)
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        (a, b), rounded = context.saved_tensors, grads[0].bfloat16()
+        return _widened(rounded, b.mT), _widened(a.mT, rounded)
+
+
+def _widened(a: Tensor, b: Tensor) -> Tensor:
+    """A float32 result, which PyTorch offers on CUDA only."""
+    return torch.bmm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
+
+
+def _by_products(product: Product, comparator: str, queries: Tensor, candidates: Tensor) -> Tensor:
+    """`scores.pairwise` for the dot and L2 comparators, which so need no kernel of our own."""
+    dots = product(queries, candidates.mT)
+    if comparator == "dot":
+        return dots
+    norms = queries.square().sum(-1, keepdim=True) + candidates.square().sum(-1).unsqueeze(-2)
+    # Below this a square is rounding error, whose root would have a huge gradient.
+    floor = norms.detach() * _RESOLUTION[dots.dtype] + 1e-30
+    return -norms.add(dots, alpha=-2).clamp_min(floor).sqrt()

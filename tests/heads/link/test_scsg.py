@@ -66,8 +66,8 @@ def test_the_correction_is_the_sparse_formula_and_keeps_the_mean(model, keeps):
             [np.isin(range(len(old[name])), now.head.needs(b)[name]) for b in batches]
         )
         counts = touched.sum(axis=0)
-        shift = then[name].sum(axis=0) / np.maximum(counts, 1)[:, None] - then[name]
-        assert_close(corrected[name], plain[name] + touched[..., None] * shift)
+        correction = then[name].sum(axis=0) / np.maximum(counts, 1)[:, None] - then[name]
+        assert_close(corrected[name], plain[name] + touched[..., None] * correction)
         assert_close(corrected[name].mean(axis=0), plain[name].mean(axis=0))
         if name == "entities":
             assert {1, 2} <= {*counts}
@@ -217,7 +217,7 @@ def test_refusals(cli, flags, cause):
     assert cause in cli.refusal(f"{SCSG} --output run {flags}")
 
 
-def test_idle_flags_get_a_note(cli):
+def test_unused_flags_get_a_note(cli):
     flags = "--vr_from_epoch 2", "--megabatch_size 3", "--diagnostics_repeats 2", "--exact_gradient"
     notes = cli(f"{RUN} --dry_run {' '.join(flags)}").err
     assert all(f"{flag.split()[0]} has no effect without" in notes for flag in flags)

@@ -102,8 +102,8 @@ def test_typed_ranks_are_those_among_the_domain(flags):
         for row, side in enumerate(SIDES):
             scores, column = oracle.all_scores(settings.model, tables, triple, side), 2 - 2 * row
             is_same = (np.delete(known, column, 1) == np.delete(triple, column)).all(axis=1)
-            rivals = np.setdiff1d(members[side, triple[1]], known[is_same, column])
-            assert ranks[row, i] == 1 + np.sum(scores[rivals] >= scores[triple[column]])
+            others = np.setdiff1d(members[side, triple[1]], known[is_same, column])
+            assert ranks[row, i] == 1 + np.sum(scores[others] >= scores[triple[column]])
 
 
 @pytest.mark.parametrize("workers", ["", "--num_proc 2", "--num_proc 2 --sharded"])

@@ -90,17 +90,17 @@ def neighbours_of(key, answers, query, count):
 
 
 def chances_of(key, answers, query, count=64, temperature=0.1):
-    chances, near = Counter(), neighbours_of(key, answers, query, count)
+    probabilities, near = Counter(), neighbours_of(key, answers, query, count)
     scale = temperature * statistics.median([d for d, _ in near] or [0])
     weights = [math.exp((near[0][0] - d) / scale) if scale else d == 0 for d, _ in near]
     for weight, (_, other) in zip(weights, near, strict=True):
         for answer in answers[other]:
-            chances[answer] += weight / sum(weights) / len(answers[other])
-    return chances
+            probabilities[answer] += weight / sum(weights) / len(answers[other])
+    return probabilities
 
 
 def stored_rows(folder):
-    """By query: the chances of its answers, those of its targets, and what was dropped."""
+    """By query: the probabilities of its answers, those of its targets, and what was dropped."""
     arrays = {path.stem: np.load(path) for path in folder.glob("*.npy")}
 
     def row(kind, number):

@@ -44,9 +44,9 @@ def memory(tmp_path_factory):
 def batch_for(memory, settings, side, start=0):
     random, count = np.random.default_rng(start), settings.negatives(ENTITIES)
     negatives = np.stack([random.permutation(ENTITIES)[:count] for _ in range(3)])
-    shifts = random.uniform(0, 2, (3, count + 13 * settings.batch.neg_deg_sample))
+    logq = random.uniform(0, 2, (3, count + 13 * settings.batch.neg_deg_sample))
     weights, triples = random.uniform(0.5, 2, 39), memory.train[start : start + 39]
-    batch = batch_of(triples, negatives, side, weights, shifts * (count < ENTITIES))
+    batch = batch_of(triples, negatives, side, weights, logq * (count < ENTITIES))
     return collated(batch, memory.targets, ENTITIES)
 
 
@@ -57,23 +57,23 @@ def dense_step(memory, settings, tables, batch):
     triples = zip(batch.relations.tolist(), batch.anchors.tolist(), batch.answers, strict=True)
     for k, (relation, anchor, answer) in enumerate(triples):
         known, targets, _ = memory.rows[batch.side, relation, anchor]
-        chances, counts = torch.zeros(ENTITIES, dtype=float), torch.zeros(ENTITIES, dtype=float)
-        for entity, chance in (targets | {answer: known[answer]}).items():
-            chances[entity] = float(chance)
+        soft, counts = torch.zeros(ENTITIES, dtype=float), torch.zeros(ENTITIES, dtype=float)
+        for entity, probability in (targets | {answer: known[answer]}).items():
+            soft[entity] = float(probability)
         label = torch.eye(ENTITIES, dtype=float)[answer]
-        chances = chances / chances.sum() if chances.sum() else label
+        soft = soft / soft.sum() if soft.sum() else label
         own = batch.answers[k // 13 * 13 :][: 13 * settings.batch.neg_deg_sample]
-        for entity, shift in zip(
+        for entity, correction in zip(
             [*own, *batch.negatives[k // 13]], batch.logq[k // 13], strict=True
         ):
-            counts[entity] += float(np.exp(shift))
+            counts[entity] += float(np.exp(correction))
         counts[[anchor, *targets]] = 1
         counts[[*known]], counts[answer] = 0, 1
         scores = scores_of(settings, leaves, (batch.side, relation, anchor))
         logs, weight = scores - (counts * scores.exp()).sum().log(), float(batch.weights[k]) / 39
-        divergence = (torch.xlogy(chances, chances) - chances * logs).sum()
+        divergence = (torch.xlogy(soft, soft) - soft * logs).sum()
         loss += weight * (alpha * divergence - (1 - alpha) * logs[answer]).item()
-        blended = blended - weight * (alpha * chances + (1 - alpha) * label) @ logs
+        blended = blended - weight * (alpha * soft + (1 - alpha) * label) @ logs
     return loss, dict(zip(leaves, torch.autograd.grad(blended, [*leaves.values()]), strict=True))
 
 

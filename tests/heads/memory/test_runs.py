@@ -165,7 +165,7 @@ def test_data_that_the_memory_was_not_built_from_is_refused(cli, splits):
     assert "go together" in cli.refusal("kgtrain train graph --objective memory --output run")
 
 
-def test_idle_flags_get_a_note(cli):
+def test_unused_flags_get_a_note(cli):
     assert "--num_thread has no effect" in cli(f"{SHORT} --num_thread 2 --dry_run").err
     assert "--distillation has no" in cli("kgtrain train graph --distillation 0 --dry_run").err
     assert "what its heads learn from" in cli(f"{SHORT} --sharded --num_proc 2 --dry_run").out

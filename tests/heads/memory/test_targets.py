@@ -39,14 +39,14 @@ def test_the_nearest_are_those_of_a_sort_with_ties_and_without_the_query(size, c
         assert distances[: len(expected)] == pytest.approx([d for d, _ in expected], 1e-6, 0)
 
 
-def check_targets(key, train, **reach):
+def check_targets(key, train, **knn):
     answers, rows = answers_of(train), stored_rows(Path("memory"))
     assert rows.keys() == answers.keys()
     for query, (known, targets, dropped) in rows.items():
-        chances = chances_of(key, answers, query, **reach)
-        assert known == pytest.approx({e: chances[e] for e in answers[query]}, abs=1e-4)
-        rest = sorted((p for e, p in chances.items() if e not in known and p > 1e-45), reverse=True)
-        assert targets == pytest.approx({e: chances[e] for e in targets}, abs=1e-4)
+        weights = chances_of(key, answers, query, **knn)
+        assert known == pytest.approx({e: weights[e] for e in answers[query]}, abs=1e-4)
+        rest = sorted((p for e, p in weights.items() if e not in known and p > 1e-45), reverse=True)
+        assert targets == pytest.approx({e: weights[e] for e in targets}, abs=1e-4)
         assert [*targets.values()] == pytest.approx(rest[:MOST_TARGETS], abs=1e-4)
         assert dropped == pytest.approx(sum(rest[MOST_TARGETS:]), abs=1e-4)
         assert not targets.keys() & known.keys()
@@ -82,7 +82,7 @@ def test_tied_keys_lone_queries_and_repeated_triples(cli):
     assert rows["tail", 1, 2] == ({3: 0}, {}, 0)
 
 
-def test_a_querys_own_answers_have_no_part_in_its_chances(cli):
+def test_a_querys_own_answers_have_no_part_in_its_probabilities(cli):
     settings, tables, splits = kindred_model("model")
     head, relation, _ = splits["train"][0].tolist()
     more = np.array([[head, relation, tail] for tail in range(ENTITIES)], np.int32)
@@ -182,9 +182,9 @@ def test_a_hub_among_the_neighbours_costs_no_more_than_its_best_answers(cli, mon
     tables, train = random_tables(settings, 3000, 1), random_triples(60, 20, 1)
     train = np.unique([*train.tolist(), *([0, 0, tail] for tail in range(10, 3000))], axis=0)
     saved_model("model", settings, tables, {"train": train.astype(np.int32)})
-    chances = NeighbourWeights.chances
+    weights = NeighbourWeights.chances
     monkeypatch.setattr(
-        NeighbourWeights, "chances", lambda *a: sizes.append(len(a[0].voters)) or chances(*a)
+        NeighbourWeights, "chances", lambda *a: sizes.append(len(a[0].voters)) or weights(*a)
     )
     monkeypatch.setattr("kgtrain.api.memory.coverage", lambda *_: (0, 0))
     cli("kgtrain memory build model --output memory --temperature 9")

@@ -84,12 +84,12 @@ def oracle_vector(tables, features):
 
 def oracle_query(tables, features, relation, is_turned):
     """Its vector, and what its own entity gets on top."""
-    width, phrases = len(features), tables["text_phrases"].double()
+    width, predicates = len(features), tables["text_phrases"].double()
     layers = tables["text_layers"].double().split(width)
-    steer = tables["text_relations"].double()[relation + len(phrases) * is_turned]
-    gate, shift, hidden_gate, hidden_shift, loop = steer.split([width, width, 512, 512, 1])
-    hidden = (layers[1].T @ features) * (1 + hidden_gate) + hidden_shift
-    hidden = hidden + layers[2].T @ phrases[relation] * (-1) ** is_turned
-    vector = features * (1 + gate) + shift + layers[4] @ gelu(hidden)
+    film = tables["text_relations"].double()[relation + len(predicates) * is_turned]
+    gate, bias, hidden_gate, hidden_bias, loop = film.split([width, width, 512, 512, 1])
+    hidden = (layers[1].T @ features) * (1 + hidden_gate) + hidden_bias
+    hidden = hidden + layers[2].T @ predicates[relation] * (-1) ** is_turned
+    vector = features * (1 + gate) + bias + layers[4] @ gelu(hidden)
     scale = tables["text_scale"].double().exp()[0, 0]
     return scale * vector / vector.norm(), scale * loop[0]
