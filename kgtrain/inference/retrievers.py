@@ -91,7 +91,7 @@ class LiveMemory(Retriever):
     def _log_probabilities(
         self, weights: NeighbourWeights, entities: Ids, is_open: np.ndarray, knn: KnnSettings
     ) -> Floats | None:
-        found = weights.chances(knn)
+        found = weights.probabilities(knn)
         if not (total := found[is_open].sum()):
             return None
         row, is_voted = np.full(self._entities, -np.inf, np.float32), found > 0
@@ -121,12 +121,12 @@ class LiveMemory(Retriever):
                 for place, *row in zip(part, *group.search(anchors, count, keys), strict=True):
                     found[place] = group, row
         for group, (distances, places) in map(found.pop, range(len(queries))):
-            yield group.ballot(distances, places), group.anchors[places]
+            yield group.weights(distances, places), group.anchors[places]
 
     def _group(self, column: int, relation: int) -> tuple[QueryGroup, Iterable[Floats]]:
         side, kept = SIDE_OF[column], self._kept
         if not (kept and (kept[0].side, kept[0].relation) == (side, relation)):
-            group = self._store.shelf(side, relation)
+            group = self._store.group(side, relation)
             if len(group.anchors) * self._store.keys.tables[ENTITIES].shape[1] > _MOST_KEPT:
                 return group, group.key_blocks()
             self._kept = kept = group, [*group.key_blocks()]

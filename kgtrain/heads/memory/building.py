@@ -83,9 +83,9 @@ def coverage(store: Datastore, knn: KnnSettings, triples: Triples) -> tuple[floa
         anchors, answers = own[:, ANCHOR_COLUMN[group.side]], own[:, ANSWER_COLUMN[group.side]]
         found = group.search(anchors, knn.neighbours, group.key_blocks())
         for anchor, answer, *row in zip(anchors, answers, *found, strict=True):
-            votes = group.ballot(*row)
+            votes = group.weights(*row)
             start, stop = group.offsets[np.searchsorted(group.anchors, [anchor, anchor + 1])]
-            weights, is_answer = votes.chances(knn), votes.entities == answer
+            weights, is_answer = votes.probabilities(knn), votes.entities == answer
             total = weights[is_answer | ~np.isin(votes.entities, group.answers[start:stop])].sum()
             probabilities.append(weights[is_answer].sum() / (total or 1))
     return float(np.mean(np.array(probabilities) > 0)), float(np.mean(probabilities))
@@ -93,7 +93,7 @@ def coverage(store: Datastore, knn: KnnSettings, triples: Triples) -> tuple[floa
 
 def _groups(store: Datastore, triples: Triples) -> Iterator[QueryGroup]:
     for relation in np.unique(triples[:, RELATION_COLUMN]).tolist():
-        yield from (store.shelf(side, relation) for side in SIDES)
+        yield from (store.group(side, relation) for side in SIDES)
 
 
 def _searches(group: QueryGroup, count: int, is_exact: bool) -> Iterator[tuple[Ids, Neighbours]]:
@@ -126,8 +126,8 @@ def _rows(group: QueryGroup, own: Ids, found: Neighbours, knn: KnnSettings) -> A
     of_answers, ids, of_targets, dropped = [], [], [], []  # probabilities, but for the ids
     for k, row in enumerate(zip(*found, strict=True)):
         answers = group.answers[bounds[k] : bounds[k + 1]]
-        votes = group.ballot(row[0], row[1], answers)
-        others = np.append(votes.chances(knn), 0.0)  # for the answers that have no vote
+        votes = group.weights(row[0], row[1], answers)
+        others = np.append(votes.probabilities(knn), 0.0)  # for the answers that have no vote
         unlisted = 0.0 if votes.is_whole else max(0.0, 1 - others.sum())
         places = np.searchsorted(votes.entities, answers)
         places[np.append(votes.entities, -1)[places] != answers] = -1

@@ -161,7 +161,7 @@ class NeighbourWeights:
             weights /= weights.sum() * self._counts
         return weights[self.voters]
 
-    def chances(self, knn: KnnSettings) -> np.ndarray:
+    def probabilities(self, knn: KnnSettings) -> np.ndarray:
         """Of `entities`."""
         return np.bincount(self.choices, self.votes(knn), len(self.entities))
 
@@ -193,7 +193,9 @@ class QueryGroup:
             own[found] = places[found]
         return nearest(self._keys.of(self.side, self.relation, anchors), own, blocks, count)
 
-    def ballot(self, distances: Floats, places: Ids, wanted: Ids | None = None) -> NeighbourWeights:
+    def weights(
+        self, distances: Floats, places: Ids, wanted: Ids | None = None
+    ) -> NeighbourWeights:
         """With `wanted`, a hub's votes are listed only for those entities and the likeliest others.
 
         Those are its first answers, and the other neighbours' answers. Their weights stay exact.
@@ -220,7 +222,7 @@ class Datastore:
     keys: Keys
     parts: Sequence[Triples]  # each `in_order`, with no triple in two
 
-    def shelf(self, side: Side, relation: int) -> QueryGroup:
+    def group(self, side: Side, relation: int) -> QueryGroup:
         found = []
         for part in self.parts:
             start, stop = (bisect_left(part[:, RELATION_COLUMN], relation + k) for k in (0, 1))

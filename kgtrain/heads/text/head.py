@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from kgtrain.inference.model import StoredModel
 
 _INHERITED = "encoder", "max_tokens", "head_dropout", "fine_tune", "separate_encoders"
-_RATE_IN_GROWTH = 0.001  # Adam starts afresh, and the usual rate would undo what was learned
 
 
 class RetrievalHead(Head):
@@ -51,12 +50,10 @@ class RetrievalHead(Head):
         fixed = ["encoder", *["fine_tune", "separate_encoders"] * (len(earlier.folders) > 1)]
         require_unchanged({name: then[name] for name in fixed}, given)
         values = {name: then[name] for name in _INHERITED} | {"warmup_steps": 0}
-        if len(given["objective"]) > 1:
-            return values | {"retrieval_lr": _RATE_IN_GROWTH}
-        # Beside another head, --typed_negatives was that one's.
-        was_alone = len(earlier.trained_with.get("objective", ())) == 1
-        is_typed = was_alone and earlier.trained_with.get("typed_negatives", False)
-        return values | {"lr": _RATE_IN_GROWTH, "typed_negatives": is_typed}
+        # Beside another head, --typed_negatives is that one's.
+        if len(given["objective"]) == len(earlier.trained_with.get("objective", ())) == 1:
+            values["typed_negatives"] = earlier.trained_with.get("typed_negatives", False)
+        return values
 
     def check_sources(self, is_used: bool, given: Collection[str]) -> None:
         super().check_sources(is_used, given)

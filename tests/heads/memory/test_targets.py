@@ -182,9 +182,9 @@ def test_a_hub_among_the_neighbours_costs_no_more_than_its_best_answers(cli, mon
     tables, train = random_tables(settings, 3000, 1), random_triples(60, 20, 1)
     train = np.unique([*train.tolist(), *([0, 0, tail] for tail in range(10, 3000))], axis=0)
     saved_model("model", settings, tables, {"train": train.astype(np.int32)})
-    weights = NeighbourWeights.chances
+    weights = NeighbourWeights.probabilities
     monkeypatch.setattr(
-        NeighbourWeights, "chances", lambda *a: sizes.append(len(a[0].voters)) or weights(*a)
+        NeighbourWeights, "probabilities", lambda *a: sizes.append(len(a[0].voters)) or weights(*a)
     )
     monkeypatch.setattr("kgtrain.api.memory.coverage", lambda *_: (0, 0))
     cli("kgtrain memory build model --output memory --temperature 9")
