@@ -204,7 +204,7 @@ class ShardedState(TrainingState):
         return ShardedTables(specs, *own, placements, rows, graph.group)
 
     def synchronise(self, with_states: bool) -> None:
-        for each in (self._values | self._states if with_states else self._values).values():
+        for each in [*self._values.values(), *(self._states.values() if with_states else ())]:
             self.graph.group.broadcast(each.array)
 
     def evaluator(
