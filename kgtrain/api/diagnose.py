@@ -26,10 +26,9 @@ from kgtrain.data.loading import load_data
 from kgtrain.diagnostics.measurement import measure
 from kgtrain.distributed.group import Group
 from kgtrain.heads.base import Inputs, Worker
-from kgtrain.heads.link.scsg import folded
 from kgtrain.heads.steps import Probe
 from kgtrain.inference.model import StoredModel
-from kgtrain.storage.tables import EmbeddingTable, SharedTables, allocate, cleared
+from kgtrain.storage.tables import EmbeddingTable, SharedTables, allocate, cleared, folded
 from kgtrain.training.checkpoints import STATE, Checkpoints
 from kgtrain.training.run_folder import RunFolder
 
@@ -177,7 +176,9 @@ def _guess_states(probe: Probe, tables: Mapping[str, EmbeddingTable]) -> None:
     for number in range(_BATCHES_FOR_STATE):
         triples, weights = probe.edges.draw(random.integers(len(probe.edges), size=probe.triples))
         weights = np.ones(probe.triples, np.float32) if weights is None else weights
-        point.slope(probe.batch(number % 2, triples, weights, random, random), cleared(buffer))
+        point.add_gradients(
+            probe.batch(number % 2, triples, weights, random, random), cleared(buffer)
+        )
         for name, block in folded(buffer).items():
             squares, state = block.sums[: len(block.ids)] ** 2, tables[name].state.array
             state[block.ids] += squares if state.ndim == 2 else squares.mean(axis=1)

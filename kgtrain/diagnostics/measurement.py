@@ -22,12 +22,12 @@ from kgtrain.core.errors import require
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.edges import EdgeOrder
 from kgtrain.distributed.group import Group
-from kgtrain.heads.link.scsg import ByTable, Snapshot, Total, folded, gradient_bytes
+from kgtrain.heads.link.scsg import ByTable, Snapshot, Total, gradient_bytes
 from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.heads.steps import Point, Probe
 from kgtrain.kernels.cpu.jit import nominal_flops
 from kgtrain.kernels.cpu.variance import inner, squared_gap
-from kgtrain.storage.tables import Gradients, allocate, cleared
+from kgtrain.storage.tables import Gradients, allocate, cleared, folded
 
 # A trial's figures are a row for each of these, and then the last three for each position.
 AT_SNAPSHOT = "signal", "variance", "redrawn", "rest", "touched", "recurring"
@@ -84,7 +84,7 @@ class Trials:
                 pairs = ((point.values[t], self._origin.values[t], t) for t in probe.rows)
                 gaps = [squared_gap(now, then, total.sums[t].ids) for now, then, t in pairs]
                 figures += [self._error(folded(gradients)) + signal, np.array(gaps)]
-            point.move(gradients, lr)
+            point.update(gradients, lr)
         return np.array(figures)
 
     def _full_gradient(self, point: Point, key: Key) -> np.ndarray:
@@ -146,7 +146,7 @@ class Trials:
 
     def _gradient(self, point: Point, batch: Any, out: Gradients) -> Gradients:
         self._beat()
-        point.slope(batch, cleared(out))
+        point.add_gradients(batch, cleared(out))
         return out
 
     def _product(self, one: ByTable, other: ByTable) -> np.ndarray:

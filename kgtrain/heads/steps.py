@@ -151,10 +151,10 @@ class Point(Protocol):
     @property
     def values(self) -> Mapping[str, Floats]: ...
 
-    def slope(self, batch: Any, out: Gradients) -> None:
+    def add_gradients(self, batch: Any, out: Gradients) -> None:
         """Add the batch's gradients. A batch gives the same ones each time."""
 
-    def move(self, gradients: Gradients, lr: float) -> None:
+    def update(self, gradients: Gradients, lr: float) -> None:
         """`lr` is the run's."""
 
 

@@ -32,7 +32,7 @@ from kgtrain.data.partitions import (
     place_by_tail,
 )
 from kgtrain.data.sources import load_graph
-from kgtrain.dglke import partition as dglke_partition
+from kgtrain.dglke import commands
 from kgtrain.dglke.partition_files import read_partition_book, save_parts
 from tests.support import Result, at_call, contents, disk_full, random_triples, write_splits
 
@@ -79,7 +79,7 @@ def dglke(data, capsys):
     def run(flags):
         status = 0
         try:
-            dglke_partition.main(f"{DGLKE} {flags}".split())
+            commands.partition(f"{DGLKE} {flags}".split())
         except SystemExit as stop:
             status = stop.code
         return Result(status, *capsys.readouterr())
@@ -395,6 +395,6 @@ def test_dglke_partition_refuses(dglke, flags, words):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, kgtrain.cli.main, kgtrain.dglke.partition; print(*sys.modules)"
+    script = "import sys, kgtrain.cli.main, kgtrain.dglke.commands; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "numba", "pyarrow", "pymetis"} & set(loaded)

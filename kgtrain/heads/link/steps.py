@@ -140,11 +140,11 @@ class _LinkPoint:
     weight: float
     frozen: Mapping[str, Mask]
 
-    def slope(self, batch: Batch, out: Gradients) -> None:
+    def add_gradients(self, batch: Batch, out: Gradients) -> None:
         self.loss.step(batch, self.store.pull(self.loss.needs(batch)), out)
         for block in out.values():
             if block.spec.table in self.frozen:
                 block.sums[np.flatnonzero(self.frozen[block.spec.table][block.ids])] = 0
 
-    def move(self, gradients: Gradients, lr: float) -> None:
+    def update(self, gradients: Gradients, lr: float) -> None:
         self.store.push(gradients, lr * self.weight)

@@ -281,13 +281,13 @@ class _TextPoint:
         self.values = {name: own.detach().numpy() for name, own in weights.items()}
         self._grads = {n: own.grad.numpy() for n, own in weights.items() if own.grad is not None}
 
-    def slope(self, batch: ContrastiveBatch, out: Gradients) -> None:
+    def add_gradients(self, batch: ContrastiveBatch, out: Gradients) -> None:
         self._probe.backward(self._weights, batch)
         for name, grad in self._grads.items():  # every row, since Adam moves them all
             out[name].add(Rows(self.values[name], np.arange(len(grad))), grad)
             grad.fill(0)
 
-    def move(self, gradients: Gradients, lr: float) -> None:
+    def update(self, gradients: Gradients, lr: float) -> None:
         rate, _ = rates(self._probe.settings, lr)
         for name, store in self._stores.items():
             self._grads[name][...] = gradients[name].sums

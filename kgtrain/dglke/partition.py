@@ -1,5 +1,0 @@
-"""Forwards to `commands`."""
-
-from kgtrain.dglke.commands import partition as main
-
-__all__ = ["main"]
