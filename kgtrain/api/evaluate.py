@@ -82,7 +82,7 @@ class Evaluation:
         is_file = isinstance(self.data, str | os.PathLike) and Path(self.data).is_file()
         log.info(f"Ranked {self.data if is_file else f'the {split} split'} in {seconds:.1f} s:")
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
-        protocol = protocol_of(settings, model.graph, scope, triples)
+        protocol = protocol_of(settings, model.graph, scope, triples, is_held_out=split != "train")
         found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
         if memory and not others:
             found["memory"] = memory.comparison(ranked.triples, ranks, ranked.ranks)

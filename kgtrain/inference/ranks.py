@@ -1,6 +1,7 @@
 """The two things that are found from scores: the ranks of true answers, and the best answers."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -76,13 +77,6 @@ def inverse_ranks(scores: np.ndarray, answers: int) -> np.ndarray:
     return total
 
 
-def best_exactly(scores: Floats, count: int, exact: Callable[[Ids], Floats]) -> tuple[Ids, Floats]:
-    """The places of one query's best, with their `exact` scores. Ties go to the earlier place."""
-    found = exact(places := best(scores, count + SPARE))
-    order = np.lexsort((places, -found))[:count]
-    return places[order], found[order]
-
-
 class Pairs(NamedTuple):
     queries: Ids
     candidates: Ids
@@ -99,6 +93,9 @@ class Pairs(NamedTuple):
         return self.part(order[np.arange(len(order)) - bounds[:-1].repeat(np.diff(bounds)) < count])
 
 
+_NONE = Pairs(*NO_PAIRS, np.empty(0, np.float32))
+
+
 def top_k(
     shape: tuple[int, int],
     group: int,
@@ -111,8 +108,7 @@ def top_k(
     `scan` gives some of its rows, with -inf for what is no answer. Only those and one group's best
     are held. Ties go to the earlier place.
     """
-    (queries, candidates), kept = shape, count + SPARE
-    held = Pairs(*NO_PAIRS, np.empty(0, np.float32))
+    (queries, candidates), kept, held = shape, count + SPARE, _NONE
     step = min(max(1, _SCORES_AT_ONCE // candidates), _QUERIES_AT_ONCE)
     for start in range(0, queries, step):
         stop = min(start + step, queries)
@@ -134,3 +130,14 @@ def top_k(
         held, whole = found.part(~is_whole), found.part(is_whole)
         if len(whole.scores):
             yield whole._replace(scores=exact(whole.queries, whole.candidates)).first(count, group)
+
+
+def top_of_rows(
+    scores: Floats, count: int, exact: Callable[[Ids, Ids], Floats] | None = None
+) -> list[Pairs]:
+    """`top_k` of each query, whose scores are at hand. They may be `exact` already."""
+    shape, exact = (len(scores), scores.shape[1]), exact or (lambda *pairs: scores[pairs])
+    parts = top_k(shape, 1, count, lambda at: scores[at[0] : at[-1] + 1], exact)
+    found = Pairs(*map(np.concatenate, zip(_NONE, *parts, strict=True)))
+    bounds = found.queries.searchsorted(np.arange(len(scores) + 1))
+    return [found.part(slice(*each)) for each in pairwise(bounds)]

@@ -14,7 +14,6 @@ from kgtrain.core.arrays import (
     Ids,
     Triples,
     answered,
-    best,
     blocks_of,
     find,
 )
@@ -24,7 +23,7 @@ from kgtrain.data.graph import Graph, Renaming
 from kgtrain.inference.context import Context
 from kgtrain.inference.mixtures import Ensemble, Renamed, rows_at_once
 from kgtrain.inference.questions import as_rows, candidates_of, described, ids_named, shortest
-from kgtrain.inference.ranks import best_exactly, optimistic_ranks
+from kgtrain.inference.ranks import optimistic_ranks, top_of_rows
 from kgtrain.kernels.scan import exactly
 
 _MOST_SEARCHED = 64  # queries of a pool. More share a pass over the table well enough.
@@ -139,24 +138,26 @@ class AnswerSearch:
             if candidates is not None:
                 places, found = find(candidates, masked)
                 masked = places[found]
-            for row in (rows := [scores[number] for scores, _ in scans]):
-                row[masked] = -np.inf
-            yield self._best(rows, pool, scans[0][1][number], candidates)
+            for scores, _ in scans:
+                scores[number, masked] = -np.inf
+        (first, which), scorer = scans[0], self.models[0].scorer
 
-    def _best(self, rows: list[Floats], pool: Triples, which: Ids, ids: Ids | None) -> Shortlist:
-        """`rows` are each model's scores of the candidates, by `which` queries of the pool."""
-        scorer, column, top = self.models[0].scorer, self.column, self.options.top
+        def triples(numbers: Any, places: Ids) -> Triples:
+            answers = places if candidates is None else candidates[places]
+            return answered(pools[numbers, which[numbers, places]], column, answers)
 
-        def triples(places: Ids) -> Triples:
-            return answered(pool[which[places]], column, places if ids is None else ids[places])
-
-        if len(rows) == 1:
-            places, _ = best_exactly(rows[0], top, lambda at: scorer.exact(triples(at), column))
-            return Shortlist(triples(places))
-        ranks = np.array([optimistic_ranks(row, row) for row in rows])
-        competes = np.min(rows, axis=0) > -np.inf
-        places = best(np.where(competes, Ensemble.of_ranks(ranks), -np.inf), top)
-        return Shortlist(triples(places), ranks[:, places])
+        if len(scans) == 1:
+            for k, best in enumerate(
+                top_of_rows(first, options.top, lambda *at: scorer.exact(triples(*at), column))
+            ):
+                yield Shortlist(triples(k, best.candidates))
+            return
+        for number in range(len(pools)):  # one at a time, since ranks take more room than scores
+            rows = [scores[number] for scores, _ in scans]
+            ranks = np.array([optimistic_ranks(row, row) for row in rows])
+            mixed = np.where(np.min(rows, axis=0) > -np.inf, Ensemble.of_ranks(ranks), -np.inf)
+            (best,) = top_of_rows(mixed[None], options.top)
+            yield Shortlist(triples(number, best.candidates), ranks[:, best.candidates])
 
 
 def similar(
@@ -165,22 +166,22 @@ def similar(
     """It is itself left out."""
     graph, scan = context.graph, context.vectors(of_relations, measure)
     own = ids_named(graph, [name], of_relations)
-    has_text = context.model.settings.is_inductive and not of_relations
-    if described(graph, own, of_relations)["degree"] == [0] and not has_text:
+    is_inductive = context.model.settings.is_inductive and not of_relations
+    if described(graph, own, of_relations)["degree"] == [0] and not is_inductive:
         log.warning(f"no training fact has {name!r}, so its vector says nothing")
     vector = scan.rows[own]
     listed = candidates_of(graph, options.candidates, options.types, of_relations)
     is_open = listed is None and measure == "cosine" and not (of_relations or options.is_exact)
     if is_open and (index := context.indexes["similar"]):
         listed = index.near(vector, options.top + 1)
-    (scores,) = finite(scan.scores(vector, listed))
+    scores = finite(scan.scores(vector, listed))
     ids = np.arange(len(scan.rows)) if listed is None else listed
-    scores[ids == own] = -np.inf
+    scores[:, ids == own] = -np.inf
 
-    def exact(places: Ids) -> Floats:
+    def exact(_: Ids, places: Ids) -> Floats:
         return exactly(measure, vector, scan.rows[ids[places]]).astype(np.float32)
 
-    places, scores = best_exactly(scores, options.top, exact)
+    ((_, places, scores),) = top_of_rows(scores, options.top, exact)
     found = described(graph, ids[places], of_relations)
     found |= {"rank": [*range(1, len(scores) + 1)], "score": shortest(scores)}
     found["untrained"] = [None if degree is None else not degree for degree in found["degree"]]
