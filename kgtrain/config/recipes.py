@@ -131,6 +131,10 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
     return plan
 
 
+def sync_interval(rounds: int) -> int:
+    return max(1, min(200, rounds // 10))
+
+
 def heads_of(given: Mapping[str, Any]) -> list["Head"]:
     names = given.get("objective", ModelSettings.objective)
     require(bool(names), f"--objective must name some of {(*HEADS,)}")

@@ -41,7 +41,8 @@ def _check_one(kind: Any, limits: Mapping[str, Any], value: Any, flag: str) -> N
     allowed = (int, float) if kind is float else (kind,)
     if "choices" in limits:
         choices, unlisted = (*limits["choices"],), limits.get("unlisted", ())
-        return require(value in (*choices, *unlisted), f"{flag} must be one of {choices}")
+        fault = f"{flag} must be one of {choices}, not {value!r}"
+        return require(value in (*choices, *unlisted), fault)
     require(type(value) in allowed, f"{flag} cannot be {value!r}")
     if kind in (int, float):
         largest = _FLOAT32_MAX if kind is float else _INT64_MAX

@@ -23,9 +23,8 @@ from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.edges import EdgeOrder
 from kgtrain.distributed.group import Group
 from kgtrain.heads.link.scsg import ByTable, Snapshot, Total, gradient_bytes
-from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.heads.steps import Point, Probe
-from kgtrain.kernels.cpu.jit import nominal_flops
+from kgtrain.kernels.cpu.jit import nominal_flops, uses_bfloat16
 from kgtrain.kernels.cpu.variance import inner, squared_gap
 from kgtrain.storage.tables import Gradients, allocate, cleared, folded
 

@@ -1,4 +1,4 @@
-"""What a head is. The rest of the package knows heads only through this, and by the registry."""
+"""What a head is: all that training and inference know of one."""
 
 from __future__ import annotations
 
@@ -134,8 +134,12 @@ class Head(ABC):
         """Those of which a step updates a few rows, through a `Store`."""
         return {}
 
+    def rows_pulled(self, settings: Settings, tables: Mapping[str, TableSpec]) -> int:
+        """The most that a step needs of the entity table, which is the one that ranks shard."""
+        return 0
+
     def arrays(self, settings: Settings, entities: int, relations: int, inputs: Inputs) -> Shapes:
-        """Of float32 parameters that it updates itself. Every host has them whole."""
+        """Of float32 matrices that it updates itself. Every host has them whole."""
         return {}
 
     def states(self, settings: Settings, arrays: Shapes) -> Shapes:

@@ -36,7 +36,7 @@ class Steps(ABC):
 
     @abstractmethod
     def losses(self) -> dict[str, float]:
-        """Their sums since the last call, which is at every step unless they are queued."""
+        """Their sums since the last call, "loss" among them. Every step calls, unless queued."""
 
     def flush(self) -> None:
         self.store.flush()
@@ -118,7 +118,8 @@ class JointSteps(Steps):
         if turn == 0:
             if self._is_sharded:  # whose exchanges must not run beside the other head's
                 self._first.flush()
-            self._second.take(None if step is None else number, None, lr)
+            rate = lr * self._settings.retrieval_weight
+            self._second.take(None if step is None else number, None, rate)
             self._second.flush()
         self._rounds, self._unread = self._rounds + 1, self._unread + (step is not None)
         self._is_mixed = False

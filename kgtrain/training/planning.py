@@ -21,10 +21,9 @@ from kgtrain.data.holdout import cut_validation, first_occurrences, with_held_ou
 from kgtrain.data.loading import load_data
 from kgtrain.data.partition_folder import partition_method
 from kgtrain.heads.base import Sources, Values
-from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.inference.ranking import check_gpus
 from kgtrain.inference.scope import Scope
-from kgtrain.kernels.cpu.jit import nominal_flops
+from kgtrain.kernels.cpu.jit import nominal_flops, uses_bfloat16
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.progress import as_flags
 from kgtrain.training.request import LaunchedJob, Request

@@ -11,6 +11,7 @@ from kgtrain.config.file import to_toml
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import KgtrainError, log, require, warn
 from kgtrain.core.machine import available_bytes, require_memory, shared_bytes
+from kgtrain.core.registry import HEADS
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.core.system import peak_bytes
 from kgtrain.core.terminal import for_terminal
@@ -18,6 +19,7 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import held_out_notes
 from kgtrain.distributed.group import Group
+from kgtrain.inference.model import mixture_shapes
 from kgtrain.inference.ranking import check_gpus, warn_if_oversubscribed, warn_if_unsampled
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import RunState
@@ -41,6 +43,7 @@ def check_run(graph: Graph, state: RunState, ranks: Ranks | None) -> int:
         log.warning(f"--num_proc is lowered to {triples}, one worker for each training triple")
     settings.model.require_function()
     settings.model.check_function()
+    _check_heads(graph, state)
     Domains.for_run(graph, settings)
     _check_splits(graph, settings)
     _check_memory(graph, state, workers, ranks.memory if ranks else 0)
@@ -64,6 +67,22 @@ def _array_bytes(graph: Graph, state: RunState) -> int:
     sizes = len(graph.entities), len(graph.relations)
     both = array_shapes(state.plan.settings, *sizes, state.inputs)
     return state.input_bytes + 4 * sum(math.prod(shape) for own in both for shape in own.values())
+
+
+def _check_heads(graph: Graph, state: RunState) -> None:
+    """Parameters go by name, so one head's would silently replace another's."""
+    settings, sizes = state.plan.settings, (len(graph.entities), len(graph.relations))
+    taken = [*mixture_shapes(settings.model, sizes[0])]
+    for head in settings.heads:
+        require(HEADS.get(head.name) is head, f"register the {head.name} head under that name")
+        arrays, said = head.arrays(settings, *sizes, state.inputs), f"the {head.name} head"
+        for name, shape in arrays.items():
+            require(len(shape) == 2, f"{said}'s array {name} must be a matrix, not {shape}")
+        for name in (own := [*head.tables(settings, *sizes), *arrays]):
+            require(name not in taken, f"{said} names a parameter {name}, and that name is taken")
+            taken.append(name)
+        for name in head.stored:
+            require(name in own, f"{said} stores {name}, which is none of its tables or arrays")
 
 
 def _check_splits(graph: Graph, settings: Settings) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from kgtrain.config.compatibility import unused_flags
 from kgtrain.config.options import DiagnosticSettings
 from kgtrain.config.reading import DESCRIBING
-from kgtrain.config.recipes import arranged, carried
+from kgtrain.config.recipes import arranged, carried, sync_interval
 from kgtrain.config.settings import Settings
 from kgtrain.core.atomic import is_stream
 from kgtrain.core.errors import KgtrainError, log, require, warn
@@ -18,7 +18,6 @@ from kgtrain.data.files import map_array
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import with_held_out
 from kgtrain.heads.base import Values
-from kgtrain.heads.link.recipe import sync_interval
 from kgtrain.inference.metrics import batch_means, metrics_of
 from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from kgtrain.config.cost import table_specs
-from kgtrain.config.options import SUPPORT_WIDTH, ComputeSettings, EvalSettings
+from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, SharedArray
@@ -18,7 +18,6 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.graph import SPLITS, Graph, degrees_of
 from kgtrain.distributed.group import Group
 from kgtrain.heads.base import Arrays, Inputs, Shapes, Worker
-from kgtrain.heads.link.steps import buffer_rows
 from kgtrain.heads.steps import JointSteps, Probe, Steps
 from kgtrain.inference.evaluator import (
     TRIPLES_PER_BLOCK,
@@ -195,10 +194,8 @@ class ShardedState(TrainingState):
     tables: ShardedTables
 
     def _allocate(self, specs: Specs, is_frozen: IsFrozen | None) -> Tables:
-        settings, graph, rows = self.settings, self.graph, 2 * TRIPLES_PER_BLOCK
-        if settings.model.has_embeddings:
-            width = SUPPORT_WIDTH * any(head.targets for head in settings.heads)
-            rows = max(rows, buffer_rows(settings, specs, width))
+        settings, graph = self.settings, self.graph
+        rows = max(2 * TRIPLES_PER_BLOCK, *(h.rows_pulled(settings, specs) for h in settings.heads))
         placements = {name: graph.placement(name, spec.rows) for name, spec in specs.items()}
         own = settings.train.row_wise, settings.compute.seed, is_frozen
         return ShardedTables(specs, *own, placements, rows, graph.group)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kgtrain
+from kgtrain.config.spec import ENTITIES
 from kgtrain.core.registry import HEADS
 from tests.heads.popularity import Popularity
 from tests.support import saved_settings, write_splits
@@ -59,6 +60,30 @@ def test_it_mixes_with_another_head_and_another_model(cli, workers):
     assert both.score(triples) == pytest.approx(expected, abs=1e-5)
     assert min(tail_mrr(cli, "both"), tail_mrr(cli, "both", "--objective", "popularity")) > 0.4
     assert link.evaluate(together_with=own, eval_side="tail")["MRR"] > 0.4
+
+
+@pytest.mark.parametrize(
+    ("member", "value", "reason"),
+    [
+        ("arrays", lambda *_: {ENTITIES: (1, 1)}, "that name is taken"),
+        ("arrays", lambda *_: {"text_mix": (1, 2)}, "that name is taken"),
+        ("arrays", lambda *_: {"bias": (5,)}, "must be a matrix"),
+        ("stored", ("bias",), "none of its tables or arrays"),
+        ("name", "other", "under that name"),
+    ],
+)
+def test_a_head_that_is_wrongly_declared_is_refused(cli, member, value, reason):
+    setattr(HEADS["popularity"], member, value)
+    assert reason in cli.refusal(f"{TRAIN} --objective link popularity --output run")
+    assert not Path("run").exists()
+
+
+def test_a_second_heads_weight_scales_its_rate(cli):
+    line = f"{TRAIN} --objective link popularity --hidden_dim 16 -rc 0.01 --no_valid"
+    cli(line, "--output", "weighted", "--retrieval_weight", 0.5)
+    cli(line, "--output", "slower", "--lr", 0.15)
+    weighted, slower = (np.load(f"{run}/model/popularity.npy") for run in ("weighted", "slower"))
+    assert np.array_equal(weighted, slower)
 
 
 def test_its_flag_gets_a_note_without_it(cli):

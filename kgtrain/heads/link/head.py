@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import ComputeSettings, ModelSettings
+from kgtrain.config.options import SUPPORT_WIDTH, ComputeSettings, ModelSettings
 from kgtrain.config.recipes import Plan
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec, TableSpec
@@ -72,6 +72,12 @@ class LinkHead(Head):
 
     def tables(self, settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
         return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)
+
+    def rows_pulled(self, settings: Settings, tables: Mapping[str, TableSpec]) -> int:
+        from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
+
+        width = SUPPORT_WIDTH if self.targets else 0
+        return gradient_blocks(tables, settings, width)[NEGATIVES].capacity
 
     def grow(self, values: Arrays, earlier: StoredModel, graph: Graph) -> None:
         from kgtrain.heads.link.new_rows import start_rows

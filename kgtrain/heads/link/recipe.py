@@ -15,7 +15,14 @@ from kgtrain.config.options import (
     TrainSettings,
     ValidationSettings,
 )
-from kgtrain.config.recipes import SEARCH_SHARE, WEIGHTS, Plan, Search, require_unchanged
+from kgtrain.config.recipes import (
+    SEARCH_SHARE,
+    WEIGHTS,
+    Plan,
+    Search,
+    require_unchanged,
+    sync_interval,
+)
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import BY_NAME, PRODUCTS
 from kgtrain.heads.base import Values
@@ -227,10 +234,6 @@ def _workers(settings: Settings, facts: RunFacts) -> int:
         (0.95 * facts.memory - tables) / each,
     )
     return max(1, int(min(limits)))
-
-
-def sync_interval(rounds: int) -> int:
-    return max(1, min(200, rounds // 10))
 
 
 def _intervals(settings: Settings, facts: RunFacts) -> Choices:

@@ -16,18 +16,12 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.edges import EdgeSampler, edge_sampler
 from kgtrain.heads.base import Worker
 from kgtrain.heads.link.fused import FusedLinkLoss, ProjectedLinkLoss
-from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
+from kgtrain.heads.link.loss import gradient_blocks
 from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
 from kgtrain.heads.steps import BatchLoss, HostSteps, Point, Probe, Random, Steps
-from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
+from kgtrain.kernels.cpu.jit import uses_bfloat16
 from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs
-
-
-def uses_bfloat16(settings: Settings) -> bool:
-    precision = settings.numerics.precision
-    wanted = BFLOAT16_IS_FASTER if precision == "auto" else precision == "bfloat16"
-    return wanted and settings.is_fused
 
 
 class Objective:
@@ -59,11 +53,6 @@ def make_loss(
     from kgtrain.heads.link.plain import PlainLinkLoss
 
     return PlainLinkLoss(settings, specs, timers, objective.support_losses)
-
-
-def buffer_rows(settings: Settings, specs: Specs, support_width: int = 0) -> int:
-    """The most distinct entities that a step pulls."""
-    return gradient_blocks(specs, settings, support_width)[NEGATIVES].capacity
 
 
 def host_batches(worker: Worker, objective: Objective) -> tuple[Sampler, Callable[[int], Batch]]:

@@ -19,10 +19,11 @@ from kgtrain.heads.link.loss import (
     TripleRows,
 )
 from kgtrain.heads.link.sampler import ANCHOR_TYPE, Batch, Support
-from kgtrain.heads.link.steps import Objective, uses_bfloat16
+from kgtrain.heads.link.steps import Objective
 from kgtrain.heads.steps import BatchLoss
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import support as kernels
+from kgtrain.kernels.cpu.jit import uses_bfloat16
 from kgtrain.kernels.cpu.losses import ABSENT, softmax_and_gradient
 from kgtrain.kernels.cpu.queries import make_queries
 from kgtrain.kernels.cpu.rows import gather

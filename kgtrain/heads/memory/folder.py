@@ -187,8 +187,8 @@ def with_targets(graph: Graph, path: Path) -> tuple[Graph, Any]:
     with locked(path) as memory:
         require(
             (graph.entities, graph.relations) == (memory.graph.entities, memory.graph.relations),
-            f"the memory {path} does not have the names of --init_from first: build it from that "
-            "model, or from one that started from it",
+            f"the memory {path} does not have the names of --init_from first: grow that model "
+            "with --objective link, and build the memory from the result",
         )
         taught, targets = memory.graph.splits["train"], memory.targets().parts
         graph = with_ancestor(graph, memory.graph)

@@ -62,7 +62,10 @@ class DecoderHead(LinkHead):
         return {**super().inherited(earlier, given), **own}
 
     def check_sources(self, is_used: bool, given: Collection[str]) -> None:
-        require(is_used == bool(given), "--objective memory and --memory go together")
+        if is_used:
+            require(bool(given), "the memory head learns from a memory: name one with --memory")
+        else:
+            require(not given, "--memory is for the memory head: add --objective memory")
 
     def in_own_ids(self, graph: Graph, sources: Sources) -> Graph:
         from kgtrain.heads.memory.folder import in_memorys_ids

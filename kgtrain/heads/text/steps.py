@@ -17,12 +17,12 @@ from kgtrain.core.errors import log
 from kgtrain.data.edges import ArrayEdgeSampler, edge_sampler
 from kgtrain.distributed.group import Group, all_gather, broadcast_rows
 from kgtrain.heads.base import Inputs, Shapes, Worker
-from kgtrain.heads.link.steps import uses_bfloat16
 from kgtrain.heads.steps import Point, Probe, Random, Steps
 from kgtrain.heads.text import network as text
 from kgtrain.heads.text.encoder import TUNED, Corpus, Encoder, Files, Tuner, encoded
 from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, RetrievalLoss
 from kgtrain.heads.text.recipe import TextSettings, own_part, step_seconds
+from kgtrain.kernels.cpu.jit import uses_bfloat16
 from kgtrain.kernels.cuda.devices import device_of
 from kgtrain.storage.dense import DenseStore, moments_for, rows_for
 from kgtrain.storage.tables import Gradients, GradientSpec
@@ -36,9 +36,9 @@ DENSE = "dense"
 
 
 def rates(settings: Settings, lr: float) -> tuple[float, float]:
-    """Of the head and of the encoder, which fall as the run's `lr` does."""
+    """Of the head and of the encoder, which follow `lr`: the run's, times the head's weight."""
     own, first, encoder = own_part(settings), settings.train.lr, settings.of(TextSettings)
-    share = own.retrieval_weight * (lr / first if first else 1.0)
+    share = lr / first if first else own.retrieval_weight
     rate = share * own.retrieval_lr * (_RATE_BESIDE_ENCODER if encoder.fine_tune else 1.0)
     return rate, share * encoder.encoder_lr
 
@@ -288,7 +288,8 @@ class _TextPoint:
             grad.fill(0)
 
     def update(self, gradients: Gradients, lr: float) -> None:
-        rate, _ = rates(self._probe.settings, lr)
+        settings = self._probe.settings
+        rate, _ = rates(settings, lr * own_part(settings).retrieval_weight)
         for name, store in self._stores.items():
             self._grads[name][...] = gradients[name].sums
             store.apply(Group(), rate * _RATES[name])

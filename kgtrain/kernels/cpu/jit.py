@@ -20,6 +20,7 @@ from numba import types
 from numba.core import codegen, config
 from numpy.typing import NDArray
 
+from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Ids
 from kgtrain.core.errors import log
 from kgtrain.core.system import cache_folder
@@ -48,6 +49,12 @@ _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
 # Kernels allocate nothing, so taking a row need not count references (_nrt).
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uses_bfloat16(settings: Settings) -> bool:
+    precision = settings.numerics.precision
+    wanted = BFLOAT16_IS_FASTER if precision == "auto" else precision == "bfloat16"
+    return wanted and settings.is_fused
 
 
 def nominal_flops(bfloat16: bool) -> float:

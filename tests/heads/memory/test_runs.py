@@ -120,7 +120,7 @@ def test_what_the_memory_lacks_of_a_lone_file_is_validated_on(cli, splits):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--objective link", "go together"),
+        ("--objective link", "add --objective memory"),
         ("--objective link memory", "no other head"),
         ("--objective retrieval memory", "no other head"),
         ("--model_name TransE", "ComplEx or DistMult"),
@@ -146,7 +146,7 @@ def test_a_decoder_grows_on_a_memory_that_has_its_names_first(cli, splits):
         cli(f"kgtrain train more --output {name} --steps 5 {start}")
         cli(f"kgtrain memory build {name} --output {name}_memory")
     line = "kgtrain train more --init_from run --output grown --steps 0 --memory"
-    assert "build it from that model" in cli.refusal(line, "other_memory")
+    assert "build the memory from the result" in cli.refusal(line, "other_memory")
     cli(line, "kept_memory")
     assert saved_settings("grown")["objective"] == ["memory"]
     assert saved_settings("grown")["distillation"] == 0.25
@@ -162,7 +162,7 @@ def test_data_that_the_memory_was_not_built_from_is_refused(cli, splits):
     ]:
         write_graph(Path(name), own)
         assert reason in cli.refusal(f"{TRAIN.replace('graph', name)} --output run")
-    assert "go together" in cli.refusal("kgtrain train graph --objective memory --output run")
+    assert "with --memory" in cli.refusal("kgtrain train graph --objective memory --output run")
 
 
 def test_unused_flags_get_a_note(cli):
