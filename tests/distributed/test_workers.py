@@ -161,7 +161,10 @@ def endless_run(folder, flags=""):
     options = {"stderr": subprocess.PIPE, "text": True, "process_group": 0, "preexec_fn": hear}
     with subprocess.Popen(command, **options) as parent:
         try:
-            assert any(line.startswith("Training for") for line in parent.stderr)
+            said = ""
+            while "Training for" not in said:
+                said += (line := parent.stderr.readline())
+                assert line, said
             children = psutil.Process(parent.pid).children()
             workers = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
             assert len(workers) == 2
