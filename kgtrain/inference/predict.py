@@ -46,13 +46,14 @@ def warnings(context: Context, questions: Questions) -> Iterator[str]:
     if names := _some(graph.relations, ids[graph.sizes[ids] == 0]):
         yield f"no training fact has the relation {names}, so the model can only guess"
     valid = graph.splits.get("valid")
-    if valid is not None and (names := _some(graph.relations, np.setdiff1d(ids, valid[:, 1]))):
+    if valid is not None and (names := _some(graph.relations, ids[~np.isin(ids, valid[:, 1])])):
         yield f"no validation triple has the relation {names}, so its probabilities are rough"
 
 
 def _some(names: Names, ids: np.ndarray) -> str:
-    if not len(ids := np.unique(ids)):
+    if not len(ids):
         return ""
+    ids = np.unique(ids)
     return repr(names[ids[0]].as_py()) + f" and {len(ids) - 1:,} more" * (len(ids) > 1)
 
 
