@@ -147,7 +147,8 @@ class TripleIndex:
     def answers(self, column: int, queries: Triples) -> tuple[Ids, Ids]:
         """Every (position in `queries`, answer) pair."""
         anchor, other = (2, 1) if column == 0 else (0, 3 - column)
-        near = self._with(anchor, np.unique(queries[:, anchor]))
+        ends = queries[:, anchor]  # a lone question should not pay for the start of `unique`
+        near = self._with(anchor, np.unique(ends) if len(ends) > 1 else ends)
         keys, asked = (pair_keys(each[:, anchor], each[:, other]) for each in (near, queries))
         order = np.argsort(keys)
         rows, places = matches(keys[order], asked)
