@@ -49,7 +49,7 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     width, triples = model.entity_dim, batch.triples
     negatives = settings.negatives(facts.entities)
     # A row that recurs is updated once, and a target's takes no part in the matrix products.
-    rows = 4 * triples + triples // batch.chunk * negatives + _target_rows(settings) // 4
+    rows = 4 * triples + triples // batch.chunk * negatives + target_rows(settings) // 4
     scores = negatives + batch.neg_deg_sample * batch.chunk
     if loss.relation_prediction:
         rows += 3 * triples + 2 * facts.relations
@@ -71,7 +71,7 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     return seconds * (SCSG_SLOWDOWN if settings.variance.is_on else 1)
 
 
-def _target_rows(settings: Settings) -> int:
+def target_rows(settings: Settings) -> int:
     return settings.batch.triples * sum(head.targets for head in settings.heads)
 
 
@@ -114,7 +114,7 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     batch, model, negatives = settings.batch, settings.model, settings.negatives(entities)
     width, chunks = max(model.entity_dim, model.relation_dim), batch.triples // batch.chunk
     matrices = model.score.has_matrices + 2 * model.score.is_projected
-    rows = 4 * batch.triples + chunks * negatives + _target_rows(settings)
+    rows = 4 * batch.triples + chunks * negatives + target_rows(settings)
     gradients = min(rows, 2 * entities) * width
     gradients += min(batch.triples, 2 * relations) * (width + matrices * width**2)
     candidates = negatives + batch.neg_deg_sample * batch.chunk
@@ -176,7 +176,7 @@ def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, 
     batch = settings.batch
     ends = min(2 * batch.triples, entities)
     drawn = batch.triples // batch.chunk * settings.negatives(entities)
-    negatives = min(drawn + _target_rows(settings), entities - ends)
+    negatives = min(drawn + target_rows(settings), entities - ends)
     return ends, negatives, min(batch.triples, relations)
 
 

@@ -29,6 +29,7 @@ ANCHOR_COLUMN: dict[Side, int] = {"tail": 0, "head": 2}
 ANSWER_COLUMN: dict[Side, int] = {"tail": 2, "head": 0}
 SIDE_OF = {column: side for side, column in ANSWER_COLUMN.items()}
 RELATION_COLUMN = 1
+NO_IDS: Ids = np.empty(0, np.int64)
 NO_TRIPLES: Triples = np.empty((0, 3), np.int32)
 ROWS_AT_ONCE = 1 << 18
 _MOST_IN_MEMORY = 1 << 22  # triples

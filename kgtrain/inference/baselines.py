@@ -6,7 +6,7 @@ import numpy as np
 
 from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, find, runs
 from kgtrain.core.scorer import Block, Prepared, Scorer
-from kgtrain.data.known import Adjacency, query_keys, split_keys
+from kgtrain.data.known import Adjacency, pair_keys, query_keys, split_keys
 from kgtrain.kernels.cpu.ranking import count_at_least, vote
 
 BASELINES = {"frequency": "relation frequency", "neighbour_vote": "the shared-neighbour vote"}
@@ -93,12 +93,14 @@ class _PoolScores(Prepared):
         candidates, scores = block.candidates, self._values.copy()
         is_candidate = find(candidates, self._pool)[1]
         scores[:, ~is_candidate] = -np.inf
-        masked = np.unique(block.masked[0] << 32 | block.masked[1])
-        rows, columns = masked >> 32, _columns(self._pool, candidates[masked & 0xFFFFFFFF])
+        masked = np.unique(pair_keys(*block.masked))
+        places, rows = split_keys(masked)
+        columns = _columns(self._pool, candidates[places])
         scores[rows, columns] = -np.inf
         outside = np.bincount(rows[columns == len(self._pool) - 1], minlength=len(scores))
         rest = len(candidates) - np.count_nonzero(is_candidate) - outside
-        competes = (block.own >= 0) & ~find(np.append(-1, masked), queries << 32 | block.own)[1]
+        is_masked = find(np.append(-1, masked), pair_keys(queries, block.own))[1]
+        competes = (block.own >= 0) & ~is_masked
         itself = competes & (self.pairs(queries, candidates[block.own]) >= thresholds)
         counts = rest[queries] * (thresholds <= _LOWEST) - itself
         for own, out in zip(thresholds, counts, strict=True):

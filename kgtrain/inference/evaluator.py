@@ -93,16 +93,9 @@ class Evaluator:
     ):
         ranking, scope = ranking.narrowed(), ranking.scope
         self._settings, self._compute = ranking.settings, ranking.compute
-        self.triples, self.group, self.is_cancelled = (
-            ranking.triples,
-            group or Group(),
-            is_cancelled,
-        )
-        self._entities, self._domains, self._listed = (
-            ranking.entities,
-            scope.domains,
-            scope.candidates,
-        )
+        self.group, self.is_cancelled = group or Group(), is_cancelled
+        self.triples, self._entities = ranking.triples, ranking.entities
+        self._domains, self._listed = scope.domains, scope.candidates
         self._is_sampled = 0 < self._settings.neg_sample_size_eval < self._entities
         self._is_asked = scope.asks(self.triples)
         self._keys = {side: query_keys(self.triples, side) for side in SIDES}

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.core.arrays import Floats, Ids, best, find, runs
+from kgtrain.core.arrays import NO_IDS, Floats, Ids, best, find, runs
 from kgtrain.core.errors import require
 from kgtrain.core.scorer import NOT_FINITE, Block, Prepared, Ties, finite
 
 SPARE = 32  # more than are wanted go on to exact scoring, which may put them in another order
-NO_PAIRS = np.empty(0, np.int64), np.empty(0, np.int64)
+NO_PAIRS = NO_IDS, NO_IDS
 _SCORES_AT_ONCE, _QUERIES_AT_ONCE = 1 << 22, 1 << 12
 _LONG_ROW = 1 << 11
 

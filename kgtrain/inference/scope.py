@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from kgtrain.config.options import EvalSettings
-from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Ids, Mask, Triples, blocks_of
+from kgtrain.core.arrays import ANSWER_COLUMN, NO_IDS, SIDES, Ids, Mask, Triples, blocks_of
 from kgtrain.core.errors import require
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
@@ -15,13 +15,12 @@ from kgtrain.data.name_lists import ids_among, ids_of
 
 Protocol = dict[str, Any]  # in types that JSON has. It is empty for the standard one.
 _MOST_NAMED = 3
-_EVERY = np.empty(0, np.int64)
 
 
 class Scope(NamedTuple):
     side: str = "both"
-    relations: Ids = _EVERY  # empty for all
-    candidates: Ids = _EVERY  # likewise, and sorted
+    relations: Ids = NO_IDS  # empty for all
+    candidates: Ids = NO_IDS  # likewise, and sorted
     domains: Domains | None = None  # if ranking is typed
 
     @classmethod
@@ -29,7 +28,7 @@ class Scope(NamedTuple):
         cls, graph: Graph, settings: EvalSettings, domains: Domains | None, says: bool = False
     ) -> Self:
         relations = ids_of(settings.eval_relations, graph.relations, "the graph has no relation")
-        names, candidates = settings.eval_candidates, _EVERY
+        names, candidates = settings.eval_candidates, NO_IDS
         if names:
             candidates = ids_among(names, graph.entities, "--eval_candidates", graph.labels, says)
         typed = domains if settings.typed_eval else None

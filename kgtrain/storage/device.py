@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.options import ComputeSettings
-from kgtrain.core.arrays import Ids
+from kgtrain.core.arrays import NO_IDS, Ids
 from kgtrain.kernels.cuda import choice
 from kgtrain.kernels.cuda.devices import Device
 from kgtrain.kernels.cuda.updates import DeviceTable, Layout, Merged
-from kgtrain.storage.tables import NO_IDS, EmbeddingTable, Needs, Store
+from kgtrain.storage.tables import EmbeddingTable, Needs, Store
 
 _BYTES_AT_ONCE = 1 << 24
 Homes = Mapping[str, EmbeddingTable]  # the host's tables

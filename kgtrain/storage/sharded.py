@@ -21,7 +21,7 @@ import numpy as np
 
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core import files
-from kgtrain.core.arrays import Floats, Ids, Rows
+from kgtrain.core.arrays import NO_IDS, Floats, Ids, Rows
 from kgtrain.distributed.group import (
     Group,
     all_to_all,
@@ -32,7 +32,6 @@ from kgtrain.distributed.group import (
 from kgtrain.kernels.cpu.rows import pack, unpack
 from kgtrain.storage.shards import RANKING_BUFFER, Placement, Replica, Route, Shard, Shards
 from kgtrain.storage.tables import (
-    NO_IDS,
     GradientBlock,
     Gradients,
     GradientSpecs,

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.core.arrays import Ids
+from kgtrain.core.arrays import NO_IDS, Ids
 from kgtrain.distributed.group import Group, all_to_all
 from kgtrain.kernels.buffers import Threads
 from kgtrain.kernels.cpu.rows import gather
@@ -29,7 +29,6 @@ from kgtrain.storage.device import (
     to_host,
 )
 from kgtrain.storage.shards import Route, Shards
-from kgtrain.storage.tables import NO_IDS
 
 
 class _Copies(NamedTuple):

@@ -19,7 +19,6 @@ from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty, adagrad, row_adagrad
 if TYPE_CHECKING:
     from kgtrain.storage.device import DevicePlan, DeviceStore
 
-NO_IDS = np.empty(0, np.int64)
 Needs = Mapping[str, Ids]  # by table
 Specs = Mapping[str, TableSpec]
 IsFrozen = Callable[[str, Ids], Mask]  # which of these rows of a table no update may change

@@ -209,7 +209,7 @@ def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:
     if settings.loss.relation_prediction:
         relations = len(graph.relations) * (1 + settings.model.inverse_relations)
     rest = entities - float(ends)
-    supported = batch.triples * sum(head.targets for head in settings.heads)  # at the most
+    supported = cost.target_rows(settings)  # at the most
     return float(ends), min(share * rest + supported, rest), relations
 
 

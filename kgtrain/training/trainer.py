@@ -85,7 +85,7 @@ class Trainer:
         began: float,
         ranks: Ranks | None = None,
     ) -> None:
-        self._graph, self._state, self._report, self._ranks = graph, state, report, ranks
+        self._graph, self._run_state, self._report, self._ranks = graph, state, report, ranks
         self._began, self._stop = began - state.seconds, Stop()
         self._front_end = front_end_of(state.origin)
         self._folder: RunFolder | None = None
@@ -97,17 +97,19 @@ class Trainer:
 
     @property
     def _settings(self) -> Settings:
-        return self._state.plan.settings
+        return self._run_state.plan.settings
 
     def run(self, make_folder: Callable[[], RunFolder] | None) -> None:
         """The folder is made only once the run is known to be possible."""
         pa.default_memory_pool().release_unused()  # what reading took, which the tables now need
-        size = check_run(self._graph, self._state, self._ranks)
+        size = check_run(self._graph, self._run_state, self._ranks)
         folder = self._folder = make_folder() if make_folder else None
         try:
             with self._stop.listening():
                 if folder:
-                    folder.begin(self._state, self._graph, disk_bytes(self._graph, self._state))
+                    folder.begin(
+                        self._run_state, self._graph, disk_bytes(self._graph, self._run_state)
+                    )
                 if self._settings.loss.normalize_weights:
                     self._graph = with_normalized_weights(self._graph)
                 ranks = self._ranks.group if self._ranks else None
@@ -127,12 +129,12 @@ class Trainer:
 
     def _search(self, workers: Workers) -> None:
         """Run any trials, and take the settings that they choose."""
-        if not (search := self._state.plan.search):
+        if not (search := self._run_state.plan.search):
             return
-        inputs = self._state.inputs if search.trial.heads == self._settings.heads else {}
+        inputs = self._run_state.inputs if search.trial.heads == self._settings.heads else {}
         workers.search(search, self._graph, inputs, self._deadline(SEARCH_SHARE), self._emit)
         chosen = self._settings.changed(**self._latest[events.Chosen].values)
-        self._commit(replace(self._state, plan=Plan(chosen)))
+        self._commit(replace(self._run_state, plan=Plan(chosen)))
         if self._folder:
             self._folder.revise(self._settings)
 
@@ -143,10 +145,12 @@ class Trainer:
             self._train_once(workers, graph, settings.changed(refit=False), end)
             return
         steps = 0
-        if not self._state.is_refitting:
-            if self._state.position is None:
-                self._state = replace(self._state, seconds_before=time.monotonic() - self._began)
-            start = self._began + self._state.seconds_before  # had the run never been stopped
+        if not self._run_state.is_refitting:
+            if self._run_state.position is None:
+                self._run_state = replace(
+                    self._run_state, seconds_before=time.monotonic() - self._began
+                )
+            start = self._began + self._run_state.seconds_before  # had the run never been stopped
             steps = self._train_once(
                 workers, graph, settings.changed(test=False), (start + end) / 2
             )
@@ -170,8 +174,8 @@ class Trainer:
 
     def _train_once(self, workers: Workers, graph: Graph, settings: Settings, end: float) -> int:
         """Restore, fit, save and evaluate a model. Returns the steps that went into it."""
-        frozen = self._state.growth if settings.train.freeze_known else None
-        state = workers.allocate(graph, settings, self._state.inputs, frozen)
+        frozen = self._run_state.growth if settings.train.freeze_known else None
+        state = workers.allocate(graph, settings, self._run_state.inputs, frozen)
         job = TrainJob(state, self._restore(state, graph), end, self._stop)
         relay, latest = self._relay(state, graph), self._latest
         latest.clear()
@@ -206,14 +210,14 @@ class Trainer:
             checkpoints.drop(BEST)
         if self._mix is not None:
             state.arrays[MIX][:] = self._mix
-        if growth := self._state.growth:
+        if growth := self._run_state.growth:
             with state.tables.edited() as tables:
                 growth.start({**tables, **state.arrays}, graph, settings.model)
         return TrainerState.first(settings.train)
 
     def _position(self, state: TrainingState) -> TrainerState | None:
         """The checkpoint's, if that is of this training."""
-        return self._state.position if self._state.is_refitting == state.is_refit else None
+        return self._run_state.position if self._run_state.is_refitting == state.is_refit else None
 
     def _relay(self, state: TrainingState, graph: Graph) -> Report:
         """Passes the workers' events on, and takes the snapshots that they stand still for."""
@@ -247,7 +251,7 @@ class Trainer:
             else:
                 self._put(VALUES, state.values)
             folder.checkpoints.put_tables(STATE, state.states)
-        self._commit(replace(self._state, position=position, is_refitting=state.is_refit))
+        self._commit(replace(self._run_state, position=position, is_refitting=state.is_refit))
         self._emit(events.Checkpointed(position.steps, time.perf_counter() - start))
 
     def _save(self, state: TrainingState, graph: Graph, is_finished: bool) -> None:
@@ -263,9 +267,9 @@ class Trainer:
         if folder and (is_finished or not folder.has_finished_model):
             tables = folder.checkpoints.checksums(BEST if is_best else VALUES)
             with folder.saving() as path:
-                inputs, calibration = self._state.inputs, self._calibration
+                inputs, calibration = self._run_state.inputs, self._calibration
                 save_model(path, settings, graph, tables, is_finished, calibration, inputs)
-            self._front_end.saved(self._state, graph, folder.path)
+            self._front_end.saved(self._run_state, graph, folder.path)
             self._emit(events.Saved(str(folder.path)))
         elif folder:
             with suppress(OSError):
@@ -292,11 +296,9 @@ class Trainer:
         """On the very queries that gave the model its MRR."""
         graph = self._graph
         if self._mrr and len(train := graph.splits["train"]) <= MOST_TRIPLES:
-            (split, mrr), sizes = self._mrr, (len(graph.entities), len(graph.relations))
-            rank, scorers = (
-                split.whole(graph, self._settings).ranks,
-                baseline_scorers(train, *sizes),
-            )
+            split, mrr = self._mrr
+            rank = split.whole(graph, self._settings).ranks
+            scorers = baseline_scorers(train, len(graph.entities), len(graph.relations))
             theirs = {name: metrics_of(rank(scorer))["MRR"] for name, scorer in scorers.items()}
             note_loss(mrr, theirs, split.split)
 
@@ -328,10 +330,10 @@ class Trainer:
         state = replace(state, seconds=time.monotonic() - self._began)
         if self._folder and state.plan.settings.saving.checkpoints:
             self._folder.checkpoints.commit(state)
-        self._state = state
+        self._run_state = state
 
     def _say_how_to_resume(self) -> None:
-        if self._folder and self._folder.has_checkpoint and (position := self._state.position):
+        if self._folder and self._folder.has_checkpoint and (position := self._run_state.position):
             command = shlex.join(["kgtrain", "train", "--resume", str(self._folder.path)])
             how = "To go on, start ranks of" if is_rank() else "To go on"
             log.info(f"The checkpoint is at step {position.steps:,}. {how}: {command}")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kgtrain.config.options import ComputeSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.core.arrays import Floats, Ids, Side, runs
+from kgtrain.core.arrays import NO_IDS, Floats, Ids, Side, runs
 from kgtrain.core.errors import require
 from kgtrain.core.scorer import NOT_FINITE, Block, PartialTable, Prepared, located
 from kgtrain.heads.base import Arrays
@@ -19,7 +19,6 @@ from kgtrain.kernels import scores as plain
 from kgtrain.kernels.cuda import choice
 from kgtrain.kernels.cuda.devices import Device, device_of
 from kgtrain.storage.device import upload
-from kgtrain.storage.tables import NO_IDS
 
 _GAPS_AT_ONCE = 1 << 24  # floats of a plain distance's (queries, candidates, width) tensor
 _WIDER_ON_A_GPU = 16

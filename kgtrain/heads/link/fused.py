@@ -12,7 +12,7 @@ import numpy as np
 from kgtrain.config.options import LossSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ScoreSpec
-from kgtrain.core.arrays import OTHER_SIDE, Floats, Ids, Rows, runs
+from kgtrain.core.arrays import NO_IDS, OTHER_SIDE, Floats, Ids, Rows, runs
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.loss import (
     NEGATIVE_PROJECTIONS,
@@ -46,7 +46,7 @@ from kgtrain.kernels.cpu.queries import (
     vector_queries_backward,
 )
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty, accumulate, gather, scale
-from kgtrain.storage.tables import NO_IDS, GradientBlock, Gradients, Specs
+from kgtrain.storage.tables import GradientBlock, Gradients, Specs
 
 Parts = tuple[float, float]  # the positive and the negative loss
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import SUPPORT_WIDTH, ComputeSettings, ModelSettings
+from kgtrain.config.options import ComputeSettings, ModelSettings
 from kgtrain.config.recipes import Plan
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec, TableSpec
@@ -31,6 +31,7 @@ _RATE_BY_SCALE = 0.5
 class LinkHead(Head):
     name, vectors, has_embeddings = "link", (ENTITIES, RELATIONS), True
     shown = "model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr"
+    support_width = 0  # as in its `Objective`
 
     def check(self, settings: Settings) -> None:
         name, loss, batch = settings.model.model_name, settings.loss, settings.batch
@@ -76,8 +77,7 @@ class LinkHead(Head):
     def rows_pulled(self, settings: Settings, tables: Mapping[str, TableSpec]) -> int:
         from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
 
-        width = SUPPORT_WIDTH if self.targets else 0
-        return gradient_blocks(tables, settings, width)[NEGATIVES].capacity
+        return gradient_blocks(tables, settings, self.support_width)[NEGATIVES].capacity
 
     def grow(self, values: Arrays, earlier: StoredModel, graph: Graph) -> None:
         from kgtrain.heads.link.new_rows import start_rows
@@ -102,7 +102,7 @@ class LinkHead(Head):
         return LINKS
 
     def title(self, model: ModelSettings) -> str:
-        return self.name if self.targets else model.model_name
+        return model.model_name
 
     def shapes(self, model: ModelSettings, entities: int, relations: int, found: Found) -> Shapes:
         specs = ScoreSpec.of(model).tables(entities, relations)

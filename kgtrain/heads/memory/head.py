@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import MOST_TARGETS, ModelSettings
+from kgtrain.config.options import MOST_TARGETS, SUPPORT_WIDTH, ModelSettings
 from kgtrain.config.recipes import Plan
 from kgtrain.config.sections import Section, option
 from kgtrain.config.settings import Settings
@@ -37,6 +37,7 @@ class DecoderSettings(Section):
 
 class DecoderHead(LinkHead):
     name, section, sources, targets = "memory", DecoderSettings, ("memory",), MOST_TARGETS
+    support_width = SUPPORT_WIDTH
 
     def check_model(self, model: ModelSettings) -> None:
         require(len(model.objective) == 1, "--objective memory takes no other head beside it")
@@ -76,6 +77,9 @@ class DecoderHead(LinkHead):
         from kgtrain.heads.memory.folder import with_targets
 
         return with_targets(graph, sources.given["memory"])
+
+    def title(self, model: ModelSettings) -> str:
+        return self.name
 
     def _objective(self, worker: Worker) -> Objective:
         from kgtrain.data.targets import Targets
