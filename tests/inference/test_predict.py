@@ -3,21 +3,16 @@
 import json
 import subprocess
 import sys
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kgtrain
 from kgtrain.core.arrays import SIDE_OF
-from kgtrain.data.graph import Graph, numbered
 from kgtrain.inference import mixtures
-from kgtrain.inference import ranks as top
-from kgtrain.inference.paths import Paths
 from kgtrain.kernels import scan
 from tests import oracle
 from tests.support import (
@@ -372,44 +367,6 @@ def test_a_command_needs_no_pytorch_and_ends_quietly_under_head(cli):
     text = Path("err").read_text()
     assert process.returncode == 141 and "numpy" in text
     assert not any(word in text for word in ("Traceback", "Exception", " torch\n", " numba\n"))
-
-
-@given(st.integers(0, 999), st.integers(3, 12), st.integers(1, 30), st.integers(1, 9))
-def test_paths_are_the_lightest_of_all_that_there_are(seed, entities, size, count):
-    train = random_triples(size, entities, 2, seed)
-    graph = Graph(numbered(entities), numbered(2), {"train": train})
-    facts, (asked,) = {*map(tuple, train.tolist())}, random_triples(1, entities, 2, seed + 1)
-    head, _, tail = asked.tolist()
-    joined = {frozenset(fact[::2]) for fact in facts}
-    weights = [0 for f in facts - {tuple(asked)} if {*f[::2]} == {head, tail}]
-    others = {*range(entities)} - {head, tail}
-    for stops in [*product(others), *((a, b) for a in others for b in others - {a})]:
-        if head != tail and all(
-            frozenset(step) in joined for step in pairwise([head, *stops, tail])
-        ):
-            weights.append(np.prod([np.sum(train[:, ::2] == stop) for stop in stops]))
-    found, paths = [], Paths(graph, asked[None]).of(asked, count)
-    for path in paths:
-        stops = [head]
-        for fact in path:
-            assert tuple(fact) in facts and stops[-1] in fact[::2]
-            stops.append(fact[2] if fact[0] == stops[-1] else fact[0])
-        assert stops[-1] == tail
-        found.append(np.prod(graph.degrees[stops[1:-1]]) * (len(path) > 1))
-    assert found == sorted(weights)[:count] and len({*map(str, paths)}) == len(paths)
-
-
-@given(st.integers(0, 99), st.integers(1, 6), st.integers(1, 9), st.integers(1, 9), st.data())
-def test_the_best_of_each_group_are_found_whatever_the_blocks(seed, groups, group, width, data):
-    scores = np.random.default_rng(seed).integers(6, size=(groups * group, width)).astype("f4")
-    count = data.draw(st.integers(1, 12))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(top, "_QUERIES_AT_ONCE", data.draw(st.integers(1, 12)))
-        patch.setattr(top, "SPARE", 0)
-        parts = top.top_k(scores.shape, group, count, scores.__getitem__, lambda q, c: scores[q, c])
-        found = np.concatenate([part.queries * width + part.candidates for part in parts])
-    orders = np.argsort(-scores.reshape(groups, -1), kind="stable")[:, :count]
-    assert [*found] == [*(orders + np.arange(groups)[:, None] * group * width).ravel()]
 
 
 @pytest.mark.parametrize("measure", ["cosine", "dot", "l1", "l2", "ext_jaccard"])

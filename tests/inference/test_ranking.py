@@ -12,6 +12,7 @@ from kgtrain.core.errors import KgtrainError
 from kgtrain.core.scorer import Prepared, Scorer
 from kgtrain.distributed.group import Group
 from kgtrain.inference import evaluator
+from kgtrain.inference import ranks as top
 from kgtrain.inference.metrics import metrics_of
 from kgtrain.inference.mixtures import Ensemble
 from kgtrain.inference.model import scorer_of
@@ -180,3 +181,16 @@ def test_several_models_are_mixed_by_their_ranks_in_little_more_memory_than_thei
     beats = (scores[:, :, None] > scores[:, :, :30, None]) & ~excluded[:, None]
     assert_close(found, -np.log(1 + beats.sum(axis=3)).sum(axis=0))
     assert peak < 2 * scores.nbytes
+
+
+@given(st.integers(0, 99), st.integers(1, 6), st.integers(1, 9), st.integers(1, 9), st.data())
+def test_the_best_of_each_group_are_found_whatever_the_blocks(seed, groups, group, width, data):
+    scores = np.random.default_rng(seed).integers(6, size=(groups * group, width)).astype("f4")
+    count = data.draw(st.integers(1, 12))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(top, "_QUERIES_AT_ONCE", data.draw(st.integers(1, 12)))
+        patch.setattr(top, "SPARE", 0)
+        parts = top.top_k(scores.shape, group, count, scores.__getitem__, lambda q, c: scores[q, c])
+        found = np.concatenate([part.queries * width + part.candidates for part in parts])
+    orders = np.argsort(-scores.reshape(groups, -1), kind="stable")[:, :count]
+    assert [*found] == [*(orders + np.arange(groups)[:, None] * group * width).ravel()]
