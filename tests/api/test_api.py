@@ -205,7 +205,7 @@ def test_a_script_needs_no_guard_and_keeps_its_global_state(tmp_path):
         def mine(h, r, t):
             return scale * (h * r * t).sum(-1)
 
-        model = kgtrain.train("sample", score=mine, num_proc=2, steps=200, hidden_dim=16)
+        model = kgtrain.train("sample", score=mine, num_proc=2, steps=200, hidden_dim=16, seed=2)
         assert model.evaluate(num_proc=2)["MRR"] > 0.2
         with torch.no_grad():
             kgtrain.train("sample", score=mine, steps=2).evaluate()
