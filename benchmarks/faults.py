@@ -24,10 +24,11 @@ import psutil
 # (victim, workers). A lone worker is its own parent, and its result is known to the byte.
 CASES = [("worker", 2), ("parent", 2), ("group", 2), ("parent", 1)]
 _STEPS = 120
-# Wide rows and small batches, so that much of the run goes to saving.
+# Wide rows, so that much of the run goes to saving. Batches are large enough for the MRR to level
+# off: while it still climbs, racing workers alone move it by a good part of what is allowed.
 _FLAGS = (
     f"--steps {_STEPS} --checkpoint_interval 7 --eval_interval 20 --valid_size 100 --patience 0 "
-    "--hidden_dim 1000 --batch_size 100 --neg_sample_size 50 -rc 0.01 --seed 0"
+    "--hidden_dim 400 --batch_size 2000 --neg_sample_size 50 -rc 0.01 --seed 0 --no_rerank"
 )
 _PATIENCE = 120  # seconds before a wait counts as a hang
 _SHARE_AT_START = 0.15  # of the kills, which fall before training has begun
