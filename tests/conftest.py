@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kgtrain.training.trainer  # noqa: F401  (compiles the kernels before a test moves the cache)
+from kgtrain.heads.link import recipe
 from tests import warm
 
 if not torch.cuda.is_available():  # Triton reads this when it is imported
@@ -28,6 +29,18 @@ def offline(monkeypatch):
 def workers_start_warm(monkeypatch):
     """A command in a process of its own still spawns them, as in `test_workers.py`."""
     monkeypatch.setattr(torch.multiprocessing, "get_context", warm.context)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def embeddings_rank_alone(request):
+    """A reranker would hide how well the embeddings have learned, which most tests go by.
+
+    So the recipe asks for one only in a module that sets `RERANKS`, and in other processes.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "RERANKS", False):
+            patch.setattr(recipe, "plan_reranked", recipe.plan)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from tests.heads.text.support import make_encoder
 
 PAGES = {path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 BRIEF = {"steps": 60, "hidden_dim": 16, "regularization_coef": 0.001}
+RERANKS = True
 FILES = {
     "new_facts.tsv": "person_8\tlives_with\tperson_90\n",
     "edges.csv": "id,drug,effect,disease,score\n1,aspirin,eases,pain,0.9\n2,tea,eases,cold,0.2\n",

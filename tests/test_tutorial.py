@@ -4,6 +4,8 @@ from pathlib import Path
 from tests.commands import ROOT
 from tests.test_manual import PAGES, blocks
 
+RERANKS = True
+
 
 def test_the_tutorial_ends_in_a_right_and_explained_shortlist(cli):
     first, *lines = blocks(PAGES[ROOT / "docs/tutorial.md"], "sh").splitlines()

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
-from kgtrain.api.predict import with_memory
+from kgtrain.api.predict import on_other_graph, with_memory
 from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.reading import DESCRIBING, Reading
@@ -23,10 +24,10 @@ from kgtrain.inference.baselines import MOST_TRIPLES
 from kgtrain.inference.context import Context
 from kgtrain.inference.evaluator import Ranking
 from kgtrain.inference.interpolation import MemoryContext
-from kgtrain.inference.metrics import Judged, classify, report
+from kgtrain.inference.metrics import Judged, classify, metrics_of, report
 from kgtrain.inference.mixtures import Ensemble
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.ranking import note_loss, rank_model
+from kgtrain.inference.ranking import is_sampled, note_loss, rank_model, rank_reranked
 from kgtrain.inference.scope import Scope, protocol_of
 from kgtrain.inference.shortlists import Component
 
@@ -46,12 +47,16 @@ class Evaluation:
     valid_false_triples: Any
     memory: Path | None
     memory_weight: Any
+    rerank: bool = True
+    graph: Any = None
 
     @property
     def model(self) -> StoredModel:
         return self.models[0]
 
     def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        if self.graph is not None:
+            return self._on_graph(typed)
         model, split = self.model, self.split
         settings, compute = self._settings(typed)
         data = None if self.data is None else triples_of(self.data, self.reading, split)
@@ -62,20 +67,29 @@ class Evaluation:
         train = self._kept("train", data)
         scope = self._scope(settings, data, train)
         scope.require_some(triples, split)
-        first, *others = models = self._components(data)
-        held, scorer = self._held_out(scope.within(triples), train, models), first.context.scorer
+        first, *others = models = self._components(data, settings)
+        held, scorer = self._held_out(scope.within(triples), train, models), first.ranker
         memory = first.context if isinstance(first.context, MemoryContext) else None
         if others:
             scorer = Ensemble([each.scorer for each in models], first.context.excluded)
         for other in others:
             known += map(other.back.triples, other.context.graph.splits.values())
         classes = self._classified(scorer, triples := held.triples, data, scope)
+        self._warn_of(models, triples, bool(classes and memory))
         if memory:
-            self._warn_of(models, triples, bool(classes))
             known += memory.retriever.facts
         ranking = Ranking(len(model.graph.entities), triples, known, settings, compute, scope)
-        ranked = rank_model(model, ranking, self._for_baselines(train), scorer if others else None)
+        has_tables = bool(model.tables and not others)
+        ranked = rank_model(
+            model, ranking, self._for_baselines(train), None if has_tables else scorer
+        )
         ranks, seconds = ranked.ranks, ranked.seconds
+        if is_reranked := has_tables and first.context.reranks:
+            start, is_said = perf_counter(), typed.keys() & {"num_proc", "num_thread"}
+            threads = compute.num_proc * compute.num_thread if is_said else 0
+            ranks = rank_reranked(memory.unmixed if memory else scorer, ranking, threads)
+            seconds += perf_counter() - start
+        unmixed = ranks
         if memory and memory.mix.weight and not others:
             mixed = rank_model(model, ranking, None, scorer)
             ranks, seconds = mixed.ranks, seconds + mixed.seconds
@@ -84,21 +98,39 @@ class Evaluation:
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
         protocol = protocol_of(settings, model.graph, scope, triples, is_held_out=split != "train")
         found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
+        if is_reranked:
+            found["embeddings"] = metrics_of(ranked.ranks)
         if memory and not others:
-            found["memory"] = memory.comparison(ranked.triples, ranks, ranked.ranks)
+            found["memory"] = memory.comparison(ranked.triples, ranks, unmixed)
         baselines = {name: own["MRR"] for name, own in found["baselines"].items()}
         note_loss(found["MRR"], baselines, split)
         return found | ({"classification": classes} if classes else {})
 
-    def _components(self, data: Graph | None) -> list[Component]:
-        found = []
+    def _on_graph(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        require(self.data is None, "give DATA or --graph, not both")
+        require(self.split != "train", "--graph walks the training triples, so it cannot rank them")
+        require(not ComputeSettings.pick(typed).gpus, "--graph is ranked on the CPU: drop --gpu")
+        model = on_other_graph(self.models, self.graph, self.reading, self.rerank, self.memory)
+        reading = Reading(encoding=self.reading.encoding if "eval_candidates" in typed else None)
+        if self.false_triples is not None:
+            reading = replace(self.reading, **dict.fromkeys(DESCRIBING))
+        return replace(self, models=[model], graph=None, reading=reading).report(typed)
+
+    def _components(self, data: Graph | None, settings: EvalSettings) -> list[Component]:
+        found, why = [], "has walked the training triples" * (self.split == "train")
+        if is_sampled(settings, len(self.model.graph.entities)):
+            why = why or "chooses among all entities, and not among a sample"
+        has_any = any(model.tables and model.reranker is not None for model in self.models)
+        if why and has_any and self.rerank:
+            log.warning(f"the embeddings rank alone, since the reranker {why}")
+        reranks = not self.model.tables or (self.rerank and not why)
         for model in self.models:
             model.settings.require_function()
             model.verify()
             needs_facts = not model.graph.splits and (self.memory or self.models[1:])
-            context = Context(model, data if needs_facts else None)
+            context = Context(model, data if needs_facts else None, reranks=reranks)
             context = with_memory(context, self.memory, self.memory_weight)
-            found.append(Component(context, self.model.graph))
+            found.append(Component(context, self.model.graph, context.judged))
         return found
 
     def _held_out(
@@ -129,14 +161,19 @@ class Evaluation:
 
     @staticmethod
     def _warn_of(models: list[Component], triples: Triples, classifies: bool) -> None:
-        """Each model's mix with the memory is fitted on that model's own validation split."""
-        fitted_on = [
-            each.back.triples(each.context.held_out)
-            for each in models
-            if isinstance(each.context, MemoryContext) and each.context.gain is not None
-        ]
-        if among(models[0].context.graph, triples, *fitted_on).mean() > _FEW:
-            log.warning("the mix is fitted on some of these very triples, which flatters it")
+        """Each model's reranker and mix are fitted on that model's own validation split."""
+        parts = {
+            "reranker": [
+                each for each in models if each.context.reranks and each.context.model.tables
+            ],
+            "mix": [each for each in models if getattr(each.context, "gain", None) is not None],
+        }
+        for part, fitted in parts.items():
+            fitted_on = [each.back.triples(each.context.held_out) for each in fitted]
+            if fitted and among(models[0].context.graph, triples, *fitted_on).mean() > _FEW:
+                log.warning(
+                    f"the {part} is fitted on some of these very triples, which flatters it"
+                )
         if classifies:
             log.warning("--memory has no effect on classification")
 

@@ -60,6 +60,10 @@ class Model:
         return Context(self._stored)
 
     @cached_property
+    def _unreranked(self) -> Context:
+        return Context(self._stored, reranks=False)
+
+    @cached_property
     def entities(self) -> list[str]:
         """Their names, in the order of their rows."""
         return self._graph.entities.to_pylist()
@@ -123,6 +127,8 @@ class Model:
         data: Any = None,
         memory: StrPath | None = None,
         memory_weight: float | None = None,
+        rerank: bool = True,
+        graph: Any = None,
         **reading: Any,
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain predict --json`, whose flags are the keywords.
@@ -137,10 +143,10 @@ class Model:
 
     def _with_memory(self, context: Context, memory: Path | None, weight: Any) -> Context:
         """The last one stays open, for as long as its folder stays as it is."""
-        if memory is None or context is not self._context:
+        if memory is None or context not in (self._context, self._unreranked):
             return with_memory(context, memory, weight)
         with self._mixing:
-            state = weight, version_of(memory)
+            state = context, weight, version_of(memory)
             if not self._mixed or self._mixed[0] != state:
                 self._mixed = state, with_memory(context, memory, weight)
             return self._mixed[1]
@@ -184,6 +190,20 @@ class Model:
         )
         described = or_else(given.filter(is_new), or_else(new.labels, new.entities))
         return Model(with_entities(self._stored, new, described))
+
+    def with_reranker(self, data: Any = None, **reading: Any) -> "Model":
+        """As `kgtrain rerank`. The new model is not saved."""
+        from kgtrain.api.rerank import reranked
+
+        return Model(reranked(self._stored, data, _of_data(reading, "with_reranker", NAMES)))
+
+    def rules(
+        self, relation: Name | Iterable[Name] | None = None, *, top: int | None = None
+    ) -> list[dict[str, Any]]:
+        """The rows of `kgtrain rules --json`, whose flags are the keywords."""
+        from kgtrain.api.rerank import rule_rows
+
+        return rule_rows(self._stored, relation, top)
 
     def build_index(self) -> dict[str, float]:
         """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
@@ -230,6 +250,8 @@ class Model:
         memory: StrPath | None = None,
         memory_weight: float | None = None,
         together_with: "Model | Iterable[Model]" = (),
+        rerank: bool = True,
+        graph: Any = None,
         **settings: Any,
     ) -> dict[str, Any]:
         """The figures of `kgtrain eval --json`, whose flags are the keywords.
@@ -263,9 +285,10 @@ def _models(others: "Model | Iterable[Model]") -> list[Model]:
 
 def _contexts(models: list[Model], request: PredictRequest | SimilarRequest) -> list[Context]:
     """The models' own, which keep what they work out, unless the request adds to them."""
-    if request.texts or request.data is not None or request.reading.given():
+    has_data = request.data is not None or request.graph is not None
+    if request.texts or has_data or request.reading.given():
         return contexts_of([model._stored for model in models], request)
-    return [model._context for model in models]
+    return [model._context if request.rerank else model._unreranked for model in models]
 
 
 def _require_taken(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> None:

@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.api import MEASURES, PARTS, PATHS, TOP
-from kgtrain.config.reading import FOR_TEXT, NAMES, Reading
+from kgtrain.config.reading import FOR_TEXT, NAMES, Reading, Weights
 from kgtrain.core.arrays import RELATION_COLUMN
 from kgtrain.core.errors import log, require
-from kgtrain.data.loading import OF_ENTITIES, note_encoding, triples_of, with_descriptions
+from kgtrain.data.loading import (
+    OF_ENTITIES,
+    load_data,
+    note_encoding,
+    triples_of,
+    with_descriptions,
+)
 from kgtrain.data.name_lists import as_names, listed
 from kgtrain.inference.context import Context
 from kgtrain.inference.interpolation import MemoryContext
@@ -33,6 +39,8 @@ class _ListRequest:
     type: Any = None
     exact: bool = False
     data: Any = None
+    rerank: bool = True
+    graph: Any = None
 
     def options(self, **more: Any) -> Options:
         types = None if self.type is None else as_names(self.type)
@@ -75,16 +83,17 @@ class PredictRequest(_ListRequest):
         for context in contexts:
             context.model.settings.require_function()
         reading, texts = self.reading, self.texts
+        has_none = self.data is None and self.graph is None
         named = (f"<{p}_text>" if f"<{p}_text>" in texts else getattr(self, p) for p in PARTS)
         parts = [None if names is None else as_names(names) for names in named]
         if has_table := self.queries is not None:
             is_alone = parts == [None] * 3
             require(is_alone, "give --queries, or --head, --relation and --tail, not both")
-            form = reading if self.data is None else replace(reading, columns=None)
+            form = reading if has_none else replace(reading, columns=None)
             questions = tabled(contexts[0].graph, self.queries, form)
         else:
             questions = pooled(contexts[0].graph, parts)
-        if self.data is None:
+        if has_none:
             used = {*OF_ENTITIES, *(*FOR_TEXT, "header", "columns") * has_table}
             reading.note_unused({*NAMES} - used, "a command without --data")
             note_encoding(reading, has_table or self.candidates is not None)
@@ -141,12 +150,27 @@ def contexts_of(
 ) -> list[Context]:
     """With the facts, descriptions and unseen entities that the request brings along."""
     data, reading, texts = request.data, request.reading, request.texts
+    if request.graph is not None:
+        require(data is None and not texts, "--graph takes no --data, and no question in free text")
+        memory = getattr(request, "memory", None)
+        return [Context(on_other_graph(models, request.graph, reading, request.rerank, memory))]
     graph = None if data is None else triples_of(data, reading, "train")
     if graph and graph.descriptions:
         models = [replace(model, graph=model.graph.described_by(graph)) for model in models]
     first = replace(models[0], graph=with_descriptions(models[0].graph, reading))
     models = [with_texts(model, texts) if texts else model for model in [first, *models[1:]]]
-    return [Context(model, graph, len(texts)) for model in models]
+    return [Context(model, graph, len(texts), request.rerank) for model in models]
+
+
+def on_other_graph(
+    models: Sequence[StoredModel], data: Any, reading: Reading, reranks: bool, memory: Path | None
+) -> StoredModel:
+    from kgtrain.inference.reranker.building import on_graph
+
+    require(len(models) == 1, "--graph takes one model")
+    require(reranks, "--graph is ranked by rules alone: drop --no_rerank")
+    require(memory is None, "a memory knows only the model's own entities: drop it, or --graph")
+    return on_graph(models[0], load_data(data, reading, Weights.IGNORED))
 
 
 def with_memory(context: Context, memory: Path | None, weight: Any) -> Context:

@@ -104,6 +104,7 @@ def _eval(parser: ArgumentParser) -> None:
     add("--valid_false_triples", metavar="FILE", help=text)
     text = "other models of the graph: rank by all of them, as predict does"
     add("--together_with", metavar="MODEL", nargs="+", type=Path, default=[], help=text)
+    _add_reranker_flags(parser)
     _add_memory_flags(parser)
     add_flags(parser, [EvalSettings, ComputeSettings])
     add_data_flags(parser)
@@ -132,10 +133,11 @@ def _predict(parser: ArgumentParser) -> None:
     _add_list_flags(group)
     add("--include_known", action="store_true", help="keep known facts among the answers")
     add("--symmetric", action="store_true", help="a fact holds both ways, and none is a loop")
-    text = "show the paths that join each to the question, and a memory's facts for it"
+    text = "show the rules or paths that support each, and a memory's facts for it"
     add("--explain", action="store_true", help=text)
     add("--paths", metavar="N", type=int, help=f"so many for each [{PATHS}]")
     add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
+    _add_reranker_flags(parser)
     _add_memory_flags(parser)
     add_data_flags(parser)
     _add_model_flags(parser)
@@ -152,6 +154,27 @@ def _similar(parser: ArgumentParser) -> None:
     add("--measure", choices=MEASURES, default="cosine", help="distances are negated [cosine]")
     _add_list_flags(parser)
     add_data_flags(parser, only=OF_ENTITIES)
+    _add_model_flags(parser)
+
+
+@_command("models:rules", "list the rules that hold in a model's graph")
+def _rules(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --relation lives_in --top 3")
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=Path, help="a run or model folder")
+    add("--relation", metavar="NAME", nargs="+", action="extend", help="only rules for these [all]")
+    add("--top", metavar="N", type=int, help=f"of each kind, for each relation [{TOP}]")
+    add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
+
+
+@_command("models:rerank", "add rules and a reranker to a trained model")
+def _rerank(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --output models/reranked")
+    _add_model(parser)
+    text = "the splits that the model does not keep, or a file of validation triples"
+    parser.add_argument("data", metavar="DATA", nargs="?", help=text)
+    _add_output(parser, "the new model folder", "a model that is there")
+    add_data_flags(parser)
     _add_model_flags(parser)
 
 
@@ -299,6 +322,13 @@ def _add_model_flags(parser: ArgumentParser, has_heads: bool = True) -> None:
 def _add_mappings(group: _ActionsContainer) -> None:
     text = "where entities.tsv and relations.tsv are, for a model that has no names"
     group.add_argument("--mappings", metavar="DIR", type=Path, help=text)
+
+
+def _add_reranker_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("The reranker").add_argument
+    add("--no_rerank", dest="rerank", action="store_false", help="rank by the embeddings alone")
+    text = "another graph of the model's relations, with any entities, to rank by rules alone"
+    add("--graph", metavar="DATA", help=text)
 
 
 def _add_memory_flags(parser: ArgumentParser) -> None:

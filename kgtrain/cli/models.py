@@ -68,6 +68,21 @@ def add(arguments: Namespace) -> None:
     log.info(f"Saved the model, with {count:,} more entities, in {arguments.output}")
 
 
+def rerank(arguments: Namespace) -> None:
+    model = Model(_opened(arguments.model, arguments))
+    require_place(arguments.output, arguments.overwrite)
+    model = model.with_reranker(arguments.data, **arguments.reading.given())
+    model.save(arguments.output, overwrite=arguments.overwrite)
+    log.info(f"Saved the model in {arguments.output}")
+
+
+def rules(arguments: Namespace) -> None:
+    from kgtrain.api.rerank import RULE_COLUMNS, rule_rows
+
+    rows = rule_rows(open_model(arguments.model, {}), arguments.relation, arguments.top)
+    print_rows(rows, RULE_COLUMNS, arguments.json, none="There is no rule.")
+
+
 def index(arguments: Namespace) -> None:
     for use, recall in Model(_opened(arguments.model, arguments)).build_index().items():
         print(f"{use}  recall@10 {recall:.3f}")
@@ -110,6 +125,8 @@ def evaluate(arguments: Namespace) -> None:
 
 def _table(found: Mapping[str, Any], by_relation: bool) -> Iterator[str]:
     sides, baselines = found["sides"], found["baselines"]
+    if "embeddings" in found:
+        baselines = {"embeddings": found["embeddings"], **baselines}
     header = ["", "model", "95% interval", *(f"{side}s" for side in sides), *baselines]
     others = [*sides.values(), *baselines.values()]
     rows = [

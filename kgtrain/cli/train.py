@@ -43,9 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _show(event: Event, lines: Report) -> None:
-    from kgtrain.training.progress import print_metrics
+    from kgtrain.training.progress import in_a_line, print_metrics
 
     lines(event)
     if isinstance(event, Evaluated) and event.split == "test":
         log.info(f"Ranked the test split in {event.seconds:.1f} s:")
         print_metrics(event.metrics, event.protocol)
+        if event.embeddings:
+            log.info(f"The embeddings alone:  {in_a_line(event.embeddings)}")

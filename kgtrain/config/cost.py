@@ -29,6 +29,10 @@ _STAGING_SECONDS = 1.5e-3  # for the host to plan a step whose rows travel
 _HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one value
 
 
+_RERANKER_PRODUCTS, _SHORTLIST_SECONDS, _NETWORK_SECONDS = 1e12, 1.5e-3, 1.5e-3  # two for a query
+RERANK_SHARE = 0.3  # of a time limit
+
+
 @dataclass(frozen=True)
 class RunFacts:
     """The defaults describe no real run. They serve to check flags before the data is read."""
@@ -107,6 +111,27 @@ def ranking_seconds(settings: Settings, facts: RunFacts) -> float:
     if settings.compute.gpus:
         return 2 * (2 * width / _GPU_DISTANCE_FLOPS + _GPU_SCORE_SECONDS)
     return 2 * (4 * width / facts.flops + _SCORE_SECONDS)
+
+
+def reranker_queries(entities: int, dimension: int) -> int:
+    """The most that a reranker learns from. Each is scored against all entities."""
+    return int(min(max(_RERANKER_PRODUCTS / (entities * dimension), 2000), 32_000))
+
+
+def reranker_seconds(settings: Settings, facts: RunFacts, queries: int = 0) -> float:
+    """On all cores: to learn from so many queries or its usual number, and to rank the test.
+
+    That is taken to be as large as the validation split.
+    """
+    width = settings.model.entity_dim
+    queries = min(queries or reranker_queries(facts.entities, width), 2 * facts.valid)
+    each = _SHORTLIST_SECONDS + 2 * width * facts.entities / facts.flops
+    seconds = queries * (each + _NETWORK_SECONDS) + facts.valid * each * facts.has_test
+    return seconds / facts.cores
+
+
+def reranker_bytes(entities: int, triples: int, threads: int) -> int:
+    return 20 * triples + (24 + 16 * threads) * entities + (1 + threads) * 2**27
 
 
 def worker_bytes(settings: Settings, entities: int, relations: int) -> int:

@@ -358,6 +358,13 @@ class ValidationSettings(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RerankSettings(Section):
+    """Reranking"""
+
+    rerank: bool = option(False, "mine rules, and fit a reranker on the validation split")
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointSettings(Section):
     """Checkpoints"""
 

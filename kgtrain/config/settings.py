@@ -125,5 +125,5 @@ def _head_sections() -> list[type[Section]]:
 
 
 def _in_order(general: Sequence[Any], of_heads: Sequence[Any]) -> list[Any]:
-    """That of the help and of files, where the first head's come before those for two heads."""
-    return [*general[:4], *of_heads[:1], general[4], *of_heads[1:], *general[5:]]
+    """That of the help and of files, where the first two heads' come before those for two heads."""
+    return [*general[:4], *of_heads[:2], general[4], *of_heads[2:], *general[5:]]

@@ -30,6 +30,8 @@ NOT_FINITE = "some scores are not finite, so the model cannot be ranked"
 _PAIRS_AT_ONCE, _TRIPLES_AT_ONCE = 1 << 17, 256
 
 Ties = Literal["pessimistic", "realistic", "optimistic"]
+# An index. For some queries of a side, it gives at least so many entities, or None for all.
+Near = Callable[[Side, Ids, Ids, int], Ids | None]
 
 
 class Block(NamedTuple):
@@ -86,9 +88,23 @@ class Scorer(ABC):
         """The most that `prepare` should be given, from one of this relation on."""
         return sys.maxsize
 
+    def others(self) -> list["Scorer"]:
+        """Scorers of the same parameters that say something more, for a reranker."""
+        return []
+
     def vectors(self, side: Side, anchors: Ids, relations: Ids) -> Floats:
         """Of queries, for a `search`."""
         raise NotImplementedError
+
+    def searching(self, near: Near) -> "Scorer":
+        """Itself, or one that asks an index wherever it would score all entities."""
+        return self
+
+    def searched(
+        self, side: Side, anchors: Ids, relations: Ids, count: int, near: Near
+    ) -> Ids | None:
+        """Sorted entities, among which each query's best `count` should be. None stands for all."""
+        return near(side, anchors, relations, count)
 
     def answer_scores(self, side: Side, triples: Triples) -> np.ndarray:
         """Of each triple's answer for that side, and in float64 where the scorer can."""

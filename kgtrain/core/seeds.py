@@ -20,6 +20,8 @@ class Stream(IntEnum):
     MEMORY = 11
     DIAGNOSTICS = 12
     REPORT = 13
+    RULES = 14
+    RERANKER = 15
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

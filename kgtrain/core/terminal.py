@@ -16,7 +16,7 @@ _LETTERS = {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 # A spreadsheet would run it as a formula, or a CSV reader take it for a quoted field.
 _ACTIVE = re.compile(r'[=@"]|[-+](?!\d*\.?\d+$)')
 OutputRow = Mapping[str, Any]
-_TEXTS = ("name", "label", "type", "note", "head", "relation", "tail")
+_TEXTS = ("name", "label", "type", "note", "head", "relation", "tail", "rule")
 
 
 def for_tsv(text: str) -> str:
@@ -55,7 +55,11 @@ def messages(alone: bool = False) -> Iterator[None]:
 
 
 def print_rows(
-    rows: Iterable[OutputRow], columns: Sequence[str], as_json: bool, labels: Any = None
+    rows: Iterable[OutputRow],
+    columns: Sequence[str],
+    as_json: bool,
+    labels: Any = None,
+    none: str = "No candidate is left.",
 ) -> None:
     """`labels` gives a dict of those of some names, for the paths of a table."""
     if as_json:
@@ -65,7 +69,7 @@ def print_rows(
             lead = ","
         print("[]" if lead == "[" else "\n]")
     elif sys.stdout.isatty():
-        print(*_table([*rows], labels), sep="\n")
+        print(*_table([*rows], labels, none), sep="\n")
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
@@ -86,7 +90,9 @@ def _field(row: OutputRow, column: str) -> str:
     value = row[column]
     if column == "paths":
         value = " | ".join(_spelled(row["head"], path, {}) for path in value)
-    elif column == "support":
+    elif column == "rules":
+        value = " | ".join(map(_rule, value))
+    elif column == "support" and isinstance(value, list):
         value = " | ".join(_spelled(fact[0], [fact], {}) for fact in value)
     if isinstance(value, str):
         return for_tsv(value)
@@ -101,41 +107,60 @@ def _spelled(start: str, path: Sequence[Sequence[str]], labels: Mapping[str, str
     return " ".join(words)
 
 
-def _table(rows: Sequence[OutputRow], labels: Any) -> Iterator[str]:
+def _rule(rule: OutputRow) -> str:
+    return f"{rule['rule']}  [confidence {rule['confidence']:.2g}, support {rule['support']:,}]"
+
+
+def _table(rows: Sequence[OutputRow], labels: Any, none: str) -> Iterator[str]:
     """Without the columns that would say nothing."""
     if not rows:
-        yield "No candidate is left."
+        yield none
         return
     cells = [_cells(row) for row in rows]
     columns = {name: [each[name] for each in cells] for name in cells[0]}
     unused = {name for name, values in columns.items() if not any(values)}
     for name in columns.keys() & {"query", "head", "relation", "tail"}:
-        if len({*columns[name]}) == 1 or columns[name] == columns["name"]:
+        if len({*columns[name]}) == 1 or columns[name] == columns.get("name"):
             unused.add(name)
     names = [name for name in columns if name not in unused]
     left = {place for place, name in enumerate(names) if name in _TEXTS}
     header, *lines = aligned([names, *([each[name] for name in names] for each in cells)], left)
-    lists = (own for row in rows for own in [*row.get("paths", ()), row.get("support", ())])
+    explained = [row for row in rows if "paths" in row]
+    lists = [own for row in explained for own in [*row["paths"], row.get("support", ())]]
+    lists += [rule["grounding"] for row in explained for rule in row.get("rules", ())]
     ends = {end for facts in lists for fact in facts for end in fact[::2]}
     known = labels([*ends]) if ends and labels else {}
     yield header
     for row, line in zip(rows, lines, strict=True):
         yield line
         if "paths" in row:
-            paths = [_spelled(row["head"], path, known) for path in row["paths"]]
-            yield from (f"        {for_terminal(p)}" for p in paths or ["no path of up to 3 facts"])
-        for fact in row.get("support", ()):
-            yield f"        similar: {for_terminal(_spelled(fact[0], [fact], known))}"
+            yield from (f"        {for_terminal(each)}" for each in _evidence(row, known))
+
+
+def _evidence(row: OutputRow, labels: Mapping[str, str]) -> Iterator[str]:
+    if "rules" not in row:
+        paths = [_spelled(row["head"], path, labels) for path in row["paths"]]
+        yield from paths or ["no path of up to 3 facts"]
+    elif not row["rules"]:
+        yield "no rule supports it, so it rests on the model's scores alone"
+    for rule in row.get("rules", ()):
+        facts = rule["grounding"]
+        yield _rule(rule)
+        yield "    " + _spelled(
+            row["head"] if facts in row["paths"] else facts[0][0], facts, labels
+        )
+    for fact in row.get("support", ()):
+        yield f"similar: {_spelled(fact[0], [fact], labels)}"
 
 
 def _cells(row: OutputRow) -> dict[str, str]:
     notes = [f"known ({row['known']})"] if row.get("known") else []
     if row.get("known_reversed") and not notes:
         notes.append(f"known reversed ({row['known_reversed']})")
-    notes += ["no training facts"] if row["untrained"] else []
+    notes += ["no training facts"] if row.get("untrained") else []
     forms = {"score": ".3f", "probability": ".2g", "degree": ","}
     return {
         name: "" if value is None else format(value, forms.get(name, ""))
         for name, value in row.items()
-        if name not in ("known", "known_reversed", "untrained", "paths", "support")
+        if name not in ("known", "known_reversed", "untrained") and not isinstance(value, list)
     } | {"note": ", ".join(notes)}

@@ -1,8 +1,9 @@
-"""Where a worker's time goes."""
+"""Where a worker's time goes, and the time that a job is given."""
 
+import math
 import threading
-from time import perf_counter
-from typing import Literal
+from time import monotonic, perf_counter
+from typing import Literal, Self
 
 Phase = Literal["sample", "forward", "backward", "update"]
 PHASES: tuple[Phase, ...] = ("sample", "forward", "backward", "update")
@@ -29,3 +30,34 @@ class Timers:
         """The seconds in each phase since the last call."""
         seconds, self._seconds = self._seconds, dict.fromkeys(PHASES, 0.0)
         return {str(phase): value for phase, value in seconds.items()}
+
+
+class Period:
+    """Until `end`, on the monotonic clock. Without one no clock bears on the job, so it repeats.
+
+    Leaving its `with` block cancels it, so that threads stop when their starter is interrupted.
+    """
+
+    def __init__(self, end: float = math.inf, cancelled: threading.Event | None = None) -> None:
+        self._start, self._end, self._cancelled = monotonic(), end, cancelled or threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cancelled.set()
+
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def elapsed(self) -> float:
+        """As a share."""
+        length = max(self._end - self._start, 1e-9)
+        return 1 if self.is_cancelled() else (monotonic() - self._start) / length
+
+    def is_over(self) -> bool:
+        return self.elapsed() >= 1
+
+    def share(self, share: float) -> "Period":
+        """Of what is left."""
+        return Period((1 - share) * monotonic() + share * self._end, self._cancelled)

@@ -163,6 +163,12 @@ class Renaming:
         return scores[..., self.ids(column, slice(None))]
 
 
+def shown_entity(graph: Graph, entity: int) -> str:
+    """Its label, or else its name."""
+    label = graph.labels[entity].as_py() if graph.labels is not None else ""
+    return label or graph.entities[entity].as_py()
+
+
 def numbered(count: int) -> Names:
     """The vocabulary of things that have ids but no names."""
     return pa.array(np.arange(count)).cast(pa.large_string())

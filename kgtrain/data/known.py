@@ -148,13 +148,14 @@ class TripleIndex:
         """Every (position in `queries`, answer) pair."""
         anchor, other = (2, 1) if column == 0 else (0, 3 - column)
         ends = queries[:, anchor]  # a lone question should not pay for the start of `unique`
-        near = self._with(anchor, np.unique(ends) if len(ends) > 1 else ends)
+        near = self.having(anchor, np.unique(ends) if len(ends) > 1 else ends)
         keys, asked = (pair_keys(each[:, anchor], each[:, other]) for each in (near, queries))
         order = np.argsort(keys)
         rows, places = matches(keys[order], asked)
         return rows, near[order[places], column].astype(np.int64)
 
-    def _with(self, end: int, entities: np.ndarray) -> Triples:
+    def having(self, end: int, entities: np.ndarray) -> Triples:
+        """The triples that have one of these distinct entities in that column."""
         triples = self.triples
         self._passes[end] += 1
         if self._passes[end] <= _PASSES_A_SORT or len(triples) > _MOST_SORTED:

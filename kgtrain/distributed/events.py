@@ -124,6 +124,32 @@ class Evaluated(Event):
     seconds: float
     metrics: dict[str, float]
     protocol: dict[str, Any] = field(default_factory=dict)  # where it is not the standard one
+    embeddings: dict[str, float] = field(default_factory=dict)  # if `metrics` are the reranker's
+
+
+@dataclass(frozen=True)
+class Reranked(Event):
+    """The MRRs are of the validation queries that it learned from, by cross-fitting."""
+
+    rules: int
+    queries: int = 0
+    before: float = 0.0
+    after: float = 0.0
+    is_kept: bool = False
+    seconds: float = 0.0
+
+    def in_words(self) -> str:
+        mined = f"Mined {self.rules:,} path rules"
+        if not self.queries:
+            outcome = (
+                "The earlier reranker stays" if self.is_kept else "No reranker could be fitted"
+            )
+            return f"{mined} in {self.seconds:.1f} s. {outcome}, for lack of validation triples."
+        return (
+            f"{mined} and fitted a reranker in {self.seconds:.1f} s. On {self.queries:,} "
+            f"validation queries it takes the MRR from {self.before:.4f} to {self.after:.4f}"
+            + ("." if self.is_kept else ", which is no clear gain, so it is not kept.")
+        )
 
 
 @dataclass(frozen=True)

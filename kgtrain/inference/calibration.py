@@ -5,6 +5,7 @@ a softmax leaves each query free to shift all of its scores.
 """
 
 import threading
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from kgtrain.config.cost import LEAST_VALID
-from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, answered
+from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, answered, best
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import reading
 from kgtrain.core.seeds import Stream, generator
@@ -28,6 +29,7 @@ _BANDS = 60  # of ranks, each of which stands as one weighted candidate. The fir
 # of a relation's departure from those.
 _COMMON, _OWN = np.array([0.01, 0.1, 0.1]), np.array([2.0, 8.0, 8.0])
 _ROUNDS = 25
+_MOST_MASKED = 1000  # best candidates, among which some are masked
 _FEWEST, _MOST = 200, 1000  # queries that a calibrator is fitted on
 _WORK = 1e11  # multiplications, which bound their number: about three seconds
 _FITTING = threading.Lock()  # one for all, since a model's contexts share its calibration
@@ -49,7 +51,7 @@ class Calibrator:
     def probabilities(self, relations: np.ndarray, scores: Floats, ranks: Ids) -> np.ndarray:
         weights = np.array([self.by_relation.get(each, self.common) for each in relations.tolist()])
         intercept, by_score, by_rank = weights.reshape(-1, 3).T
-        return _logistic(intercept + by_score * scores + by_rank * np.log(ranks))
+        return logistic(intercept + by_score * scores + by_rank * np.log(ranks))
 
 
 def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
@@ -69,6 +71,27 @@ def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
     return Calibrator(first, {k: row for k, row in zip(ids.tolist(), own, strict=True) if k >= 0})
 
 
+def as_predicted(scores: Floats, facts: Ids) -> Floats:
+    """One query's scores, with as many other candidates masked as it has facts, if it has several.
+
+    A prediction leaves the validation facts out, which are among the best candidates. To fit on
+    lists that are as short, like ones must go. The first fact is only why the query is asked.
+    """
+    if len(facts) < 2:
+        return scores
+    others = scores.copy()
+    others[facts] = -np.inf
+    rest = best(others, _MOST_MASKED).tolist()
+    masked, falling = scores.copy(), (-others[rest]).tolist()
+    for score in np.sort(-scores[facts]).tolist():
+        if (at := bisect(falling, score)) == len(falling):
+            break
+        at -= at > 0 and score - falling[at - 1] < falling[at] - score
+        masked[rest.pop(at)] = -np.inf
+        del falling[at]
+    return masked
+
+
 def _bands(relation: int, scores: Floats, facts: Ids) -> np.ndarray:
     """(5, bands): the relation, the middle score and rank, the candidates, and the facts."""
     falling = np.sort(-scores[scores > -np.inf])
@@ -81,7 +104,7 @@ def _bands(relation: int, scores: Floats, facts: Ids) -> np.ndarray:
     return np.stack([np.full(len(counts), relation), -falling[middles], middles + 1, counts, hits])
 
 
-def _logistic(logits: np.ndarray) -> np.ndarray:
+def logistic(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 
@@ -107,7 +130,7 @@ def _regression(
         logits = np.einsum("ij,ij->i", features, tried[groups])
         loss = np.bincount(groups, counts * np.logaddexp(0, logits) - facts * logits, count)
         loss += (tried - prior) ** 2 @ precision / 2
-        probabilities, gains = _logistic(logits), loss < losses
+        probabilities, gains = logistic(logits), loss < losses
         gradients = summed(features * (facts - counts * probabilities)[:, None])
         gradients -= (tried - prior) * precision
         variances = counts * probabilities * (1 - probabilities)
@@ -185,11 +208,16 @@ class Calibration:
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
         has_loops = context.loops_among([*context.learned, valid])
-        for part, scores in context.scans(column, queries):
+        scorer = context.scorer if column == RELATION_COLUMN else context.judged
+        for part, scores in context.scans(column, queries, scorer):
             for learned in context.learned:
                 scores[learned.answers(column, queries[part])] = -np.inf
             context.mask(column, queries[part], scores, has_loops)
             rows, answers = valid.answers(column, queries[part])
             for row, relation in enumerate(queries[part, 1].tolist()):
                 facts = np.unique(answers[rows == row])
-                yield -1 if column == RELATION_COLUMN else relation, scores[row], facts
+                yield (
+                    -1 if column == RELATION_COLUMN else relation,
+                    as_predicted(scores[row], facts),
+                    facts,
+                )

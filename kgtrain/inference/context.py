@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,16 +20,23 @@ from kgtrain.core.arrays import (
     runs,
 )
 from kgtrain.core.errors import log, require
+from kgtrain.core.scorer import Scorer
 from kgtrain.data.domains import MOST_TYPES, Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut
 from kgtrain.data.known import TripleIndex
 from kgtrain.inference.calibration import Calibration
+from kgtrain.inference.completeness import Completeness
 from kgtrain.inference.indexes import Indexes
 from kgtrain.inference.mixtures import rows_at_once
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.ranks import optimistic_ranks
 from kgtrain.kernels.scan import Scan
+
+if TYPE_CHECKING:
+    from kgtrain.heads.rules.graph import RuleGraph
+    from kgtrain.heads.rules.readable import RuleReader
+    from kgtrain.inference.reranker.stored import Reranker
 
 
 class Known(NamedTuple):
@@ -48,10 +55,13 @@ class Context:
     # Set if answers rest on facts. For a column, some triples and a number, it gives each one's.
     support: Callable[[int, Triples, int], list[Triples]] | None = None
 
-    def __init__(self, model: StoredModel, data: Graph | None = None, unseen: int = 0) -> None:
-        self.model, self.scorer, self.graph = model, model.scorer(), model.graph
+    def __init__(
+        self, model: StoredModel, data: Graph | None = None, unseen: int = 0, reranks: bool = True
+    ) -> None:
+        self.model, self.graph, self._may_rerank = model, model.graph, reranks
         self.unseen = unseen  # the last entities are a question's texts, and no answers
         self._scans: dict[tuple[bool, str], Scan] = {}
+        self._graphs: dict[tuple[TripleIndex, ...], RuleGraph] = {}
         self._facts = [(split, TripleIndex(part)) for split, part in model.graph.splits.items()]
         if data:
             splits = {name: data.renumbered(name, model.graph, False) for name in data.splits}
@@ -62,6 +72,76 @@ class Context:
                 log.warning(f"{lost:,} triples of --data have a name that the model lacks")
             self._facts += [(split, TripleIndex(part)) for split, part in splits.items()]
             self.graph = replace(model.graph, splits=model.graph.splits or splits)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Of the scores that are shown."""
+        return self.model.scorer() if self.model.tables else self.judged
+
+    @cached_property
+    def ranker(self) -> Scorer:
+        """That which orders answers. A reranker walks every known fact."""
+        return self._ranker(self._walked) if self.model.tables else self.judged
+
+    @cached_property
+    def judged(self) -> Scorer:
+        """The same for held-out triples, of which it walks none."""
+        return self._ranker(self.learned)
+
+    def _ranker(self, facts: Sequence[TripleIndex]) -> Scorer:
+        if not (self.reranker and self.reranker.network):
+            return self.scorer
+        from kgtrain.inference.reranker.scorer import Reranked
+
+        lister = self.reranker.shortlister(self.model, self._rule_graph(facts), self.domains)
+        return Reranked(lister, self.reranker.network)
+
+    @property
+    def _walked(self) -> list[TripleIndex]:
+        return [facts for _, facts in self._facts] if self.model.tables else self.learned
+
+    def _rule_graph(self, facts: Sequence[TripleIndex]) -> "RuleGraph":
+        from kgtrain.inference.reranker.stored import graph_of
+
+        if (key := (*facts,)) not in self._graphs:
+            self._graphs[key] = graph_of(self.model, [each.triples for each in facts])
+        return self._graphs[key]
+
+    @cached_property
+    def reranker(self) -> "Reranker | None":
+        if self.model.reranker is None or not self._may_rerank:
+            return None
+        from kgtrain.inference.reranker.stored import Reranker  # which waits for numba
+
+        return Reranker.of(self.model)
+
+    @property
+    def reranks(self) -> bool:
+        return bool(self.reranker and self.reranker.network)
+
+    @cached_property
+    def rules(self) -> "RuleReader | None":
+        if not self.reranker:
+            return None
+        from kgtrain.heads.rules.readable import RuleReader
+
+        return RuleReader(self._rule_graph(self._walked), self.reranker.rules)
+
+    def probabilities(
+        self, column: int, triples: Triples, scores: Floats, ranks: Ids
+    ) -> np.ndarray:
+        """Of answers, from the ranker's scores and ranks. They are NaN if there are none."""
+        relations = triples[:, RELATION_COLUMN]
+        if column != RELATION_COLUMN and (network := getattr(self.ranker, "network", None)):
+            calibrator, relations = network.calibrator, 2 * relations + (column == 0)
+        elif not (self.model.tables and (calibrator := self.calibration.calibrator(column))):
+            return np.full(len(triples), np.nan)
+        found = calibrator.probabilities(relations, scores, ranks)
+        return found if column == RELATION_COLUMN else found * self._open.factors(column, triples)
+
+    @cached_property
+    def _open(self) -> Completeness:
+        return Completeness([facts for _, facts in self._facts], len(self.graph.relations))
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -119,11 +199,10 @@ class Context:
             found.append((rows, answers, np.full(len(rows), split, object)))
         return Known(*map(np.concatenate, zip(*found, strict=True)))
 
-    def scans(self, column: int, queries: Triples) -> Iterator[tuple[Ids, Floats]]:
+    def scans(self, column: int, queries: Triples, scorer: Scorer) -> Iterator[tuple[Ids, Floats]]:
         """Blocks of positions among the queries, with their scores of all candidates."""
-        size = rows_at_once(self.scorer.candidates(column))
-        for part in blocks_of(np.arange(len(queries)), size):
-            yield part, self.scorer.scores(column, queries[part], None)
+        for part in blocks_of(np.arange(len(queries)), rows_at_once(scorer.candidates(column))):
+            yield part, scorer.scores(column, queries[part], None)
 
     def mask(
         self, column: int, queries: Triples, scores: Floats, has_loops: Mask | None = None
@@ -151,15 +230,19 @@ class Context:
             scores[facts.answers(column, queries)] = -np.inf
         return scores < 0
 
-    def ranks(self, column: int, triples: Triples) -> Ids:
-        """Of each triple's answer, among the candidates for its query that are no known facts."""
+    def ranks(self, column: int, triples: Triples) -> tuple[Ids, Floats]:
+        """Of each triple's answer, among the candidates for its query that are no known facts.
+
+        With the ranker's scores.
+        """
+        found = np.empty(len(triples), np.float32)
         queries, owners = np.unique(answered(triples, column, 0), axis=0, return_inverse=True)
         ranks, order = np.empty(len(triples), np.int64), np.argsort(owners)
         groups = np.split(order, runs(owners[order])[1:-1])
-        for part, scores in self.scans(column, queries):
+        for part, scores in self.scans(column, queries, self.ranker):
             true = [row[triples[groups[k], column]] for k, row in zip(part, scores, strict=True)]
             self.mask(column, queries[part], scores)
             scores[self.known(column, queries[part])[:2]] = -np.inf
             for k, own, row in zip(part, true, scores, strict=True):
-                ranks[groups[k]] = optimistic_ranks(own, row)
-        return ranks
+                ranks[groups[k]], found[groups[k]] = optimistic_ranks(own, row), own
+        return ranks, found

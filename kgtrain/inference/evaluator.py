@@ -138,6 +138,9 @@ class Evaluator:
             for block in blocks:
                 sample, own = self._sample(block), ranks[SIDES.index(block.side)]
                 for positions in self._pieces(block, scorer):
+                    if self.is_cancelled():
+                        own[positions] = 1
+                        continue
                     candidates = self._in_blocks(sample, scorer)
                     own[positions] = self._rank(scorer, block.side, positions, candidates)
 

@@ -162,21 +162,31 @@ class MemoryContext(Context):
         """Without a `weight`, that is fitted too."""
         require(not base.unseen, "a memory has no queries like a text: drop --memory")
         self.model, self.scorer, self.unseen, self._scans = base.model, base.scorer, 0, base._scans
+        self.reranker, self._graphs = base.reranker, base._graphs
         self.retriever = retriever = open_retriever(path, base.graph)
         self.graph = replace(base.graph, splits={"train": retriever.facts[0]} | base.graph.splits)
-        self._facts = [*base._facts, *(("memory", TripleIndex(part)) for part in retriever.facts)]
-        self.learned = [*base.learned, *map(TripleIndex, retriever.facts)]
+        facts = [*map(TripleIndex, retriever.facts)]
+        self._facts = [*base._facts, *(("memory", each) for each in facts)]
+        self.learned = [*base.learned, *facts]
+        self.unmixed = Context._ranker(self, self.learned)
         self.held_out = base.held_out[~among(self.graph, base.held_out, *retriever.trained)]
         self.mix, self.gain, sidecar = self._fitted(weight)
         self._say(weight)
         if isinstance(retriever, LiveMemory):
             self.support = partial(retriever.support, self.mix.knn)
         if self.mix.weight:  # whose scores have probabilities of their own
-            self.scorer = Interpolation(base.scorer, retriever, self.excluded, self.mix)
+            if not self.reranks:
+                self.scorer = Interpolation(base.scorer, retriever, self.excluded, self.mix)
             folder = self.model.folder if weight is None else None
             self.model = replace(
                 self.model, calibration=sidecar, calibration_file=self._sidecar_name, folder=folder
             )
+
+    def _ranker(self, facts: Sequence[TripleIndex]) -> Scorer:
+        """A reranker's log odds take the place of the model's scores in the mix."""
+        own = self.unmixed if self.reranks and facts is self.learned else super()._ranker(facts)
+        is_mixed = self.reranks and self.mix.weight
+        return Interpolation(own, self.retriever, self.excluded, self.mix) if is_mixed else own
 
     def comparison(self, triples: Triples, ranks: Ids, base: Ids) -> dict[str, Any]:
         """Its ranks beside those of the model alone, in types that JSON has."""
@@ -189,7 +199,7 @@ class MemoryContext(Context):
 
     @property
     def _sidecar_name(self) -> str:
-        return sidecars.MIXTURE.format(self.retriever.identity)
+        return sidecars.MIXTURE.format(self.retriever.identity + "_reranked" * self.reranks)
 
     def _fitted(self, weight: float | None) -> tuple[Mix, float | None, dict[str, Any]]:
         model, path = self.model, None
@@ -238,7 +248,7 @@ class MemoryContext(Context):
             queries, column = valid[first[picks]], ANSWER_COLUMN[side]
             rows, answers = facts.answers(column, queries)
             bounds = np.searchsorted(rows, np.arange(len(queries) + 1))
-            for part, scores in self.scans(column, queries):
+            for part, scores in self.scans(column, queries, self.unmixed):
                 excluded = [*map(np.flatnonzero, self.excluded(column, queries[part]))]
                 found = self.retriever.retrieve(column, queries[part], excluded)
                 for k, row, known, retrieved in zip(part, scores, excluded, found, strict=True):

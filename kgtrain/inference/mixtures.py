@@ -115,6 +115,9 @@ class HeadMixture(Mixture):
         super().__init__(components)
         self._arrays = arrays
 
+    def others(self) -> list[Scorer]:
+        return [other for each in self.components for other in (each, *each.others())]
+
     def combine(self, scores: list[Floats], side: Side, queries: Triples, answers: Any) -> Floats:
         (first, second), (share, offset) = scores, self._arrays[MIX][0]
         has_row = self._arrays[HAS_ROW][:, 0]

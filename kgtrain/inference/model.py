@@ -24,6 +24,7 @@ from kgtrain.heads.base import Arrays, Folders, Shapes
 from kgtrain.inference import sidecars
 from kgtrain.inference.mixtures import HAS_ROW, MIX, HeadMixture
 
+RERANKER = "reranker.npz"
 _DAMAGED = (
     "it has been damaged or changed since it was written. Restore it from a copy or, if the change "
     "is your own, delete `checksums` from config.json"
@@ -63,6 +64,8 @@ class StoredModel:
     folders: Folders = field(default_factory=dict)  # of its heads, mapped, like the tables
     unverified: dict[str, int] = field(default_factory=dict)  # checksums, by file
     sample_scores: Sequence[float] = ()  # of a user's function, to know it again by
+    reranker: Any = None  # the bytes of its file, which are read only to rank
+    inductive: dict[str, Any] = field(default_factory=dict)  # one for other graphs, once it is used
 
     def found_in(self, folder: Path) -> "StoredModel":
         return replace(self, folder=folder.resolve(), version=_version(folder))
@@ -77,6 +80,8 @@ class StoredModel:
         parts = {f"{n}.npy": (t.nbytes, files.array_blocks(t)) for n, t in self.arrays.items()}
         for part, own in self.folders.items():
             parts |= {f"{part}/{name}": (len(each), [each]) for name, each in own.items()}
+        if self.reranker is not None:
+            parts[RERANKER] = len(self.reranker), [self.reranker]
         for name, (size, blocks) in parts.items():
             if size <= most_bytes and (checksum := self.unverified.get(name)) is not None:
                 with reading(Path(self.folder or "", name)):
@@ -116,6 +121,7 @@ class StoredModel:
             tables={n: self.tables[n] for n in self.shapes(settings, len(self.graph.entities))},
             folders={n: self.folders[n] for n in HEADS[objective].folders(self.trained_with)},
             calibration={},
+            reranker=None,
             folder=None,  # whose calibration and index are those of the whole
         )
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from kgtrain.data.files import (
 from kgtrain.data.graph import Graph
 from kgtrain.heads.base import Inputs
 from kgtrain.inference import sidecars
-from kgtrain.inference.model import _DAMAGED, StoredModel, _version, stored_shapes
+from kgtrain.inference.model import _DAMAGED, RERANKER, StoredModel, _version, stored_shapes
 
 _READ_AT_ONCE = 1 << 22  # bytes of a table that take no time to verify
 _OPENINGS = 20  # of a folder that is replaced each time
@@ -42,6 +43,7 @@ def _unlisted_files(folder: Path) -> set[str]:
             settings = ModelSettings(**config["model"])
             tables = stored_shapes(settings, 0, 0, lambda _: (0, 0))
             names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
+            names |= {RERANKER} if config.get("reranker") else set()
             for part in _head_folders(settings, config.get("trained_with", {})):
                 found = (file for file in folder.glob(f"{part}/*.*") if file.suffix in _SUFFIXES)
                 names |= {f"{part}/{file.name}" for file in found}
@@ -69,6 +71,7 @@ def save_model(
     is_finished: bool,
     calibration: Mapping[str, Any],
     inputs: Inputs,
+    reranker: Any = None,
 ) -> None:
     """`tables` are the files of a run's arrays, with their checksums. It shares those it keeps."""
     values = {path.stem: map_array(path) for path in tables}
@@ -86,8 +89,17 @@ def save_model(
         calibration=sidecars.with_fingerprint(calibration, arrays) if calibration else {},
         folders={name: own for each in folders for name, own in each.items()},
         sample_scores=settings.model.sample_scores(),
+        reranker=reranker,
     )
     _write(folder, model, shared, sidecars.fingerprint(arrays), overwrite=None)
+
+
+def save_reranker(model: StoredModel) -> None:
+    """Put a run's model back in its folder, with the reranker that it has gained."""
+    folder = Path(model.folder or "")
+    checksums, names = read_config(folder)["checksums"], (f"{name}.npy" for name in model.tables)
+    shared, stamp = {folder / name: checksums[name] for name in names}, read_config(folder)["stamp"]
+    _write(folder, replace(model, tables={}), shared, stamp, overwrite=None)
 
 
 def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
@@ -106,6 +118,8 @@ def _write(
     contents = graph_files(model.graph) | array_files(model.arrays)
     for part, own in model.folders.items():
         contents |= {f"{part}/{name}": [content] for name, content in own.items()}
+    if model.reranker is not None:
+        contents[RERANKER] = [model.reranker]
     with MODEL.replacing(folder, overwrite) as new:
         checksums = write_files(new, contents)
         for path, checksum in shared.items():
@@ -119,6 +133,7 @@ def _write(
             "checksums": dict(sorted(checksums.items())),
             "stamp": fingerprint,
             **({"sample_scores": model.sample_scores} if model.sample_scores else {}),
+            **({"reranker": True} if RERANKER in contents else {}),
         }
         MODEL.write_index(new, config)
         if model.calibration:
@@ -160,6 +175,8 @@ def _opened(path: Path) -> StoredModel:
         checksums, scores = dict(config.get("checksums", {})), [*config.get("sample_scores", ())]
         read_whole = checksums.keys() & graph_file_names(config)
     graph = read_graph_files(folder, config)
+    with reading(folder / RERANKER):
+        reranker = mapped(folder / RERANKER, is_raw=True) if config.get("reranker") else None
     model = StoredModel(
         settings,
         graph,
@@ -169,6 +186,7 @@ def _opened(path: Path) -> StoredModel:
         folders={n: _mapped_files(folder / n) for n in _head_folders(settings, trained_with)},
         unverified=checksums,
         sample_scores=scores,
+        reranker=reranker,
     ).found_in(folder)
     MODEL.verify(folder, checksums, sorted(read_whole))
     # A few rows of each table are enough to find a large hole, and one question need not wait.

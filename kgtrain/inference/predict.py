@@ -1,11 +1,19 @@
 """Answers as rows, each with the evidence for it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kgtrain.core.arrays import NO_TRIPLES, RELATION_COLUMN, SIDE_OF, Ids, Triples, blocks_of
+from kgtrain.core.arrays import (
+    NO_TRIPLES,
+    RELATION_COLUMN,
+    SIDE_OF,
+    Floats,
+    Ids,
+    Triples,
+    blocks_of,
+)
 from kgtrain.core.errors import log, require
 from kgtrain.data.graph import Names
 from kgtrain.data.tables import TRIPLE
@@ -21,6 +29,9 @@ from kgtrain.inference.questions import (
     shortest,
 )
 from kgtrain.inference.shortlists import AnswerSearch, Component, Options, Shortlist, known_splits
+
+if TYPE_CHECKING:
+    from kgtrain.heads.rules.readable import RuleReader
 
 Row = dict[str, Any]
 _ROWS_AT_ONCE = 1 << 16
@@ -58,15 +69,14 @@ def _some(names: Names, ids: np.ndarray) -> str:
 
 
 def _scored(
-    model: Component, column: int, triples: Triples, ranks: Ids | None
+    model: Component, column: int, triples: Triples, listed: tuple[Ids, Floats] | None
 ) -> tuple[np.ndarray, Ids, np.ndarray]:
-    """The scores, the ranks unless they are given, and the probabilities or NaN."""
+    """The scores, the ranks, and the probabilities or NaN. `listed` is as `Context.ranks` gives."""
     context, own = model.context, model.triples(triples)
-    scores = context.scorer.exact(own, column)
-    ranks = context.ranks(column, own) if ranks is None else ranks
-    if not (calibrator := context.calibration.calibrator(column)):
-        return scores.astype(float), ranks, np.full(len(own), np.nan)
-    return scores.astype(float), ranks, calibrator.probabilities(own[:, 1], scores, ranks)
+    ranks, ranked = listed or context.ranks(column, own)
+    scores = context.scorer.exact(own, column) if context.model.tables else ranked
+    probabilities = context.probabilities(column, own, ranked if context.reranks else scores, ranks)
+    return scores.astype(float), ranks, probabilities
 
 
 class Predictor:
@@ -74,7 +84,7 @@ class Predictor:
 
     def __init__(self, contexts: Sequence[Context], questions: Questions, options: Options) -> None:
         self._graph = graph = contexts[0].graph
-        self._models = [Component(context, graph) for context in contexts]
+        self._models = [Component(context, graph, context.ranker) for context in contexts]
         self._questions, self._options = questions, options
         if questions.pools.size > 3 * _MOST_UNVERIFIED:
             for context in contexts:
@@ -89,6 +99,7 @@ class Predictor:
         }
         self._has_facts = "train" in graph.splits
         self._support = contexts[0].support if options.paths else None
+        self._rules = contexts[0].rules if options.paths else None
         if not self._has_facts:
             require(not options.paths, "--explain needs the training triples: give them as --data")
             log.warning("the model keeps no triples, so known facts stay in: give them as --data")
@@ -101,7 +112,8 @@ class Predictor:
     @property
     def columns(self) -> list[str]:
         ranges = ["best_rank", "worst_rank"] * (len(self._models) > 1)
-        explained = ["paths"] * bool(self._options.paths) + ["support"] * bool(self._support)
+        explained = ["paths"] * bool(self._options.paths) + ["rules"] * bool(self._rules)
+        explained += ["support"] * bool(self._support)
         return [
             *("query", "rank", "name", "label", "type", "score", "probability", *ranges, "degree"),
             *("untrained", "known", "known_reversed", *TRIPLE, *explained),
@@ -137,7 +149,8 @@ class Predictor:
         # A plain list's places are its answers' ranks, which spares a second scan.
         is_plain = not is_whole and pools.shape[1] == len(self._models) == 1 and candidates is None
         is_plain = is_plain and not (options.include_known or options.is_symmetric)
-        scored = [_scored(m, column, triples, places if is_plain else None) for m in self._models]
+        listed = (places, np.concatenate([each.scores for each in lists])) if is_plain else None
+        scored = [_scored(model, column, triples, listed) for model in self._models]
         scores, ranks, probabilities = (np.array(part) for part in zip(*scored, strict=True))
         if is_whole:
             places = np.exp(np.log(ranks).mean(axis=0)).round().astype(int)
@@ -160,7 +173,9 @@ class Predictor:
             "known_reversed": [own.reversals.get(answer, "") for own, answer in answers],
             **dict(zip(TRIPLE, self._named(triples), strict=True)),
         }
-        if options.paths:
+        if self._rules:
+            found["rules"], found["paths"] = self._explained(self._rules, column, triples)
+        elif options.paths:
             found["paths"] = self._paths(triples)
         if self._support:
             is_relation, none = column == RELATION_COLUMN, [NO_TRIPLES] * len(triples)
@@ -179,6 +194,23 @@ class Predictor:
     def _named(self, triples: Triples) -> list[list[str]]:
         names = self._graph.entities, self._graph.relations, self._graph.entities
         return [known.take(ids).to_pylist() for known, ids in zip(names, triples.T, strict=True)]
+
+    def _explained(
+        self, reader: "RuleReader", column: int, triples: Triples
+    ) -> tuple[list[list[Row]], list[list[Any]]]:
+        """The rules that support each triple, and the groundings of those that are paths."""
+        rules, paths, count = [], [], self._options.paths
+        is_back = column == 0
+        for anchor, relation, answer in triples[:, :: -1 if is_back else 1].tolist():
+            rows, own = [], []
+            for rule in reader.supporting(anchor, 2 * relation + is_back, answer, count):
+                facts = np.array(rule.grounding[:: -1 if is_back else 1], np.int32)
+                named = [*map(list, zip(*self._named(facts), strict=True))]
+                rows.append(rule.row(self._graph) | {"grounding": named})
+                own += [] if rule.constants else [named]
+            rules.append(rows)
+            paths.append(own)
+        return rules, paths
 
     def _paths(self, triples: Triples) -> list[list[list[list[str]]]]:
         paths = Paths(self._graph, triples)

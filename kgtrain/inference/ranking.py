@@ -7,15 +7,17 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from kgtrain.config import cost
-from kgtrain.config.options import ComputeSettings, ModelSettings
+from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.core.arrays import NO_TRIPLES, SIDES, Ids, SharedArray, Triples
 from kgtrain.core.errors import log, require
 from kgtrain.core.launcher import is_rank
 from kgtrain.core.machine import allowed_cores, require_memory, shared_bytes
 from kgtrain.core.numerics import torch_threads
 from kgtrain.core.scorer import PartialTable, Scorer
+from kgtrain.core.timers import Period
 from kgtrain.distributed.events import Finished, Report
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.supervisor import run_job
@@ -63,6 +65,17 @@ def rank_model(
     run_job(job, workers, compute.hang_timeout, finished.append)
     ranks, *others = job.ranks.array
     return Ranked(finished[0].seconds, triples, ranks, dict(zip(names, others, strict=True)))
+
+
+def rank_reranked(scorer: Scorer, ranking: Ranking, threads: int = 0) -> Ids:
+    """In this process, on so many threads or on all cores."""
+    compute = replace(ranking.compute, num_thread=threads or allowed_cores())
+    with threadpool_limits(1, "blas"), Period() as period:
+        return Evaluator(replace(ranking, compute=compute), None, period.is_cancelled).ranks(scorer)
+
+
+def is_sampled(settings: EvalSettings, entities: int) -> bool:
+    return 0 < settings.neg_sample_size_eval < entities
 
 
 def ranking_scorer(

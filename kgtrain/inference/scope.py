@@ -110,6 +110,7 @@ def in_words(protocol: Mapping[str, Any]) -> str:
         "unfiltered": lambda _: "unfiltered",
         "test_unfiltered": lambda _: "test facts not filtered",
         "sampled_triples": "a sample of {:,} triples".format,
+        "not_reranked": lambda _: "without the reranker",
     }
     found = ", ".join(say(protocol[name]) for name, say in words.items() if name in protocol)
     return f"({found})" if found else ""

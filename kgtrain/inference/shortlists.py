@@ -1,7 +1,7 @@
 """The best answers to questions, by one model or by several, and the most similar entities."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,13 +12,14 @@ from kgtrain.core.arrays import (
     SIDE_OF,
     Floats,
     Ids,
+    Side,
     Triples,
     answered,
     blocks_of,
     find,
 )
 from kgtrain.core.errors import log
-from kgtrain.core.scorer import finite, queries_of
+from kgtrain.core.scorer import Scorer, finite, queries_of
 from kgtrain.data.graph import Graph, Renaming
 from kgtrain.inference.context import Context
 from kgtrain.inference.mixtures import Ensemble, Renamed, rows_at_once
@@ -44,17 +45,17 @@ class Options:
 class Component:
     """One of several models, in the ids of `graph`."""
 
-    def __init__(self, context: Context, graph: Graph) -> None:
+    def __init__(self, context: Context, graph: Graph, ranker: Scorer) -> None:
         refusal = "the models are not of one graph"
         self.context, self._there = context, Renaming(graph, context.graph, refusal)
         self.back, self.triples = Renaming(context.graph, graph, refusal), self._there.triples
-        self.scorer = Renamed(context.scorer, self._there)
+        self.ranker, self.scorer = ranker, Renamed(ranker, self._there)
 
     def scores(self, column: int, queries: Triples, candidates: Ids | None) -> Floats:
         """With -inf for what is no answer. Listed candidates may be of any type."""
         context, own = self.context, self.triples(queries)
         if candidates is None:
-            context.mask(column, own, scores := context.scorer.scores(column, own, None))
+            context.mask(column, own, scores := self.ranker.scores(column, own, None))
             return self._there.in_our_order(column, scores)
         scores = self.scorer.scores(column, queries, candidates)
         if column != RELATION_COLUMN:
@@ -101,6 +102,7 @@ def known_splits(
 class Shortlist(NamedTuple):
     triples: Triples  # each answer in the query of its pool that scores it highest
     ranks: Ids | None = None  # (models, answers), if there are several models
+    scores: Floats | None = None  # the ranker's, if there is one
 
 
 @dataclass(frozen=True)
@@ -116,15 +118,22 @@ class AnswerSearch:
     ) -> Iterator[Shortlist]:
         context, options, column = self.models[0].context, self.options, self.column
         is_open = len(self.models) == 1 and candidates is None and column != RELATION_COLUMN
-        is_open = is_open and bool(context.scorer.search) and pools.shape[1] <= _MOST_SEARCHED
+        is_open = is_open and bool(context.ranker.search) and pools.shape[1] <= _MOST_SEARCHED
         index = is_open and not (options.is_exact or context.domains) and context.indexes["predict"]
         if not index:
             yield from self._among(pools, known, candidates)
             return
+
+        def near(side: Side, anchors: Ids, relations: Ids, count: int) -> Ids | None:
+            return index.near(context.scorer.vectors(side, anchors, relations), count)
+
+        search, side, ranker = self, SIDE_OF[column], context.ranker.searching(near)
+        if ranker is not context.ranker:
+            search = replace(self, models=[Component(context, context.graph, ranker)])
         for pool, facts in zip(pools, known, strict=True):
-            vectors = context.scorer.vectors(SIDE_OF[column], *queries_of(pool, SIDE_OF[column]))
-            near = index.near(vectors, options.top + len(facts.splits) + len(pool))
-            yield from self._among(pool[None], [facts], near)
+            count = options.top + len(facts.splits) + len(pool)
+            found = ranker.searched(side, *queries_of(pool, side), count, near)
+            yield from search._among(pool[None], [facts], found)
 
     def _among(
         self, pools: Triples, known: list[KnownSplits], candidates: Ids | None
@@ -147,10 +156,13 @@ class AnswerSearch:
             return answered(pools[numbers, which[numbers, places]], column, answers)
 
         if len(scans) == 1:
-            for k, best in enumerate(
-                top_of_rows(first, options.top, lambda *at: scorer.exact(triples(*at), column))
-            ):
-                yield Shortlist(triples(k, best.candidates))
+
+            def exact(numbers: Ids, places: Ids) -> Floats:
+                return scorer.exact(triples(numbers, places), column)
+
+            is_final = self.models[0].context.reranks and column != RELATION_COLUMN
+            for k, best in enumerate(top_of_rows(first, options.top, None if is_final else exact)):
+                yield Shortlist(triples(k, best.candidates), scores=best.scores)
             return
         for number in range(len(pools)):  # one at a time, since ranks take more room than scores
             rows = [scores[number] for scores, _ in scans]

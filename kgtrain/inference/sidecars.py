@@ -1,4 +1,4 @@
-"""What is worked out from a model later, and kept in its folder: calibrations, and its index."""
+"""What is worked out from a model later, and kept in its folder: calibrations, indexes and such."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from kgtrain.core.errors import KgtrainError, require
 
 FORMAT_VERSION = 1
 CALIBRATION, INDEX = "calibration.json", "index.json"
+INDUCTIVE = "inductive.json"  # the reranker for graphs of other entities
 MIXTURE = "mixture-{}.json"  # with one memory: the mix, and the calibration of its scores
 INDEX_FILES = {"predict": "predict.faiss", "similar": "similar.faiss"}
 _FINGERPRINT_ROWS = 64
@@ -55,7 +56,12 @@ def write_sidecar(path: Path, sidecar: Mapping[str, Any]) -> None:
 
 def own_files(folder: Path) -> set[str]:
     """Those that are there. A file of the user may have such a name, but has no fingerprint."""
-    paths = [folder / CALIBRATION, folder / INDEX, *folder.glob(MIXTURE.format("*"))]
+    paths = [
+        folder / CALIBRATION,
+        folder / INDEX,
+        folder / INDUCTIVE,
+        *folder.glob(MIXTURE.format("*")),
+    ]
     names = {path.name for path in paths if _own_sidecar(path)}
     names |= {name for use, name in INDEX_FILES.items() if use in _own_sidecar(folder / INDEX)}
     return names | {path.name for path in folder.iterdir() if _HALF_WRITTEN.fullmatch(path.name)}

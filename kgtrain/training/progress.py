@@ -126,6 +126,8 @@ class ProgressLines:
                 took = f"Trained for {steps:,} steps in {event.seconds:.1f} s."
                 advice = ("\n".join(["", *lines(f, False), ""]) for f in self._findings.values())
                 return "\n".join([took + self._traffic(steps), *advice])
+            case events.Reranked():
+                return event.in_words()
             case events.Saved():
                 return f"Saved the run in {event.folder}"
         return None

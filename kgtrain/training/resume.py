@@ -30,7 +30,7 @@ from kgtrain.training.state import RankedSplit
 # The others say what is trained, and a run that changed one would be another run.
 CHANGEABLE = (
     "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
-    "log_interval", "eval_interval", "patience", "test", "hang_timeout",
+    "log_interval", "eval_interval", "patience", "test", "rerank", "hang_timeout",
     "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout", "gpu", "mix_cpu_gpu",
     *vars(DiagnosticSettings()),
 )  # fmt: skip

@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from kgtrain.config.cost import RERANK_SHARE
 from kgtrain.config.recipes import SEARCH_SHARE, Plan
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Sliced
@@ -25,6 +27,7 @@ from kgtrain.inference.baselines import MOST_TRIPLES, baseline_scorers
 from kgtrain.inference.context import Context
 from kgtrain.inference.metrics import metrics_of
 from kgtrain.inference.mixtures import MIX
+from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import find_model, load_model, save_model
 from kgtrain.inference.ranking import note_loss
 from kgtrain.inference.scope import Scope
@@ -35,6 +38,7 @@ from kgtrain.training.planning import plan
 from kgtrain.training.preflight import Ranks, check_run, disk_bytes, dry_run
 from kgtrain.training.progress import Bar, ProgressLines, Tracker, to_tensorboard
 from kgtrain.training.request import LaunchedJob, Request
+from kgtrain.training.reranking import add_reranker, earlier_model, is_reranked, reranked_test
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.schedule import Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
@@ -94,6 +98,8 @@ class Trainer:
         # What a refitted model takes over from the first, since it has no held-out triples.
         self._calibration: Mapping[str, Any] = {}
         self._mix: Floats | None = None
+        self._earlier: StoredModel | None = None  # whose reranker it takes, as a grown one may
+        self._test: events.Evaluated | None = None  # that waits for the reranker's figures
 
     @property
     def _settings(self) -> Settings:
@@ -110,14 +116,17 @@ class Trainer:
                     folder.begin(
                         self._run_state, self._graph, disk_bytes(self._graph, self._run_state)
                     )
+                if growth := self._run_state.growth:  # now, since this run may replace it
+                    self._earlier = earlier_model(Path(growth.model), self._settings)
                 if self._settings.loss.normalize_weights:
                     self._graph = with_normalized_weights(self._graph)
                 ranks = self._ranks.group if self._ranks else None
                 with worker_group(self._settings, size, ranks) as workers:
                     self._search(workers)
-                    self._train(workers)
+                    graph, settings = self._train(workers)
             if folder and self._front_end.is_own:
                 self._calibrate(folder)
+                self._rerank(folder, graph, settings)
                 self._compare_with_baselines()
         except BaseException:
             with suppress(OSError):
@@ -138,12 +147,15 @@ class Trainer:
         if self._folder:
             self._folder.revise(self._settings)
 
-    def _train(self, workers: Workers) -> None:
-        """Once or, for --refit, a second time on the validation triples too."""
-        graph, settings, end = self._graph, self._settings, self._deadline(1)
+    def _train(self, workers: Workers) -> tuple[Graph, Settings]:
+        """Once or, for --refit, a second time on the validation triples too. Returns the last's."""
+        graph, settings = self._graph, self._settings
+        # The first model of two gets its reranker in between, and the second only new rules.
+        spared = RERANK_SHARE * settings.train.time_limit * self._reranks
+        end = self._deadline(1) - spared
         if not (settings.validation.valid and settings.validation.refit):
             self._train_once(workers, graph, settings.changed(refit=False), end)
-            return
+            return graph, settings
         steps = 0
         if not self._run_state.is_refitting:
             if self._run_state.position is None:
@@ -158,9 +170,14 @@ class Trainer:
                 log.warning(
                     "--time_limit leaves no time to refit or test, so the first model stays"
                 )
-                return
+                return graph, settings.changed(test=False)
         if self._folder:
             self._calibration = self._calibrate(self._folder)
+            if self._reranks and not self._run_state.is_refitting:
+                first, until = settings.changed(test=False), time.monotonic() + (spared / 2 or end)
+                add_reranker(self._folder.path, first, None, until, self._emit)
+                end += spared / 2
+            self._earlier = earlier_model(self._folder.path, settings)
             if len(settings.heads) > 1:
                 self._mix = load_model(self._folder.path).arrays[MIX].copy()
         whole = with_held_out(without_validation(graph))
@@ -171,6 +188,7 @@ class Trainer:
         has_test = len(Scope.of(whole, settings.eval, None).within(whole.to_rank("test"))) > 0
         second = settings.changed(valid=False, steps=steps, test=settings.train.test and has_test)
         self._train_once(workers, whole, second, end)
+        return whole, second
 
     def _train_once(self, workers: Workers, graph: Graph, settings: Settings, end: float) -> int:
         """Restore, fit, save and evaluate a model. Returns the steps that went into it."""
@@ -232,6 +250,9 @@ class Trainer:
                     self._stop.hold()
                 case events.Evaluated():
                     event = replace(event, protocol=protocol(event.split, False))
+                    if event.split == "test" and self._reranks:
+                        self._latest[events.Evaluated] = self._test = event
+                        return
                 case events.Revalidated():
                     event = replace(event, protocol=protocol("valid", True))
                 case events.Improved():
@@ -267,8 +288,9 @@ class Trainer:
         if folder and (is_finished or not folder.has_finished_model):
             tables = folder.checkpoints.checksums(BEST if is_best else VALUES)
             with folder.saving() as path:
-                inputs, calibration = self._run_state.inputs, self._calibration
-                save_model(path, settings, graph, tables, is_finished, calibration, inputs)
+                reranker = self._earlier.reranker if self._earlier and state.is_refit else None
+                taken = self._calibration, self._run_state.inputs, reranker
+                save_model(path, settings, graph, tables, is_finished, *taken)
             self._front_end.saved(self._run_state, graph, folder.path)
             self._emit(events.Saved(str(folder.path)))
         elif folder:
@@ -289,8 +311,24 @@ class Trainer:
         if not (is_due and find_model(folder.path)):
             return {}
         model = replace(load_model(folder.path), settings=settings.model)
-        Context(model).calibration.prepare()
+        Context(model, reranks=False).calibration.prepare()
         return model.calibration
+
+    @property
+    def _reranks(self) -> bool:
+        return bool(self._folder and self._front_end.is_own and is_reranked(self._settings))
+
+    def _rerank(self, folder: RunFolder, graph: Graph, settings: Settings) -> None:
+        if not self._reranks:
+            return
+        add_reranker(folder.path, settings, self._earlier, self._deadline(1), self._emit)
+        is_kept = getattr(self._latest.get(events.Reranked), "is_kept", False)
+        if self._test:
+            self._emit(test := reranked_test(folder.path, settings, graph, self._test))
+            if test.embeddings and graph is self._graph:
+                self._mrr = RankedSplit.of(settings, "test"), test.metrics["MRR"]
+        elif is_kept:
+            self._mrr = None  # which is that of the embeddings alone
 
     def _compare_with_baselines(self) -> None:
         """On the very queries that gave the model its MRR."""

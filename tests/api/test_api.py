@@ -205,11 +205,12 @@ def test_a_script_needs_no_guard_and_keeps_its_global_state(tmp_path):
         def mine(h, r, t):
             return scale * (h * r * t).sum(-1)
 
-        model = kgtrain.train("sample", score=mine, num_proc=2, steps=200, hidden_dim=16, seed=2)
+        flags = {"steps": 200, "hidden_dim": 16, "seed": 2, "rerank": False}
+        model = kgtrain.train("sample", score=mine, num_proc=2, **flags)
         assert model.evaluate(num_proc=2)["MRR"] > 0.2
         with torch.no_grad():
             kgtrain.train("sample", score=mine, steps=2).evaluate()
-        kgtrain.train("sample", steps=20, hidden_dim=8, num_proc=2, sharded=True)
+        kgtrain.train("sample", steps=20, hidden_dim=8, num_proc=2, sharded=True, rerank=True)
         assert state() == before
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))

@@ -8,11 +8,10 @@ from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 from threadpoolctl import threadpool_limits
 
-from kgtrain.cli.report.quality import shown
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core.arrays import Floats, Ids, blocks_of
 from kgtrain.core.seeds import Stream, generator
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import Graph, shown_entity
 from kgtrain.inference.model import StoredModel
 
 _POINTS, _HUBS, _KINDS = 1000, 200, 9
@@ -42,7 +41,7 @@ def entity_map(model: StoredModel) -> EntityMap:
     listed = [kind for kind, _ in Counter(filter(None, kinds)).most_common(_KINDS)]
     numbers = [listed.index(kind) if kind in listed else _KINDS for kind in kinds]
     points = [
-        (float(x), float(y), shown(graph, entity), number)
+        (float(x), float(y), shown_entity(graph, entity), number)
         for (x, y), entity, number in zip(places, ids, numbers, strict=True)
     ]
     return EntityMap(points, _named(points), listed, kinds_are, len(graph.entities))

@@ -16,7 +16,7 @@ from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, Triple
 from kgtrain.core.machine import allowed_cores
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.domains import Domains
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import Graph, shown_entity
 from kgtrain.data.holdout import HeldOut
 from kgtrain.inference.baselines import MOST_TRIPLES
 from kgtrain.inference.context import Context
@@ -126,6 +126,8 @@ def _ranked(task: _Task, models: dict[str, StoredModel]) -> RankedQueries:
     graph, most = first.graph, min(map(_afforded, models.values()))
     triples = chosen(held.triples, scope, settings, 0, most)
     protocol = protocol_of(settings, graph, scope, held.triples, most)
+    if any(model.reranker is not None for model in models.values()):
+        protocol["not_reranked"] = True
     known, train = [*graph.splits.values()], graph.splits.get("train", triples[:0])
     compute = ComputeSettings(num_thread=allowed_cores())
     ranking = Ranking(len(graph.entities), triples, known, settings, compute, scope)
@@ -138,11 +140,6 @@ def _ranked(task: _Task, models: dict[str, StoredModel]) -> RankedQueries:
     return found
 
 
-def shown(graph: Graph, entity: int) -> str:
-    label = graph.labels[entity].as_py() if graph.labels is not None else ""
-    return label or graph.entities[entity].as_py()
-
-
 def predictions(model: StoredModel, ranked: RankedQueries, ranks: Ids) -> Iterator[dict[str, Any]]:
     """For some queries drawn at random: the best answers that training does not have."""
     graph, context, scope = model.graph, Context(model), ranked.scope
@@ -150,7 +147,7 @@ def predictions(model: StoredModel, ranked: RankedQueries, ranks: Ids) -> Iterat
     asked = generator(0, Stream.REPORT).permutation(asked)[:_SAMPLES]
     for turn, side in enumerate(SIDES):
         places, column = asked[asked[:, 0] == turn, 1], ANSWER_COLUMN[side]
-        for part, scores in context.scans(column, ranked.triples[places]) if len(places) else ():
+        for part, scores in context.scans(column, ranked.triples[places], context.scorer):
             triples = ranked.triples[places[part]]
             known = context.known(column, triples)
             is_trained = known.splits == "train"
@@ -160,11 +157,11 @@ def predictions(model: StoredModel, ranked: RankedQueries, ranks: Ids) -> Iterat
             for row, (triple, own) in enumerate(zip(triples, scores[:, pool], strict=True)):
                 facts = known.answers[known.queries == row]
                 relation = graph.relations[triple[1]].as_py()
-                words = [shown(graph, triple[0]), relation, shown(graph, triple[2])]
+                words = [shown_entity(graph, triple[0]), relation, shown_entity(graph, triple[2])]
                 answer, words[column] = words[column], "?"
                 yield {
                     "query": words,
                     "answer": answer,
                     "rank": int(ranks[turn, places[part][row]]),
-                    "top": [(shown(graph, e), e in facts) for e in pool[best(own, _TOP)]],
+                    "top": [(shown_entity(graph, e), e in facts) for e in pool[best(own, _TOP)]],
                 }

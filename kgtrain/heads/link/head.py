@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.options import ComputeSettings, ModelSettings
+from kgtrain.config.options import ComputeSettings, ModelSettings, RerankSettings
 from kgtrain.config.recipes import Plan
+from kgtrain.config.sections import Section
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec, TableSpec
 from kgtrain.core.errors import require
@@ -30,6 +31,7 @@ _RATE_BY_SCALE = 0.5
 
 class LinkHead(Head):
     name, vectors, has_embeddings = "link", (ENTITIES, RELATIONS), True
+    section: type[Section] | None = RerankSettings
     shown = "model_name", "hidden_dim", "batch_size", "neg_sample_size", "optimizer", "lr"
     support_width = 0  # as in its `Objective`
 
@@ -56,7 +58,7 @@ class LinkHead(Head):
         return auto.chosen()
 
     def plan(self, recipe: str, given: Values, facts: RunFacts) -> Plan:
-        return auto.plan(given, facts) if recipe == "auto" else auto.defaults(given, facts)
+        return (auto.plan_reranked if recipe == "auto" else auto.defaults)(given, facts)
 
     def apart(self, trained_with: Values) -> Values:
         return {"lr": trained_with["lr"] * trained_with["link_weight"]}
@@ -69,7 +71,8 @@ class LinkHead(Head):
         scale = float(np.sqrt(np.mean(np.square(sample, dtype=float))))
         require(math.isfinite(scale), "the model of --init_from holds values that are not finite")
         rate = float(f"{_RATE_BY_SCALE * scale:.2g}")
-        return auto.inherited(earlier.settings, earlier.trained_with, given) | {"lr": rate}
+        values = auto.inherited(earlier.settings, earlier.trained_with, given) | {"lr": rate}
+        return values | ({} if earlier.reranker is None else {"rerank": True})
 
     def tables(self, settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
         return ScoreSpec.of(settings.model).tables(entities, relations, settings.train.init_size)

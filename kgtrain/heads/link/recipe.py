@@ -12,6 +12,7 @@ from kgtrain.config.options import (
     ComputeSettings,
     LossSettings,
     ModelSettings,
+    RerankSettings,
     TrainSettings,
     ValidationSettings,
 )
@@ -40,6 +41,7 @@ _LADDER = (128, 1500), (64, 1500), (32, 1500), (32, 750), (32, 375)
 _NEGATIVES, _EPOCHS = 125, (1.5, 20.0)
 _LEAST_STEPS_FOR_TRIALS = 100  # of a run that has trials
 _TRIAL_VALID_SIZE = 2000
+_LEAST_RERANKED = 2000  # queries that a time limit must leave a reranker
 _SHORT_RUN = 30  # seconds: trials are worth this much however short the run is
 _SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
 # A trial has sizes of its own. It takes the user's other settings, which say what is trained.
@@ -78,6 +80,22 @@ def plan(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Plan:
     return Plan(settings, *plan_search(settings, given, facts))
 
 
+def plan_reranked(given: Values, facts: RunFacts) -> Plan:
+    """With a reranker, unless the run is too brief for that to be worth its time."""
+    if "rerank" not in given and given.get("valid", True) and facts.valid >= LEAST_VALID:
+        settings = (found := plan({**given, "rerank": True}, facts)).settings
+        allowed = (settings.train.time_limit or math.inf) * cost.RERANK_SHARE
+        least = cost.START_SECONDS + cost.reranker_seconds(settings, facts, _LEAST_RERANKED)
+        if least <= allowed and not _is_brief(settings, facts):
+            return found
+    return plan(given, facts)
+
+
+def _is_brief(settings: Settings, facts: RunFacts) -> bool:
+    steps = settings.train.steps
+    return steps < max(_EPOCHS[0] * settings.epoch_steps(facts.train), _LEAST_STEPS_FOR_TRIALS)
+
+
 def defaults(given: Values, facts: RunFacts) -> Plan:
     """The other recipe: every setting's own default, of which `steps` is for each process."""
     steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
@@ -103,6 +121,7 @@ def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Set
 
 def _allowed_seconds(settings: Settings) -> float:
     limit = settings.train.time_limit or math.inf
+    limit *= 1 - cost.RERANK_SHARE * settings.of(RerankSettings).rerank
     return limit * _SHARE_OF_LIMIT / (1 + settings.validation.refit)
 
 
@@ -273,7 +292,7 @@ def chosen() -> set[str]:
     softmax, margins = (family("ComplEx", SIZES[0], {}, facts) for family in (_softmax, _margins))
     return {
         *("model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"),
-        *("normalize_weights", *_intervals(valid, facts), *_validation(valid, {}, facts)),
+        *("normalize_weights", "rerank", *_intervals(valid, facts), *_validation(valid, {}, facts)),
     } | {*softmax, *margins}
 
 
@@ -300,8 +319,7 @@ def plan_search(settings: Settings, given: Values, facts: RunFacts) -> tuple[Sea
         return None, ""
     if not (settings.validation.valid and facts.valid >= LEAST_VALID):
         return None, "there is no validation to judge them by"
-    epochs = settings.train.steps / settings.epoch_steps(facts.train)
-    if epochs < _EPOCHS[0] or settings.train.steps < _LEAST_STEPS_FOR_TRIALS:
+    if _is_brief(settings, facts):
         return None, "the run is too short to overfit"
     trials = [_trial(settings, given, facts, *size) for size in _LADDER]
     workers = min(settings.compute.num_proc, len(WEIGHTS))

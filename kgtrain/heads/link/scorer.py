@@ -9,7 +9,17 @@ import numpy as np
 
 from kgtrain.config.custom import CUSTOM
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, blocks_of, runs
+from kgtrain.core.arrays import (
+    ANSWER_COLUMN,
+    OTHER_SIDE,
+    SIDES,
+    Floats,
+    Ids,
+    Side,
+    Triples,
+    blocks_of,
+    runs,
+)
 from kgtrain.core.scorer import Prepared, Scorer, as_queries, finite, queries_of
 from kgtrain.heads.base import Arrays
 from kgtrain.kernels.scan import Scan, exactly
@@ -48,10 +58,18 @@ class LinkScorer(Scorer):
 
         return Prepared(scores)
 
+    def others(self) -> list[Scorer]:
+        spec = self._spec
+        return [_FromOtherEnd(spec, self._tables)] if spec.inverse and not spec.own else []
+
+    def _operator(self, side: Side, relations: Ids) -> tuple[Side, Ids]:
+        """The operator's side, and the relations' rows."""
+        return self._spec.directed(side, relations, len(self._tables[RELATIONS]))
+
     def _directed(self, side: Side, relations: Ids) -> tuple[Side, Ids]:
         """For ranking, whose scorers project a block of candidates once for all its queries."""
         assert not self.by_relation or (relations == relations[0]).all(), "one relation at a time"
-        return self._spec.directed(side, relations, len(self._tables[RELATIONS]))
+        return self._operator(side, relations)
 
     def _bounded(self, compared: Floats) -> Floats:
         """A limit would hide an overflow."""
@@ -89,10 +107,17 @@ class LinkScorer(Scorer):
     def _parts(self, side: Side, relations: Ids) -> Iterator[tuple[Ids, Side, Ids]]:
         """(positions, the operator's side, rows of relations). Those of a matrix share one row."""
         spec = self._spec
-        turn, rows = spec.directed(side, relations, len(self._tables[RELATIONS]))
+        turn, rows = self._operator(side, relations)
         has_matrix = spec.projected or spec.model.has_matrices
         order = np.argsort(rows, kind="stable") if has_matrix else np.arange(len(rows))
         size = max(1, _FLOATS_AT_ONCE // max(spec.entity_dim, spec.relation_dim))
         for start, stop in pairwise(runs(rows[order]) if has_matrix else [0, len(rows)]):
             for part in blocks_of(order[start:stop], size):
                 yield part, turn, rows[part[0] if has_matrix else part]
+
+
+class _FromOtherEnd(LinkScorer):
+    """With inverse relations: the score of the anchor, were it asked for from the candidate."""
+
+    def _operator(self, side: Side, relations: Ids) -> tuple[Side, Ids]:
+        return "head", super()._operator(OTHER_SIDE[side], relations)[1]

@@ -1,0 +1,85 @@
+"""What the reranker gains, and what it costs."""
+
+import argparse
+import json
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import kgtrain as api
+from benchmarks.long_runs import Table, events, generate, kgtrain, print_table, seconds_in
+from kgtrain.cli.entry import command
+from kgtrain.inference.model_folder import load_model
+
+_QUESTIONS = 300
+_SMALL = "--hidden_dim", 16, "--steps", 200, "--no_rerank", "--regularization_coef", 0.01
+
+
+def quality(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
+    """Filtered test MRR of `kgtrain train` on each graph."""
+    yield "Graph", "Reranked", "Embeddings", "Best baseline", "Minutes", "Reranker's share"
+    for data in paths:
+        run = work / data.name
+        done = kgtrain("train", data, "--output", run, "--overwrite", *flags)
+        test = events(run, "evaluated")[-1]
+        plain = json.loads(kgtrain("eval", run, "--no_rerank", "--json", "--num_thread", 2).out)
+        baseline = max(each["MRR"] for each in plain["baselines"].values())
+        share = (seconds_in(run, "reranked") + test["seconds"]) / done.seconds
+        figures = (f"{mrr:.4f}" for mrr in (test["metrics"]["MRR"], plain["MRR"], baseline))
+        yield data.name, *figures, f"{done.seconds / 60:.1f}", f"{share:.0%}"
+
+
+def unseen(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
+    """Test MRR on the graph whose name adds _ind to each one's. The embeddings have no part."""
+    yield "Graph", "MRR", "Seconds, with the fit"
+    for data in paths:
+        kgtrain("train", data, "--output", work / data.name, "--overwrite", *_SMALL)
+        done = kgtrain("eval", work / data.name, "--graph", f"{data}_ind", "--json", *flags)
+        yield data.name, f"{json.loads(done.out)['MRR']:.4f}", f"{done.seconds:.0f}"
+
+
+def answers(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
+    """For each run: the median time of a test question, and how often a rule supports a triple."""
+    yield "Run", "Loaded, ms", "The command, s", "Test facts supported", "Random tails supported"
+    random = np.random.default_rng(0)
+    for run in paths:
+        model, test = api.load(run), load_model(run).graph.splits["test"]
+        ids, seconds = random.permutation(test)[:_QUESTIONS].tolist(), []
+        facts = [(model.entities[h], model.relations[r], model.entities[t]) for h, r, t in ids]
+        for number, (head, relation, tail) in enumerate(facts):
+            start = time.perf_counter()
+            model.predict(*((head, relation) if number % 2 else (None, relation, tail)))
+            seconds.append(time.perf_counter() - start)
+        asked = "predict", run, f"--head={facts[0][0]}", f"--relation={facts[0][1]}", *flags
+        whole = np.median([kgtrain(*asked).seconds for _ in range(3)])
+        others = [(h, r, model.entities[random.integers(len(model.entities))]) for h, r, _ in facts]
+        rows = (model.predict(queries=each, explain=True) for each in (facts, others))
+        shares = (f"{np.mean([bool(row['rules']) for row in own]):.0%}" for own in rows)
+        yield run.name, f"{1000 * np.median(seconds):.1f}", f"{whole:.1f}", *shares
+
+
+def scale(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
+    """On generated graphs of so many entities, with five edges each: `kgtrain rerank` alone."""
+    yield "Entities", "Seconds", "Peak GB", "The tables, GB"
+    for entities in (int(path.name) for path in paths):
+        data, run = generate(work / "large", entities, 5 * entities), work / "run"
+        lean = "--hidden_dim 128 --steps 200 --optimizer RowAdagrad --no_valid --no_test"
+        kgtrain("train", data, "--output", run, "--overwrite", "--no_checkpoints", *lean.split())
+        done = kgtrain("rerank", run, "--output", work / "reranked", "--overwrite", *flags)
+        sizes = done.peak_bytes, (run / "model/entities.npy").stat().st_size
+        yield f"{entities:,}", f"{done.seconds:.0f}", *(f"{size / 1e9:.1f}" for size in sizes)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (quality, unseen, answers, scale)}
+    parser = argparse.ArgumentParser("python -m benchmarks.reranking", description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("paths", nargs="+", type=Path, help="graphs, runs or numbers of entities")
+    parser.add_argument("--work", type=Path, help="a folder to keep the runs in")
+    given, more = parser.parse_known_args()
+    with command(parser.prog), tempfile.TemporaryDirectory() as passing:
+        part = parts[given.part]
+        print_table(part.__doc__, part(given.paths, given.work or Path(passing), more))

@@ -1,0 +1,120 @@
+"""The reranker's ranking of all entities, as a scorer."""
+
+import numpy as np
+
+from kgtrain.core.arrays import (
+    RELATION_COLUMN,
+    Floats,
+    Ids,
+    Side,
+    Triples,
+    blocks_of,
+    matches,
+)
+from kgtrain.core.scorer import Near, Prepared, Scorer
+from kgtrain.data.known import pair_keys
+from kgtrain.heads.rules.graph import directed
+from kgtrain.inference.reranker.network import Network
+from kgtrain.inference.reranker.shortlists import QUERIES_AT_ONCE, Frequency, Shortlister
+
+_MOST_KEPT = 1 << 22  # scores, of the last queries
+
+
+class Reranked(Scorer):
+    """First the facts that it walks, then the shortlist by its log odds, and then all others.
+
+    The first and the last stand in the order of the model's own scores.
+    """
+
+    block_scale = 16
+
+    def __init__(self, lister: Shortlister, network: Network, near: Near | None = None) -> None:
+        base = lister.scorers[0]
+        super().__init__(base.entities, base.relations)
+        self.lister, self.network, self._near = lister, network, near
+        self.dimension, self.slowness, self.search = base.dimension, base.slowness, base.search
+        self._last: tuple[tuple[Side, bytes], _Lists] | None = None
+
+    def searching(self, near: Near) -> "Reranked":
+        return Reranked(self.lister, self.network, near)
+
+    def searched(
+        self, side: Side, anchors: Ids, relations: Ids, count: int, near: Near
+    ) -> Ids | None:
+        if (found := near(side, anchors, relations, count)) is None:
+            return None
+        first = np.unique(pair_keys(relations, anchors), return_index=True)[1]
+        return np.union1d(found, self._lists(side, anchors[first], relations[first]).leading)
+
+    def queries_at_once(self, side: Side, relation: int) -> int:
+        return QUERIES_AT_ONCE
+
+    def exact(self, triples: Triples, column: int = RELATION_COLUMN) -> Floats:
+        """Whole triples and relations keep the model's own scores, if it has any."""
+        base = self.lister.scorers[0]
+        is_own = column == RELATION_COLUMN and not isinstance(base, Frequency)
+        return base.exact(triples) if is_own else super().exact(triples, column)
+
+    def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
+        _, first, places = np.unique(pair_keys(relations, anchors), True, True)
+        blocks = blocks_of(first, QUERIES_AT_ONCE)
+        parts = [self._lists(side, anchors[block], relations[block]) for block in blocks]
+        if len(parts) == 1 and np.array_equal(first, np.arange(len(anchors))):
+            return Prepared(parts[0].scores)
+        return Prepared(lambda ids: np.concatenate([each.scores(ids) for each in parts])[places])
+
+    def _lists(self, side: Side, anchors: Ids, relations: Ids) -> "_Lists":
+        """Those of a few queries stay, as a question has several passes."""
+        key, last = (side, pair_keys(relations, anchors).tobytes()), self._last
+        if last and last[0] == key:
+            return last[1]
+        found = _Lists(self, side, anchors, relations, self._near)
+        if len(anchors) * self.entities <= _MOST_KEPT or len(anchors) == 1:
+            self._last = key, found
+        return found
+
+
+class _Lists:
+    def __init__(
+        self, scorer: Reranked, side: Side, anchors: Ids, relations: Ids, near: Near | None
+    ) -> None:
+        graph, network, kinds = (
+            scorer.lister.evidence.graph,
+            scorer.network,
+            directed(side, relations),
+        )
+        ids, features, scores, self._base = scorer.lister.of(side, anchors, relations, near)
+        is_listed = ids >= 0
+        logits = network.logits(features, kinds, is_listed)
+        self._best = np.where(is_listed, scores, scores.min(1, keepdims=True)).max(1, keepdims=True)
+        if not network.knows_lone_anchors:
+            gaps = np.where(is_listed, scores - self._best, -np.inf)
+            own = gaps - np.log(1 + np.exp(gaps).sum(axis=1, keepdims=True))
+            logits = np.where((graph.degrees(anchors) == 0)[:, None], own, logits)
+        self._floor = logits.min(axis=1, keepdims=True, initial=0, where=is_listed) - 1
+        self._ceiling = logits.max(axis=1, initial=0, where=is_listed) + 3
+        known = [*map(graph.answers, anchors.tolist(), kinds.tolist())]
+        self._known = np.arange(len(known)).repeat([*map(len, known)]), np.concatenate(known)
+        self._listed = np.nonzero(is_listed)[0], ids[is_listed], logits[is_listed]
+        self.leading = np.append(self._known[1], self._listed[1])
+
+    def scores(self, candidates: Ids | None) -> Floats:
+        gaps = self._base.scores(candidates) - self._best
+        rows, columns = self._places(candidates, self._known[1])
+        facts = self._known[0][rows], columns
+        highest = self._ceiling[facts[0]] + np.arctan(gaps[facts] / 8)
+        np.minimum(gaps, 0, out=gaps)
+        gaps += self._floor
+        gaps[facts] = highest
+        rows, columns = self._places(candidates, self._listed[1])
+        gaps[self._listed[0][rows], columns] = self._listed[2][rows]
+        return gaps
+
+    @staticmethod
+    def _places(candidates: Ids | None, entities: Ids) -> tuple[Ids, Ids]:
+        """Every (position among the entities, column that has it) pair."""
+        if candidates is None:
+            return np.arange(len(entities)), entities
+        order = np.argsort(candidates, kind="stable")
+        rows, places = matches(candidates[order], entities)
+        return rows, order[places]
