@@ -16,5 +16,6 @@ def test_the_tutorial_ends_in_a_right_and_explained_shortlist(cli):
     best = dict(zip(header, rows[0], strict=True))
     assert int(best["name"].removeprefix("Drug::")) % 30 == 7  # the disease's pathway
     assert f"{best['name']},{best['relation']},Disease::7\n" not in Path("drugs.csv").read_text()
-    assert 0 < float(best["probability"]) < 1 and "-[binds]-> Gene::" in best["paths"]
+    assert 0 < float(best["probability"]) < 1 and "[confidence 0." in best["rules"]
+    assert "Gene::" in results["predict"].out
     assert Path("drugs/vectors/entity_vectors.parquet").exists()
