@@ -111,6 +111,11 @@ class Evaluation:
         require(self.split != "train", "--graph walks the training triples, so it cannot rank them")
         require(not ComputeSettings.pick(typed).gpus, "--graph is ranked on the CPU: drop --gpu")
         model = on_other_graph(self.models, self.graph, self.reading, self.rerank, self.memory)
+        own, remedy = self.model.graph, ": hold some out with `kgtrain split`"
+        count = len(model.graph.split(self.split, "ranking by --graph", remedy))
+        asked, learned = model.graph.renumbered(self.split, own, strict=False), own.to_rank("valid")
+        if (known := among(own, asked, learned, *own.trained).sum()) > _FEW * count:
+            log.warning(f"the model has learned from {known:,} of these triples, which flatters it")
         reading = Reading(encoding=self.reading.encoding if "eval_candidates" in typed else None)
         if self.false_triples is not None:
             reading = replace(self.reading, **dict.fromkeys(DESCRIBING))

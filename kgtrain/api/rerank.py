@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from kgtrain.api import TOP
 from kgtrain.api.predict import count_of
-from kgtrain.config.cost import LEAST_VALID
+from kgtrain.config.cost import LEAST_JUDGED, LEAST_VALID
 from kgtrain.config.reading import DESCRIBING, NAMES, Reading
+from kgtrain.core.arrays import NO_TRIPLES
 from kgtrain.core.errors import log, require
 from kgtrain.core.timers import Period
 from kgtrain.data.loading import note_encoding, triples_of, with_descriptions
@@ -22,7 +25,7 @@ RULE_COLUMNS = ["relation", "confidence", "support", "rule"]
 
 
 def reranked(model: StoredModel, data: Any, reading: Reading) -> StoredModel:
-    """`data` gives the splits that the model does not keep."""
+    """`data` gives the splits that the model lacks, and adds to too few validation triples."""
     model.settings.require_function()
     model.verify()
     graph = model.graph
@@ -32,17 +35,21 @@ def reranked(model: StoredModel, data: Any, reading: Reading) -> StoredModel:
     else:
         given = triples_of(data, reading, "valid" if "train" in graph.splits else "train")
         names = [name for name in given.splits if not len(graph.splits.get(name, ()))]
+        if len(few := graph.splits.get("valid", NO_TRIPLES)) < LEAST_VALID:
+            names += {"valid"} & given.splits.keys() - {*names}
         if ignored := [name for name in given.splits if name not in names]:
             log.warning(f"the model keeps its own {' and '.join(ignored)} triples, and uses those")
         splits = {name: given.renumbered(name, graph, strict=name == "train") for name in names}
         if lost := sum(len(given.splits[name]) - len(own) for name, own in splits.items()):
             log.warning(f"{lost:,} held-out triples of DATA have a name that the model lacks")
+        if "valid" in splits:
+            splits["valid"] = np.concatenate([few, splits["valid"]])
         graph = replace(graph, splits=graph.splits | splits).described_by(given)
     model = replace(model, graph=with_descriptions(graph, reading), folder=None)
     require("train" in graph.splits, "the model keeps no triples: give the DATA that it learned")
     require(
-        (count := len(Context(model, reranks=False).held_out)) >= LEAST_VALID,
-        f"a reranker learns from {LEAST_VALID} validation triples or more that the model was not "
+        (count := len(Context(model, reranks=False).held_out)) >= LEAST_JUDGED,
+        f"a reranker takes {LEAST_JUDGED} validation triples or more that the model was not "
         f"trained on, and there are {count}: give a file of such triples as DATA",
     )
     building.require_room(model, 0)

@@ -30,6 +30,7 @@ _HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one value
 
 
 _RERANKER_PRODUCTS, _SHORTLIST_SECONDS, _NETWORK_SECONDS = 1e12, 1.5e-3, 1.5e-3  # two for a query
+LEAST_JUDGED = 10  # validation triples, by which a reranker can be told to gain
 RERANK_SHARE = 0.3  # of a time limit
 
 

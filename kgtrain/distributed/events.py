@@ -147,7 +147,8 @@ class Reranked(Event):
             return f"{mined} in {self.seconds:.1f} s. {outcome}, for lack of validation triples."
         return (
             f"{mined} and fitted a reranker in {self.seconds:.1f} s. On {self.queries:,} "
-            f"validation queries it takes the MRR from {self.before:.4f} to {self.after:.4f}"
+            f"validation queries, with test facts not filtered, it takes the MRR from "
+            f"{self.before:.4f} to {self.after:.4f}"
             + ("." if self.is_kept else ", which is no clear gain, so it is not kept.")
         )
 

@@ -94,7 +94,7 @@ class Context:
         from kgtrain.inference.reranker.scorer import Reranked
 
         lister = self.reranker.shortlister(self.model, self._rule_graph(facts), self.domains)
-        return Reranked(lister, self.reranker.network)
+        return Reranked(lister, self.reranker.network, self.scorer if self.model.tables else None)
 
     @property
     def _walked(self) -> list[TripleIndex]:

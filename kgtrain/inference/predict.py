@@ -41,11 +41,12 @@ _MOST_UNVERIFIED = 16  # queries. To verify a large table would take longer than
 def warnings(context: Context, questions: Questions) -> Iterator[str]:
     """What in a question makes its answers worth less than they seem."""
     graph, (pools, columns) = context.graph, questions
+    lack = "no training fact" + " of --graph" * (not context.model.tables)
     for column, side in SIDE_OF.items():
         ids = np.unique(pools[columns != column, :, column])
         names = _some(graph.entities, ids[graph.degrees[ids] == 0])
         if names and not context.model.settings.is_inductive:
-            yield f"no training fact has the {side} {names}, so the model can only guess"
+            yield f"{lack} has the {side} {names}, so the model can only guess"
         if domains := context.types_taken:
             given = pools[(columns != column) & (columns != RELATION_COLUMN)].reshape(-1, 3)
             given = given[given[:, column] < len(graph.entities) - context.unseen]
@@ -55,8 +56,8 @@ def warnings(context: Context, questions: Questions) -> Iterator[str]:
                 yield f"the relation never has a {side} of the type of {names}: ends swapped?"
     ids = np.unique(pools[columns != RELATION_COLUMN, :, RELATION_COLUMN])
     if names := _some(graph.relations, ids[graph.sizes[ids] == 0]):
-        yield f"no training fact has the relation {names}, so the model can only guess"
-    valid = graph.splits.get("valid")
+        yield f"{lack} has the relation {names}, so the model can only guess"
+    valid = graph.splits.get("valid") if context.model.tables else None
     if valid is not None and (names := _some(graph.relations, ids[~np.isin(ids, valid[:, 1])])):
         yield f"no validation triple has the relation {names}, so its probabilities are rough"
 

@@ -50,7 +50,7 @@ def add_reranker(
     if settings.train.test and math.isfinite(end):
         end -= _SHARE_OF_TEST * (end - time.monotonic())
     if end - time.monotonic() < _LEAST_SECONDS and not earlier:
-        log.warning("--time_limit leaves no time for a reranker: `kgtrain rerank` adds one")
+        log.warning("--time_limit leaves no time for a reranker")
         return
     try:
         building.require_room(model, 0)
@@ -58,9 +58,9 @@ def add_reranker(
         log.warning(f"there is no reranker: {error}")
         return
     log.info("Mining rules, and fitting the reranker.")
-    network = Reranker.of(earlier).network if earlier else None
+    taken = Reranker.of(earlier) if earlier else None
     with building.all_threads() as threads, Period(end) as period:
-        model, found = building.with_reranker(model, threads, period, network)
+        model, found = building.with_reranker(model, threads, period, taken)
     save_reranker(model)
     report(found)
 

@@ -327,7 +327,8 @@ class Trainer:
             self._emit(test := reranked_test(folder.path, settings, graph, self._test))
             if test.embeddings and graph is self._graph:
                 self._mrr = RankedSplit.of(settings, "test"), test.metrics["MRR"]
-        elif is_kept:
+                return
+        if is_kept:
             self._mrr = None  # which is that of the embeddings alone
 
     def _compare_with_baselines(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,7 @@ def mrr(cli, line):
 
 
 def test_the_networks_gradients_are_those_of_autograd():
-    random, size = np.random.default_rng(0), len(Weights.zeros(5, 2).flat)
+    random, size = np.random.default_rng(0), len(Weights.zeros(5, 4).flat)
     flat, features = random.normal(0, 0.2, size), random.normal(size=(6, 7, 5))
     relations, is_listed = np.array([0, 3, 3, 1, 0, 3]), random.random((6, 7)) < 0.8
     is_answer = is_listed & (random.random((6, 7)) < 0.3)
@@ -157,6 +158,31 @@ def test_on_a_random_graph_it_is_at_chance_though_held_out_entities_have_no_edge
     assert "not kept" in result.err and "embeddings" not in kgtrain.load("run").evaluate()
 
 
+def test_with_few_validation_triples_it_learns_from_training_triples(cli):
+    splits = family_splits(families=100)
+    write_splits(Path("data"), **splits | {"valid": splits["valid"][:12]})
+    model = kgtrain.train("data", output="run", progress=False, **WEAK)
+    found, triple = model.evaluate(), ("e0", "r1", "e5")
+    assert found["MRR"] > 0.95 and found["embeddings"]["MRR"] < 0.5
+    assert model.predict(*triple)[0]["score"] == pytest.approx(model.score(triple)[0])
+    write_splits(Path("more"), valid=splits["valid"][12:])
+    assert "On 60 validation queries" in cli("kgtrain rerank run more --output added").err
+
+
+def test_a_candidate_with_no_edge_keeps_its_place(run):
+    stored = run._stored
+    train = stored.graph.splits["train"]
+    names = [row["name"] for row in run.predict("e3", "r0", top=40, rerank=False)][::8]
+    is_kept = ~np.isin(train[:, ::2], [*map(run.entities.index, names)]).any(axis=1)
+    assert "e4" not in names and "e3" not in names
+    model = kgtrain.Model(
+        replace(stored, graph=replace(stored.graph, splits={"train": train[is_kept]}))
+    )
+    ranks = (model.predict("e3", "r0", names, rerank=each) for each in (True, False))
+    reranked, plain = ([row["rank"] for row in rows] for rows in ranks)
+    assert np.abs(np.subtract(reranked, plain)).max() <= 1  # e3 itself is listed, and then left out
+
+
 def test_predictions_walk_held_out_facts_and_eval_does_not(cli):
     splits, lost = family_splits(), (0, 0, 1)
     splits["train"].remove(lost)
@@ -225,7 +251,7 @@ def test_a_model_of_dglke_gets_one_from_its_data(cli, run):
 def test_it_is_part_of_any_kind_of_run(cli, run, flags):
     result = cli(f"kgtrain train data --output other {FLAGS} {flags}")
     assert float(result.out.split()[1]) == pytest.approx(mrr(cli, "other"), abs=1e-4)
-    assert mrr(cli, "other") > 0.95 > mrr(cli, "other --no_rerank")
+    assert "loses" not in result.err and mrr(cli, "other") > 0.95 > mrr(cli, "other --no_rerank")
     cli("kgtrain train --resume other")
     assert mrr(cli, "other") > 0.95
 
@@ -278,6 +304,7 @@ def test_unseen_entities_are_ranked_on_their_own_graph(cli, run, monkeypatch):
     assert "Fitting" in first.err and "1 triples of --graph have a relation" in first.err
     again = cli("kgtrain eval run --graph other --json")
     assert again.out == first.out and "Fitting" not in again.err
+    assert "learned from 120" in cli("kgtrain eval run --graph data --split valid").err
     facts = [("a", "r0", "b"), ("b", "r0", "c"), ("c", "r0", "d")]
     row = run.predict("a", "r1", graph=facts, explain=True)[0]
     assert row["name"] == "c" and row["paths"][0] == [[*fact] for fact in facts[:2]]

@@ -29,7 +29,7 @@ from kgtrain.core.score_models import BY_NAME, PRODUCTS
 from kgtrain.heads.base import Values
 
 Choices = dict[str, Any]
-_SECONDS = 360  # for the run itself, unless even the smallest size needs more
+_SECONDS = 360  # for training and the reranker, unless even the smallest size needs more
 _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
 SHARE_OF_MEMORY = 0.8
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
@@ -82,7 +82,7 @@ def plan(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Plan:
 
 def plan_reranked(given: Values, facts: RunFacts) -> Plan:
     """With a reranker, unless the run is too brief for that to be worth its time."""
-    if "rerank" not in given and given.get("valid", True) and facts.valid >= LEAST_VALID:
+    if "rerank" not in given and given.get("valid", True) and facts.valid >= cost.LEAST_JUDGED:
         settings = (found := plan({**given, "rerank": True}, facts)).settings
         allowed = (settings.train.time_limit or math.inf) * cost.RERANK_SHARE
         least = cost.START_SECONDS + cost.reranker_seconds(settings, facts, _LEAST_RERANKED)
@@ -112,6 +112,7 @@ def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Set
         else:
             settings = at_size(size._replace(epochs=max(size.epochs, _LEAST.epochs)), given, facts)
             runs, seconds = [settings], _SECONDS if size > _LEAST else math.inf
+            seconds -= cost.reranker_seconds(settings, facts) * settings.of(RerankSettings).rerank
         _, held = cost.table_bytes(settings, facts.entities, facts.relations)
         is_in_time = any(cost.run_seconds(run, facts) <= seconds for run in runs)
         if is_in_time and held <= facts.memory * SHARE_OF_MEMORY:

@@ -9,8 +9,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kgtrain.config import cost
-from kgtrain.config.cost import LEAST_VALID
-from kgtrain.config.options import ModelSettings
+from kgtrain.config.cost import LEAST_JUDGED, LEAST_VALID
+from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.core.arrays import Triples
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.files import reading
@@ -24,14 +24,15 @@ from kgtrain.heads.rules.graph import can_index
 from kgtrain.heads.rules.mining import Rules, mine
 from kgtrain.inference import sidecars
 from kgtrain.inference.context import Context
+from kgtrain.inference.evaluator import Evaluator, Ranking
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.reranker.fitting import HeldOutLists, fit, held_out_lists
+from kgtrain.inference.reranker.fitting import Gain, HeldOutLists, fit, held_out_lists
 from kgtrain.inference.reranker.network import Network
 from kgtrain.inference.reranker.stored import Reranker, graph_of, projections_of
+from kgtrain.inference.scope import Scope
 from kgtrain.kernels.buffers import Threads
 
-# For other entities there are no vectors to have memorised anything, so training triples serve as
-# held-out ones too: a tenth at a time, until there are enough.
+# Without vectors nothing has memorised the training triples, so they can be held out in turn.
 _FOLDS, _ENOUGH_QUERIES = 10, 16_000
 
 
@@ -68,28 +69,46 @@ def training_triples(model: StoredModel) -> Triples:
 
 
 def with_reranker(
-    model: StoredModel, threads: Threads, period: Period, earlier: Network | None = None
+    model: StoredModel, threads: Threads, period: Period, earlier: Reranker | None = None
 ) -> tuple[StoredModel, Reranked]:
     """Mines rules, and fits a network on the validation triples that were not trained on.
 
-    With too few of those it takes over the network of an `earlier` model, if any is given.
+    With too few of those it takes over the network of an `earlier` model. Failing that, it fits one
+    that needs no vectors on training triples, and the few only judge it.
     """
-    began, context = time.perf_counter(), Context(model, reranks=False)
+    began, context, gain = time.perf_counter(), Context(model, reranks=False), None
     graph = graph_of(model, [training_triples(model)])
     reranker = Reranker(mine(graph, threads, period.share(0.2)), projections_of(model, graph))
-    found = Reranked(len(reranker.rules.keys))
     if len(context.held_out) >= LEAST_VALID:
         lister, scorer = reranker.shortlister(model, graph, context.domains), context.scorer
         most = cost.reranker_queries(scorer.entities, scorer.dimension * scorer.slowness)
         lists = held_out_lists(lister, context.held_out, most, threads, period.share(0.5))
         if _has_answers(lists):
-            network, gain = fit(lists, graph.relations, threads, period)
-            reranker = replace(reranker, network=network if gain.is_clear else None)
-            found = replace(found, queries=gain.queries, before=gain.before, after=gain.after)
-    elif earlier:
-        reranker = replace(reranker, network=earlier.for_relations(graph.relations))
-    found = replace(found, is_kept=bool(reranker.network), seconds=time.perf_counter() - began)
+            network, gain = fit(lists, threads, period)
+            reranker = replace(reranker, network=network)
+    elif earlier and earlier.network:
+        projections = reranker.projections if earlier.projections else []
+        reranker = Reranker(reranker.rules, projections, earlier.network)
+    elif len(context.held_out) >= LEAST_JUDGED:
+        lists = _lists_without_vectors(model, [], threads, period.share(0.6))
+        if _has_answers(lists):
+            reranker = Reranker(reranker.rules, [], fit(lists, threads, period)[0])
+            gain = _gain(Context(replace(model, reranker=reranker.to_bytes())))
+    if gain and not gain.is_clear:
+        reranker = replace(reranker, network=None)
+    figures = (gain or Gain(0, 0.0, 0.0, 0.0))[:3]
+    outcome = bool(reranker.network), time.perf_counter() - began
+    found = Reranked(len(reranker.rules.keys), *figures, *outcome)
     return replace(model, reranker=reranker.to_bytes()), found
+
+
+def _gain(context: Context) -> Gain:
+    """On all its validation triples. The test split has no part, not even as a filter."""
+    triples, scope = context.held_out, Scope(domains=context.domains)
+    asked = context.scorer.entities, triples, [triples, training_triples(context.model)]
+    evaluator = Evaluator(Ranking(*asked, EvalSettings(), ComputeSettings(), scope))
+    before, after = (1 / evaluator.ranks(each).ravel() for each in (context.scorer, context.judged))
+    return Gain.of(before, after, np.ones(len(before), np.int64))
 
 
 def _has_answers(lists: list[HeldOutLists]) -> bool:
@@ -98,7 +117,7 @@ def _has_answers(lists: list[HeldOutLists]) -> bool:
 
 def on_graph(model: StoredModel, data: Graph) -> StoredModel:
     """A model with no tables, whose graph is `data` and whose reranker needs no vectors."""
-    data.split("train", "--graph")
+    require(len(data.splits.get("train", ())) > 0, "--graph needs training triples to walk")
     graph = replace(data, relations=model.graph.relations, weights=None, held_out={})
     splits = {name: data.renumbered(name, graph, strict=False) for name in data.splits}
     example = f"the model's are named like {graph.relations[0].as_py()!r}"
@@ -118,18 +137,18 @@ def _inductive_network(model: StoredModel, rules: Rules) -> Network:
     try:
         if path and sidecars.is_of(sidecar := sidecars.read_sidecar(path), model.arrays):
             with reading(path):
-                return Network.of_arrays(sidecar, rules.relations)
+                return Network.of_arrays(sidecar)
     except KgtrainError as error:
         log.warning(f"the reranker for other graphs is fitted again: {error}")
     log.info("Fitting a reranker that needs no vectors, on the model's own graph.")
+    require_room(model, 0)
     with all_threads() as threads, Period() as period:
-        lists: list[HeldOutLists] = []
-        for more in _inductive_lists(replace(model, tables={}), rules, threads, period):
-            lists += more
-            if sum(len(each.answers) for each in lists) >= _ENOUGH_QUERIES:
-                break
+        graph, valid = graph_of(model, [training_triples(model)]), Context(model).held_out
+        lister = Reranker(rules, []).shortlister(model, graph, None)
+        lists = held_out_lists(lister, valid, _ENOUGH_QUERIES, threads, period)
+        lists = _lists_without_vectors(model, lists, threads, period)
         require(_has_answers(lists), "the model's graph is too small to learn a reranker from")
-        network, _ = fit(lists, rules.relations, threads, period)
+        network, _ = fit(lists, threads, period)
     try:
         if path:
             arrays = {name: each.tolist() for name, each in network.arrays().items()}
@@ -139,19 +158,18 @@ def _inductive_network(model: StoredModel, rules: Rules) -> Network:
     return network
 
 
-def _inductive_lists(
-    model: StoredModel, rules: Rules, threads: Threads, period: Period
-) -> Iterator[list[HeldOutLists]]:
-    """From the validation split, and then from training triples that are hidden from mining."""
+def _lists_without_vectors(
+    model: StoredModel, lists: list[HeldOutLists], threads: Threads, period: Period
+) -> list[HeldOutLists]:
+    """Those, and then lists of training triples that are hidden from mining, until they suffice."""
     train = training_triples(model)
-
-    def listed(facts: Triples, hidden: Triples, rules: Rules | None) -> list[HeldOutLists]:
-        graph = graph_of(model, [facts])
-        lister = Reranker(rules or mine(graph, threads, period), []).shortlister(model, graph, None)
-        return held_out_lists(lister, hidden, _ENOUGH_QUERIES, threads, period)
-
-    yield listed(train, Context(model, reranks=False).held_out, rules)
     order = generator(0, Stream.RERANKER, 2).permutation(len(train))
-    for hidden in np.array_split(order, _FOLDS) if len(train) >= _FOLDS else ():
-        facts = without(train, hidden)
-        yield listed(facts, HeldOut.of(model.graph, train[hidden], facts).triples, None)
+    for fold in np.array_split(order, _FOLDS) if len(train) >= _FOLDS else ():
+        wanted = _ENOUGH_QUERIES - sum(len(each.answers) for each in lists)
+        if wanted < _ENOUGH_QUERIES / _FOLDS or period.is_over():
+            break
+        graph = graph_of(model, [facts := without(train, fold)])
+        lister = Reranker(mine(graph, threads, period), []).shortlister(model, graph, None)
+        hidden = HeldOut.of(model.graph, train[fold], facts).triples
+        lists = lists + held_out_lists(lister, hidden, wanted, threads, period)
+    return lists

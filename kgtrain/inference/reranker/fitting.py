@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, blocks_of
+from kgtrain.core.arrays import ANSWER_COLUMN, SIDES, Floats, Ids, Side, Triples, best, blocks_of
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.core.timers import Period
 from kgtrain.data.known import KnownAnswers, query_keys, split_keys
@@ -16,6 +16,7 @@ from kgtrain.inference.reranker.network import (
     Examples,
     Network,
     Weights,
+    rows_of,
     standardised,
     train,
 )
@@ -25,6 +26,7 @@ from kgtrain.kernels.buffers import Threads
 FOLDS = 4
 _Z = 1.645  # for a one-sided test at 5%
 _LEAST_LONE = 50  # queries whose anchor has no edge
+_MOST_RELATIONS = 512  # directed ones with weights of their own
 _MOST_CALIBRATED = 8000  # queries
 
 
@@ -41,12 +43,19 @@ class HeldOutLists(NamedTuple):
 
 
 class Gain(NamedTuple):
-    """In MRR, by cross-fitting. An answer that is off the shortlist counts as 0 for both."""
+    """In MRR, on queries that the network has not met."""
 
     queries: int
     before: float
     after: float
     error: float  # the standard error of the difference
+
+    @classmethod
+    def of(cls, before: np.ndarray, after: np.ndarray, answers: Ids) -> "Gain":
+        """From each query's sums of inverse ranks, and its number of answers."""
+        total, gaps = answers.sum(), after - before
+        error = np.linalg.norm(gaps - gaps.sum() / total * answers) / total
+        return cls(len(gaps), float(before.sum() / total), float(after.sum() / total), float(error))
 
     @property
     def is_clear(self) -> bool:
@@ -89,9 +98,7 @@ def held_out_lists(
     return [each for each in found if each]
 
 
-def fit(
-    parts: Sequence[HeldOutLists], relations: int, threads: Threads, period: Period
-) -> tuple[Network, Gain]:
+def fit(parts: Sequence[HeldOutLists], threads: Threads, period: Period) -> tuple[Network, Gain]:
     lists = HeldOutLists(*map(np.concatenate, zip(*parts, strict=True)))
     features, count = lists.features, len(lists.features)
     sample = features[:: 1 + count // 2000].astype(np.float32)
@@ -99,7 +106,9 @@ def fit(
     centre, spread = sample.mean(axis=0), sample.std(axis=0) + np.float32(0.05)
     for block in blocks_of(features, QUERIES_AT_ONCE):
         block.view(np.int16)[:] = (standardised(block, centre, spread) * FIXED_POINT).round()
-    examples = Examples(features.view(np.int16), *lists[1:4])
+    relations, sizes = np.unique(lists.relations, return_counts=True)
+    common = np.sort(relations[best(sizes, _MOST_RELATIONS)])
+    examples = Examples(features.view(np.int16), rows_of(common, lists.relations), *lists[2:4])
     folds = generator(0, Stream.RERANKER, 0).permutation(count) % FOLDS
     members = [np.empty(0, np.float32)] * FOLDS
     unmet = np.empty(lists.scores.shape, np.float32)
@@ -108,25 +117,21 @@ def fit(
         for done, fold in enumerate(own):
             random, turn = generator(0, Stream.RERANKER, 1, fold), period.share(1 / len(own[done:]))
             rows = np.flatnonzero(folds != fold)
-            members[fold] = train(examples, rows, relations, random, turn.elapsed)
+            members[fold] = train(examples, rows, len(common) + 1, random, turn.elapsed)
             for rows in blocks_of(np.flatnonzero(folds == fold), QUERIES_AT_ONCE):
                 unmet[rows] = examples.forward(Weights(members[fold], len(centre)), rows).logits
 
     threads.map(work, [range(k, FOLDS, threads.count) for k in threads.numbers])
     before, after = (_inverse_ranks(each, lists) for each in (lists.scores, unmet))
-    total, gaps = lists.answers.sum(), after - before
-    error = np.linalg.norm(gaps - gaps.sum() / total * lists.answers) / total
     calibrator = calibration.fit(_queries(unmet, lists))
     network = Network(
-        centre, spread, np.array(members), lists.is_lone.sum() >= _LEAST_LONE, calibrator
+        centre, spread, common, np.array(members), lists.is_lone.sum() >= _LEAST_LONE, calibrator
     )
-    return network, Gain(
-        count, float(before.sum() / total), float(after.sum() / total), float(error)
-    )
+    return network, Gain.of(before, after, lists.answers)
 
 
 def _inverse_ranks(scores: Floats, lists: HeldOutLists) -> np.ndarray:
-    """Their sum for each query, filtered."""
+    """Their sum for each query, filtered. An answer that is off the shortlist adds nothing."""
     rows, columns = np.nonzero(lists.is_answer)
     competes = lists.is_listed & ~lists.is_answer
     ahead = ((scores[rows] >= scores[rows, columns, None]) & competes[rows]).sum(axis=1)

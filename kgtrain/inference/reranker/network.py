@@ -5,12 +5,12 @@ It is written in NumPy, which starts at once, and at these sizes takes a third o
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgtrain.core.arrays import Floats, Ids, Mask
+from kgtrain.core.arrays import Floats, Ids, Mask, find
 from kgtrain.inference.calibration import Calibrator, logistic
 
 _HIDDEN, _TOP = 64, 32
@@ -22,7 +22,7 @@ FIXED_POINT = 2048  # examples are kept as int16, which converts faster than flo
 
 
 class Weights:
-    """Views of one flat array. A directed relation's row of `own` adds to `shared`.
+    """Views of one flat array. A relation's row of `own` adds to `shared`.
 
     Those hold the first layer's bias, and the output's weights on the second layer and the input.
     """
@@ -37,9 +37,9 @@ class Weights:
         self.second, self.context = second.reshape(_HIDDEN, _TOP), context.reshape(_HIDDEN, _TOP)
 
     @classmethod
-    def zeros(cls, features: int, relations: int) -> "Weights":
+    def zeros(cls, features: int, rows: int) -> "Weights":
         common = (features + 2 * _TOP) * _HIDDEN + _TOP + 1
-        size = common + (2 * relations + 1) * (_HIDDEN + _TOP + features)
+        size = common + (rows + 1) * (_HIDDEN + _TOP + features)
         return cls(np.zeros(size, np.float32), features)
 
 
@@ -110,7 +110,7 @@ def loss_gradients(logits: Floats, is_listed: Mask, is_answer: Mask) -> Floats:
 
 class Examples(NamedTuple):
     features: np.ndarray  # (queries, candidates, features), standardised, times FIXED_POINT
-    relations: Ids  # directed
+    relations: Ids  # as `rows_of` gives them
     is_listed: Mask  # (queries, candidates)
     is_answer: Mask
 
@@ -122,12 +122,12 @@ class Examples(NamedTuple):
 def train(
     examples: Examples,
     rows: Ids,
-    relations: int,
+    own_rows: int,
     random: np.random.Generator,
     elapsed: Callable[[], float],
 ) -> Floats:
     """By AdamW, on some `rows`. It ends early once the `elapsed` share of its time is 1."""
-    size = examples.features.shape[2], relations
+    size = examples.features.shape[2], own_rows
     weights, gradients, decay = (Weights.zeros(*size) for _ in range(3))
     for each in (weights.first, weights.second):
         each[:] = random.normal(0, len(each) ** -0.5, each.shape)
@@ -153,6 +153,12 @@ def train(
     return weights.flat
 
 
+def rows_of(common: Ids, relations: Ids) -> Ids:
+    """Each of the `common` relations has weights of its own, and all others share the last row."""
+    places, is_common = find(common, relations)
+    return np.where(is_common, places, len(common))
+
+
 def standardised(features: np.ndarray, centre: Floats, spread: Floats) -> Floats:
     """Within limits, since the network has not learned what lies far outside its examples."""
     return ((features - centre) / spread).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
@@ -164,19 +170,16 @@ class Network:
 
     centre: Floats  # of each feature
     spread: Floats
+    common: Ids  # directed relations, sorted
     members: Floats  # a row of flat `Weights` for each
     knows_lone_anchors: bool  # whether it has met enough queries whose anchor has no edge
     calibrator: Calibrator  # by directed relation
 
     def logits(self, features: Floats, relations: Ids, is_listed: Mask) -> Floats:
-        given = standardised(features, self.centre, self.spread), relations, is_listed
+        rows = rows_of(self.common, relations)
+        given = standardised(features, self.centre, self.spread), rows, is_listed
         members = (Weights(each, len(self.centre)) for each in self.members)
         return np.mean([Forward(each, *given).logits for each in members], axis=0)
-
-    def for_relations(self, relations: int) -> "Network":
-        """For a graph that may have gained some."""
-        more = len(Weights.zeros(len(self.centre), relations).flat) - self.members.shape[1]
-        return replace(self, members=np.pad(self.members, [(0, 0), (0, more)]))
 
     def arrays(self) -> dict[str, np.ndarray]:
         by_relation = self.calibrator.by_relation
@@ -188,11 +191,14 @@ class Network:
         }
 
     @classmethod
-    def of_arrays(cls, found: Mapping[str, Any], relations: int) -> "Network":
+    def of_arrays(cls, found: Mapping[str, Any]) -> "Network":
         centre, spread = np.array([found["centre"], found["spread"]], np.float32)
-        size = len(Weights.zeros(len(centre), relations).flat)
+        relations = np.asarray(found["common"], np.int64).ravel()
+        size = len(Weights.zeros(len(centre), len(relations) + 1).flat)
         members = np.asarray(found["members"], np.float32).reshape(len(found["members"]), size)
         common, *own = found["calibration"]
         by_relation = dict(zip(found["calibrated"], own, strict=True))
         calibrator = Calibrator.of_json({"common": common, "by_relation": by_relation})
-        return cls(centre, spread, members, bool(found["knows_lone_anchors"]), calibrator)
+        return cls(
+            centre, spread, relations, members, bool(found["knows_lone_anchors"]), calibrator
+        )

@@ -6,6 +6,7 @@ from kgtrain.core.arrays import (
     RELATION_COLUMN,
     Floats,
     Ids,
+    Mask,
     Side,
     Triples,
     blocks_of,
@@ -15,7 +16,7 @@ from kgtrain.core.scorer import Near, Prepared, Scorer
 from kgtrain.data.known import pair_keys
 from kgtrain.heads.rules.graph import directed
 from kgtrain.inference.reranker.network import Network
-from kgtrain.inference.reranker.shortlists import QUERIES_AT_ONCE, Frequency, Shortlister
+from kgtrain.inference.reranker.shortlists import QUERIES_AT_ONCE, Shortlister
 
 _MOST_KEPT = 1 << 22  # scores, of the last queries
 
@@ -28,15 +29,18 @@ class Reranked(Scorer):
 
     block_scale = 16
 
-    def __init__(self, lister: Shortlister, network: Network, near: Near | None = None) -> None:
+    def __init__(
+        self, lister: Shortlister, network: Network, own: Scorer | None, near: Near | None = None
+    ) -> None:
+        """`own` is the model's scorer, if it has tables."""
         base = lister.scorers[0]
         super().__init__(base.entities, base.relations)
-        self.lister, self.network, self._near = lister, network, near
+        self.lister, self.network, self._own, self._near = lister, network, own, near
         self.dimension, self.slowness, self.search = base.dimension, base.slowness, base.search
         self._last: tuple[tuple[Side, bytes], _Lists] | None = None
 
     def searching(self, near: Near) -> "Reranked":
-        return Reranked(self.lister, self.network, near)
+        return Reranked(self.lister, self.network, self._own, near)
 
     def searched(
         self, side: Side, anchors: Ids, relations: Ids, count: int, near: Near
@@ -51,9 +55,9 @@ class Reranked(Scorer):
 
     def exact(self, triples: Triples, column: int = RELATION_COLUMN) -> Floats:
         """Whole triples and relations keep the model's own scores, if it has any."""
-        base = self.lister.scorers[0]
-        is_own = column == RELATION_COLUMN and not isinstance(base, Frequency)
-        return base.exact(triples) if is_own else super().exact(triples, column)
+        if column == RELATION_COLUMN and self._own:
+            return self._own.exact(triples)
+        return super().exact(triples, column)
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
         _, first, places = np.unique(pair_keys(relations, anchors), True, True)
@@ -74,6 +78,16 @@ class Reranked(Scorer):
         return found
 
 
+def _keep_places(logits: Floats, scores: Floats, is_listed: Mask, is_judged: Mask) -> None:
+    """Candidates with no edge stay where their scores put them, as the network has met none."""
+    falling = -np.sort(-logits[is_judged]) if is_judged.any() else np.full(1, -2.0)
+    bounds = np.concatenate([falling[:1] + 2, falling, falling[-1:] - 2])
+    order = np.flatnonzero(is_listed)[np.argsort(-scores[is_listed], kind="stable")]
+    places = np.flatnonzero(~is_judged[order])
+    ahead = places - np.arange(len(places))  # those that are judged
+    logits[order[places]] = bounds[ahead + 1] + (bounds[ahead] - bounds[ahead + 1]) / (2 + places)
+
+
 class _Lists:
     def __init__(
         self, scorer: Reranked, side: Side, anchors: Ids, relations: Ids, near: Near | None
@@ -85,7 +99,10 @@ class _Lists:
         )
         ids, features, scores, self._base = scorer.lister.of(side, anchors, relations, near)
         is_listed = ids >= 0
-        logits = network.logits(features, kinds, is_listed)
+        is_judged = is_listed & (graph.degrees(ids.clip(0)) > 0)
+        logits = network.logits(features, kinds, is_judged)
+        for row in np.flatnonzero((is_listed & ~is_judged).any(axis=1)):
+            _keep_places(logits[row], scores[row], is_listed[row], is_judged[row])
         self._best = np.where(is_listed, scores, scores.min(1, keepdims=True)).max(1, keepdims=True)
         if not network.knows_lone_anchors:
             gaps = np.where(is_listed, scores - self._best, -np.inf)

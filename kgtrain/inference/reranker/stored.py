@@ -26,16 +26,15 @@ _MOST_DIRECTIONS, _MOST_BYTES, _ROWS_MEASURED = 128, 1 << 29, 1 << 14
 @dataclass(frozen=True)
 class Reranker:
     rules: Rules
-    projections: Sequence[Floats]  # of each table of entities' vectors, to its principal components
+    projections: Sequence[Floats]  # of each table of entities, or none to go by the graph alone
     network: Network | None = None  # unless it gained nothing
 
     def shortlister(
         self, model: StoredModel, graph: RuleGraph, domains: Domains | None
     ) -> Shortlister:
-        """A model without tables goes by the graph alone."""
         evidence = Evidence(graph, self.rules)
-        if not model.tables:
-            return Shortlister(evidence, [Frequency(graph)], [], _KEPT_BY_FREQUENCY)
+        if not self.projections:
+            return Shortlister(evidence, [Frequency(graph)], [], _KEPT_BY_FREQUENCY, domains)
         scorer, directions = model.scorer(), [*map(_directions, _vectors(model), self.projections)]
         return Shortlister(
             evidence, [scorer, *scorer.others()], directions, _KEPT_BY_SCORES, domains
@@ -68,9 +67,9 @@ class Reranker:
             require(is_sound and rules.relations == len(model.graph.relations), "it is another's")
             projections = [
                 found[f"projection_{k}"].astype(np.float32).reshape(vectors.shape[1], -1)
-                for k, vectors in enumerate(_vectors(model))
+                for k, vectors in enumerate(_vectors(model) if "projection_0" in found else ())
             ]
-            network = Network.of_arrays(found, rules.relations) if "members" in found else None
+            network = Network.of_arrays(found) if "members" in found else None
         return cls(rules, projections, network)
 
 
@@ -79,6 +78,7 @@ def graph_of(model: StoredModel, parts: Sequence[Triples]) -> RuleGraph:
 
 
 def projections_of(model: StoredModel, graph: RuleGraph) -> list[Floats]:
+    """To the principal components, in which likeness is quick to measure."""
     trained, found = np.flatnonzero(np.diff(graph.starts)), []
     for vectors in _vectors(model):
         rows = vectors[trained[:: 1 + len(trained) // _ROWS_MEASURED]]
@@ -88,8 +88,7 @@ def projections_of(model: StoredModel, graph: RuleGraph) -> list[Floats]:
 
 
 def _vectors(model: StoredModel) -> list[Floats]:
-    heads = model.settings.heads if model.tables else ()
-    return [model.arrays[head.vectors[0]] for head in heads if head.vectors]
+    return [model.arrays[head.vectors[0]] for head in model.settings.heads if head.vectors]
 
 
 def _directions(vectors: Floats, projection: Floats) -> np.ndarray:
