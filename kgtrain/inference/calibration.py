@@ -1,11 +1,10 @@
 """From an answer's score and rank to the probability that it is a held-out fact.
 
-The log odds are linear in the score and in the logarithm of the rank. A score alone would not do:
-a softmax leaves each query free to shift all of its scores.
+The log odds are linear in the score, the logarithm of the rank, and its inverse. A score alone
+would not do: a softmax leaves each query free to shift all of its scores.
 """
 
 import threading
-from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from kgtrain.config.cost import LEAST_VALID
-from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, answered, best
+from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, answered
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import reading
 from kgtrain.core.seeds import Stream, generator
@@ -25,11 +24,10 @@ if TYPE_CHECKING:
     from kgtrain.inference.context import Context
 
 _BANDS = 60  # of ranks, each of which stands as one weighted candidate. The first hold one each.
-# The precisions of the priors on the intercept, the score and the rank: of the common weights, and
-# of a relation's departure from those.
-_COMMON, _OWN = np.array([0.01, 0.1, 0.1]), np.array([2.0, 8.0, 8.0])
+# The precisions of the priors on the intercept, the score and the two of the rank: of the common
+# weights, and of a relation's departure from those.
+_COMMON, _OWN = np.array([0.01, 0.1, 0.1, 1.0]), np.array([2.0, 8.0, 8.0, 8.0])
 _ROUNDS = 25
-_MOST_MASKED = 1000  # best candidates, among which some are masked
 _FEWEST, _MOST = 200, 1000  # queries that a calibrator is fitted on
 _WORK = 1e11  # multiplications, which bound their number: about three seconds
 _FITTING = threading.Lock()  # one for all, since a model's contexts share its calibration
@@ -43,15 +41,18 @@ class Calibrator:
     @classmethod
     def of_json(cls, found: Mapping[str, Any]) -> Self:
         weights = np.array([found["common"], *found["by_relation"].values()], float)
-        if weights.shape[1:] != (3,) or not np.isfinite(weights).all():
-            raise ValueError("a calibrator has three finite weights")
-        common, *own = weights.tolist()
+        if weights.shape[1:] not in [(3,), (4,)] or not np.isfinite(weights).all():
+            raise ValueError("a calibrator has three or four finite weights")
+        common, *own = np.pad(weights, [(0, 0), (0, 4 - weights.shape[1])]).tolist()
         return cls(common, dict(zip(map(int, found["by_relation"]), own, strict=True)))
 
     def probabilities(self, relations: np.ndarray, scores: Floats, ranks: Ids) -> np.ndarray:
         weights = np.array([self.by_relation.get(each, self.common) for each in relations.tolist()])
-        intercept, by_score, by_rank = weights.reshape(-1, 3).T
-        return logistic(intercept + by_score * scores + by_rank * np.log(ranks))
+        return logistic((weights.reshape(-1, 4) * _features(scores, ranks)).sum(axis=1))
+
+
+def _features(scores: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    return np.stack([np.ones(len(scores)), scores, np.log(ranks), 1 / ranks], axis=1)
 
 
 def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
@@ -61,7 +62,7 @@ def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
     """
     relations, scores, ranks, counts, facts = np.concatenate([_bands(*q) for q in queries], axis=1)
     centre, spread = scores.mean(), scores.std() or 1.0
-    features = np.stack([np.ones(len(scores)), (scores - centre) / spread, np.log(ranks)], axis=1)
+    features = _features((scores - centre) / spread, ranks)
     (common,) = _regression(features, counts, facts, np.zeros(len(scores), int), 0, _COMMON)
     ids, groups = np.unique(relations.astype(int), return_inverse=True)
     weights = np.vstack([common, _regression(features, counts, facts, groups, common, _OWN)])
@@ -69,27 +70,6 @@ def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
     weights[:, 0] -= centre * weights[:, 1]
     first, *own = ([float(f"{each:.7g}") for each in row] for row in weights)
     return Calibrator(first, {k: row for k, row in zip(ids.tolist(), own, strict=True) if k >= 0})
-
-
-def as_predicted(scores: Floats, facts: Ids) -> Floats:
-    """One query's scores, with as many other candidates masked as it has facts, if it has several.
-
-    A prediction leaves the validation facts out, which are among the best candidates. To fit on
-    lists that are as short, like ones must go. The first fact is only why the query is asked.
-    """
-    if len(facts) < 2:
-        return scores
-    others = scores.copy()
-    others[facts] = -np.inf
-    rest = best(others, _MOST_MASKED).tolist()
-    masked, falling = scores.copy(), (-others[rest]).tolist()
-    for score in np.sort(-scores[facts]).tolist():
-        if (at := bisect(falling, score)) == len(falling):
-            break
-        at -= at > 0 and score - falling[at - 1] < falling[at] - score
-        masked[rest.pop(at)] = -np.inf
-        del falling[at]
-    return masked
 
 
 def _bands(relation: int, scores: Floats, facts: Ids) -> np.ndarray:
@@ -116,15 +96,15 @@ def _regression(
     prior: Any,
     precision: np.ndarray,
 ) -> np.ndarray:
-    """(groups, 3) weights, by Newton's method. A step that does not gain is halved."""
+    """(groups, 4) weights, by Newton's method. A step that does not gain is halved."""
     count = groups.max() + 1
 
     def summed(values: np.ndarray) -> np.ndarray:
         return np.stack([np.bincount(groups, each, count) for each in values.T], axis=1)
 
-    weights = np.zeros((count, 3)) + prior
-    steps, losses = np.zeros((count, 3)), np.full(count, np.inf)
-    squares = (features[:, :, None] * features[:, None]).reshape(-1, 9)
+    weights = np.zeros((count, 4)) + prior
+    steps, losses = np.zeros((count, 4)), np.full(count, np.inf)
+    squares = (features[:, :, None] * features[:, None]).reshape(-1, 16)
     for _ in range(_ROUNDS):
         tried = weights + steps
         logits = np.einsum("ij,ij->i", features, tried[groups])
@@ -134,7 +114,7 @@ def _regression(
         gradients = summed(features * (facts - counts * probabilities)[:, None])
         gradients -= (tried - prior) * precision
         variances = counts * probabilities * (1 - probabilities)
-        hessians = summed(squares * variances[:, None]).reshape(-1, 3, 3)
+        hessians = summed(squares * variances[:, None]).reshape(-1, 4, 4)
         newton = np.linalg.solve(hessians + np.diag(precision), gradients[..., None])[..., 0]
         weights[gains], losses[gains] = tried[gains], loss[gains]
         if np.abs(steps := np.where(gains[:, None], newton, steps / 2)).max() < 1e-4:
@@ -218,6 +198,6 @@ class Calibration:
                 facts = np.unique(answers[rows == row])
                 yield (
                     -1 if column == RELATION_COLUMN else relation,
-                    as_predicted(scores[row], facts),
+                    scores[row],
                     facts,
                 )

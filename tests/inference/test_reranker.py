@@ -12,11 +12,11 @@ import torch
 import kgtrain
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.known import TripleIndex
-from kgtrain.inference.calibration import as_predicted
 from kgtrain.inference.completeness import Completeness
 from kgtrain.inference.context import Context
 from kgtrain.inference.model_folder import load_model
 from kgtrain.inference.reranker import building, network, shortlists
+from kgtrain.inference.reranker.fitting import as_predicted
 from kgtrain.inference.reranker.network import Forward, Weights, loss_gradients
 from tests.support import assert_close, contents, distinct_triples, events, write_splits
 
@@ -341,7 +341,8 @@ def test_completeness_goes_by_like_questions():
     assert factors == pytest.approx([5 / 200, 1, 5 / 500, 1, 5 / 105, 1])
 
 
-def test_calibration_masks_the_nearest_candidate_for_each_of_several_facts():
-    scores = np.array([9, 8.5, 6, 5, 4.9, 1, -np.inf], np.float32)
-    assert np.flatnonzero(np.isinf(as_predicted(scores, np.array([1, 3])))).tolist() == [0, 4, 6]
-    assert np.array_equal(as_predicted(scores, np.array([1])), scores)
+def test_calibration_masks_a_likely_candidate_for_each_of_several_facts():
+    logits, random = np.array([50, 9, -50, 9, 40, -60, -np.inf]), np.random.default_rng(0)
+    masked = as_predicted(logits, np.array([1, 3]), random)
+    assert np.flatnonzero(np.isinf(masked)).tolist() == [0, 4, 6]
+    assert np.array_equal(as_predicted(logits, np.array([1]), random), logits)

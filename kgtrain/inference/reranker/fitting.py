@@ -138,10 +138,24 @@ def _inverse_ranks(scores: Floats, lists: HeldOutLists) -> np.ndarray:
     return np.bincount(rows, 1 / (1 + ahead), len(scores))
 
 
-def _queries(scores: Floats, lists: HeldOutLists) -> Iterator[tuple[int, Floats, Ids]]:
+def _queries(logits: Floats, lists: HeldOutLists) -> Iterator[tuple[int, Floats, Ids]]:
     """As `calibration.fit` takes them."""
-    rows = np.flatnonzero(lists.is_listed.any(axis=1))
+    rows, random = np.flatnonzero(lists.is_listed.any(axis=1)), generator(0, Stream.CALIBRATION)
     for row in rows[:: 1 + len(rows) // _MOST_CALIBRATED]:
-        own = np.where(lists.is_listed[row], scores[row], -np.inf)
+        own = np.where(lists.is_listed[row], logits[row], -np.inf)
         facts = np.flatnonzero(lists.is_answer[row])
-        yield int(lists.relations[row]), calibration.as_predicted(own, facts), facts
+        yield int(lists.relations[row]), as_predicted(own, facts, random), facts
+
+
+def as_predicted(logits: Floats, facts: Ids, random: np.random.Generator) -> Floats:
+    """One query's, with as many other candidates masked as it has facts, if it has several.
+
+    A prediction leaves the validation facts out, which are among the best candidates. To fit on
+    lists like that, others must go, and they are drawn by their odds. A lone fact is only the
+    reason why its query is here, and tells of no others.
+    """
+    draws, masked = logits + random.gumbel(size=len(logits)), logits.copy()
+    draws[facts] = -np.inf
+    if len(facts) > 1:
+        masked[best(draws, len(facts))] = -np.inf
+    return masked
