@@ -55,7 +55,7 @@ def _large_model(work: Path) -> Path:
     """It is kept for the next time."""
     if not (run := work / "answers").joinpath("model").exists():
         data = write_plain(_generated(), work / "grouped")
-        kgtrain("train", data, "--output", run, "--overwrite", *_TRAINING.split())
+        kgtrain("train", data, "--output", run, "--overwrite", "--no_rerank", *_TRAINING.split())
     return run
 
 

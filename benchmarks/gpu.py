@@ -47,7 +47,7 @@ def step_times(data: str, run: Path, gpus: list[int], interval: int) -> Table:
         workers = len(gpus) if flags.startswith(every) else 1
         line = f"--recipe dglke {flags_of(model)} {flags} --overwrite --no_checkpoints "
         line += f"--log_interval {interval} --steps {_INTERVALS * interval * workers}"
-        kgtrain("train", data, "--output", run, *line.split(), is_pinned=False)
+        kgtrain("train", data, "--output", run, "--no_rerank", *line.split(), is_pinned=False)
         warm = [each for each in events(run, "interval") if each["step"] > interval]
         ours = median(each["seconds"] / each["steps"] for each in warm) / workers
         compared = "", ""
@@ -66,7 +66,7 @@ def whole_runs(data: str, run: Path, gpu: int) -> Table:
     for recipe, flags in {"DGL-KE's ComplEx": published, "automatic": ""}.items():
         start = time.perf_counter()
         line = f"--overwrite --gpu {gpu} {flags}"
-        kgtrain("train", data, "--output", run, *line.split(), is_pinned=False)
+        kgtrain("train", data, "--output", run, "--no_rerank", *line.split(), is_pinned=False)
         test, trained = events(run, "evaluated")[-1], events(run, "trained")[-1]
         seconds = time.perf_counter() - start, trained["seconds"], test["seconds"]
         yield recipe, *(f"{each:.1f}" for each in seconds), f"{test['metrics']['MRR']:.3f}"

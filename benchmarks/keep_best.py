@@ -22,6 +22,7 @@ def _pair(data: str, settings: Mapping[str, Any]) -> tuple[float, float, bool]:
         mrrs = []
         for keep_best in (True, False):
             given = {**settings, "num_proc": 1, "test": True, "keep_best": keep_best}
+            given["rerank"] = False
             kgtrain.train(
                 data, output=(run := Path(folder, str(keep_best))), progress=False, **given
             )

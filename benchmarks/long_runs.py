@@ -107,7 +107,7 @@ def growth(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     }
     for name, arguments in runs.items():
         run = base if arguments == [early] else bench.work / "run"
-        done = kgtrain("train", *arguments, "--output", run, "--overwrite")
+        done = kgtrain("train", *arguments, "--output", run, "--overwrite", "--no_rerank")
         training, saving = seconds_in(run, "trained"), seconds_in(run, "checkpointed")
         yield (
             *(name, done.out.split()[1], f"{done.seconds:.0f}", f"{training:.0f}"),
@@ -174,7 +174,7 @@ def _at_scale(data: Path, run: Path, optimizer: str, needed: int) -> list[str]:
         return any(event["step"] >= 12_000 for event in events(run, "interval"))
 
     flags = f"--hidden_dim {_WIDTH} --optimizer {optimizer} --num_proc 2 --steps 48000"
-    flags += " --neg_sample_size 250 --log_interval 1000 --eval_interval 8000"
+    flags += " --neg_sample_size 250 --log_interval 1000 --eval_interval 8000 --no_rerank"
     first = kgtrain("train", data, "--output", run, *flags.split(), stop_when=is_halfway)
     resumed = kgtrain("train", "--resume", run)
     ranked = kgtrain("eval", run, "--num_proc", 2)

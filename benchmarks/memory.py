@@ -45,7 +45,7 @@ def made(path: Path, *command: object) -> Path:
 
 
 def prepare(data: Path, work: Path) -> None:
-    base = made(work / "base", "train", data, "--seed", 1)
+    base = made(work / "base", "train", data, "--seed", 1, "--no_rerank")
     memory = made(work / "memory", "memory", "build", base, data)
     decoder = "train", data, "--seed", 1, "--objective", "memory", "--memory", memory
     made(work / "decoder", *decoder)

@@ -43,7 +43,7 @@ def _targets(graph: Graph, fold: int, work: Path, penalty: float) -> Targets:
     splits = graph.splits | {"train": train[~is_out], "test": rest}
     data = write_plain(replace(graph, splits=splits), work / f"fold{fold}")
     flags = f"--seed 1 --hidden_dim 256 --epochs 20 --no_test -rc {penalty}"
-    model = load_model(made(work / f"keys{fold}", "train", data, *flags.split()))
+    model = load_model(made(work / f"keys{fold}", "train", data, "--no_rerank", *flags.split()))
     there, (forward, inverse) = (
         Renaming(graph, model.graph, ""),
         np.split(model.arrays[RELATIONS], 2),

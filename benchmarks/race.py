@@ -51,7 +51,7 @@ def drive(bench: Bench, driver: str) -> Path:
     with (
         open(bench.work / "log.txt", "a", encoding="utf-8") as log,
         subprocess.Popen(
-            [*map(str, command), *["--", "--no_test"] * is_ours],
+            [*map(str, command), *["--", "--no_test", "--no_rerank"] * is_ours],
             env=os.environ | ENVIRONMENT | paths,
             stdout=log,
             stderr=log,

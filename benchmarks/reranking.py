@@ -61,6 +61,23 @@ def answers(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
         yield run.name, f"{1000 * np.median(seconds):.1f}", f"{whole:.1f}", *shares
 
 
+def hub(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
+    """Chains of three entities, whose first are all joined to one hub of so many edges."""
+    yield "The hub's edges", "Rules and reranker, s", "Asking the hub, s", "Its neighbour, s"
+    for edges in (int(path.name) for path in paths):
+        steps = [(f"{x}{k}", "next", f"{y}{k}") for k in range(10_000) for x, y in ("ab", "bc")]
+        skips = [(f"a{k}", "skip", f"c{k}") for k in range(10_000)]
+        train = [*steps, *skips[1000:], *((f"a{k}", "in", "hub") for k in range(edges))]
+        small = {"hidden_dim": 16, "steps": 200, "regularization_coef": 0.01, "rerank": True}
+        data, run, seconds = {"train": train, "valid": skips[:1000]}, work / "hub", []
+        model = api.train(data, output=run, overwrite=True, **small)  # type: ignore[arg-type]
+        for question in [("a1", "skip"), (None, "in", "hub"), ("a2", "skip")]:  # the first loads
+            start = time.perf_counter()
+            model.predict(*question, explain=True)
+            seconds.append(f"{time.perf_counter() - start:.2f}")
+        yield f"{edges:,}", f"{seconds_in(run, 'reranked'):.0f}", *seconds[1:]
+
+
 def scale(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
     """On generated graphs of so many entities, with five edges each: `kgtrain rerank` alone."""
     yield "Entities", "Seconds", "Peak GB", "The tables, GB"
@@ -74,10 +91,10 @@ def scale(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (quality, unseen, answers, scale)}
+    parts = {part.__name__: part for part in (quality, unseen, answers, hub, scale)}
     parser = argparse.ArgumentParser("python -m benchmarks.reranking", description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("paths", nargs="+", type=Path, help="graphs, runs or numbers of entities")
+    parser.add_argument("paths", nargs="+", type=Path, help="graphs, runs or sizes")
     parser.add_argument("--work", type=Path, help="a folder to keep the runs in")
     given, more = parser.parse_known_args()
     with command(parser.prog), tempfile.TemporaryDirectory() as passing:

@@ -23,7 +23,7 @@ _TEXTS, _CHUNK, _STEPS = 1024, 32, 2
 
 def quality(data: Path, flags: Sequence[str], run: Path) -> Table:
     yield "Heads", "Test MRR", "Minutes, whole command", "Peak MB"
-    done = kgtrain("train", data, "--output", run, "--overwrite", *flags)
+    done = kgtrain("train", data, "--output", run, "--overwrite", "--no_rerank", *flags)
     heads = load_model(run).settings.objective
     yield (
         " ".join(heads),

@@ -25,7 +25,10 @@ def shard_quality(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     yield "Recipe", "Steps", "One process", *(f"{_RANKS} ranks, {mode}" for mode in _MODES)
     published = f"--recipe dglke {flags_of(models[0])} --steps {MODELS[models[0]].steps} --test"
     alone, run = bench.work / "alone", bench.work / "run"
-    for recipe, flags in {f"DGL-KE's {models[0]}": published.split(), "automatic": []}.items():
+    for recipe, flags in {
+        f"DGL-KE's {models[0]}": published.split(),
+        "automatic": ["--no_rerank"],
+    }.items():
         runs = [
             kgtrain("train", bench.data, "--output", alone, "--overwrite", "--num_proc", 1, *flags)
         ]
@@ -40,7 +43,7 @@ def shard_speed(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     """Two ranks against one process, on the automatic recipe for two cores."""
     yield "Workers", "Triples a second", "Ratio", "Bytes a triple", "Waiting"
     config, run = bench.work / "recipe.toml", bench.work / "run"
-    config.write_text(kgtrain("train", bench.data, "--dry_run", "--num_proc", 2).out)
+    config.write_text(kgtrain("train", bench.data, "--dry_run", "--no_rerank", "--num_proc", 2).out)
     common = f"--config {config} --steps {_STEPS_TIMED} --no_valid --no_test --no_checkpoints"
     cases = {"one process": ["--num_proc=1"], "two workers, shared tables": []}
     cases |= {f"two ranks, {mode}": ["--sharded", *flags] for mode, flags in _MODES.items()}

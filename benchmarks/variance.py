@@ -25,7 +25,9 @@ _SETUPS: dict[str, Flags] = {
 
 
 def overhead(data: Path, work: Path, seconds: float) -> Table:
-    done = long_runs.kgtrain("train", data, "--output", run := work / "run", "--diagnostics")
+    done = long_runs.kgtrain(
+        "train", data, "--output", run := work / "run", "--diagnostics", "--no_rerank"
+    )
     spent, found = seconds_in(run, "diagnosed"), events(run, "diagnosed")
     for name, whole in {"command": done.seconds, "training": seconds_in(run, "trained")}.items():
         print(
@@ -43,7 +45,9 @@ def overhead(data: Path, work: Path, seconds: float) -> Table:
 def agreement(data: Path, work: Path, seconds: float) -> Table:
     """Both forms step through the same megabatches, so the estimate's errors are the only gap."""
     yield "Figure", "Estimates", "Within one standard error", "Within two", "Largest gap"
-    model = kgtrain.train(data, output=work / "run", seed=1, hidden_dim=128, progress=False)
+    model = kgtrain.train(
+        data, output=work / "run", seed=1, hidden_dim=128, progress=False, rerank=False
+    )
     (rough,), (exact,) = (model.diagnose(exact_gradient=each) for each in (False, True))
     for name in ("plain_error", "corrected_error", "ratio", "full_gradient"):
         ours, theirs = (
@@ -56,7 +60,7 @@ def agreement(data: Path, work: Path, seconds: float) -> Table:
 
 def _trained(data: Path, run: Path, flags: Flags) -> tuple[kgtrain.Model, float]:
     plain: dict[str, Any] = {"valid": False, "test": False, "seed": 1, **flags}
-    model = kgtrain.train(data, output=run, overwrite=True, progress=False, **plain)
+    model = kgtrain.train(data, output=run, overwrite=True, progress=False, rerank=False, **plain)
     return model, max(event["seconds"] for event in events(run, "finished"))
 
 
@@ -75,7 +79,7 @@ def race(data: Path, work: Path, seconds: float) -> Table:
     """Each cell is a whole run, whose rate falls to zero. The shortest chooses the first rate."""
     budgets, run = [seconds, 2 * seconds, 4 * seconds], work / "run"
     yield "", "--lr", *(f"About {each:g} s" for each in budgets)
-    model = kgtrain.train(data, output=run, seed=1, epochs=4, progress=False)
+    model = kgtrain.train(data, output=run, seed=1, epochs=4, progress=False, rerank=False)
     chosen = model._stored.trained_with
     names = "batch_size", "chunk_size", "neg_sample_size", "regularization_coef"
     plain = {name: chosen[name] for name in names} | {"hidden_dim": 512, "num_proc": 2}
