@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -61,12 +61,12 @@ def kgtrain(
     command = [sys.executable, "-m", module, *map(str, arguments)]
     cores = first_cores(2) if is_pinned else os.sched_getaffinity(0)
     start, peak, status = time.perf_counter(), 0, 0
-    with psutil.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: os.sched_setaffinity(0, cores),
-    ) as process:
+    with (
+        tempfile.TemporaryFile("w+", encoding="utf-8") as out,  # a pipe would fill, and block it
+        psutil.Popen(
+            command, stdout=out, preexec_fn=lambda: os.sched_setaffinity(0, cores)
+        ) as process,
+    ):
         while process.poll() is None:
             peak = max(peak, _resident_bytes(process))
             if stop_when and not status and stop_when():
@@ -75,7 +75,8 @@ def kgtrain(
             time.sleep(0.1)
         if process.returncode != status:
             sys.exit(f"that command ended with status {process.returncode}")
-        return Command(time.perf_counter() - start, peak, process.stdout.read())
+        out.seek(0)
+        return Command(time.perf_counter() - start, peak, out.read())
 
 
 def events(run: Path, kind: str) -> list[dict[str, Any]]:

@@ -1,12 +1,13 @@
 """The harness's arithmetic. Nothing here is timed."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from benchmarks.published import MODELS, flags_of
-from benchmarks.race import best_by, rank_copies
+from benchmarks.race import best_by, rank_copies, with_sample
 from benchmarks.runs import Run
 from kgtrain.data.sources import load_graph
 from kgtrain.dglke.train import parse
@@ -42,4 +43,13 @@ def test_a_copy_is_ranked_by_its_names_whatever_their_order(cli, tmp_path):
     (tmp_path / "names.json").write_text(json.dumps(names))
     entities, relations = (np.load(f"run/model/{name}.npy") for name in ("entities", "relations"))
     np.savez(tmp_path / "7.5.npz", entities=entities[::-1], relations=relations)
+    graph = replace(graph, splits=graph.splits | {"sample": graph.splits["valid"]})
     assert rank_copies(graph, tmp_path) == [(7.5, pytest.approx(expected))]
+
+
+def test_the_ranked_triples_leave_the_split_that_a_reranker_learns_from():
+    graph = load_graph("sample")
+    splits = with_sample(graph).splits
+    rest, sample = ({*map(tuple, splits[name])} for name in ("valid", "sample"))
+    assert sample and rest and sample.isdisjoint(rest)
+    assert sample | rest == {*map(tuple, graph.splits["valid"])}

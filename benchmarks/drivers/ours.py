@@ -2,6 +2,7 @@
 
 The clock starts when the data has been read, so it counts the trials, the workers' start and every
 validation. Only the run's own model is copied: at the given times, and when it is finished.
+The time at which its reranker is ready goes into reranked.txt.
 """
 
 import json
@@ -16,7 +17,7 @@ import numpy as np
 
 from kgtrain.cli.main import main
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.events import Event, Report, Started, Trained
+from kgtrain.distributed.events import Event, Report, Reranked, Started, Trained
 from kgtrain.training import trainer
 from kgtrain.training.jobs import TrainJob
 from kgtrain.training.trainer import Trainer
@@ -49,6 +50,8 @@ def watched(graph: Graph, state: Any, report: Report, *rest: Any) -> Trainer:
         elif isinstance(event, Trained):
             ended.set()
             copy()
+        elif isinstance(event, Reranked):
+            (OUT / "reranked.txt").write_text(f"{time.monotonic() - start:.1f}")
 
     names = [graph.entities.to_pylist(), graph.relations.to_pylist()]
     (OUT / "names.json").write_text(json.dumps(names))
