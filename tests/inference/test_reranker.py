@@ -15,12 +15,13 @@ from kgtrain.data.known import TripleIndex
 from kgtrain.inference.completeness import Completeness
 from kgtrain.inference.context import Context
 from kgtrain.inference.model_folder import load_model
-from kgtrain.inference.reranker import building, network, shortlists
+from kgtrain.inference.reranker import building, fitting, network, shortlists
 from kgtrain.inference.reranker.fitting import as_predicted
 from kgtrain.inference.reranker.network import Forward, Weights, loss_gradients
 from tests.support import assert_close, contents, distinct_triples, events, write_splits
 
 WEAK = {"hidden_dim": 8, "steps": 100, "regularization_coef": 0.01, "seed": 1, "num_proc": 1}
+UNTRAINED = WEAK | {"lr": 1e-4}  # on a smaller graph, WEAK learns much with some seeds
 FLAGS = " ".join(f"--{name} {value}" for name, value in WEAK.items())
 FAMILIES, RERANKS = 400, True
 
@@ -161,12 +162,52 @@ def test_on_a_random_graph_it_is_at_chance_though_held_out_entities_have_no_edge
 def test_with_few_validation_triples_it_learns_from_training_triples(cli):
     splits = family_splits(families=100)
     write_splits(Path("data"), **splits | {"valid": splits["valid"][:12]})
-    model = kgtrain.train("data", output="run", progress=False, **WEAK)
+    model = kgtrain.train("data", output="run", progress=False, **UNTRAINED)
     found, triple = model.evaluate(), ("e0", "r1", "e5")
     assert found["MRR"] > 0.95 and found["embeddings"]["MRR"] < 0.5
     assert model.predict(*triple)[0]["score"] == pytest.approx(model.score(triple)[0])
     write_splits(Path("more"), valid=splits["valid"][12:])
     assert "On 60 validation queries" in cli("kgtrain rerank run more --output added").err
+
+
+def test_a_few_validation_triples_teach_it_what_kind_of_fact_is_missing(cli):
+    """Each member has its group's two values. All held-out facts are of the rarer kind."""
+    members = [(k, 0, 1000 + k // 5) for k in range(300)]
+    first = [(k, 1, 2000 + k // 5) for k in range(300) if k % 5]
+    second = [(k, 1, 3000 + k // 5) for k in range(300) if k % 5 > 1]
+    marks = [(3000 + k, 2, 4000) for k in range(60)]
+    held_out = [(k, 1, 3000 + k // 5) for k in range(0, 300, 5)]
+    train = members + first + second + marks
+    write_splits(Path("data"), train=train, valid=held_out[:30], test=held_out[30:])
+    model = kgtrain.train("data", progress=False, **WEAK)
+    assert model.evaluate(eval_side="tail")["HITS@1"] > 0.9
+
+
+def test_a_question_with_more_answers_than_a_usual_shortlist_gets_them_all(cli):
+    splits, fans = family_splits(), range(0, 3 * FAMILIES, 2)
+    splits["train"] += [(k, 3, 9000) for k in fans] + [(9000, 4, k) for k in fans[:450]]
+    splits["valid"] += [(9000, 4, k) for k in fans[450:525]]
+    splits["test"] += [(9000, 4, k) for k in fans[525:]]
+    write_splits(Path("data"), **splits)
+    model = kgtrain.train("data", output="run", progress=False, **UNTRAINED)
+    context, test = Context(load_model(Path("run"))), model._graph.splits["test"]
+    context.ranker = context.judged
+    ranks = context.ranks(2, test)[0]
+    assert ranks[-75:].tolist() == [1] * 75
+    # Queries of several widths, asked together, each keep their own scores.
+    anchors, relations = test[[-1, 0, -2, 1], :2].T.astype(np.int64).copy()
+    assert context.judged.lister.widths("tail", anchors, relations).tolist() == [384, 96, 384, 96]
+    together = context.judged.prepare("tail", anchors, relations).scores(None)
+    for k, row in enumerate(together):
+        alone = context.judged.prepare("tail", anchors[k, None], relations[k, None]).scores(None)
+        assert_close(row, alone[0], 1e-3)
+
+
+def test_wide_shortlists_are_dealt_to_examples_and_gathered_again():
+    values = np.arange(3 * 4 * shortlists.WIDTH).reshape(3, -1)
+    examples = fitting._dealt(values)
+    assert np.array_equal(examples[5], values[1, 1::4])
+    assert np.array_equal(fitting._gathered(examples, 3), values)
 
 
 def test_a_candidate_with_no_edge_keeps_its_place(run):

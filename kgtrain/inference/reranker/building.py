@@ -34,6 +34,7 @@ from kgtrain.kernels.buffers import Threads
 
 # Without vectors nothing has memorised the training triples, so they can be held out in turn.
 _FOLDS, _ENOUGH_QUERIES = 10, 16_000
+_REPEATS = 8  # of each of a few validation queries, beside those
 
 
 @contextmanager
@@ -74,7 +75,8 @@ def with_reranker(
     """Mines rules, and fits a network on the validation triples that were not trained on.
 
     With too few of those it takes over the network of an `earlier` model. Failing that, it fits one
-    that needs no vectors on training triples, and the few only judge it.
+    that needs no vectors on training triples, and the few judge it. If it gains, it is fitted again
+    with them too, since they alone show what kind of fact is missing.
     """
     began, context, gain = time.perf_counter(), Context(model, reranks=False), None
     graph = graph_of(model, [training_triples(model)])
@@ -92,8 +94,13 @@ def with_reranker(
     elif len(context.held_out) >= LEAST_JUDGED:
         lists = _lists_without_vectors(model, [], threads, period.share(0.6))
         if _has_answers(lists):
-            reranker = Reranker(reranker.rules, [], fit(lists, threads, period)[0])
+            reranker = Reranker(reranker.rules, [], fit(lists, threads, period.share(0.4))[0])
             gain = _gain(Context(replace(model, reranker=reranker.to_bytes())))
+        if gain and gain.is_clear and not period.is_over():
+            lister = reranker.shortlister(model, graph, context.domains)
+            few = held_out_lists(lister, context.held_out, _ENOUGH_QUERIES, threads, period)
+            lists += [each._replace(repeats=_REPEATS) for each in few]
+            reranker = replace(reranker, network=fit(lists, threads, period)[0])
     if gain and not gain.is_clear:
         reranker = replace(reranker, network=None)
     figures = (gain or Gain(0, 0.0, 0.0, 0.0))[:3]

@@ -20,7 +20,7 @@ from kgtrain.inference.reranker.network import (
     standardised,
     train,
 )
-from kgtrain.inference.reranker.shortlists import QUERIES_AT_ONCE, Shortlister
+from kgtrain.inference.reranker.shortlists import QUERIES_AT_ONCE, WIDTH, Shortlister
 from kgtrain.kernels.buffers import Threads
 
 FOLDS = 4
@@ -31,7 +31,7 @@ _MOST_CALIBRATED = 8000  # queries
 
 
 class HeldOutLists(NamedTuple):
-    """For each held-out query. The first four are `Examples`, but for standardising."""
+    """For each of some held-out queries, whose shortlists are of one width."""
 
     features: np.ndarray
     relations: Ids
@@ -40,6 +40,7 @@ class HeldOutLists(NamedTuple):
     scores: Floats  # of the shortlist, before reranking
     answers: Ids  # how many it has, listed or not
     is_lone: np.ndarray  # whether its anchor has no edge
+    repeats: int = 1  # of each in an epoch
 
 
 class Gain(NamedTuple):
@@ -67,15 +68,17 @@ def held_out_lists(
 ) -> list[HeldOutLists]:
     """From at most so many queries of triples that neither the scorers nor the graph have.
 
+    A query with a wide shortlist counts as several.
     An entity with no edge is left off every list. It is there only because a held-out triple has
     it, and the network must not learn to look for such.
     """
     graph, random, jobs = lister.evidence.graph, generator(0, Stream.RERANKER), []
     for side in SIDES:
         own = triples[graph.degrees(triples[:, ANSWER_COLUMN[side]]) > 0]
-        keys = np.sort(random.permutation(np.unique(query_keys(own, side)))[: most // 2])
-        answers = KnownAnswers([own], side)
-        jobs += [(side, answers, block) for block in blocks_of(keys, QUERIES_AT_ONCE)]
+        keys = random.permutation(np.unique(query_keys(own, side)))[: most // 2]
+        sizes = lister.widths(side, *split_keys(keys)) // WIDTH
+        keys, answers = np.sort(keys[sizes.cumsum() <= most // 2]), KnownAnswers([own], side)
+        jobs += [(side, answers, keys[block]) for block in lister.blocks(side, *split_keys(keys))]
 
     def listed(side: Side, answers: KnownAnswers, keys: Ids) -> HeldOutLists:
         anchors, relations = split_keys(keys)
@@ -99,35 +102,59 @@ def held_out_lists(
 
 
 def fit(parts: Sequence[HeldOutLists], threads: Threads, period: Period) -> tuple[Network, Gain]:
-    lists = HeldOutLists(*map(np.concatenate, zip(*parts, strict=True)))
-    features, count = lists.features, len(lists.features)
-    sample = features[:: 1 + count // 2000].astype(np.float32)
-    sample = sample[lists.is_listed[:: 1 + count // 2000]]
+    features, is_listed, is_answer = (
+        np.concatenate([_dealt(getattr(part, name)) for part in parts])
+        for name in ("features", "is_listed", "is_answer")
+    )
+    counts = [len(part.answers) for part in parts]
+    sizes = np.repeat([part.scores.shape[1] // WIDTH for part in parts], counts)  # in examples
+    repeats = np.repeat([part.repeats for part in parts], counts).repeat(sizes)
+    relations = np.concatenate([part.relations for part in parts]).repeat(sizes)
+    stride = 1 + len(features) // 2000
+    sample = features[::stride].astype(np.float32)[is_listed[::stride]]
     centre, spread = sample.mean(axis=0), sample.std(axis=0) + np.float32(0.05)
     for block in blocks_of(features, QUERIES_AT_ONCE):
         block.view(np.int16)[:] = (standardised(block, centre, spread) * FIXED_POINT).round()
-    relations, sizes = np.unique(lists.relations, return_counts=True)
-    common = np.sort(relations[best(sizes, _MOST_RELATIONS)])
-    examples = Examples(features.view(np.int16), rows_of(common, lists.relations), *lists[2:4])
-    folds = generator(0, Stream.RERANKER, 0).permutation(count) % FOLDS
+    kinds, uses = np.unique(relations, return_counts=True)
+    common = np.sort(kinds[best(uses, _MOST_RELATIONS)])
+    examples = Examples(features.view(np.int16), rows_of(common, relations), is_listed, is_answer)
+    folds = generator(0, Stream.RERANKER, 0).permutation(len(sizes)).repeat(sizes) % FOLDS
     members = [np.empty(0, np.float32)] * FOLDS
-    unmet = np.empty(lists.scores.shape, np.float32)
+    unmet = np.empty(is_listed.shape, np.float32)
 
     def work(own: range) -> None:
         for done, fold in enumerate(own):
             random, turn = generator(0, Stream.RERANKER, 1, fold), period.share(1 / len(own[done:]))
-            rows = np.flatnonzero(folds != fold)
+            rows = np.arange(len(folds)).repeat(repeats * (folds != fold))
             members[fold] = train(examples, rows, len(common) + 1, random, turn.elapsed)
             for rows in blocks_of(np.flatnonzero(folds == fold), QUERIES_AT_ONCE):
                 unmet[rows] = examples.forward(Weights(members[fold], len(centre)), rows).logits
 
     threads.map(work, [range(k, FOLDS, threads.count) for k in threads.numbers])
-    before, after = (_inverse_ranks(each, lists) for each in (lists.scores, unmet))
-    calibrator = calibration.fit(_queries(unmet, lists))
-    network = Network(
-        centre, spread, common, np.array(members), lists.is_lone.sum() >= _LEAST_LONE, calibrator
+    ends = np.cumsum([part.scores.size // WIDTH for part in parts])
+    logits = [*map(_gathered, np.split(unmet, ends[:-1]), counts)]
+    before, after = (
+        np.concatenate([*map(_inverse_ranks, each, parts)])
+        for each in ([part.scores for part in parts], logits)
     )
-    return network, Gain.of(before, after, lists.answers)
+    knows_lone_anchors = sum(part.is_lone.sum() for part in parts) >= _LEAST_LONE
+    calibrator = calibration.fit(_queries(logits, parts))
+    network = Network(centre, spread, common, np.array(members), knows_lone_anchors, calibrator)
+    return network, Gain.of(before, after, np.concatenate([part.answers for part in parts]))
+
+
+def _dealt(values: np.ndarray) -> np.ndarray:
+    """A wide shortlist's candidates are dealt in turn to examples of the usual width.
+
+    So each example is a fair sample of it, and all batches have one shape.
+    """
+    rest = values.shape[2:]
+    return values.reshape(len(values), WIDTH, -1, *rest).swapaxes(1, 2).reshape(-1, WIDTH, *rest)
+
+
+def _gathered(values: Floats, queries: int) -> Floats:
+    """The inverse of `_dealt`."""
+    return values.reshape(queries, -1, WIDTH).swapaxes(1, 2).reshape(queries, -1)
 
 
 def _inverse_ranks(scores: Floats, lists: HeldOutLists) -> np.ndarray:
@@ -138,13 +165,22 @@ def _inverse_ranks(scores: Floats, lists: HeldOutLists) -> np.ndarray:
     return np.bincount(rows, 1 / (1 + ahead), len(scores))
 
 
-def _queries(logits: Floats, lists: HeldOutLists) -> Iterator[tuple[int, Floats, Ids]]:
+def _queries(
+    logits: Sequence[Floats], parts: Sequence[HeldOutLists]
+) -> Iterator[tuple[int, Floats, Ids]]:
     """As `calibration.fit` takes them."""
-    rows, random = np.flatnonzero(lists.is_listed.any(axis=1)), generator(0, Stream.CALIBRATION)
-    for row in rows[:: 1 + len(rows) // _MOST_CALIBRATED]:
-        own = np.where(lists.is_listed[row], logits[row], -np.inf)
-        facts = np.flatnonzero(lists.is_answer[row])
-        yield int(lists.relations[row]), as_predicted(own, facts, random), facts
+    random = generator(0, Stream.CALIBRATION)
+    queries = [
+        (part, row, own[row])
+        for own, part in zip(logits, parts, strict=True)
+        for row in np.flatnonzero(part.is_listed.any(axis=1))
+    ]
+    for part, row, own in queries[:: 1 + len(queries) // _MOST_CALIBRATED]:
+        facts, listed = (
+            np.flatnonzero(part.is_answer[row]),
+            np.where(part.is_listed[row], own, -np.inf),
+        )
+        yield int(part.relations[row]), as_predicted(listed, facts, random), facts
 
 
 def as_predicted(logits: Floats, facts: Ids, random: np.random.Generator) -> Floats:

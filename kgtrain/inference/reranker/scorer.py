@@ -2,16 +2,7 @@
 
 import numpy as np
 
-from kgtrain.core.arrays import (
-    RELATION_COLUMN,
-    Floats,
-    Ids,
-    Mask,
-    Side,
-    Triples,
-    blocks_of,
-    matches,
-)
+from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, Mask, Side, Triples, matches
 from kgtrain.core.scorer import Near, Prepared, Scorer
 from kgtrain.data.known import pair_keys
 from kgtrain.heads.rules.graph import directed
@@ -37,7 +28,7 @@ class Reranked(Scorer):
         super().__init__(base.entities, base.relations)
         self.lister, self.network, self._own, self._near = lister, network, own, near
         self.dimension, self.slowness, self.search = base.dimension, base.slowness, base.search
-        self._last: tuple[tuple[Side, bytes], _Lists] | None = None
+        self._last: tuple[tuple[Side, bytes], list[_Lists], Ids] | None = None
 
     def searching(self, near: Near) -> "Reranked":
         return Reranked(self.lister, self.network, self._own, near)
@@ -47,8 +38,8 @@ class Reranked(Scorer):
     ) -> Ids | None:
         if (found := near(side, anchors, relations, count)) is None:
             return None
-        first = np.unique(pair_keys(relations, anchors), return_index=True)[1]
-        return np.union1d(found, self._lists(side, anchors[first], relations[first]).leading)
+        parts = self._parts(side, anchors, relations)[0]
+        return np.union1d(found, np.concatenate([each.leading for each in parts]))
 
     def queries_at_once(self, side: Side, relation: int) -> int:
         return QUERIES_AT_ONCE
@@ -60,22 +51,26 @@ class Reranked(Scorer):
         return super().exact(triples, column)
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
-        _, first, places = np.unique(pair_keys(relations, anchors), True, True)
-        blocks = blocks_of(first, QUERIES_AT_ONCE)
-        parts = [self._lists(side, anchors[block], relations[block]) for block in blocks]
-        if len(parts) == 1 and np.array_equal(first, np.arange(len(anchors))):
+        parts, places = self._parts(side, anchors, relations)
+        if len(parts) == 1 and np.array_equal(places, np.arange(len(anchors))):
             return Prepared(parts[0].scores)
         return Prepared(lambda ids: np.concatenate([each.scores(ids) for each in parts])[places])
 
-    def _lists(self, side: Side, anchors: Ids, relations: Ids) -> "_Lists":
-        """Those of a few queries stay, as a question has several passes."""
-        key, last = (side, pair_keys(relations, anchors).tobytes()), self._last
-        if last and last[0] == key:
-            return last[1]
-        found = _Lists(self, side, anchors, relations, self._near)
-        if len(anchors) * self.entities <= _MOST_KEPT or len(anchors) == 1:
-            self._last = key, found
-        return found
+    def _parts(self, side: Side, anchors: Ids, relations: Ids) -> tuple[list["_Lists"], Ids]:
+        """Of the distinct queries, with each query's place among them all.
+
+        Those of a few queries stay, as a question has several passes.
+        """
+        keys, first, places = np.unique(pair_keys(relations, anchors), True, True)
+        anchors, relations, last = anchors[first], relations[first], self._last
+        if last and last[0] == (side, keys.tobytes()):
+            return last[1], last[2][places]
+        blocks = self.lister.blocks(side, anchors, relations)
+        parts = [_Lists(self, side, anchors[own], relations[own], self._near) for own in blocks]
+        order = np.argsort(np.concatenate(blocks))
+        if len(keys) * self.entities <= _MOST_KEPT or len(keys) == 1:
+            self._last = (side, keys.tobytes()), parts, order
+        return parts, order[places]
 
 
 def _keep_places(logits: Floats, scores: Floats, is_listed: Mask, is_judged: Mask) -> None:

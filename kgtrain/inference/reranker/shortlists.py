@@ -19,7 +19,10 @@ from kgtrain.heads.rules.evidence import Evidence
 from kgtrain.heads.rules.graph import RuleGraph, directed
 from kgtrain.kernels.cpu import features as kernels
 
-WIDTH, QUERIES_AT_ONCE = 96, 256  # the first is that of a shortlist
+WIDTH, QUERIES_AT_ONCE = 96, 256  # the first is that of the usual shortlist
+# A query with many known answers has many unknown ones too, which would crowd each other off its
+# shortlist. So that doubles at each of these numbers of known answers.
+_DOUBLES_AT = 128, 256, 512
 _CANDIDATES_AT_ONCE, _SCORES_AT_ONCE = 1 << 14, 1 << 24
 _PAIRED_AT_ONCE = 16  # queries, each of which is scored against the shortlists of all
 _SCORE_FEATURES = 5
@@ -30,9 +33,9 @@ _LIKENESS_FLOOR = 0.1
 
 
 class Shortlists(NamedTuple):
-    ids: Ids  # (queries, WIDTH), with -1 for none
-    features: Floats  # (queries, WIDTH, features)
-    scores: Floats  # (queries, WIDTH), by the first scorer
+    ids: Ids  # (queries, width), with -1 for none
+    features: Floats  # (queries, width, features)
+    scores: Floats  # (queries, width), by the first scorer
     prepared: Prepared  # likewise
 
 
@@ -41,7 +44,7 @@ class Shortlister:
     evidence: Evidence
     scorers: Sequence[Scorer]  # the first chooses candidates, and the others only score them
     directions: Sequence[np.ndarray]  # of the entities, by each table of vectors
-    kept: int  # by the first scorer. The rest of a shortlist is the rules' to fill.
+    kept: int  # by the first scorer. The rest of each WIDTH is the rules' to fill.
     domains: Domains | None = None
 
     @property
@@ -50,7 +53,26 @@ class Shortlister:
         of_vectors = kernels.LIKENESS_FEATURES * len(self.directions)
         return evidence.FEATURES + len(_COMPARED) + of_scores + of_vectors
 
+    def _known(self, side: Side, anchors: Ids, relations: Ids) -> list[int]:
+        queries = anchors.tolist(), directed(side, relations).tolist()
+        return [*map(len, map(self.evidence.graph.answers, *queries))]
+
+    def widths(self, side: Side, anchors: Ids, relations: Ids) -> Ids:
+        return WIDTH << np.searchsorted(_DOUBLES_AT, self._known(side, anchors, relations), "right")
+
+    def blocks(self, side: Side, anchors: Ids, relations: Ids) -> list[Ids]:
+        """The places of queries that `of` can take together."""
+        widths = self.widths(side, anchors, relations)
+        return [
+            block
+            for width in np.unique(widths).tolist()
+            for block in blocks_of(
+                np.flatnonzero(widths == width), QUERIES_AT_ONCE * WIDTH // width
+            )
+        ]
+
     def of(self, side: Side, anchors: Ids, relations: Ids, near: Near | None = None) -> Shortlists:
+        """The queries' shortlists must be of one width."""
         graph, kinds, domains = self.evidence.graph, directed(side, relations), self.domains
         ids, prepared, rows = self._best(side, anchors, relations, near)
         counted = np.zeros((*ids.shape, evidence.FEATURES), np.float32)
@@ -58,7 +80,7 @@ class Shortlister:
         takes = lru_cache(1)(lambda domain: domains.has(domain, slice(None)) if domains else None)
         for anchor, kind, own, out in queries:
             allowed = takes(int(domains.asked(side, kind >> 1))) if domains else None
-            self.evidence.complete(anchor, kind, own, self.kept, allowed, out)
+            self.evidence.complete(anchor, kind, own, self.kept * len(own) // WIDTH, allowed, out)
         scores = [] if rows is None else [np.take_along_axis(rows, ids.clip(0), axis=1)]
         scores += [_paired(s, side, anchors, relations, ids) for s in self.scorers[len(scores) :]]
         parts = [_of_scores(each, ids >= 0) for each in scores]
@@ -77,10 +99,11 @@ class Shortlister:
     ) -> tuple[Ids, Prepared, Floats | None]:
         """By the first scorer, in order, and without the known answers. With all scores if few."""
         graph, scorer, domains = self.evidence.graph, self.scorers[0], self.domains
-        values = np.full((len(anchors), WIDTH), -np.inf, np.float32)
+        (width,) = self.widths(side, anchors[:1], relations[:1])
+        values = np.full((len(anchors), width), -np.inf, np.float32)
         ids, kinds = np.full(values.shape, -1), directed(side, relations)
-        known = map(len, map(graph.answers, anchors.tolist(), kinds.tolist()))
-        if near and (found := near(side, anchors, relations, WIDTH + max(known))) is not None:
+        count = int(width) + max(self._known(side, anchors, relations)) if near else 0
+        if near and (found := near(side, anchors, relations, count)) is not None:
             blocks = iter([found])
         else:
             size = max(_CANDIDATES_AT_ONCE, _SCORES_AT_ONCE // len(anchors))
