@@ -116,12 +116,12 @@ def growth(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         )
 
 
-def generate(folder: Path, entities: int, edges: int) -> Path:
+def generate(folder: Path, entities: int, edges: int, valid: int = _HELD_OUT) -> Path:
     """Heads take turns. Half of the tails are any entity, and half among a relation's hubs."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
-    for split, size in {"train": edges, "valid": _HELD_OUT, "test": _HELD_OUT}.items():
+    for split, size in {"train": edges, "valid": valid, "test": _HELD_OUT}.items():
         with open(folder / f"{split}.tsv", "wb") as file:
             for start in range(0, size, _LINES_AT_ONCE):
                 count = min(_LINES_AT_ONCE, size - start)

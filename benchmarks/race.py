@@ -66,7 +66,8 @@ def drive(bench: Bench, graph: Graph, driver: str) -> Path:
     if is_ours:
         splits = dict(graph.splits)
         splits["test"] = np.concatenate([splits["test"], splits.pop("sample")])
-        write_data_folder(data := out / "data", replace(graph, splits=splits), {})
+        (data := out / "data").mkdir()
+        write_data_folder(data, replace(graph, splits=splits), {})
     python = sys.executable if is_ours else peers.install(driver, bench.work) / "python"
     command = [python, "-m", f"benchmarks.drivers.{driver}", data, out, *MARKS]
     paths = {"PYTHONPATH": str(Path(__file__).parents[1]), "PYSTOW_HOME": str(out)}

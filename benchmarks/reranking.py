@@ -14,7 +14,10 @@ from benchmarks.long_runs import Table, events, generate, kgtrain, print_table, 
 from kgtrain.cli.entry import command
 from kgtrain.inference.model_folder import load_model
 
-_QUESTIONS = 300
+_QUESTIONS, _STEPS = 300, 6000
+_VALID = 20_000  # triples, which are more than the reranker takes
+# The recipe's width for a large graph, and a small part of its six epochs.
+_SHORT = "--hidden_dim", 256, "--steps", _STEPS, "--no_valid", "--no_checkpoints"
 _SMALL = "--hidden_dim", 16, "--steps", 200, "--no_rerank", "--regularization_coef", 0.01
 
 
@@ -79,15 +82,16 @@ def hub(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
 
 
 def scale(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
-    """On generated graphs of so many entities, with five edges each: `kgtrain rerank` alone."""
-    yield "Entities", "Seconds", "Peak GB", "The tables, GB"
+    """A short run on generated graphs of so many entities, with five edges each."""
+    yield "Entities", "Flag", "Triples a second", "Reranker, s", "Whole command, s", "Peak GB"
     for entities in (int(path.name) for path in paths):
-        data, run = generate(work / "large", entities, 5 * entities), work / "run"
-        lean = "--hidden_dim 128 --steps 200 --optimizer RowAdagrad --no_valid --no_test"
-        kgtrain("train", data, "--output", run, "--overwrite", "--no_checkpoints", *lean.split())
-        done = kgtrain("rerank", run, "--output", work / "reranked", "--overwrite", *flags)
-        sizes = done.peak_bytes, (run / "model/entities.npy").stat().st_size
-        yield f"{entities:,}", f"{done.seconds:.0f}", *(f"{size / 1e9:.1f}" for size in sizes)
+        data, run = generate(work / "large", entities, 5 * entities, _VALID), work / "run"
+        for flag in ("--no_rerank", "--rerank"):
+            done = kgtrain("train", data, "--output", run, "--overwrite", flag, *_SHORT, *flags)
+            triples = _STEPS * events(run, "started")[0]["triples_per_step"]
+            rate, fit = triples / seconds_in(run, "trained"), seconds_in(run, "reranked")
+            figures = (f"{figure:,.0f}" for figure in (rate, fit, done.seconds))
+            yield f"{entities:,}", flag, *figures, f"{done.peak_bytes / 1e9:.1f}"
 
 
 if __name__ == "__main__":

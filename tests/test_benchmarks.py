@@ -1,14 +1,15 @@
 """The harness's arithmetic. Nothing here is timed."""
 
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from benchmarks.published import MODELS, flags_of
-from benchmarks.race import best_by, rank_copies, with_sample
-from benchmarks.runs import Run
+from benchmarks.race import best_by, drive, rank_copies, rank_last, with_sample
+from benchmarks.runs import Bench, Run
 from kgtrain.data.sources import load_graph
 from kgtrain.dglke.train import parse
 
@@ -53,3 +54,12 @@ def test_the_ranked_triples_leave_the_split_that_a_reranker_learns_from():
     rest, sample = ({*map(tuple, splits[name])} for name in ("valid", "sample"))
     assert sample and rest and sample.isdisjoint(rest)
     assert sample | rest == {*map(tuple, graph.splits["valid"])}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the race pins its cores")
+def test_the_race_ranks_the_reranked_model_after_the_last_copy(shared, tmp_path):
+    graph = with_sample(load_graph(str(umls := shared / "data/umls")))
+    folder = drive(Bench(tmp_path, umls), graph, "ours")
+    (copied, plain), (ready, reranked) = rank_copies(graph, folder)[-1], rank_last(graph, folder)
+    assert copied <= ready
+    assert min(plain, reranked) > 0.8
