@@ -57,7 +57,7 @@ class Scan:
         self._terms += scores.size * queries.shape[1]
 
         def rows_of(part: slice) -> Floats:
-            rows = self.rows[part if candidates is None else candidates[part]]
+            rows = self.rows[part] if candidates is None else _taken(self.rows, candidates[part])
             return projected(rows) if projected else rows
 
         def fill(parts: Iterator[slice], compare: Callable[[Floats, Floats, Floats], None]) -> None:
@@ -90,6 +90,12 @@ class Scan:
                 out[part] = pairwise(self.measure, queries[part], rows)
 
         return compare
+
+
+def _taken(rows: Floats, ids: Ids) -> Floats:
+    """Consecutive rows of a whole table need no copy."""
+    is_range = isinstance(rows, np.ndarray) and ids[0] >= 0 and (np.diff(ids) == 1).all()
+    return rows[ids[0] : ids[-1] + 1] if is_range else rows[ids]
 
 
 def _parts(count: int, size: int, first: int = 0, every: int = 1) -> Iterator[slice]:

@@ -135,6 +135,15 @@ def test_a_shortlist_is_the_same_in_blocks_of_candidates(run, monkeypatch):
     assert_close(blocks.scores, whole.scores)
 
 
+def test_some_candidates_have_the_scores_that_they_have_among_all(run):
+    prepared = run._context.judged.prepare("tail", np.arange(0, 90, 3), np.arange(30) % 3)
+    every, random = prepared.scores(None), np.random.default_rng(0)
+    ids = np.arange(every.shape[1])
+    for some in [*np.array_split(ids, 40), random.choice(ids, 500), random.choice(ids[20:60], 90)]:
+        assert_close(prepared.scores(some), every[:, some])
+    assert prepared.scores(ids[:0]).shape == (30, 0)
+
+
 def test_the_test_split_changes_nothing_that_is_stored(cli, run):
     splits = family_splits()
     write_splits(

@@ -42,6 +42,13 @@ def test_a_scan_projects_its_rows_under_any_measure(measure):
     assert_close(found, pairwise(measure, queries, 2 * rows[:, ::-1]))
 
 
+@pytest.mark.parametrize("ids", [[], [4], [2, 3, 4], [4, 3, 2], [2, 2, 4], [2, 4, 3, 5], [7, 8]])
+def test_a_scan_takes_any_rows(ids):
+    queries, rows = np.split(np.random.default_rng(0).random((12, 4), np.float32), [3])
+    found = Scan(rows, "dot").scores(queries, np.array(ids, int))
+    assert found == pytest.approx((queries @ rows.T)[:, ids], abs=1e-5)
+
+
 def test_bfloat16_operands_are_rounded_to_nearest():
     values = np.random.default_rng(0).normal(size=(9, 33)).astype(np.float32)
     out = np.empty_like(values)

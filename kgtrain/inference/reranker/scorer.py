@@ -83,6 +83,11 @@ def _keep_places(logits: Floats, scores: Floats, is_listed: Mask, is_judged: Mas
     logits[order[places]] = bounds[ahead + 1] + (bounds[ahead] - bounds[ahead + 1]) / (2 + places)
 
 
+def _by_entity(rows: Ids, entities: Ids, *more: Floats) -> list[np.ndarray]:
+    order = np.argsort(entities)
+    return [each[order] for each in (rows, entities, *more)]
+
+
 class _Lists:
     def __init__(
         self, scorer: Reranked, side: Side, anchors: Ids, relations: Ids, near: Near | None
@@ -106,8 +111,9 @@ class _Lists:
         self._floor = logits.min(axis=1, keepdims=True, initial=0, where=is_listed) - 1
         self._ceiling = logits.max(axis=1, initial=0, where=is_listed) + 3
         known = [*map(graph.answers, anchors.tolist(), kinds.tolist())]
-        self._known = np.arange(len(known)).repeat([*map(len, known)]), np.concatenate(known)
-        self._listed = np.nonzero(is_listed)[0], ids[is_listed], logits[is_listed]
+        rows = np.arange(len(known)).repeat([*map(len, known)])
+        self._known = _by_entity(rows, np.concatenate(known))
+        self._listed = _by_entity(np.nonzero(is_listed)[0], ids[is_listed], logits[is_listed])
         self.leading = np.append(self._known[1], self._listed[1])
 
     def scores(self, candidates: Ids | None) -> Floats:
@@ -124,9 +130,12 @@ class _Lists:
 
     @staticmethod
     def _places(candidates: Ids | None, entities: Ids) -> tuple[Ids, Ids]:
-        """Every (position among the entities, column that has it) pair."""
+        """Every (position among the sorted entities, column that has it) pair."""
         if candidates is None:
             return np.arange(len(entities)), entities
+        # A hub has very many known answers, and a block of candidates spans few of them.
+        ends = candidates.min(initial=np.iinfo(np.int32).max), candidates.max(initial=-1) + 1
+        first, last = np.searchsorted(entities, np.array(ends, entities.dtype))
         order = np.argsort(candidates, kind="stable")
-        rows, places = matches(candidates[order], entities)
-        return rows, order[places]
+        rows, places = matches(candidates[order], entities[first:last])
+        return first + rows, order[places]
