@@ -85,7 +85,7 @@ def _keep_places(logits: Floats, scores: Floats, is_listed: Mask, is_judged: Mas
 
 def _by_entity(rows: Ids, entities: Ids, *more: Floats) -> list[np.ndarray]:
     order = np.argsort(entities)
-    return [each[order] for each in (rows, entities, *more)]
+    return [rows[order], entities[order], *(each[order] for each in more)]
 
 
 class _Lists:
