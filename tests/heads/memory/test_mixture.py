@@ -150,11 +150,9 @@ def test_the_test_split_has_no_part_in_the_mix(cli):
 
 
 def test_a_memory_that_does_not_help_gets_no_weight_and_says_so(cli):
-    cli(
-        "kgtrain train",
-        write_graph(Path("graph")),
-        *["--output", "good", "--steps", "300", "-rc", "0.01"],
-    )
+    # Seeded, since by chance a test of significance passes for a few models in a hundred.
+    flags = "--output good --steps 300 -rc 0.01 --seed 0"
+    cli("kgtrain train", write_graph(Path("graph")), *flags.split())
     Mixture("decoder")
     result = cli("kgtrain eval good --memory memory --json")
     found = json.loads(result.out)
