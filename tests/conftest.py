@@ -1,5 +1,7 @@
 import gzip
 import os
+import random
+import secrets
 from pathlib import Path
 
 import hypothesis
@@ -23,6 +25,12 @@ hypothesis.settings.load_profile("seeded")
 def offline(monkeypatch):
     """A download that a test did not set a server up for fails before it opens a socket."""
     monkeypatch.setenv("KGTRAIN_MIRROR", "offline:")
+
+
+@pytest.fixture(autouse=True)
+def default_seeds_repeat(monkeypatch, request):
+    """Runs without --seed differ from each other, but not from one run of the tests to the next."""
+    monkeypatch.setattr(secrets, "randbelow", random.Random(request.node.nodeid).randrange)
 
 
 @pytest.fixture(autouse=True)

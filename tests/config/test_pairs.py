@@ -113,7 +113,9 @@ def test_the_others_learn(cli, line, places, case):
     steps = 40 if "retrieval" in case else 600
     flags = "--patience", 0, "--no_keep_best", "--lr", 0.003 if "retrieval" in case else 0.3
     flags += ("--retrieval_lr", 0.003, "--retrieval_interval", 15) * ("joint" in case)
-    flags += ("--gamma", 0, "-adv") * ({"dglke", "grown", "decoder"} & {*case} == {"dglke"})
+    if {"dglke", "grown", "decoder"} & {*case} == {"dglke"}:
+        # Its penalty is a sum over the batch and its negatives, so the usual weight would drown it.
+        flags += ("--gamma", 0, "-adv", "-rc", 1e-5)
     if "resumed" in case:
         cli(line(case), "--steps", steps // 2, *flags)
         cli(f"kgtrain train --resume run --steps {steps}")
