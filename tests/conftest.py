@@ -8,7 +8,7 @@ import hypothesis
 import pytest
 import torch
 
-import kgtrain.training.trainer  # noqa: F401  (compiles the kernels before a test moves the cache)
+import tests.loaded  # noqa: F401
 from kgtrain.heads.link import recipe
 from tests import warm
 

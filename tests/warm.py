@@ -9,6 +9,7 @@ _LOADED = [
     "kgtrain.data.dgl_edges",
     "kgtrain.training.trainer",
     "kgtrain.heads.text.steps",
+    "tests.loaded",
     "pandas",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",

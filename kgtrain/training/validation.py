@@ -13,6 +13,7 @@ from kgtrain.distributed.events import Diagnosed, Evaluated, Improved, Report, S
 from kgtrain.heads.steps import Steps
 from kgtrain.inference.evaluator import Evaluator
 from kgtrain.inference.metrics import batch_means, is_significantly_worse, metrics_of
+from kgtrain.kernels.cpu.jit import working_time
 from kgtrain.training.schedule import Schedule, Stop, TrainerState
 from kgtrain.training.state import TrainingState
 
@@ -21,9 +22,9 @@ def evaluate(
     state: TrainingState, evaluator: Evaluator, split: str, step: int
 ) -> tuple[Evaluated, Ids]:
     """With the ranks that it comes from."""
-    start = perf_counter()
+    start = working_time()
     ranks = state.ranks(evaluator)
-    return Evaluated(split, step, perf_counter() - start, metrics_of(ranks)), ranks
+    return Evaluated(split, step, working_time() - start, metrics_of(ranks)), ranks
 
 
 @dataclass

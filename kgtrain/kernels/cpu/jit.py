@@ -9,15 +9,17 @@ import os
 import platform
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, update_wrapper
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args
 
 import numba
 import numpy as np
 from numba import types
-from numba.core import codegen, config
+from numba.core import codegen, config, event
+from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
 from kgtrain.config.settings import Settings
@@ -66,15 +68,64 @@ def nominal_flops(bfloat16: bool) -> float:
     return 1.8e11 if bfloat16 and BFLOAT16_IS_FASTER else {16: 9e10, 8: 5e10, 4: 3e10}[LANES]
 
 
+class Kernel:
+    """A function that is compiled, or read from the cache, when it is first needed."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._folder = function, _kernel_cache()
+        self._compiled: Any = None
+        update_wrapper(self, function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self._compiled or self.load())(*arguments)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """What another kernel sees, when it calls this one."""
+        return numba.typeof(self.load())
+
+    def load(self) -> Any:
+        with global_compiler_lock:
+            if not self._compiled:
+                began = working_time()
+                self._compiled = self._compile()
+                _loading.seconds = time.perf_counter() - began  # with any that it loaded
+        return self._compiled
+
+    def _compile(self) -> Any:
+        kinds = self._function.__annotations__
+        signature = tuple(_type(kind) for name, kind in kinds.items() if name != "return")
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, self._folder
+        try:
+            with event.install_listener("numba:compile", _loading):
+                return numba.njit(signature, cache=True, nogil=True, **_OPTIONS)(self._function)
+        finally:
+            numba.config.CACHE_DIR = users_folder
+
+
+class _Loading(event.Listener):
+    """Hears of each kernel that the cache lacks."""
+
+    seconds, _is_told = 0.0, False
+
+    def on_start(self, _: object) -> None:
+        if not self._is_told:
+            self._is_told = True
+            log.info("Compiling kernels for this CPU. Later runs will reuse them.")
+
+    def on_end(self, _: object) -> None: ...
+
+
+_loading = _Loading()
+
+
+def working_time() -> float:
+    """A clock that stands still while kernels load, for timings that forecast later work."""
+    return time.perf_counter() - _loading.seconds
+
+
 def kernel(function: Function) -> Function:
-    """Compile a function on import, so that a parent has cached it before its workers start."""
-    signature = tuple(_type(a) for name, a in function.__annotations__.items() if name != "return")
-    users_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = _kernel_cache()
-    try:
-        return cast(Function, numba.njit(signature, cache=True, nogil=True, **_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    return cast(Function, Kernel(function))
 
 
 def _type(annotation: Any) -> Any:
@@ -96,7 +147,6 @@ def _kernel_cache() -> str:
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
     folder = root / hashlib.sha256(sources).hexdigest()[:16]
-    is_new = not os.path.isdir(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -105,10 +155,8 @@ def _kernel_cache() -> str:
             f"cannot write {folder}, so every run compiles its kernels again; "
             "set KGTRAIN_CACHE to a writable folder"
         )
-        # Workers inherit the variable, and with it the parent's work.
+        # Workers inherit the variable, and so share their work.
         os.environ["NUMBA_CACHE_DIR"] = temporary = tempfile.mkdtemp(prefix="kgtrain-kernels-")
         atexit.register(shutil.rmtree, temporary, ignore_errors=True)
         return str(Path(temporary) / folder.name)
-    if is_new:
-        log.info("Compiling kernels for this CPU. This takes up to a minute, once.")
     return str(folder)
