@@ -43,7 +43,8 @@ def _steps(data: Path, size: int) -> tuple[int, int, float]:
     import torch
 
     from kgtrain.heads.text.encoder import Encoder, Tuner
-    from kgtrain.kernels.cpu.jit import BFLOAT16_IS_FASTER
+    from kgtrain.kernels.cpu.jit import FEATURES
+    from kgtrain.kernels.cpu.precision import BFLOAT16, fastest, has_amx
 
     encoder, random = Encoder.named(TextSettings.encoder), np.random.default_rng(0)
     _, texts = read_texts(text_files(data)["entity_text"], None)
@@ -52,7 +53,7 @@ def _steps(data: Path, size: int) -> tuple[int, int, float]:
     for weight in encoder.tunable():
         weight.requires_grad_()
     tuner, before = (
-        Tuner(encoder, size, BFLOAT16_IS_FASTER, lambda: None),
+        Tuner(encoder, size, fastest(FEATURES, has_amx()) == BFLOAT16, lambda: None),
         psutil.Process().memory_info().rss,
     )
     for _ in range(_STEPS):

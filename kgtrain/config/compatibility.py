@@ -23,6 +23,7 @@ _FEATURES: dict[str, Callable[["Settings"], object]] = {
     "refit": lambda s: s.validation.refit,
     "frozen rows": lambda s: s.train.freeze_known,
     "no embeddings": lambda s: not s.model.has_embeddings,
+    "int16": lambda s: s.numerics.precision == "int16",
     "inductive": lambda s: s.model.is_inductive,
     "targets": lambda s: any(head.targets for head in s.heads),
 }
@@ -34,6 +35,7 @@ REFUSED = {
     "model, which no rank has: drop it, or --sharded",
     ("scsg", "gpu"): "--variance_reduction sums over all the rows of a megabatch, whose number "
     "varies, and a GPU's step has fixed shapes: drop it, or --gpu",
+    ("int16", "gpu"): "--precision int16 is for the CPU's kernels: drop it, or --gpu",
     ("diagnostics", "sharded"): "--diagnostics needs whole tables, to take steps on a copy of "
     "them: drop it, and run `kgtrain diagnose` on the model",
     ("long snapshots", "time limit"): "--time_limit cannot pace snapshots of over "
@@ -117,6 +119,7 @@ def _by_objective(settings: "Settings") -> dict[str, str]:
         names = [*settings.model.stored(), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
         names += ["optimizer", "init_size", "async_update", "force_sync_interval", "mix_cpu_gpu"]
         names = [name for name in names if name not in ("objective", "has_edge_importance")]
+        names += ["precision"] * (settings.numerics.precision == "int16")
         unused |= dict.fromkeys(names, "without --objective link")
     return unused
 

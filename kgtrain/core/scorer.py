@@ -60,6 +60,13 @@ class Prepared:
         """From the scores of all candidates."""
         return cls(lambda ids: rows.copy() if ids is None else rows.take(ids, axis=1))
 
+    def scores_near(self, candidates: Ids, queries: Ids, thresholds: Floats) -> Floats:
+        """As `scores`, but one may be rough if that leaves it on the same side of each threshold.
+
+        `thresholds[i]` is for query `queries[i]`, and the next float above it counts as one too.
+        """
+        return self.scores(candidates)
+
     def pairs(self, queries: Ids, answers: Ids) -> Floats:
         """Each answer's score for its query, as `scores` gives it."""
         return self.scores(answers)[queries, np.arange(len(answers))]

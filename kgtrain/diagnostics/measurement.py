@@ -24,7 +24,7 @@ from kgtrain.data.edges import EdgeOrder
 from kgtrain.distributed.group import Group
 from kgtrain.heads.link.scsg import ByTable, Snapshot, Total, gradient_bytes
 from kgtrain.heads.steps import Point, Probe
-from kgtrain.kernels.cpu.jit import nominal_flops, uses_bfloat16
+from kgtrain.kernels.cpu.precision import nominal_flops, precision_of
 from kgtrain.kernels.cpu.variance import inner, squared_gap
 from kgtrain.storage.tables import Gradients, allocate, cleared, folded
 
@@ -292,7 +292,7 @@ def _share(part: Part, name: str) -> float:
 
 def _slowdown(probe: Probe, settings: Settings, flags: Mapping[str, Any]) -> float:
     relations = min(probe.rows.values())
-    facts = RunFacts(probe.entities, relations, flops=nominal_flops(uses_bfloat16(settings)))
+    facts = RunFacts(probe.entities, relations, flops=nominal_flops(precision_of(settings)))
     changed = probe.step_seconds(settings.changed(**flags), facts)
     return changed / probe.step_seconds(settings, facts)
 

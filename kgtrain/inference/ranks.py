@@ -31,7 +31,7 @@ def rank(
     """
     from kgtrain.kernels.cpu import ranking as kernels  # predictions must not wait for numba
 
-    thresholds = finite(prepared.pairs(queries, answers))[None]
+    thresholds = (own_scores := finite(prepared.pairs(queries, answers)))[None]
     if ties != "pessimistic":
         above = np.nextafter(thresholds, np.inf)
         thresholds = above if ties == "optimistic" else np.concatenate([thresholds, above])
@@ -45,7 +45,7 @@ def rank(
             block = Block(candidates, pairs, np.where(is_own, own, -1))
             counts += prepared.count(block, queries, thresholds)
             continue
-        scores = prepared.scores(candidates)
+        scores = prepared.scores_near(candidates, queries, own_scores)
         require(kernels.all_finite(scores), NOT_FINITE)
         scores[pairs] = -np.inf
         counts -= is_own & (scores[queries, own] >= thresholds)  # an answer does not beat itself

@@ -82,6 +82,15 @@ class GradientBlock:
         slots, first = self.claim(ids)
         self._claimed[slots[first]] = False
 
+    def add_sum(self, row: Rows, gradient: Floats, mean_squares: float) -> None:
+        """Add what several occurrences of one row sum to, and what their mean(g²) do."""
+        slots, first = self.claim(row.ids)
+        before = 0 if first[0] else self.squares[slots[0]]
+        kernels.merge(
+            gradient, row.table, row.ids, *NO_PENALTY, slots, first, self.sums, self.squares
+        )
+        self.squares[slots[0]] = before + mean_squares
+
     def add(self, rows: Rows, gradients: Floats, penalty: Penalty = NO_PENALTY) -> float:
         """Add one gradient for each of `rows`, with that of a penalty, which is returned."""
         (table, ids), (slots, first) = rows, self.claim(rows.ids)

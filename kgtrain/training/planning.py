@@ -23,7 +23,7 @@ from kgtrain.data.partition_folder import partition_method
 from kgtrain.heads.base import Sources, Values
 from kgtrain.inference.ranking import check_gpus
 from kgtrain.inference.scope import Scope
-from kgtrain.kernels.cpu.jit import nominal_flops, uses_bfloat16
+from kgtrain.kernels.cpu.precision import nominal_flops, precision_of
 from kgtrain.training.checkpoints import RunState
 from kgtrain.training.progress import as_flags
 from kgtrain.training.request import LaunchedJob, Request
@@ -101,7 +101,7 @@ def _planned(
     valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), typed.get("valid_size", 0))
     sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
     memory = int(min(_host_memory(job), device_memory))
-    machine = allowed_cores(), memory, nominal_flops(uses_bfloat16(draft))
+    machine = allowed_cores(), memory, nominal_flops(precision_of(draft))
     facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs)
     plan = (resolve_growth if base else resolve)(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from kgtrain.core.arrays import Rows
 from kgtrain.kernels.cpu import jit
 from kgtrain.kernels.cpu.losses import loss_and_gradient
+from kgtrain.kernels.cpu.low_precision import Bfloat16Products, Int16Products
 from kgtrain.kernels.cpu.products import Products
 from kgtrain.kernels.scan import Scan
 from kgtrain.kernels.scores import pairwise
@@ -20,18 +21,19 @@ from kgtrain.storage.tables import GradientBlock, GradientSpec
 from tests.support import assert_close
 
 sizes = st.integers(1, 70)
+KINDS = [Products, Bfloat16Products, Int16Products]
 
 
-@given(sizes, sizes, sizes, st.booleans(), st.sampled_from(["a_b", "at_b", "a_bt"]))
-def test_products_equal_numpys_and_stay_in_bounds(m, k, n, bfloat16, form):
+@given(sizes, sizes, sizes, st.sampled_from(KINDS), st.sampled_from(["a_b", "at_b", "a_bt"]))
+def test_products_equal_numpys_and_stay_in_bounds(m, k, n, kind, form):
     random = np.random.default_rng(m * k * n)
-    # Small whole numbers are exact at either precision.
+    # Small whole numbers are exact at any precision.
     a, b = (random.integers(-9, 9, shape).astype(np.float32) for shape in [(m, k), (k, n)])
     frame = np.full((m + 2, n + 2), 7, np.float32)
     expected = frame.copy()
     expected[1:-1, 1:-1] = a @ b
     operands = {"a_b": (a, b), "at_b": (a.T.copy(), b), "a_bt": (a, b.T.copy())}[form]
-    getattr(Products(bfloat16), form)(*operands, frame[1:-1, 1:-1])
+    getattr(kind(), form)(*operands, frame[1:-1, 1:-1])
     assert np.array_equal(frame, expected)
 
 
@@ -52,7 +54,7 @@ def test_a_scan_takes_any_rows(ids):
 def test_bfloat16_operands_are_rounded_to_nearest():
     values = np.random.default_rng(0).normal(size=(9, 33)).astype(np.float32)
     out = np.empty_like(values)
-    Products(bfloat16=True).a_b(values, np.eye(33, dtype=np.float32), out)
+    Bfloat16Products().a_b(values, np.eye(33, dtype=np.float32), out)
     assert np.array_equal(out, torch.from_numpy(values).bfloat16().float().numpy())
 
 
@@ -90,9 +92,9 @@ def test_the_kernels_of_a_lesser_cpu(name, features, lanes):
         pytest.skip("this CPU is no greater")
     check = (
         f"from kgtrain.kernels.cpu.jit import LANES; assert LANES == {lanes}; import pytest; exit("
-        "pytest.main(['-q', '-k', 'in-chunk or bfloat16 or wide or one_score or products', "
+        "pytest.main(['-q', '-k', 'in-chunk or precision or wide or one_score or products', "
         "'tests/heads/link/test_heads.py', 'tests/inference/test_ranking.py', "
-        "'tests/kernels/test_kernels.py']))"
+        "'tests/kernels/test_kernels.py', 'tests/kernels/test_precision.py']))"
     )
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     root = Path(__file__).parents[2]

@@ -15,12 +15,13 @@ from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import EdgeSampler, edge_sampler
 from kgtrain.heads.base import Worker
-from kgtrain.heads.link.fused import FusedLinkLoss, ProjectedLinkLoss
+from kgtrain.heads.link.fused import FusedLinkLoss
 from kgtrain.heads.link.loss import gradient_blocks
+from kgtrain.heads.link.projected import ProjectedLinkLoss
 from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
 from kgtrain.heads.steps import BatchLoss, HostSteps, Point, Probe, Random, Steps
-from kgtrain.kernels.cpu.jit import uses_bfloat16
+from kgtrain.kernels.cpu.precision import precision_of
 from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs
 
 
@@ -35,7 +36,7 @@ class Objective:
 
     def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> BatchLoss:
         kind = ProjectedLinkLoss if PROJECTIONS in specs else FusedLinkLoss
-        return kind(settings, specs, timers, uses_bfloat16(settings))
+        return kind(settings, specs, timers, precision_of(settings))
 
     def support_losses(self, own: Any, probabilities: Any, shared: Any, counted: Any) -> Any:
         """Each triple's loss by autograd, from the scores of its support and of its chunk's."""
@@ -72,7 +73,7 @@ def link_steps(worker: Worker, objective: Objective) -> Steps:
     blocks = gradient_blocks(tables.specs, settings, objective.support_width)
     store = tables.store(blocks, settings.train.async_update, settings.halves_rows)
     loss = make_loss(settings, tables.specs, timers, objective)
-    precision = "bfloat16" if uses_bfloat16(settings) else "float32"
+    precision = precision_of(settings)
     if not settings.variance.is_on:
         return HostSteps(batches, store, loss, timers, precision)
     values = cast(Mapping[str, Floats], tables.values)  # snapshots are refused on shards

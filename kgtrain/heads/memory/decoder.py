@@ -23,8 +23,8 @@ from kgtrain.heads.link.steps import Objective
 from kgtrain.heads.steps import BatchLoss
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import support as kernels
-from kgtrain.kernels.cpu.jit import uses_bfloat16
 from kgtrain.kernels.cpu.losses import ABSENT, softmax_and_gradient
+from kgtrain.kernels.cpu.precision import precision_of
 from kgtrain.kernels.cpu.queries import make_queries
 from kgtrain.kernels.cpu.rows import gather
 from kgtrain.storage.tables import Gradients, Specs
@@ -86,7 +86,7 @@ def collated(batch: Batch, targets: Targets, entities: int) -> Batch:
 class FusedDecoderLoss(FusedLinkLoss):
     def __init__(self, settings: Settings, tables: Specs, timers: Timers, share: float) -> None:
         alone = replace(settings, compute=replace(settings.compute, num_thread=1))
-        super().__init__(alone, tables, timers, uses_bfloat16(settings))
+        super().__init__(alone, tables, timers, precision_of(settings))
         self._distillation = share
         self._shared = self._negatives + self._chunk * self._in_chunk
         self._scores = matrix(self._chunk, self._shared + SUPPORT_WIDTH)

@@ -161,7 +161,7 @@ class TextScorer(Scorer):
             return lambda ids: (vectors.astype(float) @ rows[ids].T.astype(float)).astype("f")
         from kgtrain.kernels.cpu.products import Products
 
-        products = Products(bfloat16=False)
+        products = Products()
 
         def fused(ids: Ids) -> Floats:
             products.a_bt(vectors, rows[ids], out := np.empty((len(vectors), len(ids)), np.float32))

@@ -6,14 +6,16 @@ from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import Floats
 from kgtrain.kernels.buffers import Scratch
 from kgtrain.kernels.cpu import distances, products
-from kgtrain.kernels.cpu.products import Products, transpose
+from kgtrain.kernels.cpu.low_precision import products_in
+from kgtrain.kernels.cpu.precision import BFLOAT16, FLOAT32
+from kgtrain.kernels.cpu.products import transpose
 
 TERMS = {"dot": products.DOT, "l1": products.L1, "l2": products.L2, "modulus": products.MODULUS}
 
 
 class Dot:
-    def __init__(self, bfloat16: bool) -> None:
-        self._products = Products(bfloat16)
+    def __init__(self, precision: str) -> None:
+        self._products = products_in(precision)
 
     def forward(self, queries: Floats, candidates: Floats, scores: Floats) -> None:
         """Write the scores (m, n) of queries (m, d) against candidates (n, d)."""
@@ -28,9 +30,9 @@ class Dot:
 class ExpandedL2(Dot):
     """L2 by way of products, which are the fastest sweeps."""
 
-    def __init__(self, bfloat16: bool, offset: float) -> None:
-        super().__init__(bfloat16)
-        self._bfloat16, self._offset = bfloat16, offset
+    def __init__(self, precision: str, offset: float) -> None:
+        super().__init__(precision)
+        self._bfloat16, self._offset = precision == BFLOAT16, offset
         self._weights, self._by_query, self._by_candidate = Scratch(), Scratch(), Scratch()
 
     def forward(self, queries: Floats, candidates: Floats, scores: Floats) -> None:
@@ -69,18 +71,18 @@ class Distance:
         distances.distances_backward(self._term, q, c, d_scores, dq, dc)
 
 
-def for_training(spec: ScoreSpec, bfloat16: bool) -> Dot | Distance:
+def for_training(spec: ScoreSpec, precision: str) -> Dot | Distance:
     if spec.comparator == "l2":
-        return ExpandedL2(bfloat16, spec.offset)
-    if spec.comparator == "modulus" and bfloat16:  # the estimate has more bits than a bfloat16
+        return ExpandedL2(precision, spec.offset)
+    if spec.comparator == "modulus" and precision != FLOAT32:  # the estimate has 11 bits or more
         return Distance(products.ROUGH_MODULUS, spec.offset)
-    return Dot(bfloat16) if spec.comparator == "dot" else for_ranking(spec)
+    return Dot(precision) if spec.comparator == "dot" else for_ranking(spec)
 
 
 def for_ranking(spec: ScoreSpec) -> Dot | Distance:
     """A float32 comparator, free of cancellation, for use forward only."""
     if spec.comparator == "dot":
-        return Dot(bfloat16=False)
+        return Dot(FLOAT32)
     return Distance(TERMS[spec.comparator], spec.offset)
 
 

@@ -1,7 +1,4 @@
-"""Compiles kernels from their annotations for this CPU, and caches them on disk.
-
-The choices here follow from its features and never from a timing, so a seeded run repeats.
-"""
+"""Compiles kernels from their annotations for this CPU, and caches them on disk."""
 
 import atexit
 import hashlib
@@ -22,7 +19,6 @@ from numba.core import codegen, config, event
 from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
-from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Ids
 from kgtrain.core.errors import log
 from kgtrain.core.system import cache_folder
@@ -34,9 +30,6 @@ FEATURES = frozenset(name[1:] for name in _listed.split(",") if name.startswith(
 LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4
 REGISTERS = 32 if LANES == 16 or platform.machine() in ("arm64", "aarch64") else 16
 HAS_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
-# The instruction doubles the rate of products on AMD, which alone has SSE4a. No gain has been
-# measured on Intel, where fast bfloat16 means another unit (AMX).
-BFLOAT16_IS_FASTER = HAS_BFLOAT16 and "sse4a" in FEATURES
 # Rows may lie at any stride, but vector loads take the floats of a row to be adjacent.
 Matrix = Annotated[Floats, types.Array(types.float32, 2, "A")]
 Vector = Annotated[Floats, types.Array(types.float32, 1, "C")]
@@ -44,6 +37,7 @@ Index = Annotated[Ids, types.Array(types.int64, 1, "C")]
 IndexMatrix = Annotated[Ids, types.Array(types.int64, 2, "C")]
 NarrowIndex = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
 Bytes = Annotated[NDArray[np.int8], types.Array(types.int8, 2, "C")]
+Matrices = Annotated[Floats, types.Array(types.float32, 3, "A")]
 Cube = Annotated[Floats, types.Array(types.float32, 3, "C")]
 DenseMatrix = Annotated[Floats, types.Array(types.float32, 2, "C")]
 Flags = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C")]
@@ -54,18 +48,6 @@ _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
 # Kernels allocate nothing, so taking a row need not count references (_nrt).
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def uses_bfloat16(settings: Settings) -> bool:
-    precision = settings.numerics.precision
-    wanted = BFLOAT16_IS_FASTER if precision == "auto" else precision == "bfloat16"
-    return wanted and settings.is_fused
-
-
-def nominal_flops(bfloat16: bool) -> float:
-    """What one core of this kind does in matrix products, roughly."""
-    # Some CPUs with AVX2 take each vector in two halves, and nothing in their features says so.
-    return 1.8e11 if bfloat16 and BFLOAT16_IS_FASTER else {16: 9e10, 8: 5e10, 4: 3e10}[LANES]
 
 
 class Kernel:

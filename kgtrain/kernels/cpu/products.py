@@ -7,25 +7,15 @@ pair gets the same bits wherever it stands, which is what lets ranking see true 
 from kgtrain.core.arrays import Floats
 from kgtrain.kernels.buffers import Scratch
 from kgtrain.kernels.cpu.jit import LANES, REGISTERS, Matrix, Out, inline, kernel
-from kgtrain.kernels.cpu.tile_math import (
-    fma,
-    fma_pairs,
-    pair_lanes,
-    pair_neighbours,
-    rsqrt_estimate,
-    sqrt,
-)
+from kgtrain.kernels.cpu.tile_math import fma, fma_pairs, rsqrt_estimate, sqrt
 from kgtrain.kernels.cpu.tiles import (
     Tile,
     across,
     down,
     keep_rolled,
-    load,
     load_tile,
-    store,
     store_tile,
     transposed,
-    zero,
     zeros_of,
 )
 
@@ -33,8 +23,9 @@ from kgtrain.kernels.cpu.tiles import (
 DOT, PAIRS, L1, L2, MODULUS, ROUGH_MODULUS = range(6)
 # Added to a squared modulus, so that the root of zero has a (zero) gradient.
 TINY = 1e-30
-_ROWS = 8 if REGISTERS == 32 else 5
-_wide, _narrow = zeros_of(_ROWS, 2), zeros_of(_ROWS, 1)
+ROWS = 8 if REGISTERS == 32 else 5
+PANEL = 2 * LANES  # the columns of a wide tile
+wide, narrow = zeros_of(ROWS, 2), zeros_of(ROWS, 1)
 _square = zeros_of(LANES, 1)
 
 
@@ -54,13 +45,13 @@ def _product(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> Ti
 def multiply(term: int, a: Matrix, b: Matrix, out: Out[Matrix]) -> None:
     """out (m, n) = a (m, k) @ b (k, n). `a` may be a transposed view."""
     rows, columns = out.shape
-    edge = columns - columns % (2 * LANES)
-    for j in range(0, edge, 2 * LANES):
-        for i in range(0, rows, _ROWS):
-            store_tile(out, i, j, _product(_wide(), term, a, b, i, j))
+    edge = columns - columns % PANEL
+    for j in range(0, edge, PANEL):
+        for i in range(0, rows, ROWS):
+            store_tile(out, i, j, _product(wide(), term, a, b, i, j))
     for j in range(edge, columns, LANES):
-        for i in range(0, rows, _ROWS):
-            store_tile(out, i, j, _product(_narrow(), term, a, b, i, j))
+        for i in range(0, rows, ROWS):
+            store_tile(out, i, j, _product(narrow(), term, a, b, i, j))
 
 
 @inline
@@ -93,8 +84,8 @@ def distances(term: int, a: Matrix, b: Matrix, offset: float, out: Out[Matrix]) 
     """out (m, n) = offset - the distance from each row of a (m, k) to each column of b (k, n)."""
     rows, columns = out.shape
     for j in range(0, columns, LANES):
-        for i in range(0, rows, _ROWS):
-            store_tile(out, i, j, offset - _distance(_narrow(), term, a, b, i, j))
+        for i in range(0, rows, ROWS):
+            store_tile(out, i, j, offset - _distance(narrow(), term, a, b, i, j))
 
 
 @kernel
@@ -105,7 +96,7 @@ def transpose(a: Matrix, out: Out[Matrix]) -> None:
 
 
 @kernel
-def _multiply_turned(term: int, a: Matrix, b: Matrix, panel: Out[Matrix], out: Out[Matrix]) -> None:
+def multiply_turned(term: int, a: Matrix, b: Matrix, panel: Out[Matrix], out: Out[Matrix]) -> None:
     """`multiply` by b.T, which is turned a panel at a time, so that it never leaves the cache."""
     for start in range(0, len(b), panel.shape[1]):
         rows = b[start : start + panel.shape[1]]
@@ -114,55 +105,20 @@ def _multiply_turned(term: int, a: Matrix, b: Matrix, panel: Out[Matrix], out: O
         multiply(term, a, turned, out[:, start : start + len(rows)])
 
 
-@kernel
-def _pair_columns(a: Matrix, out: Out[Matrix]) -> None:
-    for i in range(len(a)):
-        for k in range(0, out.shape[1], LANES):
-            store(out[i], k, pair_neighbours(load(a[i], 2 * k), load(a[i], 2 * k + LANES)))
-
-
-@kernel
-def _pair_rows(a: Matrix, out: Out[Matrix]) -> None:
-    for i in range(len(out)):
-        for k in range(0, a.shape[1], LANES):
-            second = load(a[2 * i + 1], k) if 2 * i + 1 < len(a) else zero()
-            store(out[i], k, pair_lanes(load(a[2 * i], k), second))
-
-
 class Products:
-    """Products for one thread. Sums and results are float32 at either precision."""
+    """Float32 products for one thread. Those of `low_precision` take and give float32 too."""
 
-    def __init__(self, bfloat16: bool) -> None:
-        self.bfloat16, self._term = bfloat16, PAIRS if bfloat16 else DOT
-        self._left, self._right, self._panel = Scratch(), Scratch(), Scratch()
+    def __init__(self) -> None:
+        self._panel = Scratch()
 
     def a_b(self, a: Floats, b: Floats, out: Floats) -> None:
         """out = a @ b."""
-        left, right = self._by_column(a, self._left), self._by_row(b, self._right)
-        multiply(self._term, left, right, out)
+        multiply(DOT, a, b, out)
 
     def at_b(self, a: Floats, b: Floats, out: Floats) -> None:
         """out = a.T @ b."""
-        left, right = self._by_row(a, self._left), self._by_row(b, self._right)
-        multiply(self._term, left.T, right, out)
+        multiply(DOT, a.T, b, out)
 
     def a_bt(self, a: Floats, b: Floats, out: Floats) -> None:
         """out = a @ b.T."""
-        a, b = self._by_column(a, self._left), self._by_column(b, self._right)
-        _multiply_turned(self._term, a, b, self._panel(b.shape[1], 2 * LANES), out)
-
-    def _by_column(self, a: Floats, scratch: Scratch) -> Floats:
-        """An operand whose columns are summed over."""
-        if not self.bfloat16:
-            return a
-        pairs = scratch(a.shape[0], (a.shape[1] + 1) // 2)
-        _pair_columns(a, pairs)
-        return pairs
-
-    def _by_row(self, a: Floats, scratch: Scratch) -> Floats:
-        """An operand whose rows are summed over."""
-        if not self.bfloat16:
-            return a
-        pairs = scratch((a.shape[0] + 1) // 2, a.shape[1])
-        _pair_rows(a, pairs)
-        return pairs
+        multiply_turned(DOT, a, b, self._panel(b.shape[1], PANEL), out)

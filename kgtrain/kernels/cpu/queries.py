@@ -9,15 +9,15 @@ import math
 import numpy as np
 
 from kgtrain.config.spec import ScoreSpec
-from kgtrain.core.arrays import Floats, Ids, Rows, Side, runs
-from kgtrain.kernels.cpu.jit import LANES, Flags, Index, Matrix, Out, Vector, inline, kernel
-from kgtrain.kernels.cpu.rows import penalty_gradient, upcoming
+from kgtrain.core.arrays import Floats, Rows, Side
+from kgtrain.kernels.cpu.jit import LANES, Index, Matrix, Out, Vector, inline, kernel
+from kgtrain.kernels.cpu.matrices import Runs
+from kgtrain.kernels.cpu.rows import upcoming
 from kgtrain.kernels.cpu.tile_math import cos_sin, fma
-from kgtrain.kernels.cpu.tiles import Tile, load, prefetch, store, sum_lanes, zero
+from kgtrain.kernels.cpu.tiles import Tile, load, prefetch, store
 
 TRANSLATE, SCALE, COMPLEX, ROTATE, SIMPLE = range(5)
 _OPERATORS = "translate", "scale", "complex", "rotate", "simple"  # in that order
-_AHEAD = 1024  # floats; the CPU's own prefetcher stops at each page
 
 
 @inline
@@ -124,101 +124,6 @@ def backward(
                     store(d_relation[half:], k, second)
 
 
-# RESCAL's relation is a square matrix M: h M for tails, M t for heads. These matrices come from
-# main memory, which sets the pace. So triples are taken in runs of one relation,
-# `order[bounds[r] : bounds[r + 1]]`, and each row of M serves its whole run at once.
-
-
-@inline
-def _accumulate(by_row: bool, row: Vector, a: int, vector: Vector, out: Out[Vector]) -> None:
-    """Row a's part in out = vector M (`by_row`) or in out = M vector."""
-    if by_row:
-        for k in range(0, len(row), LANES):
-            prefetch(row, k + _AHEAD)
-            store(out, k, fma(vector[a], load(row, k), load(out, k) if a else zero()))
-    else:
-        total = zero()
-        for k in range(0, len(row), LANES):
-            prefetch(row, k + _AHEAD)
-            total = fma(load(row, k), load(vector, k), total)
-        out[a] = sum_lanes(total)
-
-
-@kernel
-def _apply_matrices(
-    tail: bool,
-    entities: Matrix,
-    anchors: Index,
-    relations: Matrix,
-    ids: Index,
-    order: Index,
-    bounds: Index,
-    queries: Out[Matrix],
-) -> None:
-    width = entities.shape[1]
-    for run in range(len(bounds) - 1):
-        members = order[bounds[run] : bounds[run + 1]]
-        matrix = relations[ids[members[0]]]
-        for a in range(width):
-            for i in members:
-                row = matrix[a * width : (a + 1) * width]
-                _accumulate(tail, row, a, entities[anchors[i]], queries[i])
-
-
-@kernel
-def matrices_backward(
-    tail: bool,
-    entities: Matrix,
-    anchors: Index,
-    relations: Matrix,
-    ids: Index,
-    order: Index,
-    bounds: Index,
-    d_queries: Matrix,
-    d_anchors: Out[Matrix],
-    coefficient: float,
-    norm: int,
-    slots: Index,
-    first: Flags,
-    sums: Out[Matrix],
-    squares: Out[Vector],
-) -> float:
-    """Write the anchors' gradients, and merge the matrices' as `rows.merge` would.
-
-    One triple's gradient is an outer product plus the penalty's, and is never stored.
-    """
-    width, penalty = entities.shape[1], 0.0
-    for run in range(len(bounds) - 1):
-        members = order[bounds[run] : bounds[run + 1]]
-        matrix, slot = relations[ids[members[0]]], slots[members[0]]
-        mean_square = 0.0
-        for a in range(width):
-            start, stop = a * width, (a + 1) * width
-            row, total = matrix[start:stop], sums[slot, start:stop]
-            square, powers = zero(), zero()
-            for i in members:
-                anchor, d_query = entities[anchors[i]], d_queries[i]
-                _accumulate(not tail, row, a, d_query, d_anchors[i])
-                left, right = (anchor[a], d_query) if tail else (d_query[a], anchor)
-                for k in range(0, width, LANES):
-                    x = load(row, k)
-                    grad = penalty_gradient(x, norm)
-                    powers = fma(grad, x, powers)
-                    g = fma(left, load(right, k), grad * (coefficient * norm))
-                    square = fma(g, g, square)
-                    store(total, k, g if first[i] else g + load(total, k))
-            mean_square += sum_lanes(square) / width**2
-            penalty += coefficient * sum_lanes(powers)
-        squares[slot] = mean_square + (0 if first[members[0]] else squares[slot])
-    return penalty
-
-
-def by_relation(relations: Ids) -> tuple[Ids, Ids]:
-    """An order of the triples that brings each relation together, and the bounds of its runs."""
-    order = np.argsort(relations, kind="stable")
-    return order, runs(relations[order])
-
-
 def _vector_operator(spec: ScoreSpec, side: Side) -> tuple[int, float, float]:
     assert spec.model.fused, "the others take the plain head and scorer"
     return _OPERATORS.index(spec.model.fused), 1.0 if side == "tail" else -1.0, spec.init_range
@@ -226,7 +131,7 @@ def _vector_operator(spec: ScoreSpec, side: Side) -> tuple[int, float, float]:
 
 def make_queries(spec: ScoreSpec, side: Side, anchors: Rows, relations: Rows, out: Floats) -> None:
     if spec.model.has_matrices:
-        _apply_matrices(side == "tail", *anchors, *relations, *by_relation(relations.ids), out)
+        Runs(side, anchors, relations).forward(out)
     else:
         apply(*_vector_operator(spec, side), *anchors, *relations, out)
 

@@ -15,8 +15,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from kgtrain.kernels.cpu.jit import HAS_BFLOAT16, LANES, inline
-from kgtrain.kernels.cpu.tiles import FLOATS, INTS, ZERO, Tile, TileType, call, shuffle, splat
+from kgtrain.kernels.cpu.jit import FEATURES, LANES, inline
+from kgtrain.kernels.cpu.tiles import FLOATS, INTS, ZERO, Tile, TileType, call, splat
 
 
 def _define(function: Any, arity: int, emit: Callable[..., Any]) -> None:
@@ -162,23 +162,58 @@ def second_of_pairs(builder: Any, pairs: Any) -> Any:
 
 
 @_lanewise
-def pair_neighbours(builder: Any, a: Any, b: Any) -> Any:
-    """The pairs (a[0], a[1]), (a[2], a[3]), ..., (b[0], b[1]), ..."""
-    even, odd = (shuffle(builder, a, b, range(first, 2 * LANES, 2)) for first in (0, 1))
-    return _pair(builder, even, odd)
-
-
-@_lanewise
 def fma_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
     """total + the dot product of the pairs a and b, in float32."""
     pairs = [builder.bitcast(a, INTS), builder.bitcast(b, INTS)]
-    if HAS_BFLOAT16:
+    if LANES == 16 and "avx512bf16" in FEATURES:
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, [total, *pairs])
     highs = [builder.and_(pair, _bits(0xFFFF0000)) for pair in pairs]
     lows = [builder.shl(pair, _bits(16)) for pair in pairs]
     for halves in (highs, lows):
         total = _standard(builder, "fmuladd", *(builder.bitcast(h, FLOATS) for h in halves), total)
     return total
+
+
+# A float's place also holds a pair of int16, or the int32 sum of their products.
+
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_MADD = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pmadd.wd")}
+_ROUNDER = 1.5 * 2**23  # added to a small float, it leaves the nearest integer in the low bits
+
+
+@_lanewise
+def power_of_two_below(builder: Any, x: Any) -> Any:
+    """The greatest that is at most x > 0. A NaN gives an infinity."""
+    return builder.bitcast(builder.and_(builder.bitcast(x, INTS), _bits(0x7F800000)), FLOATS)
+
+
+@_lanewise
+def pair_int16(builder: Any, a: Any, b: Any, factor: Any) -> Any:
+    """The pairs of the nearest integers to a * factor and b * factor, which must fit."""
+    rounder = ir.Constant(FLOATS, [_ROUNDER] * LANES)
+    low, high = (
+        builder.bitcast(_standard(builder, "fmuladd", x, factor, rounder), INTS) for x in (a, b)
+    )
+    pairs = builder.or_(builder.and_(low, _bits(0xFFFF)), builder.shl(high, _bits(16)))
+    return builder.bitcast(pairs, FLOATS)
+
+
+@_lanewise
+def add_int16_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """The int32 total + the dot product of the pairs a and b. With VNNI that is one instruction."""
+    feature, name = _MADD.get(LANES, ("sse2", "sse2.pmadd.wd"))
+    if feature in FEATURES:
+        dot = call(builder, f"llvm.x86.{name}", INTS, [builder.bitcast(x, _SHORTS) for x in (a, b)])
+    else:
+        highs = [builder.bitcast(x, INTS) for x in (a, b)]
+        halves = highs, [builder.shl(x, _bits(16)) for x in highs]
+        dot = builder.add(*(builder.mul(*(builder.ashr(x, _bits(16)) for x in h)) for h in halves))
+    return builder.bitcast(builder.add(builder.bitcast(total, INTS), dot), FLOATS)
+
+
+@_lanewise
+def from_int32(builder: Any, total: Any) -> Any:
+    return builder.sitofp(builder.bitcast(total, INTS), FLOATS)
 
 
 # libm's functions take one float at a time. These series are as exact as float32 on their ranges.

@@ -178,6 +178,21 @@ def load_tile(builder: Any, like: Any, matrix: Any, i: Any, j: Any) -> Any:
     return [rows[row].load(vector) for row, vector in like.kind.cells()]
 
 
+@_intrinsic(lambda _, like, matrix, i, j: like(like, matrix, intp, intp))
+def load_within(builder: Any, like: Any, matrix: Any, i: Any, j: Any) -> Any:
+    """`load_tile` with no check, where the tile ends before the last column does."""
+    rows = [_Row(builder, matrix, row, j) for row in _rows_from(builder, matrix, i, like.kind.rows)]
+    return [builder.load(rows[row].address(vector), align=4) for row, vector in like.kind.cells()]
+
+
+@_intrinsic(lambda _, like, matrix, ids, i, j: like(like, matrix, ids, intp, intp))
+def load_rows(builder: Any, like: Any, matrix: Any, ids: Any, i: Any, j: Any) -> Any:
+    """`load_tile` of `matrix[ids]`."""
+    places = _rows_from(builder, ids, i, like.kind.rows)
+    rows = [_Row(builder, matrix, builder.load(builder.gep(ids.data, [at])), j) for at in places]
+    return [rows[row].load(vector) for row, vector in like.kind.cells()]
+
+
 @_intrinsic(lambda _, matrix, i, j, tile: none(matrix, intp, intp, tile))
 def store_tile(builder: Any, matrix: Any, i: Any, j: Any, tile: Any) -> None:
     """Write a tile at `matrix[i, j]`, as far as the matrix goes."""

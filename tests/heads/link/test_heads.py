@@ -126,10 +126,11 @@ def test_adagrad_by_coordinate_is_pytorchs(model):
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("model", MODELS)
-def test_bfloat16_step_is_close(model, side):
-    settings = settings_for(model, precision="bfloat16", **VARIANTS["in-chunk"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.01), ("int16", 0.002)])
+def test_a_step_at_low_precision_is_close(model, side, precision, tolerance):
+    settings = settings_for(model, precision=precision, **VARIANTS["in-chunk"])
     # Rounding can flip the sign of a gap, which TransR's L1 gradient feels in full.
-    check_step(settings, random_tables(settings), side, 0.1 if model == "TransR" else 0.01)
+    check_step(settings, random_tables(settings), side, 0.1 if model == "TransR" else tolerance)
 
 
 @pytest.mark.parametrize("doubled", ["double_ent", "double_rel"])
@@ -145,7 +146,7 @@ def test_simple_has_no_gradient_where_it_is_clamped():
     check_step(settings, tables, "tail")
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int16"])
 @pytest.mark.parametrize("model", ["TransE_l1", "TransE_l2", "TransR", "RotatE"])
 def test_a_distance_of_zero_has_no_gradient(model, precision):
     settings = settings_for(model, precision=precision, regularization_coef=0.0)
