@@ -111,11 +111,7 @@ class ChunkLoss:
 
 def _softmax(triples: TripleRows, shared: ChunkRows, scores: ScoreGradients) -> float:
     """A triple's answer and anchor count once each, whether or not they were drawn."""
-    order = np.argsort(shared.candidates, kind="stable")
-    ordered = shared.candidates[order]
-    for ids in (triples.answers.ids, triples.anchors.ids):
-        bounds = np.searchsorted(ordered, ids), np.searchsorted(ordered, ids, side="right")
-        mask(scores.candidates, order, *bounds)
+    mask(scores.candidates, shared.candidates, triples.answers.ids, triples.anchors.ids)
     scores.anchors[triples.anchors.ids == triples.answers.ids] = ABSENT
     return softmax_and_gradient(*scores, shared.logq, triples.weights)
 
@@ -168,7 +164,7 @@ class FusedLinkLoss(LinkLoss):
             penalty += self._merge(POSITIVES, chunk.answers, d[size : 2 * size], out)
             penalty += self._merge(NEGATIVES, shared[number].negatives, d[2 * size :], out)
             if self._loss.softmax and not shared[number].support:  # which has the anchor
-                out[POSITIVES].add(chunk.anchors, d[:size])
+                out[self._ends].add(chunk.anchors, d[:size])
         return penalty
 
     def _compare(self, chunks: list[TripleRows], shared: Chunks, thread: int) -> list[Parts]:
@@ -220,7 +216,7 @@ class FusedLinkLoss(LinkLoss):
             make_queries(self._spec, each.side, each.anchors, each.relations, queries)
             penalty += weight * scale(queries, 2 * weight)
             d_anchors, _ = self._queries_backward(each, queries, spare, NO_PENALTY, out)
-            out[POSITIVES].add(each.anchors, d_anchors)
+            out[self._ends].add(each.anchors, d_anchors)
         return penalty
 
     def _predict_relations(self, batch: TripleRows, every: Rows, out: Gradients) -> float:
@@ -246,7 +242,7 @@ class FusedLinkLoss(LinkLoss):
         # And with d_pairs for its relation, each end's gradient is the query from the other end.
         mixed = Rows(d_pairs, np.arange(len(batch)))
         make_queries(spec, side, batch.anchors, mixed, d_rows)
-        out[POSITIVES].add(batch.answers, d_rows)
+        out[self._ends].add(batch.answers, d_rows)
         make_queries(spec, OTHER_SIDE[side], batch.answers, mixed, d_rows)
-        out[POSITIVES].add(batch.anchors, d_rows)
+        out[self._ends].add(batch.anchors, d_rows)
         return value

@@ -134,6 +134,9 @@ class LinkLoss(ABC):
         self._negatives = settings.negatives(tables[ENTITIES].rows)
         self._relation_rows = tables[RELATIONS].rows
         self._penalties = row_penalties(self._spec, settings)
+        # Adagrad by coordinate takes a table's sum, so one block spares it a pass over the rows.
+        is_apart = settings.train.row_wise or self._penalties[POSITIVES].once
+        self._ends = POSITIVES if is_apart else NEGATIVES  # the block of the triples' own entities
         self._span = self._chunk  # triples computed at a time: whole chunks
 
     def needs(self, batch: Batch) -> dict[str, Ids]:
@@ -198,4 +201,5 @@ class LinkLoss(ABC):
 
     def _merge(self, block: str, rows: Rows, gradients: Floats, out: Gradients) -> float:
         """Add gradients into a block, with those of its penalty, which is returned."""
-        return out[block].add(rows, gradients, self._penalties[block])
+        into = self._ends if block == POSITIVES else block
+        return out[into].add(rows, gradients, self._penalties[block])

@@ -7,13 +7,16 @@ two of a step's three matrix products become sparse.
 
 import numpy as np
 
-from kgtrain.core.arrays import Floats
+from kgtrain.core.arrays import Floats, Ids
 from kgtrain.kernels.cpu.jit import LANES, FlagMatrix, Index, Matrix, Out, Vector, inline, kernel
+from kgtrain.kernels.cpu.rows import bucket_of
 from kgtrain.kernels.cpu.tile_math import exp_nonpositive, fma, if_less, log1p_unit, maximum
 from kgtrain.kernels.cpu.tiles import (
     Tile,
+    lanes_set,
     load,
     load_or,
+    lowest_bit,
     max_lanes,
     prefetch,
     store,
@@ -86,11 +89,31 @@ def loss_and_gradient(
 
 
 @kernel
-def mask(scores: Out[Matrix], columns: Index, starts: Index, stops: Index) -> None:
-    """Leave `columns[starts[i] : stops[i]]` out of row i's loss."""
+def _mask(
+    scores: Out[Matrix],
+    candidates: Index,
+    answers: Index,
+    anchors: Index,
+    last: Out[Index],
+    previous: Out[Index],
+) -> None:
+    """The columns of a bucket form a list: `last[bucket]`, then `previous` of that, and so on."""
+    for j in range(len(candidates)):
+        bucket = bucket_of(candidates[j], len(last))
+        previous[j], last[bucket] = last[bucket], j
     for i in range(len(scores)):
-        for at in range(starts[i], stops[i]):
-            scores[i, columns[at]] = ABSENT
+        for own in (answers[i], anchors[i]):
+            j = last[bucket_of(own, len(last))]
+            while j != _NONE:
+                if candidates[j] == own:
+                    scores[i, j] = ABSENT
+                j = previous[j]
+
+
+def mask(scores: Floats, candidates: Ids, answers: Ids, anchors: Ids) -> None:
+    """Leave each row's answer and anchor out of its loss, wherever they are candidates."""
+    last = np.full(2 << len(candidates).bit_length(), _NONE)
+    _mask(scores, candidates, answers, anchors, last, np.empty_like(candidates))
 
 
 @kernel
@@ -169,13 +192,13 @@ def _draw(
             level += if_less(grad, quantum, grad, quantum)
             kept = if_less(level, quantum, 0.0, if_less(0.0, grad, maximum(grad, quantum), 0.0))
             level = if_less(level, quantum, level, level - quantum)
-            if max_lanes(kept) > 0:
-                store(lanes, 0, kept)
-                for lane in range(LANES):
-                    if lanes[lane] > 0 and count < len(rows):
-                        rows[count], values[count] = i, lanes[lane]
-                        previous[count], last[k + lane] = last[k + lane], count
-                        count += 1
+            drawn = lanes_set(kept)
+            store(lanes, 0, kept)
+            while drawn and count < len(rows):
+                lane, drawn = lowest_bit(drawn), drawn & (drawn - 1)
+                rows[count], values[count] = i, lanes[lane]
+                previous[count], last[k + lane] = last[k + lane], count
+                count += 1
 
 
 @kernel

@@ -26,9 +26,10 @@ from kgtrain.kernels.cpu.products import DOT, L2
 from kgtrain.kernels.cpu.tile_math import fma, if_less, maximum, sqrt
 from kgtrain.kernels.cpu.tiles import (
     Tile,
+    lanes_set,
     load,
     load_rows,
-    max_lanes,
+    lowest_bit,
     store,
     store_tile,
     transposed,
@@ -80,7 +81,6 @@ def _list_doubtful(
     offset: float,
     rows: Index,
     thresholds: Vector,
-    lanes: Out[Vector],
     pairs: Out[IndexMatrix],
 ) -> int:
     """List the (row, column) of each score that may lie at its threshold. Returns -1 if too many.
@@ -101,15 +101,14 @@ def _list_doubtful(
                 square, error = fma(-2.0, product, both), fma(both, errors[1], 2.0 * error)
                 least = _distance_score(square + error, offset)
                 most = _distance_score(square - error, offset)
-            doubts = if_less(most, low, 0.0, if_less(high, least, 0.0, 1.0))  # a NaN too
-            if max_lanes(doubts) > 0:
-                store(lanes, 0, doubts)
-                for lane in range(min(LANES, len(row) - k)):
-                    if lanes[lane] > 0:
-                        if count == pairs.shape[1]:
-                            return -1
-                        pairs[0, count], pairs[1, count] = rows[i], k + lane
-                        count += 1
+            doubts = lanes_set(if_less(most, low, 0.0, if_less(high, least, 0.0, 1.0)))  # NaNs too
+            while doubts:
+                column, doubts = k + lowest_bit(doubts), doubts & (doubts - 1)
+                if column < len(row):
+                    if count == pairs.shape[1]:
+                        return -1
+                    pairs[0, count], pairs[1, count] = rows[i], column
+                    count += 1
     return count
 
 
@@ -144,8 +143,7 @@ class NearScores:
             squared_norms(c, False, by_candidate[1])
         pairs = np.empty((2, len(rows) + out.size // 16), np.int64)
         vectors = by_query, by_candidate, _errors(q.shape[1]), self._offset
-        lanes = np.empty(LANES, np.float32)
-        count = _list_doubtful(self._term, out, *vectors, rows, thresholds, lanes, pairs)
+        count = _list_doubtful(self._term, out, *vectors, rows, thresholds, pairs)
         if count < 0:
             return False
         if self._term == L2:

@@ -57,6 +57,12 @@ def accumulate(values: Matrix, out: Out[Matrix], add: bool) -> None:
             store(out[i], k, load(values[i], k) + (load(out[i], k) if add else zero()))
 
 
+@inline
+def bucket_of(number: int, buckets: int) -> int:
+    """In a hash table whose length is a power of two."""
+    return (number * _GOLDEN >> 7) & (buckets - 1)
+
+
 @kernel
 def claim_slots(
     ids: Index,
@@ -73,7 +79,7 @@ def claim_slots(
     grows with the batch, where a direct index would grow with the table.
     """
     for i in range(len(ids)):
-        bucket = (ids[i] * _GOLDEN >> 7) & (len(buckets) - 1)
+        bucket = bucket_of(ids[i], len(buckets))
         while buckets[bucket] >= 0 and distinct[buckets[bucket]] != ids[i]:
             bucket = (bucket + 1) & (len(buckets) - 1)
         if buckets[bucket] < 0:

@@ -262,6 +262,18 @@ def sum_rows(builder: Any, rows: Any) -> Any:
     return rows
 
 
+@_intrinsic(lambda _, vector: intp(VECTOR))
+def lanes_set(builder: Any, registers: Any) -> Any:
+    """A number whose bit n says whether lane n is above zero."""
+    bits = builder.bitcast(builder.fcmp_ordered(">", registers[0], ZERO), ir.IntType(LANES))
+    return builder.zext(bits, cgutils.intp_t)
+
+
+@_intrinsic(lambda _, bits: intp(intp))
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, cgutils.true_bit)
+
+
 def _lane_reduction(combine: Callable[[Any, Any, Any], Any]) -> Callable[[Tile], float]:
     @_intrinsic(lambda _, vector: float32(VECTOR))
     def reduce(builder: Any, registers: Any) -> Any:
