@@ -5,19 +5,22 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
 from kgtrain.config.spec import TableSpec
 from kgtrain.core.arrays import Floats, Ids, Mask, Rows, SharedArray, Sliced
+from kgtrain.core.machine import allowed_cores
 from kgtrain.core.seeds import Stream, generator
-from kgtrain.kernels.buffers import matrix
+from kgtrain.kernels.buffers import Threads, matrix
 from kgtrain.kernels.cpu import rows as kernels
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty, adagrad, row_adagrad
 
 if TYPE_CHECKING:
     from kgtrain.storage.device import DevicePlan, DeviceStore
+
+_FLOATS_AT_ONCE = 1 << 16  # which stay in the cache while they are scaled
 
 Needs = Mapping[str, Ids]  # by table
 Specs = Mapping[str, TableSpec]
@@ -159,9 +162,21 @@ class EmbeddingTable:
 
 
 def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:
-    generator(seed, Stream.TABLE, *key).random(dtype=np.float32, out=values)
-    values -= 0.5
-    values *= 2 * spec.init_range
+    """One stream of numbers, whose parts threads fill. Most of their time goes to new pages."""
+    flat = np.reshape(values, -1, copy=False)
+
+    def fill(starts: range) -> None:
+        random = generator(seed, Stream.TABLE, *key)
+        cast(np.random.PCG64, random.bit_generator).advance(starts.start // 2)  # two floats a draw
+        for start in starts:
+            part = random.random(dtype=np.float32, out=flat[start : start + _FLOATS_AT_ONCE])
+            part -= 0.5
+            part *= 2 * spec.init_range
+
+    starts = range(0, max(len(flat), 1), _FLOATS_AT_ONCE)
+    each = -(-len(starts) // allowed_cores())
+    shares = [starts[first : first + each] for first in range(0, len(starts), each)]
+    Threads(len(shares)).map(fill, shares)
 
 
 class Store:

@@ -7,6 +7,7 @@ import pytest
 from kgtrain.config.options import TrainSettings
 from kgtrain.config.spec import TableSpec
 from kgtrain.core.arrays import Rows
+from kgtrain.core.seeds import Stream, generator
 from kgtrain.core.timers import Timers
 from kgtrain.distributed.group import Group, broadcast_object
 from kgtrain.heads.steps import HostSteps
@@ -165,3 +166,14 @@ def test_sharded_tables_are_read_and_edited_as_shared_ones(specs):
     for name, values in shared.values.items():
         assert np.array_equal(pulled[name].table[pulled[name].ids], values[[3, 1, 2, 1]])
         assert shared.tables[name].frozen.array.tolist()[:3] == [False, True, False]
+
+
+@pytest.mark.parametrize("cores", [1, 2, 5])
+@pytest.mark.parametrize("shape", [(0, 3), (1, 1), (7, 3), (16, 4)])
+def test_any_number_of_threads_fill_a_table_with_one_stream(monkeypatch, cores, shape):
+    monkeypatch.setattr(tables, "_FLOATS_AT_ONCE", 4)
+    monkeypatch.setattr(tables, "allowed_cores", lambda: cores)
+    spec = TableSpec(*shape, 0.3)
+    tables.randomise(values := np.zeros(shape, np.float32), spec, 5, 1, 2)
+    stream = generator(5, Stream.TABLE, 1, 2).random(shape, np.float32)
+    assert values.tobytes() == ((stream - 0.5) * (2 * spec.init_range)).tobytes()
