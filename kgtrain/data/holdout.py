@@ -10,7 +10,7 @@ import numpy as np
 from kgtrain.core.arrays import ROWS_AT_ONCE, Ids, Mask, Triples, blocks_of, find, joined
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.graph import SPLITS, Graph, occurrences
-from kgtrain.data.known import families, find_inverses, pair_keys
+from kgtrain.data.known import families, find_inverses, pair_keys, sifted
 
 _SHARE, _LARGEST_SHARE, _MOST = 0.05, 0.1, 5000
 _TRIES_EACH = 20
@@ -173,19 +173,24 @@ def is_seen_in_training(graph: Graph, triples: Triples) -> np.ndarray:
     """Whether it has all three names of each."""
     has_entity = np.zeros(len(graph.entities), bool)
     has_relation = np.zeros(len(graph.relations), bool)
-    for block in blocks_of(graph.splits["train"]):
-        has_entity[block[:, ::2]] = has_relation[block[:, 1]] = True
-    return has_entity[triples[:, ::2]].all(axis=1) & has_relation[triples[:, 1]]
+    ends, relations = triples[:, ::2], triples[:, 1]
+    wanted = (has_entity, ends), (has_relation, relations), (has_entity, ends)
+    for column, (is_seen, ids) in enumerate(wanted):
+        missing = ids[~is_seen[ids]]
+        for block in sifted([graph.splits["train"]], column, missing):
+            is_seen[block[:, column]] = True
+            if not len(missing := missing[~is_seen[missing]]):
+                break
+    return has_entity[ends].all(axis=1) & has_relation[relations]
 
 
 def among(graph: Graph, triples: Triples, *others: Triples) -> Mask:
     """Whether each of the triples is one of the others."""
     distinct, owners = np.unique(graph.keys(triples), return_inverse=True)
     is_among = np.zeros(len(distinct), bool)
-    for part in others if len(triples) else ():
-        for block in blocks_of(part):
-            places, found = find(distinct, np.sort(graph.keys(block)))
-            is_among[places[found]] = True
+    for block in sifted(others, 0, triples[:, 0]):
+        places, found = find(distinct, np.sort(graph.keys(block)))
+        is_among[places[found]] = True
     return is_among[owners]
 
 

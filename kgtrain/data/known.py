@@ -22,6 +22,7 @@ _BEYOND_CHANCE = 10  # triples. With fewer, the share must hold both ways.
 _MOST_BETWEEN = 256  # relations between two entities that are looked at, which bounds the work
 _SPARE_INVERSES = 3  # a relation has at most so many more inverses than triples
 _TRIPLES_AT_ONCE = 1 << 12
+_SIEVE_BITS, _MOST_SIEVE_BITS = 9, 22  # so one in 2^9 slips through, until a sieve has 4 MB
 _PASSES_A_SORT = 8  # after so many, more are likely to follow
 _MOST_SORTED = 10**8  # triples, at 8 bytes each for an end
 
@@ -36,12 +37,24 @@ def split_keys(keys: Ids) -> tuple[Ids, Ids]:
     return keys & 0xFFFFFFFF, keys >> 32
 
 
+def sifted(parts: Iterable[Triples], column: int, ids: np.ndarray) -> Iterator[Triples]:
+    """Blocks of all the triples with one of these ids in that column, and of a few others.
+
+    Looking an id's low bits up costs far less than the search that most triples are then spared.
+    """
+    low_bits = (1 << min(_SIEVE_BITS + len(ids).bit_length(), _MOST_SIEVE_BITS)) - 1
+    is_wanted = np.zeros(low_bits + 1, bool)
+    is_wanted[ids & low_bits] = True
+    for triples in parts if len(ids) else ():
+        for block in blocks_of(triples):
+            yield block[np.flatnonzero(is_wanted.take(block[:, column] & low_bits))]
+
+
 def answering(known: Sequence[Triples], side: Side, asked: Ids) -> Iterator[Triples]:
     """Blocks of the triples that answer the queries with these keys."""
     asked = np.unique(asked)
-    for triples in known if len(asked) else ():
-        for block in blocks_of(triples):
-            yield block[find(asked, query_keys(block, side))[1]]
+    for block in sifted(known, ANCHOR_COLUMN[side], split_keys(asked)[0]):
+        yield block[find(asked, query_keys(block, side))[1]]
 
 
 class KnownAnswers:
