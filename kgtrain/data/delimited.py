@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from kgtrain.config.reading import Reading
 from kgtrain.core.arrays import first_true
 from kgtrain.core.errors import KgtrainError, log
+from kgtrain.data.strings import may_hold, split_at
 from kgtrain.data.tables import (
     FIRST_ROWS,
     LONGEST_LINE,
@@ -23,7 +24,6 @@ from kgtrain.data.tables import (
     Table,
     Wanted,
     ahead,
-    may_hold,
     read_lines,
     shown,
 )
@@ -123,7 +123,7 @@ class DelimitedText(Table):
                 )
 
     def _split(self, lines: Lines) -> Ragged:
-        split = _split_quoted if self._is_quoted else pc.split_pattern
+        split = _split_quoted if self._is_quoted else split_at
         rows = split(lines.text, self.delimiter)
         if self._checks_breaks and may_hold(lines.text, "\n"):
             self._warn_of_joined_rows(lines, pc.list_value_length(rows).to_numpy())
@@ -188,7 +188,7 @@ def _joined(lines: Lines, whole: str) -> tuple[Lines, Lines | None]:
 
 def _split_quoted(text: pa.Array, delimiter: str) -> pa.Array:
     """The fields of whole records. Those whose quotes hold no quote and no delimiter are fast."""
-    rows = pc.split_pattern(text, delimiter)
+    rows = split_at(text, delimiter)
     if not may_hold(text, '"'):
         return rows
     pieces = rows.flatten()

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.delimited import ENCODING_REMEDY, DelimitedText, IsHeader
+from kgtrain.data.strings import may_hold
 from kgtrain.data.tables import (
     FIRST_ROWS,
     TRIPLE,
@@ -24,7 +25,6 @@ from kgtrain.data.tables import (
     Table,
     Wanted,
     ahead,
-    may_hold,
     read_lines,
 )
 

@@ -20,6 +20,7 @@ SPLITS = ("train", "valid", "test")
 DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
+MOST_IDS = 2**31 - 1
 # A weight counts for at most so many times this quantile of all.
 _MOST, _QUANTILE = 10, 0.9
 
@@ -185,10 +186,9 @@ def places_of(names: pa.Array, known: Names) -> pa.Array:
     return pc.index_in(names, value_set=known)
 
 
-def appended(old: Names, names: Names | pa.ChunkedArray) -> tuple[Names, np.ndarray]:
+def appended(old: Names, names: pa.Array) -> tuple[Names, np.ndarray]:
     """`old` and then the other names, with the place of each of `names` in that."""
-    more = names.chunks if isinstance(names, pa.ChunkedArray) else [names]
-    coded = pa.chunked_array([old, *more]).dictionary_encode()  # joining them would copy them
+    coded = pa.chunked_array([old, names]).dictionary_encode()  # joining them would copy them
     places = pa.chunked_array([chunk.indices for chunk in coded.chunks], pa.int32())
     return coded.chunks[-1].dictionary if len(coded) else old, places[len(old) :].to_numpy()
 

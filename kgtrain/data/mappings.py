@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 
 from kgtrain.core.arrays import first_true
 from kgtrain.core.errors import KgtrainError, log, require
-from kgtrain.data.graph import SPLITS, Graph, Names, numbered
+from kgtrain.data.graph import MOST_IDS, SPLITS, Graph, Names, numbered
 from kgtrain.data.headers import by_words
+from kgtrain.data.strings import split_at, trimmed
 from kgtrain.data.tables import TRIPLE, Lines, RowBlock, read_lines
 from kgtrain.data.triples import Vocabulary, encode_graph, parse_ids
 from kgtrain.data.writing import in_blocks, write_rows
 
-_MOST_IDS = 2**31 - 1
 FILES = "entities.tsv", "relations.tsv"  # that DGL-KE writes for names
 
 
@@ -105,7 +105,7 @@ def _blocks(path: Path, layout: TripleLayout, weighted: bool) -> Iterator[RowBlo
     places = {role: layout.order.index(role[0]) for role in TRIPLE}
     places |= {"weight": 3} if weighted else {}
     for number, lines in enumerate(read_lines(path)):
-        fields = pc.split_pattern(pc.utf8_trim_whitespace(lines.text), layout.delimiter)
+        fields = split_at(trimmed(lines.text), layout.delimiter)
         _check_widths(lines, pc.list_value_length(fields).to_numpy(), layout, len(places))
         columns = {role: pc.list_element(fields, place) for role, place in places.items()}
         for column in columns.values():
@@ -143,7 +143,7 @@ def _listed(path: Path) -> Vocabulary:
 def _counted(path: Path) -> Vocabulary:
     for lines in read_lines(path):
         count = lines.text[0].as_py().strip()
-        if not (count.isdecimal() and len(count) <= 10 and 0 < int(count) <= _MOST_IDS):
-            raise lines.error(0, f"expected a count from 1 to {_MOST_IDS:,}")
+        if not (count.isdecimal() and len(count) <= 10 and 0 < int(count) <= MOST_IDS):
+            raise lines.error(0, f"expected a count from 1 to {MOST_IDS:,}")
         return Vocabulary(numbered(int(count)), path, is_by_id=True)
     raise KgtrainError(f"{path} is empty")

@@ -17,7 +17,8 @@ from kgtrain.data.delimited import QUOTE_REMEDY, DelimitedText
 from kgtrain.data.formats import open_table, table_in_memory
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import SCOPE
-from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table, may_hold, shown
+from kgtrain.data.strings import are_empty, may_hold
+from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table, shown
 from kgtrain.data.triples import encode_graph
 
 _TRUE, _FALSE = ["true", "t", "yes", "1"], ["false", "f", "no", "0", "", "na"]
@@ -172,8 +173,8 @@ def _check_names(table: Table, block: RowBlock) -> None:
     empty = "" if is_text else " (pandas takes NA and null for that, unless keep_default_na=False)"
     for role in TRIPLE:
         if (column := block.columns.get(role)) is not None:
-            block.refuse(pc.equal(pc.binary_length(column), 0), f"the {role} is empty{empty}")
-            if any(may_hold(column, mark) for mark in "\n\r\0"):
+            block.refuse(are_empty(column), f"the {role} is empty{empty}")
+            if may_hold(column, "\n\r\0"):
                 block.refuse(
                     pc.match_substring_regex(column, r"[\n\r\x00]"),
                     "a name holds a line break or a NUL" + f" ({QUOTE_REMEDY})" * is_text,

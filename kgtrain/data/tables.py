@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Ids, first_true
 from kgtrain.core.errors import KgtrainError, require
+from kgtrain.data.strings import are_empty, split_at, trimmed
 
 LONGEST_LINE = 1 << 20  # characters
 _WORKBOOK = "a spreadsheet workbook or a zip archive: save the sheet as CSV, or unpack the archive"
@@ -108,15 +109,15 @@ class Ragged:
 
     def first_rows(self) -> list[NumberedRow]:
         rows = zip(self.numbers, self.rows, strict=True)
-        trimmed = (NumberedRow(int(number), [*map(str.strip, row.as_py())]) for number, row in rows)
-        return [*islice((row for row in trimmed if row.width), FIRST_ROWS)]
+        bare = (NumberedRow(int(number), [*map(str.strip, row.as_py())]) for number, row in rows)
+        return [*islice((row for row in bare if row.width), FIRST_ROWS)]
 
     def block(self, wanted: Wanted, remedy: str = "") -> RowBlock:
         """`remedy` is for a row that is too wide."""
-        fields = pc.utf8_trim_whitespace(self.rows.flatten())
+        fields = trimmed(self.rows.flatten())
         counts = filled = pc.list_value_length(self.rows).to_numpy()
         starts = counts.cumsum() - counts
-        if not (is_filled := pc.binary_length(fields).to_numpy() > 0).all():
+        if not (is_filled := ~are_empty(fields)).all():
             ends = np.maximum.reduceat(is_filled * np.arange(1, len(fields) + 1), starts)
             filled = np.maximum(ends - starts, 0)
         is_read = (filled > 0) & (self.numbers > wanted.after)
@@ -190,7 +191,7 @@ def read_lines(
                     raise KgtrainError(
                         f"{path}, line {first}: over the limit of {LONGEST_LINE:,} characters"
                     )
-                lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+                lines = split_at(pa.array([text]), "\n").flatten()
                 yield from _filled(path, lines[:-1], first)
                 first, unfinished = first + len(lines) - 1, lines[-1].as_py()
     except EOFError as error:
@@ -203,16 +204,10 @@ def read_lines(
 
 def _filled(path: Path, text: pa.Array, first: int) -> Iterator[Lines]:
     lines = Lines(path, text, np.arange(first, first + len(text)))
-    is_blank = pc.equal(pc.binary_length(pc.utf8_ltrim_whitespace(text)), 0)
-    if is_blank.true_count:
-        lines = lines.where(pc.invert(is_blank))
+    if (is_blank := are_empty(trimmed(text))).any():
+        lines = lines.where(~is_blank)
     if len(lines):
         yield lines
-
-
-def may_hold(text: pa.Array, mark: str) -> bool:
-    """False if no string has the mark. One search of them all is far faster than one of each."""
-    return len(text) > 0 and mark.encode() in text.buffers()[2].to_pybytes()
 
 
 def shown(text: str, most: int = 80) -> str:

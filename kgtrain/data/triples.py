@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,13 @@ from kgtrain.core.arrays import Floats, Triples, joined
 from kgtrain.data.graph import Graph, Names, appended, numbered
 from kgtrain.data.tables import ENDS, RowBlock
 
+if TYPE_CHECKING:
+    from kgtrain.data.name_table import NameTable
+
 _NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_MOST_SPARE_ROWS = 1 << 20
+_FEWEST_ROWS, _MOST_ROWS = 1 << 16, 1 << 18  # of a batch
+# Up to here Arrow's hash table stays in the caches, and a kernel would not repay loading numba.
+_FEW_NAMES = 1 << 18
 
 
 @dataclass
@@ -24,15 +30,31 @@ class Vocabulary:
     names: Names = field(default_factory=lambda: numbered(0))
     listed_in: Path | None = None
     is_by_id: bool = False  # whether the triples hold the ids themselves
+    _table: "NameTable | None" = field(default=None, init=False)
 
-    def encode(self, fields: pa.ChunkedArray) -> np.ndarray:
-        """An id for each field; -1 if it has none. A call may hash every name again."""
+    @property
+    def rehashed(self) -> int:
+        """How many names a call of `encode` hashes beside its own."""
+        return 0 if self.is_by_id or self._table else len(self.names)
+
+    def encode(self, fields: pa.Array) -> np.ndarray:
+        """An id for each field; -1 if it has none."""
         if self.is_by_id:
             return parse_ids(fields, len(self.names))
+        names, ids = self._appended(fields)
         if self.listed_in:
-            return np.asarray(pc.index_in(fields, value_set=self.names).fill_null(-1))
-        self.names, ids = appended(self.names, fields)
+            return np.where(ids < len(self.names), ids, -1)
+        self.names = names
         return ids
+
+    def _appended(self, fields: pa.Array) -> tuple[Names, np.ndarray]:
+        if len(self.names) <= _FEW_NAMES:
+            return appended(self.names, fields)
+        from kgtrain.data.name_table import NameTable
+
+        table = self._table = self._table or NameTable(self.names)
+        ids = table.encode(fields)
+        return table.names, ids
 
     @property
     def refusal(self) -> str:
@@ -41,7 +63,7 @@ class Vocabulary:
         return f"expected an id from 0 to {len(self.names) - 1}, as {self.listed_in} counts them"
 
 
-def parse_ids(fields: pa.Array | pa.ChunkedArray, count: int) -> np.ndarray:
+def parse_ids(fields: pa.Array, count: int) -> np.ndarray:
     """-1 for a field that is no whole number below `count`."""
     fields = pc.utf8_trim_whitespace(fields)
     is_id = pc.match_substring_regex(fields, r"^[0-9]{1,18}$")
@@ -82,14 +104,14 @@ class _Encoder:
             yield pending.result()
 
     def _batches(self, blocks: Iterable[RowBlock]) -> Iterator[list[RowBlock]]:
-        """Each encoding hashes the names again, so it waits for enough rows to pay for that."""
+        """An encoding that hashes the names again waits for enough rows to pay for that."""
         waiting, rows = [], 0
         for block in blocks:
             if "weight" in block.columns:
                 self.weights.append(_weights(block))
             waiting.append(block)
-            rows, names = rows + len(block), len(self.entities.names)
-            if rows >= max(names / 2, min(4 * names, _MOST_SPARE_ROWS)):
+            rows += len(block)
+            if rows >= min(max(4 * self.entities.rehashed, _FEWEST_ROWS), _MOST_ROWS):
                 yield waiting
                 waiting, rows = [], 0
         yield waiting
@@ -101,7 +123,7 @@ class _Encoder:
         if not len(triples):
             return triples
         triples[:, ::2] = self.entities.encode(_ends(blocks, "")).reshape(-1, 2)
-        triples[:, 1] = self.relations.encode(_joined(b.columns["relation"] for b in blocks))
+        triples[:, 1] = self.relations.encode(_column(blocks, "relation"))
         for kind in ("type", "label"):
             if kind in self.described or any(f"{end}_{kind}" in blocks[0].columns for end in ENDS):
                 self._describe(kind, blocks, triples[:, ::2].ravel(), known)
@@ -123,22 +145,25 @@ class _Encoder:
             self.described[kind] = pa.repeat("", known).cast(pa.large_string())
         is_first = ids > np.maximum.accumulate(np.append(known - 1, ids[:-1]))
         new = _ends(blocks, f"_{kind}").filter(is_first)
-        self.described[kind] = pa.concat_arrays([self.described[kind], *new.chunks])
+        self.described[kind] = pa.concat_arrays([self.described[kind], new])
 
 
-def _ends(blocks: Sequence[RowBlock], suffix: str) -> pa.ChunkedArray:
+def _ends(blocks: Sequence[RowBlock], suffix: str) -> pa.Array:
     """Head, tail, head, tail: the order in which DGL-KE numbers entities."""
-
-    def interleaved(block: RowBlock) -> pa.Array:
-        found = (block.columns.get(end + suffix) for end in ENDS)
-        both = pa.concat_arrays([pa.repeat("", len(block)) if c is None else c for c in found])
-        return both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
-
-    return _joined(map(interleaved, blocks))
+    both = _column(blocks, *(end + suffix for end in ENDS))
+    order = np.empty(len(both), np.int32)
+    order[::2], order[1::2] = np.split(np.arange(len(both), dtype=np.int32), 2)
+    return both.take(order)
 
 
-def _joined(arrays: Iterable[pa.Array]) -> pa.ChunkedArray:
-    return pa.chunked_array([array.cast(pa.large_string()) for array in arrays])
+def _column(blocks: Sequence[RowBlock], *roles: str) -> pa.Array:
+    """One role after another. It takes few calls, since after each the thread waits for the GIL."""
+    parts = (
+        block.columns[role] if role in block.columns else pa.repeat("", len(block))
+        for role in roles
+        for block in blocks
+    )
+    return pa.chunked_array(parts).cast(pa.large_string()).combine_chunks()
 
 
 def _weights(block: RowBlock) -> Floats:
