@@ -54,7 +54,7 @@ class SharedGraph:
     def partitioned(cls, graph: Graph, settings: Settings, workers: int) -> Self:
         """So that the triples are held once, `graph` takes the shared ones, in their new order."""
         owners = edge_owners(graph.splits["train"], settings, workers)
-        bounds = 0, *np.bincount(owners, minlength=workers).cumsum().tolist()
+        bounds = 0, *partitions.counted(owners, workers).cumsum().tolist()
         own = cls.of(graph, settings, bounds)
         graph.splits.update(own.splits)
         if workers > 1:
