@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 _NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _FEWEST_ROWS, _MOST_ROWS = 1 << 16, 1 << 18  # of a batch
-# Up to here Arrow's hash table stays in the caches, and a kernel would not repay loading numba.
-_FEW_NAMES = 1 << 18
+_FEW_NAMES = 1 << 17  # whose table, in Arrow, stays in the caches
+_WORTH_A_KERNEL = 1 << 20  # names hashed again, in larger tables, before numba is loaded
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Vocabulary:
     listed_in: Path | None = None
     is_by_id: bool = False  # whether the triples hold the ids themselves
     _table: "NameTable | None" = field(default=None, init=False)
+    _wasted: int = field(default=0, init=False)  # see _WORTH_A_KERNEL
 
     @property
     def rehashed(self) -> int:
@@ -48,13 +49,16 @@ class Vocabulary:
         return ids
 
     def _appended(self, fields: pa.Array) -> tuple[Names, np.ndarray]:
-        if len(self.names) <= _FEW_NAMES:
+        self._wasted += self.rehashed if self.rehashed > _FEW_NAMES else 0
+        if self._wasted <= _WORTH_A_KERNEL:
             return appended(self.names, fields)
-        from kgtrain.data.name_table import NameTable
+        if not self._table:
+            pa.default_memory_pool().release_unused()  # Arrow's table, to make room for numba
+            from kgtrain.data.name_table import NameTable
 
-        table = self._table = self._table or NameTable(self.names)
-        ids = table.encode(fields)
-        return table.names, ids
+            self._table = NameTable(self.names)
+        ids = self._table.encode(fields)
+        return self._table.names, ids
 
     @property
     def refusal(self) -> str:

@@ -92,13 +92,13 @@ def test_hashes_of_like_names_spread_as_random_ones_do(pattern):
 
 @given(
     st.lists(st.tuples(*[st.text("abé", min_size=1, max_size=2)] * 3), min_size=1, max_size=40),
-    st.integers(0, 8),
+    st.integers(0, 40),
 )
 def test_ids_come_in_one_order_whenever_the_table_takes_over(facts, few):
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(tables, "LONGEST_LINE", 23),
-        patch.multiple(triples, _FEW_NAMES=few, _FEWEST_ROWS=1, _MOST_ROWS=4),
+        patch.multiple(triples, _FEW_NAMES=0, _WORTH_A_KERNEL=few, _FEWEST_ROWS=1, _MOST_ROWS=4),
     ):
         splits = {"train": facts[::2], "test": facts[::-1]}
         for split, rows in splits.items():
@@ -114,9 +114,10 @@ def test_ids_come_in_one_order_whenever_the_table_takes_over(facts, few):
     assert graph.types.to_pylist() == [name[0] for name in entities]
 
 
-@pytest.mark.parametrize("few", [0, 9])
+@pytest.mark.parametrize("few", [0, 3, 9])
 def test_listed_names_keep_their_ids_and_others_get_none(monkeypatch, few):
-    monkeypatch.setattr(triples, "_FEW_NAMES", few)
+    monkeypatch.setattr(triples, "_FEW_NAMES", 0)
+    monkeypatch.setattr(triples, "_WORTH_A_KERNEL", few)
     vocabulary = Vocabulary(numbered(3), Path("entities.dict"))
     for _ in range(2):
         fields = pa.array(["2", "x", "0", "x", "1"], pa.large_string())
