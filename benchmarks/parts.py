@@ -12,25 +12,22 @@ import psutil
 
 from benchmarks.answers import all_pairs, answers
 from benchmarks.loading import loading
-from benchmarks.long_runs import growth, scale
+from benchmarks.long_runs import growth, kgtrain, scale
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import race
 from benchmarks.recipe_runs import recipes
-from benchmarks.runs import Bench, write_plain
+from benchmarks.runs import Bench, ratio, write_plain
 from benchmarks.shards import shard_memory, shard_quality, shard_speed
+from benchmarks.steps import earlier, precision, start
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
 Table = Iterator[Sequence[str]]
 
+_LIMITS = 20, 24, 28, 32, 36, 42, 50, 60, 90
+
 
 def _megabytes(count: float) -> str:
     return f"{count / 1e6:,.0f}"
-
-
-def _ratio(fast: Sequence[float], slow: Sequence[float], digits: int = 1) -> str:
-    """The median and range over rounds, each run against its neighbour in time."""
-    ratios = [a / b for a, b in zip(fast, slow, strict=True)]
-    return f"{median(ratios):.{digits}f}x ({min(ratios):.{digits}f}-{max(ratios):.{digits}f})"
 
 
 def _timed(model: str, interval: int, intervals: int = 3) -> str:
@@ -60,20 +57,22 @@ def speed(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         slow, fast, full = ([run.steps_a_second for run in runs] for runs in (theirs, ours, exact))
         times = [f"{1000 / median(rates):,.1f}" for rates in (slow, fast, full)]
         yield (
-            *(model, times[0], times[1], _ratio(fast, slow), times[2], _ratio(full, slow)),
+            *(model, times[0], times[1], ratio(fast, slow), times[2], ratio(full, slow)),
             *(f"{share:.0%}", _megabytes(theirs[0].peak_bytes), _megabytes(ours[0].peak_bytes)),
             f"{median(run.system_share for run in theirs):.0%}",
         )
 
 
 def whole(bench: Bench, models: Sequence[str], rounds: int) -> Table:
-    """The first model's whole run on two cores, training and filtered ranking, by both trainers."""
+    """The first model's whole run on two cores, training and filtered ranking, by both trainers.
+
+    Then the automatic recipe gets ever more time, until it has the published MRR.
+    """
     yield "Trainer", "Training, s", "Ratio", "Ranking, s", "Ratio", "Test MRR", "Peak MB"
     flags = _whole(models[0])
     runs = {
         "kgtrain": bench.train(bench.ours, flags, 2),
         "DGL-KE": bench.train(bench.theirs, flags, 2),
-        "kgtrain, float32": bench.train(bench.ours, f"{flags} --precision float32", 2),
     }
     for name, run in runs.items():
         row = [name]
@@ -81,6 +80,14 @@ def whole(bench: Bench, models: Sequence[str], rounds: int) -> Table:
             seconds = run.number(phase)
             row += [f"{seconds:,.1f}", f"{runs['DGL-KE'].number(phase) / seconds:.1f}x"]
         yield *row, f"{run.mrr:.3f}", _megabytes(run.peak_bytes)
+    slow = runs["DGL-KE"].number("training takes")
+    for limit in _LIMITS if (wanted := MODELS[models[0]].mrr) else ():
+        own = "--output", bench.work / "run", "--overwrite", "--no_rerank", "--time_limit", limit
+        done = kgtrain("train", bench.data, *own)
+        times, mrr = (f"{done.seconds:.1f}", f"{slow / done.seconds:.1f}x"), done.out.split()[1]
+        yield f"All of --time_limit {limit}", *times, "", "", mrr, _megabytes(done.peak_bytes)
+        if float(mrr) >= wanted:
+            break
 
 
 def quality(bench: Bench, models: Sequence[str], rounds: int) -> Table:
@@ -104,7 +111,7 @@ def scaling(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     alone = [steps / run.number("training takes") for run in one]
     together = [2 * steps / run.number("training takes") for run in two]
     rates = f"{median(alone):.1f}", f"{median(together):.1f}"
-    yield "Steps a second", *rates, _ratio(together, alone, 2)
+    yield "Steps a second", *rates, ratio(together, alone, 2)
     waits = (f"{median(run.first_step for run in runs):.1f}" for runs in (one, two))
     yield "Seconds to the first step", *waits, ""
 
@@ -144,6 +151,6 @@ PARTS = {
     part.__name__: part
     for part in (
         *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
-        *(shard_quality, shard_speed, shard_memory, answers, all_pairs),
+        *(earlier, precision, start, shard_quality, shard_speed, shard_memory, answers, all_pairs),
     )
 }

@@ -1,32 +1,31 @@
 """`dglke_train` with a stopwatch on the sweeps over pairs, which no trainer can avoid."""
 
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 from kgtrain.dglke.train import main
-from kgtrain.kernels.cpu import distances, products
+from kgtrain.kernels.cpu.comparators import Distance
+from kgtrain.kernels.cpu.jit import working_time
+from kgtrain.kernels.cpu.low_precision import AmxProducts, Bfloat16Products, Int16Products
+from kgtrain.kernels.cpu.precision import has_amx
+from kgtrain.kernels.cpu.products import Products
 
-_SWEEPS = [
-    (products, "multiply"),
-    (products, "_multiply_turned"),
-    (products, "distances"),
-    (distances, "distances_backward"),
-]
+_KINDS = Products, Int16Products, AmxProducts if has_amx() else Bfloat16Products
+_SWEEPS: list[tuple[type, str]] = [(k, name) for k in _KINDS for name in ("a_b", "at_b", "a_bt")]
 _seconds: list[float] = []
 
 
-def _timed(kernel: Callable[..., None]) -> Callable[..., None]:
+def _timed(method: Callable[..., None]) -> Callable[..., None]:
     def timed(*arguments: Any) -> None:
-        start = perf_counter()
-        kernel(*arguments)
-        _seconds.append(perf_counter() - start)
+        start = working_time()
+        method(*arguments)
+        _seconds.append(working_time() - start)
 
     return timed
 
 
 if __name__ == "__main__":
-    for module, name in _SWEEPS:
-        setattr(module, name, _timed(getattr(module, name)))
+    for kind, name in [*_SWEEPS, (Distance, "forward"), (Distance, "backward")]:
+        setattr(kind, name, _timed(getattr(kind, name)))
     main()
     print(f"products take {sum(_seconds):.6f} seconds")

@@ -92,6 +92,13 @@ class Bench:
         return Run(log, first_step, usage.ru_maxrss * 1024, system_share)
 
 
+def ratio(fast: Sequence[float], slow: Sequence[float], digits: int = 1) -> str:
+    """The median and range over rounds, each run against its neighbour in time."""
+    ratios = [a / b for a, b in zip(fast, slow, strict=True)]
+    middle, least, most = (f"{of(ratios):.{digits}f}" for of in (statistics.median, min, max))
+    return f"{middle}x ({least}-{most})"
+
+
 def first_cores(count: int) -> list[int]:
     cores = sorted(os.sched_getaffinity(0))[:count]
     if len(cores) < count:
