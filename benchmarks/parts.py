@@ -81,7 +81,8 @@ def whole(bench: Bench, models: Sequence[str], rounds: int) -> Table:
             row += [f"{seconds:,.1f}", f"{runs['DGL-KE'].number(phase) / seconds:.1f}x"]
         yield *row, f"{run.mrr:.3f}", _megabytes(run.peak_bytes)
     slow = runs["DGL-KE"].number("training takes")
-    for limit in _LIMITS if (wanted := MODELS[models[0]].mrr) else ():
+    wanted = MODELS[models[0]].mrr or 0.0
+    for limit in _LIMITS:
         own = "--output", bench.work / "run", "--overwrite", "--no_rerank", "--time_limit", limit
         done = kgtrain("train", bench.data, *own)
         times, mrr = (f"{done.seconds:.1f}", f"{slow / done.seconds:.1f}x"), done.out.split()[1]

@@ -23,7 +23,9 @@ _FEATURES: dict[str, Callable[["Settings"], object]] = {
     "refit": lambda s: s.validation.refit,
     "frozen rows": lambda s: s.train.freeze_known,
     "no embeddings": lambda s: not s.model.has_embeddings,
-    "int16": lambda s: s.numerics.precision == "int16",
+    "integers": lambda s: s.numerics.precision.startswith("int"),
+    "int8": lambda s: s.numerics.precision == "int8",
+    "distances": lambda s: s.model.has_embeddings and not s.model.score.is_product,
     "inductive": lambda s: s.model.is_inductive,
     "targets": lambda s: any(head.targets for head in s.heads),
 }
@@ -35,7 +37,8 @@ REFUSED = {
     "model, which no rank has: drop it, or --sharded",
     ("scsg", "gpu"): "--variance_reduction sums over all the rows of a megabatch, whose number "
     "varies, and a GPU's step has fixed shapes: drop it, or --gpu",
-    ("int16", "gpu"): "--precision int16 is for the CPU's kernels: drop it, or --gpu",
+    ("integers", "gpu"): "--precision int8 and int16 are for the CPU: drop that, or --gpu",
+    ("int8", "distances"): "--precision int8 is for models whose score is a product: take int16",
     ("diagnostics", "sharded"): "--diagnostics needs whole tables, to take steps on a copy of "
     "them: drop it, and run `kgtrain diagnose` on the model",
     ("long snapshots", "time limit"): "--time_limit cannot pace snapshots of over "
@@ -119,7 +122,7 @@ def _by_objective(settings: "Settings") -> dict[str, str]:
         names = [*settings.model.stored(), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
         names += ["optimizer", "init_size", "async_update", "force_sync_interval", "mix_cpu_gpu"]
         names = [name for name in names if name not in ("objective", "has_edge_importance")]
-        names += ["precision"] * (settings.numerics.precision == "int16")
+        names += ["precision"] * _FEATURES["integers"](settings)
         unused |= dict.fromkeys(names, "without --objective link")
     return unused
 

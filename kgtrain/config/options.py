@@ -464,5 +464,5 @@ class PrecisionSettings(Section):
     precision: str = option(
         "auto",
         "of a fused step's products, and of rows between ranks; auto goes by the CPU or GPU",
-        choices=("auto", "float32", "bfloat16", "int16"),
+        choices=("auto", "float32", "bfloat16", "int16", "int8"),
     )

@@ -12,6 +12,7 @@ from kgtrain.heads.link import fused_scorer
 from kgtrain.heads.link.loss import NEGATIVE_PROJECTIONS
 from kgtrain.kernels.cpu import low_precision, near, precision
 from kgtrain.kernels.cpu.comparators import Distance, Dot
+from kgtrain.kernels.cpu.int8_scores import Int8Scores
 from kgtrain.kernels.cpu.low_precision import AmxProducts, Int16Products
 from kgtrain.kernels.cpu.products import DOT, L2
 from tests import oracle
@@ -57,13 +58,16 @@ def test_int16_products_never_overflow(count, width, shape, form):
     assert (np.abs(out - a @ b) <= norms * 2.01 * np.sqrt(width) / low_precision.NORM).all()
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("kind", "form"), [(Int8Scores, "a_bt"), *((Int16Products, f) for f in FORMS)]
+)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_int16_products_do_not_hide_a_divergence(form, poison):
+def test_integer_products_do_not_hide_a_divergence(kind, form, poison):
     a, b, out = np.ones((3, 9), np.float32), np.ones((9, 4), np.float32), np.empty((3, 4), "f")
     a[1, 5], a[2] = poison, 0
-    getattr(Int16Products(), form)(*FORMS[form](a, b), out)
-    assert (out[0] == 9).all() and not np.isfinite(out[1]).any() and not out[2].any()
+    getattr(kind(), form)(*FORMS[form](a, b), out)
+    assert out[0] == pytest.approx([9] * 4, rel=1e-6)
+    assert not np.isfinite(out[1]).any() and not out[2].any()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -121,9 +125,42 @@ def test_amx_gives_way_unless_the_system_grants_it(is_granted, expected, monkeyp
     assert precision.precision_of(settings_for("ComplEx", precision="auto")) == expected
 
 
-def test_int16_is_refused_on_a_gpu():
-    with pytest.raises(KgtrainError, match="--precision int16 is for the CPU"):
+@pytest.mark.parametrize(
+    ("model", "width", "expected"),
+    [("ComplEx", 128, "int8"), ("ComplEx", 64, "int16"), ("TransE_l2", 400, "int16")],
+)
+def test_only_wide_products_have_int8_scores(model, width, expected, monkeypatch):
+    monkeypatch.setattr(precision, "FEATURES", AVX2)
+    monkeypatch.setattr(precision, "has_amx", lambda: False)
+    settings = settings_for(model, precision="auto", hidden_dim=width)
+    assert precision.precision_of(settings) == expected
+
+
+def test_integers_are_refused_where_no_kernel_takes_them():
+    with pytest.raises(KgtrainError, match="int16 are for the CPU"):
         settings_for("ComplEx", precision="int16", gpu=[0])
+    with pytest.raises(KgtrainError, match="whose score is a product"):
+        settings_for("RotatE", precision="int8")
+
+
+@given(st.integers(1, 40), st.integers(1, 1100), shapes, st.sampled_from([1, -1]))
+def test_int8_scores_never_overflow_and_stay_in_bounds(count, width, shape, sign):
+    random, frame = np.random.default_rng(width), np.full((count + 2, 39), 7, np.float32)
+    a, b = vectors(random, count, width, shape), sign * vectors(random, 37, width, shape)
+    b[0] = sign * a[0]
+    Int8Scores().a_bt(a, b, frame[1:-1, 1:-1])
+    a, b = a.astype(float), b.astype(float)
+    norms = np.outer(*(np.linalg.norm(x, axis=1).clip(1e-12) for x in (a, b)))
+    assert (np.abs(frame[1:-1, 1:-1] - a @ b.T) <= norms * (0.01 + np.sqrt(width) / 120)).all()
+    frame[1:-1, 1:-1] = 7
+    assert (frame == 7).all()
+
+
+def test_int8_scores_have_a_small_error_and_no_bias():
+    a, b = np.random.default_rng(0).normal(0.5, 1, size=(2, 300, 400)).astype(np.float32)
+    Int8Scores().a_bt(a, b, out := np.empty((300, 300), np.float32))
+    errors = (out - a @ b.T) / np.outer(*np.linalg.norm([a, b], axis=2))
+    assert errors.std() < 0.0025 and abs(errors.mean()) < 0.0002
 
 
 def test_transrs_sampled_squares_are_near_the_exact_ones():
@@ -172,7 +209,7 @@ def test_near_scores_change_no_rank(model, tied, monkeypatch):
     )
     ranks = []
     for screens in False, True:
-        monkeypatch.setattr(fused_scorer, "has_fast_int16", lambda screens=screens: screens)
+        monkeypatch.setattr(fused_scorer, "has_fast_int16", lambda _, screens=screens: screens)
         ranks.append(ranks_of(settings, tables, known[:300], known))
     assert np.array_equal(*ranks)
     assert served == [tied < 600] * len(SIDES)

@@ -14,6 +14,7 @@ from kgtrain.heads.base import Arrays
 from kgtrain.heads.link.scorer import LinkScorer
 from kgtrain.kernels.buffers import Scratch
 from kgtrain.kernels.cpu import comparators
+from kgtrain.kernels.cpu.jit import FEATURES
 from kgtrain.kernels.cpu.near import NearScores
 from kgtrain.kernels.cpu.precision import has_fast_int16
 from kgtrain.kernels.cpu.products import Products
@@ -63,7 +64,7 @@ class FusedScorer(LinkScorer):
         super().__init__(spec, tables)
         self._buffers = _ThreadBuffers(spec)
         has_products = spec.comparator in ("dot", "l2") and math.isinf(spec.model.limit)
-        self._screens = has_products and spec.query_dim >= _LEAST_WIDTH and has_fast_int16()
+        self._screens = has_products and spec.query_dim >= _LEAST_WIDTH and has_fast_int16(FEATURES)
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
         spec, work, limit = self._spec, self._buffers, self._spec.model.limit

@@ -22,7 +22,7 @@ from kgtrain.heads.text import network as text
 from kgtrain.heads.text.encoder import TUNED, Corpus, Encoder, Files, Tuner, encoded
 from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, RetrievalLoss
 from kgtrain.heads.text.recipe import TextSettings, own_part, step_seconds
-from kgtrain.kernels.cpu.precision import BFLOAT16, precision_of
+from kgtrain.kernels.cpu.precision import uses_bfloat16
 from kgtrain.kernels.cuda.devices import device_of
 from kgtrain.storage.dense import DenseStore, moments_for, rows_for
 from kgtrain.storage.tables import Gradients, GradientSpec
@@ -60,7 +60,7 @@ def state_shapes(arrays: Shapes, encoders: int) -> Shapes:
 def _computing(settings: Settings) -> tuple[torch.device, bool]:
     """This worker's device, and whether products are bfloat16 there."""
     if not settings.compute.gpus:
-        return torch.device("cpu"), precision_of(settings) == BFLOAT16
+        return torch.device("cpu"), uses_bfloat16(settings)
     device, wanted = device_of(settings.compute), settings.numerics.precision
     is_wanted = device.has_tensor_cores if wanted == "auto" else wanted == "bfloat16"
     return device.place, is_wanted and settings.compute.fused
@@ -252,7 +252,7 @@ class TextProbe(Probe):
         self._sampler = ContrastiveSampler(self.edges, worker.train, self.entities, 0, 0)
         # The loss finds its weights here, and each point puts its own in for a step.
         self.tables = {n: torch.from_numpy(worker.values[n].private().array) for n in text.ENCODED}
-        self._head = loss_of(worker, self.tables, self._sampler, precision_of(settings) == BFLOAT16)
+        self._head = loss_of(worker, self.tables, self._sampler, uses_bfloat16(settings))
 
     def batch(
         self, turn: int, triples: Ids, weights: Floats, negatives: Random, rest: Random

@@ -6,8 +6,9 @@ from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import Floats
 from kgtrain.kernels.buffers import Scratch
 from kgtrain.kernels.cpu import distances, products
+from kgtrain.kernels.cpu.int8_scores import Int8Scores
 from kgtrain.kernels.cpu.low_precision import products_in
-from kgtrain.kernels.cpu.precision import BFLOAT16, FLOAT32
+from kgtrain.kernels.cpu.precision import BFLOAT16, FLOAT32, INT8
 from kgtrain.kernels.cpu.products import transpose
 
 TERMS = {"dot": products.DOT, "l1": products.L1, "l2": products.L2, "modulus": products.MODULUS}
@@ -16,10 +17,11 @@ TERMS = {"dot": products.DOT, "l1": products.L1, "l2": products.L2, "modulus": p
 class Dot:
     def __init__(self, precision: str) -> None:
         self._products = products_in(precision)
+        self._scores = Int8Scores() if precision == INT8 else self._products
 
     def forward(self, queries: Floats, candidates: Floats, scores: Floats) -> None:
         """Write the scores (m, n) of queries (m, d) against candidates (n, d)."""
-        self._products.a_bt(queries, candidates, scores)
+        self._scores.a_bt(queries, candidates, scores)
 
     def backward(self, q: Floats, c: Floats, d_scores: Floats, dq: Floats, dc: Floats) -> None:
         """Write the gradients of the queries and candidates of the last `forward`."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from kgtrain.core.arrays import Floats
 from kgtrain.kernels.buffers import Scratch
 from kgtrain.kernels.cpu.jit import LANES, Matrix, Out, Vector, inline, kernel
-from kgtrain.kernels.cpu.precision import BFLOAT16, INT16, has_amx
+from kgtrain.kernels.cpu.precision import BFLOAT16, INT16, beside_scores, has_amx
 from kgtrain.kernels.cpu.products import (
     PAIRS,
     PANEL,
@@ -256,6 +256,6 @@ class Int16Products(Products):
 
 
 def products_in(precision: str) -> Products:
-    if precision == BFLOAT16:
+    if (precision := beside_scores(precision)) == BFLOAT16:
         return AmxProducts() if has_amx() else Bfloat16Products()
     return Int16Products() if precision == INT16 else Products()

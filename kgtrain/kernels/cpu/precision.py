@@ -9,10 +9,11 @@ from functools import cache
 from kgtrain.config.settings import Settings
 from kgtrain.kernels.cpu.jit import FEATURES, LANES
 
-FLOAT32, BFLOAT16, INT16 = "float32", "bfloat16", "int16"
+FLOAT32, BFLOAT16, INT16, INT8 = "float32", "bfloat16", "int16", "int8"
 # Some CPUs with AVX2 take each vector in two halves, and nothing in their features says so.
 _FLOAT32_FLOPS = {16: 9e10, 8: 6e10, 4: 3e10}
 _AMX_FLOPS = 3.5e11
+_INT8_WIDTHS = range(128, 4097)  # with fewer floats it gains little, and with more it is too coarse
 
 
 @cache
@@ -25,7 +26,7 @@ def has_amx() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.cpu._init_amx())
 
 
-def has_fast_int16(features: Set[str] = FEATURES) -> bool:
+def has_fast_int16(features: Set[str]) -> bool:
     """Without VNNI a product takes two instructions, and so gains only where units are to spare."""
     if "avx512f" in features:
         return "avx512vnni" in features
@@ -45,12 +46,29 @@ def precision_of(settings: Settings) -> str:
     if not settings.is_fused:
         return FLOAT32
     wanted = settings.numerics.precision
-    return fastest(FEATURES, has_amx()) if wanted == "auto" else wanted
+    if wanted != "auto":
+        return wanted
+    suits = settings.model.score.is_product and settings.model.entity_dim in _INT8_WIDTHS
+    return INT8 if suits and has_fast_int16(FEATURES) and not has_amx() else beside_scores(INT8)
+
+
+def beside_scores(precision: str) -> str:
+    """That of the other products, since int8 is for scores alone."""
+    return fastest(FEATURES, has_amx()) if precision == INT8 else precision
+
+
+def uses_bfloat16(settings: Settings) -> bool:
+    """For a head that computes in PyTorch, and so has no integer products."""
+    is_own = settings.numerics.precision != INT8 or settings.model.has_embeddings
+    return is_own and beside_scores(precision_of(settings)) == BFLOAT16
 
 
 def nominal_flops(precision: str) -> float:
     """What one core of this kind does in matrix products, roughly."""
+    precision = beside_scores(precision)
     if precision == BFLOAT16 and has_amx():
         return _AMX_FLOPS
-    is_fast = has_fast_int16() if precision == INT16 else precision == fastest(FEATURES, False)
+    is_fast = (
+        has_fast_int16(FEATURES) if precision == INT16 else precision == fastest(FEATURES, False)
+    )
     return _FLOAT32_FLOPS[LANES] * (2 if is_fast and precision != FLOAT32 else 1)

@@ -187,33 +187,88 @@ def power_of_two_below(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.and_(builder.bitcast(x, INTS), _bits(0x7F800000)), FLOATS)
 
 
+def _packed(builder: Any, values: Sequence[Any], factor: Any) -> Any:
+    """The nearest integers to each value * factor, which must fit, side by side."""
+    rounder, bits, word = ir.Constant(FLOATS, [_ROUNDER] * LANES), 32 // len(values), _bits(0)
+    for place, x in enumerate(values):
+        whole = builder.bitcast(_standard(builder, "fmuladd", x, factor, rounder), INTS)
+        part = builder.shl(builder.and_(whole, _bits(2**bits - 1)), _bits(place * bits))
+        word = builder.or_(word, part)
+    return builder.bitcast(word, FLOATS)
+
+
+def _part(builder: Any, word: Any, place: int, bits: int, is_signed: bool = True) -> Any:
+    top = builder.shl(builder.bitcast(word, INTS), _bits(32 - bits * (place + 1)))
+    return (builder.ashr if is_signed else builder.lshr)(top, _bits(32 - bits))
+
+
+def _madd(builder: Any, a: Any, b: Any) -> Any:
+    feature, name = _MADD.get(LANES, ("sse2", "sse2.pmadd.wd"))
+    if feature in FEATURES:
+        return call(
+            builder, f"llvm.x86.{name}", INTS, [builder.bitcast(x, _SHORTS) for x in (a, b)]
+        )
+    return builder.add(*(builder.mul(*(_part(builder, x, n, 16) for x in (a, b))) for n in (0, 1)))
+
+
 @_lanewise
 def pair_int16(builder: Any, a: Any, b: Any, factor: Any) -> Any:
-    """The pairs of the nearest integers to a * factor and b * factor, which must fit."""
-    rounder = ir.Constant(FLOATS, [_ROUNDER] * LANES)
-    low, high = (
-        builder.bitcast(_standard(builder, "fmuladd", x, factor, rounder), INTS) for x in (a, b)
-    )
-    pairs = builder.or_(builder.and_(low, _bits(0xFFFF)), builder.shl(high, _bits(16)))
-    return builder.bitcast(pairs, FLOATS)
+    return _packed(builder, [a, b], factor)
 
 
 @_lanewise
 def add_int16_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
     """The int32 total + the dot product of the pairs a and b. With VNNI that is one instruction."""
-    feature, name = _MADD.get(LANES, ("sse2", "sse2.pmadd.wd"))
-    if feature in FEATURES:
-        dot = call(builder, f"llvm.x86.{name}", INTS, [builder.bitcast(x, _SHORTS) for x in (a, b)])
-    else:
-        highs = [builder.bitcast(x, INTS) for x in (a, b)]
-        halves = highs, [builder.shl(x, _bits(16)) for x in highs]
-        dot = builder.add(*(builder.mul(*(builder.ashr(x, _bits(16)) for x in h)) for h in halves))
-    return builder.bitcast(builder.add(builder.bitcast(total, INTS), dot), FLOATS)
+    return builder.bitcast(builder.add(builder.bitcast(total, INTS), _madd(builder, a, b)), FLOATS)
 
 
 @_lanewise
 def from_int32(builder: Any, total: Any) -> Any:
     return builder.sitofp(builder.bitcast(total, INTS), FLOATS)
+
+
+# Or it holds four int8, a *quad*. Without VNNI the sum of their products is held as two int16, one
+# for each pair. Those may wrap around on the way, as long as the result fits.
+
+_VNNI = {16: "avx512vnni", 8: "avxvnni"}.get(LANES) in FEATURES
+_SUMS_IN_INT16 = LANES == 8 and "avx2" in FEATURES and not _VNNI
+
+
+@_lanewise
+def quad_int8(builder: Any, a: Any, b: Any, c: Any, d: Any, factor: Any) -> Any:
+    return _packed(builder, [a, b, c, d], factor)
+
+
+@_lanewise
+def unsigned(builder: Any, quads: Any) -> Any:
+    """Each int8 + 128."""
+    return builder.bitcast(builder.xor(builder.bitcast(quads, INTS), _bits(0x80808080)), FLOATS)
+
+
+@_lanewise
+def add_int8_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """total + the dot product of the unsigned quads a, and the quads b, which lie within ±64."""
+    if _SUMS_IN_INT16:
+        quads = [builder.bitcast(x, ir.VectorType(ir.IntType(8), 4 * LANES)) for x in (a, b)]
+        dots = call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, quads)
+        return builder.bitcast(builder.add(builder.bitcast(total, _SHORTS), dots), FLOATS)
+    total, a, b = (builder.bitcast(x, INTS) for x in (total, a, b))
+    if _VNNI:
+        total = call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, [total, a, b])
+    for n in () if _VNNI else range(4):
+        factors = _part(builder, a, n, 8, is_signed=False), _part(builder, b, n, 8)
+        total = builder.add(total, builder.mul(*factors))
+    return builder.bitcast(total, FLOATS)
+
+
+@_lanewise
+def from_int8_sums(builder: Any, total: Any, less: Any) -> Any:
+    """The difference of two totals, as a float."""
+    kind = _SHORTS if _SUMS_IN_INT16 else INTS
+    whole = builder.sub(builder.bitcast(total, kind), builder.bitcast(less, kind))
+    return builder.sitofp(
+        _madd(builder, whole, _bits(0x10001)) if kind is _SHORTS else whole, FLOATS
+    )
 
 
 # libm's functions take one float at a time. These series are as exact as float32 on their ranges.

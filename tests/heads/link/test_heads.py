@@ -133,6 +133,13 @@ def test_a_step_at_low_precision_is_close(model, side, precision, tolerance):
     check_step(settings, random_tables(settings), side, 0.1 if model == "TransR" else tolerance)
 
 
+@pytest.mark.parametrize("variant", ["in-chunk", "softmax-mixed"])
+@pytest.mark.parametrize("model", PRODUCTS)
+def test_a_step_at_the_precision_of_int8_is_close(model, variant):
+    settings = settings_for(model, precision="int8", **VARIANTS[variant])
+    check_step(settings, random_tables(settings), "tail", 0.02)
+
+
 @pytest.mark.parametrize("doubled", ["double_ent", "double_rel"])
 def test_transr_projects_between_widths(doubled):
     settings = settings_for("TransR", **{doubled: True}, **ADVERSARIAL)
