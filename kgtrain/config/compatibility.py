@@ -122,7 +122,7 @@ def _by_objective(settings: "Settings") -> dict[str, str]:
         names = [*settings.model.stored(), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
         names += ["optimizer", "init_size", "async_update", "force_sync_interval", "mix_cpu_gpu"]
         names = [name for name in names if name not in ("objective", "has_edge_importance")]
-        names += ["precision"] * _FEATURES["integers"](settings)
+        names += ["precision"] * settings.numerics.precision.startswith("int")
         unused |= dict.fromkeys(names, "without --objective link")
     return unused
 
