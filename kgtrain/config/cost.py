@@ -13,7 +13,7 @@ PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
 _RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
 _RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
 START_SECONDS = 5  # for workers to load their libraries
-_STEP_SECONDS = 5e-4  # Python's share
+_CHUNK_SECONDS = 2.5e-4  # Python's share. A step has that of two chunks at least.
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one value of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one value of a sampled gradient
@@ -47,6 +47,7 @@ class RunFacts:
     memory: int = 2**34  # bytes
     flops: float = 1e11  # of one core, in matrix products
     inputs: Mapping[str, Any] = field(default_factory=dict)  # that the heads have prepared
+    linked: float = 0.0  # the share of validation triples whose two entities training links
 
 
 def step_seconds(settings: Settings, facts: RunFacts) -> float:
@@ -59,7 +60,7 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     if loss.relation_prediction:
         rows += 3 * triples + 2 * facts.relations
         scores += 2 * facts.relations
-    # A distance has no bfloat16 form, and takes two or three operations where a product takes one.
+    # A distance gains less from a low precision, and takes more operations than a product.
     flops = (2 if loss.gradient_samples else 6 if model.score.is_product else 20) * width
     if not model.score.fused:
         flops *= _AUTOGRAD_SLOWDOWN
@@ -69,7 +70,8 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
         return _gpu_seconds(settings, rows * width, triples * scores)
     draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
     by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
-    seconds = _STEP_SECONDS + rows * width * _ROW_SECONDS + triples * by_triple
+    seconds = max(triples // batch.chunk, 2) * _CHUNK_SECONDS
+    seconds += rows * width * _ROW_SECONDS + triples * by_triple
     if settings.shards.sharded:
         most = _step_rows(settings, facts.entities, facts.relations)
         seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
@@ -107,7 +109,7 @@ def run_seconds(settings: Settings, facts: RunFacts) -> float:
 
 
 def ranking_seconds(settings: Settings, facts: RunFacts) -> float:
-    """For one triple and one candidate, on one core or GPU. Ranking is not in bfloat16."""
+    """For one triple and one candidate, on one core or GPU."""
     width = settings.model.entity_dim
     if settings.compute.gpus:
         return 2 * (2 * width / _GPU_DISTANCE_FLOPS + _GPU_SCORE_SECONDS)

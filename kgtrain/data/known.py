@@ -23,6 +23,7 @@ _MOST_BETWEEN = 256  # relations between two entities that are looked at, which 
 _SPARE_INVERSES = 3  # a relation has at most so many more inverses than triples
 _TRIPLES_AT_ONCE = 1 << 12
 _SIEVE_BITS, _MOST_SIEVE_BITS = 9, 22  # so one in 2^9 slips through, until a sieve has 4 MB
+_MOST_SAMPLED = 500  # triples, for a share
 _PASSES_A_SORT = 8  # after so many, more are likely to follow
 _MOST_SORTED = 10**8  # triples, at 8 bytes each for an end
 
@@ -84,6 +85,19 @@ class Inverses(NamedTuple):
 
 def pair_keys(heads: np.ndarray, tails: np.ndarray) -> Ids:
     return heads.astype(np.int64) << 32 | tails
+
+
+def linked_share(triples: Triples, known: Triples) -> float:
+    """Of an even sample of the triples: those whose two entities a known one links, either way."""
+
+    def pairs(some: Triples) -> Ids:
+        return pair_keys(np.minimum(some[:, 0], some[:, 2]), np.maximum(some[:, 0], some[:, 2]))
+
+    sample = triples[:: 1 + len(triples) // _MOST_SAMPLED]
+    asked, is_linked = pairs(sample), np.zeros(len(sample), bool)
+    for block in sifted([known], 0, sample[:, ::2].ravel()):
+        is_linked |= np.isin(asked, pairs(block))
+    return float(is_linked.sum() / max(len(sample), 1))
 
 
 def distinct(triples: Triples) -> Triples:

@@ -109,9 +109,10 @@ class Evaluator:
             self._blocks += mine
 
     @property
-    def share(self) -> int:
-        """The ranks that this worker computes."""
-        return sum(len(block.positions) for block in self._blocks)
+    def work(self) -> float:
+        """This worker's, in ranks. One whose query is scored for another counts as a quarter."""
+        keys = (self._keys[block.side][block.positions] for block in self._blocks)
+        return sum(len(each) + 3 * len(np.unique(each)) for each in keys) / 4
 
     def ranks(self, scorer: Scorer) -> Ids:
         """(2, n): the rank of each triple's tail, then of its head, merged over the group.

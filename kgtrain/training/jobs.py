@@ -57,7 +57,7 @@ class TrainJob:
         with self._computing(group, report) as announce:
             splits = final_splits(self.state.settings)
             self._final = {each.split: self.state.evaluator(each, group) for each in splits}
-            self._train(group, report, announce, self._seconds_to_evaluate())
+            self._train(group, report, announce)
 
     def evaluate(self, group: Group, report: Report) -> None:
         self.state.synchronise(with_states=False)  # the best model may have been read back
@@ -74,14 +74,15 @@ class TrainJob:
         test = RankedSplit.of(self.state.settings, "test")
         few = self.state.evaluator(replace(test, most=_TRIPLES_TIMED), Group())
         seconds = evaluate(self.state, few, "test", 0)[0].seconds
-        return seconds * sum(each.share for each in self._final.values()) / few.share
+        return seconds * sum(each.work for each in self._final.values()) / few.work
 
-    def _train(self, group: Group, report: Report, announce: Report, test_seconds: float) -> None:
+    def _train(self, group: Group, report: Report, announce: Report) -> None:
         settings, start, timers = self.state.settings, self.start, Timers()
         steps = self.state.steps(group, timers)
         self._schedule = schedule = Schedule(group, settings.train, start, settings.variance.stride)
         steps.begin(schedule.step)
         validation = self._validation(steps, announce) if settings.validation.valid else None
+        test_seconds = self._seconds_to_evaluate()  # now that a validation has warmed the caches
 
         def pause() -> None:
             steps.publish()

@@ -18,6 +18,7 @@ from kgtrain.core.machine import allowed_cores, available_bytes
 from kgtrain.core.registry import HEADS
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation, first_occurrences, with_held_out
+from kgtrain.data.known import linked_share
 from kgtrain.data.loading import load_data
 from kgtrain.data.partition_folder import partition_method
 from kgtrain.heads.base import Sources, Values
@@ -102,7 +103,8 @@ def _planned(
     sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
     memory = int(min(_host_memory(job), device_memory))
     machine = allowed_cores(), memory, nominal_flops(precision_of(draft))
-    facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs)
+    linked = linked_share(graph.to_rank("valid"), graph.splits["train"])
+    facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs, linked)
     plan = (resolve_growth if base else resolve)(recipe, values, facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)

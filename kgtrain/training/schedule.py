@@ -15,7 +15,7 @@ from kgtrain.core.arrays import SharedArray
 from kgtrain.core.errors import Interrupted, log
 from kgtrain.core.system import signals_handled
 from kgtrain.distributed.group import Group
-from kgtrain.kernels.cpu.jit import working_time
+from kgtrain.kernels.cpu.jit import loading_seconds
 
 _CLOCK_SECONDS = 2.0
 # A wrapper such as `timeout` passes one signal to its child, and again to the whole group.
@@ -127,7 +127,7 @@ class Clock:
     def __init__(self, schedule: Schedule, deadline: float, reserve: Callable[[], float]) -> None:
         self._schedule, self._deadline, self._reserve = schedule, deadline, reserve
         self._start, self._first, self._next = time.monotonic(), schedule.step, 1
-        self._worked = working_time()
+        self._loading = loading_seconds()
 
     def is_due(self, step: int) -> bool:
         return step >= self._next and step == self._schedule.aligned(step)
@@ -138,7 +138,7 @@ class Clock:
             now = time.monotonic()
             reserve = min(self._reserve(), (self._deadline - self._start) / 2)
             taken = step - self._first
-            rate = taken / (working_time() - self._worked)
+            rate = taken / max(now - self._start - (loading_seconds() - self._loading), 1e-3)
             left = max(0.0, self._deadline - reserve - now) * rate
             # Early rates are rough, and near the end an error has no time left to be mended.
             agreed[:] = min(left, 2**50), min(taken, left / 4, _CLOCK_SECONDS * rate)

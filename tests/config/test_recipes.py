@@ -17,6 +17,7 @@ from kgtrain.config.cost import RunFacts
 from kgtrain.config.recipes import SEARCH_SHARE, WEIGHTS, Search, resolve
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import MODEL_NAMES
+from kgtrain.data.known import linked_share
 from kgtrain.data.sample import sample_graph
 from tests.support import contents, events, named, random_triples, saved_settings, write_splits
 
@@ -85,6 +86,37 @@ def test_a_time_limit_is_planned_for(limit):
     assert cost.run_seconds(plan.settings, MIDDLING) < limit
     if plan.search:
         assert 2 * cost.run_seconds(plan.search.trial, MIDDLING) < SEARCH_SHARE * limit
+
+
+@pytest.mark.parametrize("limit", [30, 45, 60, 120])
+def test_a_short_time_limit_is_filled_by_every_core(limit):
+    settings = resolve("auto", {"time_limit": limit}, MIDDLING).settings
+    assert cost.run_seconds(settings, MIDDLING) > 0.8 * limit
+    assert settings.compute.num_proc == MIDDLING.cores
+
+
+def test_without_trials_the_penalty_is_low_where_held_out_pairs_are_known(cli):
+    train = random_triples(3000, 400, 3)
+    reversed_facts = train[:200, ::-1] + np.array([0, 1, 0])
+    for valid, weight in (reversed_facts, 0.005), (random_triples(200, 400, 3, seed=1), 0.02):
+        write_splits(Path("graph"), train=train, valid=valid)
+        cli("kgtrain train graph --output run --overwrite --steps 2")
+        assert saved_settings("run")["regularization_coef"] == weight
+
+
+@given(st.integers(0, 300), st.integers(0, 300), st.integers(1, 40))
+def test_the_share_of_linked_pairs_is_the_plain_count(count, known, entities):
+    triples, known = random_triples(count, entities, 2), random_triples(known, entities, 2, seed=1)
+    pairs = {frozenset((head, tail)) for head, _, tail in known.tolist()}
+    found = [frozenset((head, tail)) in pairs for head, _, tail in triples.tolist()]
+    assert linked_share(triples, known) == sum(found) / max(len(found), 1)
+
+
+def test_few_triples_get_narrow_rows():
+    def width(train):
+        return resolve("auto", {}, replace(MIDDLING, train=train)).settings.model.hidden_dim
+
+    assert [width(train) for train in (1000, 8000, 20_000, 40_000)] == [256, 256, 512, 1000]
 
 
 @pytest.mark.parametrize("facts", [MIDDLING, replace(MIDDLING, cores=64), HUGE])

@@ -145,11 +145,11 @@ def test_a_limit_that_has_already_passed_still_leaves_a_model(cli, graph):
 @pytest.mark.parametrize("flags", ["", "--no_valid"])
 def test_a_time_limit_leaves_room_for_the_test(cli, graph, rates, monkeypatch, flags):
     def evaluate(_, evaluator, split, step):
-        return Evaluated(split, step, (split == "test") * evaluator.share / 400, {"MRR": 1.0}), None
+        return Evaluated(split, step, (split == "test") * evaluator.work / 400, {"MRR": 1.0}), None
 
-    # With the last validation there are 4,000 ranks, so ten seconds.
-    test = distinct_triples(2000, 60, 3) + np.array([0, 3, 0])
-    write_splits(graph, test=test if flags else test[150:])
+    # With the last validation there are 4,000 ranks, so ten seconds. No query repeats.
+    test = random_triples(2000, 60, 1) + np.outer(np.arange(3, 2003), [0, 1, 0])
+    write_splits(graph, test=test if flags else test[150:], valid=test[:150])
     monkeypatch.setattr("kgtrain.training.jobs.evaluate", evaluate)
     cli(f"kgtrain train graph --output run {SMALL} --steps 100000 --time_limit 30 {flags}")
     assert 194 <= len(rates) <= 200

@@ -31,9 +31,11 @@ from kgtrain.heads.base import Values
 Choices = dict[str, Any]
 _SECONDS = 360  # for training and the reranker, unless even the smallest size needs more
 _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
+_TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
+_FEWEST_VALIDATIONS, _LEAST_VALID_SIZE = 4, 2000
 _CANDIDATES = 2**16, 2**19  # the fewest and the most that a validation ranks
 _LEAST_STEPS, _MOST_EPOCHS = 1500, 10_000
 # (width, steps), from the best on. Narrow rows mislead less than a short training does.
@@ -42,7 +44,8 @@ _NEGATIVES, _EPOCHS = 125, (1.5, 20.0)
 _LEAST_STEPS_FOR_TRIALS = 100  # of a run that has trials
 _TRIAL_VALID_SIZE = 2000
 _LEAST_RERANKED = 2000  # queries that a time limit must leave a reranker
-_SHORT_RUN = 30  # seconds: trials are worth this much however short the run is
+_SHORT_RUN = 30  # seconds: the smallest trials are worth this much however short the run is
+_MOSTLY_LINKED = 2 / 3  # of the validation triples
 _SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
 # A trial has sizes of its own. It takes the user's other settings, which say what is trained.
 _SIZES = (
@@ -53,8 +56,13 @@ _SIZES = (
 
 class Size(NamedTuple):
     width: int  # floats in a row
-    negatives: int  # that are sampled; a chunk's own answers are as many again
-    epochs: int
+    negatives: int  # that are sampled
+    epochs: float
+
+    @property
+    def chunk(self) -> int:
+        """Its answers are candidates too, and cheap ones, since their rows are read anyway."""
+        return max(self.negatives, 500) if self.negatives > _NEGATIVES else self.negatives
 
 
 # From the cheapest on.
@@ -104,6 +112,8 @@ def defaults(given: Values, facts: RunFacts) -> Plan:
 
 def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
     no_length = {key: value for key, value in given.items() if key not in ("steps", "epochs")}
+    widest = max(_LEAST.width, facts.train // _TRIPLES_A_FLOAT)
+    sizes = [size for size in sizes if size.width <= widest or "hidden_dim" in given]
     for size in reversed(sizes):
         if given.get("time_limit"):
             settings = at_size(size, given, facts)
@@ -117,6 +127,10 @@ def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Set
         is_in_time = any(cost.run_seconds(run, facts) <= seconds for run in runs)
         if is_in_time and held <= facts.memory * SHARE_OF_MEMORY:
             break
+    if given.get("time_limit"):  # more epochs fill it, and the clock cuts any that are too many
+        steps = _fitting_rounds(settings, facts) * settings.compute.num_proc
+        epochs = min(steps / settings.epoch_steps(facts.train), sizes[-1].epochs)
+        return at_size(size._replace(epochs=max(size.epochs, epochs)), given, facts)
     return settings
 
 
@@ -126,9 +140,18 @@ def _allowed_seconds(settings: Settings) -> float:
     return limit * _SHARE_OF_LIMIT / (1 + settings.validation.refit)
 
 
+def _training_seconds(settings: Settings) -> float:
+    """The most that a time limit can leave for the steps."""
+    allowed = _allowed_seconds(settings)
+    return max(allowed, allowed / _SHARE_OF_LIMIT - cost.START_SECONDS)
+
+
+def _fitting_rounds(settings: Settings, facts: RunFacts) -> float:
+    return _training_seconds(settings) / cost.step_seconds(settings, facts)
+
+
 def _likely_rounds(settings: Settings, facts: RunFacts) -> int:
-    allowed = _allowed_seconds(settings) / cost.step_seconds(settings, facts)
-    return math.ceil(min(settings.rounds, allowed))
+    return math.ceil(min(settings.rounds, _fitting_rounds(settings, facts)))
 
 
 def at_size(size: Size, given: Values, facts: RunFacts) -> Settings:
@@ -161,7 +184,7 @@ def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     batch = given.get("batch_size", max(given.get("chunk_size", 0), _batch(facts)))
     is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
     # A chunk's own answers are candidates too, so a chunk follows the number that is sampled.
-    wanted = max(given.get("neg_sample_size") or negatives, SIZES[0].negatives)
+    wanted = max(given.get("neg_sample_size") or size.chunk, SIZES[0].negatives)
     chunk = batch if is_whole else _divisor(batch, wanted)
     negatives = given.get("neg_sample_size", -1 if is_whole else negatives)
     is_lp = given.get("regularizer", "Lp" if "regularization_norm" in given else "") == "Lp"
@@ -240,8 +263,11 @@ def _batch(facts: RunFacts) -> int:
 
 
 def _penalty(facts: RunFacts) -> float:
-    """Where trials cannot choose it. A graph too large for them has no time to overfit."""
-    return 0.02 if facts.train < 10**6 else 0.005
+    """Where trials cannot choose it. A graph too large for them has no time to overfit.
+
+    Where held-out facts link the same pairs as training does, it pays to learn those by heart.
+    """
+    return 0.02 if facts.train < 10**6 and facts.linked < _MOSTLY_LINKED else 0.005
 
 
 def _workers(settings: Settings, facts: RunFacts) -> int:
@@ -249,7 +275,8 @@ def _workers(settings: Settings, facts: RunFacts) -> int:
     each = cost.worker_bytes(settings, facts.entities, facts.relations)
     limits = (
         facts.cores // settings.compute.num_thread,
-        min(cost.run_seconds(settings, facts), _allowed_seconds(settings)) / _SECONDS_A_WORKER,
+        cost.run_seconds(settings, facts) / _SECONDS_A_WORKER,
+        math.inf if _training_seconds(settings) >= _SECONDS_A_WORKER else 1,
         facts.train / (8 * settings.batch.triples),  # or each would work on stale rows
         (0.95 * facts.memory - tables) / each,
     )
@@ -272,10 +299,14 @@ def _validation(settings: Settings, given: Values, facts: RunFacts) -> Choices:
     steps = rounds * settings.compute.num_proc
     seconds = steps * cost.step_seconds(settings, facts) * _VALIDATION_SHARE
     pairs = seconds / _VALIDATIONS / cost.ranking_seconds(settings, facts)
-    size = min(_VALID_SIZE, max(2000, int(pairs / facts.entities) // 500 * 500))
+    size = min(_VALID_SIZE, max(_LEAST_VALID_SIZE, int(pairs / facts.entities) // 500 * 500))
     fewest, most = _CANDIDATES
     candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)
-    interval, decides = max(1, math.ceil(rounds / _VALIDATIONS)), facts.valid >= LEAST_VALID
+    count = _VALIDATIONS
+    if settings.train.time_limit:  # where they take their time from the steps
+        each = min(size, facts.valid) * min(candidates, facts.entities)
+        count = min(max(int(_VALIDATIONS * pairs / max(each, 1)), _FEWEST_VALIDATIONS), count)
+    interval, decides = max(1, math.ceil(rounds / count)), facts.valid >= LEAST_VALID
     # Validating more often must not end the run sooner.
     patience = _PATIENCE * math.ceil(interval / given.get("eval_interval", interval))
     return {
@@ -329,11 +360,12 @@ def plan_search(settings: Settings, given: Values, facts: RunFacts) -> tuple[Sea
     is_small = workers * held <= max(own, _SMALL_BYTES)
     if not is_small or workers * (held + cost.PROCESS_BYTES) > facts.memory * SHARE_OF_MEMORY:
         return None, "they would take too much memory"
-    worth = max(cost.run_seconds(settings, facts), _SHORT_RUN)
     share = (settings.train.time_limit or math.inf) * SEARCH_SHARE
-    allowed = min(worth, (share - cost.START_SECONDS * (workers > 1)) / 2)
+    allowed = (share - cost.START_SECONDS * (workers > 1)) / 2
     for trial in trials:
-        if math.ceil(len(WEIGHTS) / workers) * cost.run_seconds(trial, facts) <= allowed:
+        worth = max(cost.run_seconds(settings, facts), _SHORT_RUN * (trial is trials[-1]))
+        seconds = math.ceil(len(WEIGHTS) / workers) * cost.run_seconds(trial, facts)
+        if seconds <= min(worth, allowed):
             return Search(trial, settings.model.entity_dim / trial.model.entity_dim), ""
     cause = "much of --time_limit" if allowed < worth else "long beside the run"
     return None, f"they would take too {cause}"

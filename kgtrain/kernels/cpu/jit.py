@@ -101,9 +101,14 @@ class _Loading(event.Listener):
 _loading = _Loading()
 
 
+def loading_seconds() -> float:
+    """That kernels have taken so far, and that a forecast of later work must leave out."""
+    return _loading.seconds
+
+
 def working_time() -> float:
-    """A clock that stands still while kernels load, for timings that forecast later work."""
-    return time.perf_counter() - _loading.seconds
+    """A clock that stands still while kernels load."""
+    return time.perf_counter() - loading_seconds()
 
 
 def kernel(function: Function) -> Function:
