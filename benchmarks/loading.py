@@ -40,7 +40,7 @@ def loading(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     yield "Triples", "Entities", "File", "Its MB", "Seconds", "Ids and names, MB", "Peak growth, MB"
     (folder := bench.work / "loading").mkdir(exist_ok=True)
     for triples, entities, name in _CASES:
-        _write(path := folder / name, triples, entities)
+        write_triples(path := folder / name, triples, entities)
         runs = [json.loads(kgtrain(path, module=__name__).out) for _ in range(rounds)]
         seconds, held, grown = map(statistics.median, zip(*runs, strict=True))
         sizes = (f"{size / 1e6:,.0f}" for size in (path.stat().st_size, held, grown))
@@ -49,7 +49,7 @@ def loading(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     shutil.rmtree(folder)
 
 
-def _write(path: Path, triples: int, entities: int) -> None:
+def write_triples(path: Path, triples: int, entities: int) -> None:
     random = np.random.default_rng(0)
 
     def column(prefix: str, count: int) -> pa.Array:

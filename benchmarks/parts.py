@@ -18,7 +18,7 @@ from benchmarks.race import race
 from benchmarks.recipe_runs import recipes
 from benchmarks.runs import Bench, ratio, write_plain
 from benchmarks.shards import shard_memory, shard_quality, shard_speed
-from benchmarks.steps import earlier, precision, start
+from benchmarks.steps import earlier, earlier_start, precision, start
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
 Table = Iterator[Sequence[str]]
@@ -152,6 +152,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
-        *(earlier, precision, start, shard_quality, shard_speed, shard_memory, answers, all_pairs),
+        *(earlier, earlier_start, precision, start, shard_quality, shard_speed, shard_memory),
+        *(answers, all_pairs),
     )
 }

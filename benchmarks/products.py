@@ -5,6 +5,7 @@ from typing import Any
 
 from kgtrain.dglke.train import main
 from kgtrain.kernels.cpu.comparators import Distance
+from kgtrain.kernels.cpu.int8_scores import Int8Scores
 from kgtrain.kernels.cpu.jit import working_time
 from kgtrain.kernels.cpu.low_precision import AmxProducts, Bfloat16Products, Int16Products
 from kgtrain.kernels.cpu.precision import has_amx
@@ -25,7 +26,12 @@ def _timed(method: Callable[..., None]) -> Callable[..., None]:
 
 
 if __name__ == "__main__":
-    for kind, name in [*_SWEEPS, (Distance, "forward"), (Distance, "backward")]:
+    for kind, name in [
+        *_SWEEPS,
+        (Int8Scores, "a_bt"),
+        (Distance, "forward"),
+        (Distance, "backward"),
+    ]:
         setattr(kind, name, _timed(getattr(kind, name)))
     main()
     print(f"products take {sum(_seconds):.6f} seconds")

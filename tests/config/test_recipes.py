@@ -95,6 +95,13 @@ def test_a_short_time_limit_is_filled_by_every_core(limit):
     assert settings.compute.num_proc == MIDDLING.cores
 
 
+def test_only_a_time_limit_of_few_epochs_keeps_some_of_the_rate():
+    def decay(**wishes):
+        return resolve("auto", wishes, MIDDLING).settings.train.lr_decay
+
+    assert (decay(time_limit=30), decay(time_limit=300), decay(epochs=3)) == (0.8, 1, 1)
+
+
 def test_without_trials_the_penalty_is_low_where_held_out_pairs_are_known(cli):
     train = random_triples(3000, 400, 3)
     reversed_facts = train[:200, ::-1] + np.array([0, 1, 0])

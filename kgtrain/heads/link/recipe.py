@@ -45,6 +45,7 @@ _LEAST_STEPS_FOR_TRIALS = 100  # of a run that has trials
 _TRIAL_VALID_SIZE = 2000
 _LEAST_RERANKED = 2000  # queries that a time limit must leave a reranker
 _SHORT_RUN = 30  # seconds: the smallest trials are worth this much however short the run is
+_FEW_EPOCHS, _SHORT_DECAY = 12, 0.8  # in so few, the last steps still have much to learn
 _MOSTLY_LINKED = 2 / 3  # of the validation triples
 _SMALL_BYTES = 2**30  # trials may hold this much, however small the tables of the run are
 # A trial has sizes of its own. It takes the user's other settings, which say what is trained.
@@ -174,7 +175,14 @@ def at_size(size: Size, given: Values, facts: RunFacts) -> Settings:
     settings = Settings.pick(values | explicit).in_steps(facts.train)
     settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
     later = _intervals(settings, facts) | _validation(settings, given, facts)
+    if family is _softmax and settings.train.time_limit and _is_underfitted(settings, facts):
+        later["lr_decay"] = _SHORT_DECAY
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
+
+
+def _is_underfitted(settings: Settings, facts: RunFacts) -> bool:
+    steps = _likely_rounds(settings, facts) * settings.compute.num_proc
+    return steps <= _FEW_EPOCHS * settings.epoch_steps(facts.train)
 
 
 def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
@@ -303,9 +311,9 @@ def _validation(settings: Settings, given: Values, facts: RunFacts) -> Choices:
     fewest, most = _CANDIDATES
     candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)
     count = _VALIDATIONS
-    if settings.train.time_limit:  # where they take their time from the steps
+    if settings.train.time_limit:  # they take their time from the steps, so they get half
         each = min(size, facts.valid) * min(candidates, facts.entities)
-        count = min(max(int(_VALIDATIONS * pairs / max(each, 1)), _FEWEST_VALIDATIONS), count)
+        count = min(max(int(_VALIDATIONS / 2 * pairs / max(each, 1)), _FEWEST_VALIDATIONS), count)
     interval, decides = max(1, math.ceil(rounds / count)), facts.valid >= LEAST_VALID
     # Validating more often must not end the run sooner.
     patience = _PATIENCE * math.ceil(interval / given.get("eval_interval", interval))
