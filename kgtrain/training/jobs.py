@@ -21,6 +21,7 @@ from kgtrain.distributed.events import Event, Report
 from kgtrain.distributed.group import Group
 from kgtrain.heads.steps import Steps
 from kgtrain.inference.ranking import on_gpu
+from kgtrain.kernels.cpu.jit import working_time
 from kgtrain.training.loop import Every, Meter, Task, run_loop
 from kgtrain.training.schedule import CheckpointTrigger, Clock, Schedule, Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
@@ -165,10 +166,10 @@ class TrialJob:
     def run(self, group: Group, report: Report) -> None:
         scores, seconds = np.zeros(len(WEIGHTS), np.int64), 0.0
         for number in range(group.rank, len(WEIGHTS), group.size):
-            if (start := time.monotonic()) + seconds < self.deadline:
-                values = {"regularization_coef": WEIGHTS[number]}
+            if time.monotonic() + seconds < self.deadline:
+                start, values = working_time(), {"regularization_coef": WEIGHTS[number]}
                 mrr = self._train(self.search.trial.changed(**values), Group(group.heartbeat))
-                scores[number], seconds = math.ceil(mrr * _UNIT), time.monotonic() - start
+                scores[number], seconds = math.ceil(mrr * _UNIT), working_time() - start
                 report(events.Tried(values, seconds, {"MRR": mrr}))
         group.sum(scores)
         if group.rank == 0:

@@ -123,7 +123,7 @@ class ProgressLines:
                 self._exchanges.append(event)
             case events.Trained():
                 steps = event.steps - self._run.first
-                took = f"Trained for {steps:,} steps in {event.seconds:.1f} s."
+                took = f"Trained for {steps:,} step{'s' * (steps != 1)} in {event.seconds:.1f} s."
                 advice = ("\n".join(["", *lines(f, False), ""]) for f in self._findings.values())
                 return "\n".join([took + self._traffic(steps), *advice])
             case events.Reranked():

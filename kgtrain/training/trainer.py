@@ -142,7 +142,9 @@ class Trainer:
             return
         inputs = self._run_state.inputs if search.trial.heads == self._settings.heads else {}
         workers.search(search, self._graph, inputs, self._deadline(SEARCH_SHARE), self._emit)
-        chosen = self._settings.changed(**self._latest[events.Chosen].values)
+        chosen = self._settings.changed(**(values := self._latest[events.Chosen].values))
+        if not values:
+            log.info(f"--regularization_coef is {chosen.loss.regularization_coef:g} by rule.")
         self._commit(replace(self._run_state, plan=Plan(chosen)))
         if self._folder:
             self._folder.revise(self._settings)

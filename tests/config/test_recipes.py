@@ -102,6 +102,19 @@ def test_only_a_time_limit_of_few_epochs_keeps_some_of_the_rate():
     assert (decay(time_limit=30), decay(time_limit=300), decay(epochs=3)) == (0.8, 1, 1)
 
 
+def test_a_time_limit_that_is_never_reached_changes_nothing_else():
+    wishes = {"epochs": 6, "hidden_dim": 256, "neg_sample_size": 250, "seed": 0}
+    free = resolve("auto", wishes, MIDDLING).settings
+    limited = resolve("auto", wishes | {"time_limit": 3600}, MIDDLING).settings
+    assert limited.changed(time_limit=0.0) == free
+
+
+def test_asking_for_the_width_that_the_recipe_chooses_changes_nothing():
+    facts = replace(MIDDLING, train=12_000)
+    usual = resolve("auto", {"seed": 0}, facts).settings
+    assert resolve("auto", {"seed": 0, "hidden_dim": 256}, facts).settings == usual
+
+
 def test_without_trials_the_penalty_is_low_where_held_out_pairs_are_known(cli):
     train = random_triples(3000, 400, 3)
     reversed_facts = train[:200, ::-1] + np.array([0, 1, 0])
@@ -136,7 +149,8 @@ def test_a_length_beyond_the_time_limit_is_planned_as_what_fits():
     usual = resolve("auto", {"time_limit": 300}, MIDDLING).settings
     long = resolve("auto", {"time_limit": 300, "steps": 10**8}, MIDDLING).settings
     assert long.model == usual.model
-    assert 10 < long.validation.eval_interval * cost.step_seconds(long, MIDDLING) < 30
+    seconds = long.validation.eval_interval * cost.step_seconds(long, MIDDLING)
+    assert round(300 / seconds) == 6  # validations: half of the twelve that a free run has
 
 
 def test_a_short_time_limit_is_not_spent_on_starting_workers():

@@ -113,8 +113,8 @@ def defaults(given: Values, facts: RunFacts) -> Plan:
 
 def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
     no_length = {key: value for key, value in given.items() if key not in ("steps", "epochs")}
-    widest = max(_LEAST.width, facts.train // _TRIPLES_A_FLOAT)
-    sizes = [size for size in sizes if size.width <= widest or "hidden_dim" in given]
+    widest = max(_LEAST.width, facts.train // _TRIPLES_A_FLOAT, given.get("hidden_dim", 0))
+    sizes = [size for size in sizes if size.width <= widest]
     for size in reversed(sizes):
         if given.get("time_limit"):
             settings = at_size(size, given, facts)
@@ -129,8 +129,7 @@ def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Set
         if is_in_time and held <= facts.memory * SHARE_OF_MEMORY:
             break
     if given.get("time_limit"):  # more epochs fill it, and the clock cuts any that are too many
-        steps = _fitting_rounds(settings, facts) * settings.compute.num_proc
-        epochs = min(steps / settings.epoch_steps(facts.train), sizes[-1].epochs)
+        epochs = min(_fitting_epochs(settings, facts), sizes[-1].epochs)
         return at_size(size._replace(epochs=max(size.epochs, epochs)), given, facts)
     return settings
 
@@ -149,6 +148,11 @@ def _training_seconds(settings: Settings) -> float:
 
 def _fitting_rounds(settings: Settings, facts: RunFacts) -> float:
     return _training_seconds(settings) / cost.step_seconds(settings, facts)
+
+
+def _fitting_epochs(settings: Settings, facts: RunFacts) -> float:
+    steps = _fitting_rounds(settings, facts) * settings.compute.num_proc
+    return steps / settings.epoch_steps(facts.train)
 
 
 def _likely_rounds(settings: Settings, facts: RunFacts) -> int:
@@ -175,14 +179,9 @@ def at_size(size: Size, given: Values, facts: RunFacts) -> Settings:
     settings = Settings.pick(values | explicit).in_steps(facts.train)
     settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
     later = _intervals(settings, facts) | _validation(settings, given, facts)
-    if family is _softmax and settings.train.time_limit and _is_underfitted(settings, facts):
+    if family is _softmax and _fitting_epochs(settings, facts) <= _FEW_EPOCHS:
         later["lr_decay"] = _SHORT_DECAY
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
-
-
-def _is_underfitted(settings: Settings, facts: RunFacts) -> bool:
-    steps = _likely_rounds(settings, facts) * settings.compute.num_proc
-    return steps <= _FEW_EPOCHS * settings.epoch_steps(facts.train)
 
 
 def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
@@ -310,10 +309,11 @@ def _validation(settings: Settings, given: Values, facts: RunFacts) -> Choices:
     size = min(_VALID_SIZE, max(_LEAST_VALID_SIZE, int(pairs / facts.entities) // 500 * 500))
     fewest, most = _CANDIDATES
     candidates = min(max(_power_of_two(1 + pairs / max(1, min(size, facts.valid))), fewest), most)
-    count = _VALIDATIONS
-    if settings.train.time_limit:  # they take their time from the steps, so they get half
-        each = min(size, facts.valid) * min(candidates, facts.entities)
-        count = min(max(int(_VALIDATIONS / 2 * pairs / max(each, 1)), _FEWEST_VALIDATIONS), count)
+    # Under a time limit they take their time from the steps, so they get half of their share.
+    spared = _training_seconds(settings) * settings.compute.num_proc * _VALIDATION_SHARE / 2
+    each = max(min(size, facts.valid), 1) * min(candidates, facts.entities)
+    count = spared / (each * cost.ranking_seconds(settings, facts))
+    count = int(min(max(count, _FEWEST_VALIDATIONS), _VALIDATIONS))
     interval, decides = max(1, math.ceil(rounds / count)), facts.valid >= LEAST_VALID
     # Validating more often must not end the run sooner.
     patience = _PATIENCE * math.ceil(interval / given.get("eval_interval", interval))
