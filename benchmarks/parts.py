@@ -23,7 +23,7 @@ from kgtrain.data.graph import SPLITS, Graph, numbered
 
 Table = Iterator[Sequence[str]]
 
-_LIMITS = 20, 24, 28, 32, 36, 42, 50, 60, 90
+_LIMITS = 20, 24, 28, 32, 36, 40, 45, 50, 55, 60, 90
 
 
 def _megabytes(count: float) -> str:
