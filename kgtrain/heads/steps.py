@@ -84,6 +84,7 @@ class HostSteps(Steps):
         needs = {} if batch is None else loss.needs(batch)
         timers.enter("update")
         rows, gradients = store.pull(needs, later), store.blank()
+        store.allow_early_updates(gradients, lr)
         timers.enter("forward")
         self._losses = {} if batch is None else loss.step(batch, rows, gradients)
         timers.enter("update")

@@ -75,6 +75,8 @@ class _Message:
 class ShardedStore(LocalStore):
     """In step: a round sees every update before it. An update travels with the next pull."""
 
+    _is_immediate = False
+
     def __init__(self, shards: Shards, blocks: GradientSpecs, group: Group, bfloat16: bool) -> None:
         super().__init__({name: shard.table for name, shard in shards.items()}, blocks)
         self._shards, self._group, self._bfloat16 = shards, group, bfloat16

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
@@ -46,6 +47,9 @@ class GradientBlock:
 
     def __init__(self, spec: GradientSpec) -> None:
         self.spec = spec
+        # If a store sets it, a step may call it once the rows so far have all their gradients. It
+        # updates them while they are still in the cache, and clears the block.
+        self.apply_early: Callable[[], None] | None = None
         self._allocate(spec.capacity)
 
     def _allocate(self, capacity: int) -> None:
@@ -119,6 +123,7 @@ def allocate(blocks: GradientSpecs) -> Gradients:
 def cleared(gradients: Gradients) -> Gradients:
     for block in gradients.values():
         block.clear()
+        block.apply_early = None
     return gradients
 
 
@@ -200,6 +205,8 @@ class Store:
 class LocalStore(Store):
     """Tables in this host's memory, which all its workers read and write without locks."""
 
+    _is_immediate = True  # `push` does nothing but update the tables
+
     def __init__(self, tables: Mapping[str, EmbeddingTable], blocks: GradientSpecs) -> None:
         self._tables, self._gradients = tables, allocate(blocks)
         self._row_wise = all(table.state.array.ndim == 1 for table in tables.values())
@@ -211,6 +218,16 @@ class LocalStore(Store):
     def blank(self) -> Gradients:
         """Empty gradients for the next step to fill."""
         return cleared(self._gradients)
+
+    def allow_early_updates(self, gradients: Gradients, lr: float) -> None:
+        """For a step whose gradients go to `push` as they are."""
+
+        def apply(block: GradientBlock) -> None:
+            self._update({block.spec.table: block}, lr)
+            block.clear()
+
+        for block in gradients.values() if self._is_immediate else ():
+            block.apply_early = partial(apply, block)
 
     def push(self, gradients: Gradients, lr: float) -> None:
         """Update the tables, now or by the next round but one."""
@@ -228,6 +245,8 @@ class LocalStore(Store):
 
 class AsyncStore(LocalStore):
     """Hands each update to a thread, so a step lacks at most the one update before it."""
+
+    _is_immediate = False
 
     def __init__(self, tables: Mapping[str, EmbeddingTable], blocks: GradientSpecs) -> None:
         super().__init__(tables, blocks)

@@ -18,6 +18,7 @@ from kgtrain.storage.tables import GradientSpec
 from kgtrain.training.loop import Every, Meter, run_loop
 from kgtrain.training.schedule import Schedule, TrainerState
 from tests import threads
+from tests.support import contents, random_triples, write_splits
 
 STEPS = 12
 
@@ -177,3 +178,28 @@ def test_any_number_of_threads_fill_a_table_with_one_stream(monkeypatch, cores, 
     tables.randomise(values := np.zeros(shape, np.float32), spec, 5, 1, 2)
     stream = generator(5, Stream.TABLE, 1, 2).random(shape, np.float32)
     assert values.tobytes() == ((stream - 0.5) * (2 * spec.init_range)).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_early"),
+    [
+        ("--recipe dglke", True),
+        ("--recipe dglke --optimizer Adagrad --num_thread 2", True),
+        ("--recipe dglke --variance_reduction scsg --megabatch_size 2 --vr_from_epoch 2", True),
+        ("--regularizer DURA", False),
+    ],
+)
+def test_matrices_updated_early_get_the_bytes_of_one_update(
+    cli, tmp_path, monkeypatch, flags, is_early
+):
+    write_splits(tmp_path / "graph", train=random_triples(100, 30, 7))
+    line = "kgtrain train graph --model_name RESCAL --hidden_dim 210 --batch_size 40 --steps 12"
+    line += f" --neg_sample_size 20 --seed 0 -rc 1e-4 {flags} --output"
+    calls, update = [], tables.EmbeddingTable.update
+    monkeypatch.setattr(tables.EmbeddingTable, "update", lambda *own: calls.append(update(*own)))
+    cli(line, "early")
+    count = len(calls)
+    monkeypatch.setattr(tables.LocalStore, "allow_early_updates", lambda *_: None)
+    cli(line, "late")
+    assert contents("early/model") == contents("late/model")
+    assert (count > len(calls) - count) == is_early

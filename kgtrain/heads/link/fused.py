@@ -42,6 +42,7 @@ from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty, gather, scale
 from kgtrain.storage.tables import Gradients, Specs
 
 Parts = tuple[float, float]  # the positive and the negative loss
+_FLOATS_IN_CACHE = 1 << 17  # of RESCAL's matrices, beside as many of their gradients
 
 
 class ScoreGradients(NamedTuple):
@@ -205,9 +206,18 @@ class FusedLinkLoss(LinkLoss):
             d_relations = spare[:, : self._spec.relation_dim]
             vector_queries_backward(self._spec, side, anchors, relations, d_queries, d_relations)
             return d_queries, block.add(relations, d_relations, penalty)
-        by_relation = Runs(side, anchors, relations)
-        merged = *block.claim(by_relation.relations), block.sums, block.squares
-        return spare, by_relation.backward(d_queries, spare, penalty, *merged)
+        runs, value = Runs(side, anchors, relations), 0.0
+        # A span is the whole batch, so only DURA has more gradients to come for its matrices.
+        apply = None if self._loss.regularizer == "DURA" else block.apply_early
+        size = max(1, _FLOATS_IN_CACHE // block.spec.width) if apply else len(runs.relations)
+        d_sorted = runs.sorted(d_queries)
+        for first in range(0, len(runs.relations), size):
+            merged = *block.claim(runs.relations[first : first + size]), block.sums, block.squares
+            value += runs.backward(first, d_sorted, penalty, *merged)
+            if apply:
+                apply()
+        runs.copy_results(spare)
+        return spare, value
 
     def _penalise_queries(self, batch: TripleRows, weight: float, out: Gradients) -> float:
         queries, spare = (each(len(batch), self._spec.entity_dim) for each in self._by_triple[:2])

@@ -141,7 +141,7 @@ def _backward(
             for r in range(len(outer)):
                 row, products, out = square[a + r], outer[r], total[a + r]
                 for k in range(0, width, LANES):
-                    prefetch(out, ROWS * width + k)
+                    prefetch(row, 2 * ROWS * width + k)  # while memory has nothing else to do
                     x, product = load(row, k), load(products, k)
                     grad = penalty_gradient(x, norm)
                     g = fma(grad, weight * count, product)
@@ -161,28 +161,37 @@ class Runs:
         bounds, self._width = runs(relations.ids[order]), anchors.table.shape[1]
         self.relations = relations.ids[order[bounds[:-1]]]
         own, spare = anchors.table[anchors.ids[order]], matrix(ROWS, max(self._width, LANES))
-        self._found, squares = matrix(*own.shape), self._squares(relations.table)
-        self._operands = side == "tail", squares, self.relations, bounds, own, spare, self._found
+        self._found, self._bounds = matrix(*own.shape), bounds
+        self._matrices = side == "tail", self._squares(relations.table)
+        self._rows = own, spare, self._found
 
     def forward(self, queries: Floats) -> None:
-        _forward(*self._operands)
-        queries[self._order] = self._found
+        _forward(*self._matrices, self.relations, self._bounds, *self._rows)
+        self.copy_results(queries)
+
+    def sorted(self, rows: Floats) -> Floats:
+        return rows[self._order]
 
     def backward(
         self,
+        start: int,
         d_queries: Floats,
-        d_anchors: Floats,
         penalty: Penalty,
         slots: Ids,
         first: Mask,
         sums: Floats,
         mean_squares: Floats,
     ) -> float:
-        """Write the anchors' gradients, and merge the matrices' as `rows.merge` would."""
+        """For a run of each slot, from `start` on: merge the matrices' gradients as `rows.merge`
+        would, and keep the anchors' as results. `d_queries` are `sorted`.
+        """
+        runs = self.relations[start : start + len(slots)], self._bounds[start:]
         merged = *penalty[:2], slots, first, self._squares(sums), mean_squares
-        value = _backward(*self._operands, d_queries[self._order], *merged)
-        d_anchors[self._order] = self._found
-        return value
+        return _backward(*self._matrices, *runs, *self._rows, d_queries, *merged)
+
+    def copy_results(self, out: Floats) -> None:
+        """In the order of the triples."""
+        out[self._order] = self._found
 
     def _squares(self, rows: Floats) -> Floats:
         return rows.reshape(len(rows), self._width, self._width)  # a view, even of padded rows

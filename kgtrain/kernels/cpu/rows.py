@@ -33,6 +33,8 @@ class Penalty(NamedTuple):
 
 NO_PENALTY = Penalty()
 
+_LONG_ROW = 1 << 17  # floats
+
 
 @inline
 def upcoming(ids: Index, i: int) -> int:
@@ -182,9 +184,14 @@ def row_adagrad(
         accumulated = state[ids[i]] + mean_square
         state[ids[i]] = accumulated
         rate = -lr / (np.sqrt(accumulated + common) + np.float32(1e-10))
-        for k in range(0, width, LANES):
-            prefetch(later, k)
-            store(row, k, fma(load(gradient, k), rate, load(row, k)))
+        if width < _LONG_ROW:
+            for k in range(0, width, LANES):
+                prefetch(later, k)
+                store(row, k, fma(load(gradient, k), rate, load(row, k)))
+        else:  # the cache has only the end of a matrix that was just worked on
+            for k in range((width - 1) // LANES * LANES, -1, -LANES):
+                prefetch(later, k)
+                store(row, k, fma(load(gradient, k), rate, load(row, k)))
 
 
 @kernel
