@@ -187,7 +187,8 @@ class Runs:
         """
         runs = self.relations[start : start + len(slots)], self._bounds[start:]
         merged = *penalty[:2], slots, first, self._squares(sums), mean_squares
-        return _backward(*self._matrices, *runs, *self._rows, d_queries, *merged)
+        operands = *self._matrices, *runs, *self._rows, d_queries, *merged
+        return _backward(*operands)
 
     def copy_results(self, out: Floats) -> None:
         """In the order of the triples."""
