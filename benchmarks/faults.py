@@ -1,6 +1,6 @@
 """Kills runs at random moments, and checks what each leaves behind and resumes to.
 
-python -m benchmarks.faults [--kills N] [--seed N]
+python -m benchmarks.faults [--kills N] [--seed N] [--flags "FLAG ..."]
 """
 
 import argparse
@@ -63,8 +63,8 @@ def _running(folder: Path, *arguments: str) -> Iterator["subprocess.Popen[str]"]
                 os.killpg(run.pid, signal.SIGKILL)
 
 
-def _first_command(workers: int) -> list[str]:
-    return f"sample --resume run --num_proc {workers} {_FLAGS}".split()
+def _first_command(workers: int, flags: str) -> list[str]:
+    return f"sample --resume run --num_proc {workers} {_FLAGS} {flags}".split()
 
 
 def _wait_for(run: "subprocess.Popen[str]", text: str) -> None:
@@ -82,10 +82,10 @@ def _result(folder: Path) -> tuple[dict[str, bytes], float]:
     return files, last["metrics"]["MRR"]
 
 
-def _unbroken(workers: int) -> Unbroken:
+def _unbroken(workers: int, flags: str) -> Unbroken:
     with tempfile.TemporaryDirectory() as name:
         times = [time.monotonic()]
-        with _running(Path(name), *_first_command(workers)) as run:
+        with _running(Path(name), *_first_command(workers, flags)) as run:
             for text in ("Training for", "Saved the run"):
                 _wait_for(run, text)
                 times.append(time.monotonic())
@@ -127,11 +127,13 @@ def _named_memory() -> set[str]:
     }
 
 
-def _trial(victim: str, workers: int, unbroken: Unbroken, chance: random.Random) -> list[str]:
+def _trial(
+    victim: str, workers: int, flags: str, unbroken: Unbroken, chance: random.Random
+) -> list[str]:
     """Kill one run and resume it. Returns what describes the case; nothing if the kill missed."""
     with tempfile.TemporaryDirectory() as name:
         folder, memory = Path(name), _named_memory()
-        with _running(folder, *_first_command(workers)) as run:
+        with _running(folder, *_first_command(workers, flags)) as run:
             if chance.random() < _SHARE_AT_START:
                 time.sleep(chance.uniform(0, unbroken.starting))
             else:
@@ -157,7 +159,7 @@ def _trial(victim: str, workers: int, unbroken: Unbroken, chance: random.Random)
             _expect(saved >= promised, f"the checkpoint of step {promised} is lost")
 
         # The run checks every file of its checkpoint against the sum that was taken on writing it.
-        command = ["--resume", "run"] if index.exists() else _first_command(workers)
+        command = ["--resume", "run"] if index.exists() else _first_command(workers, flags)
         with _running(folder, *command) as run:
             said, _ = run.communicate(timeout=_PATIENCE)
         _expect(run.returncode == 0, f"resuming failed:\n{said}")
@@ -180,12 +182,12 @@ def _leftovers(folder: Path) -> bool:
     return bool(others or [*folder.glob("run/.kgtrain-aside-*")])
 
 
-def run_faults(kills: int, seed: int) -> dict[tuple[str, int], Counter[str]]:
+def run_faults(kills: int, seed: int, flags: str = "") -> dict[tuple[str, int], Counter[str]]:
     """Raises `Broken` at the first kill that is not survived."""
-    chance, unbroken = random.Random(seed), {workers: _unbroken(workers) for workers in (1, 2)}
+    chance, unbroken = random.Random(seed), {count: _unbroken(count, flags) for count in (1, 2)}
     counts: dict[tuple[str, int], Counter[str]] = {case: Counter() for case in CASES}
     for victim, workers in islice(cycle(CASES), kills):
-        while not (labels := _trial(victim, workers, unbroken[workers], chance)):
+        while not (labels := _trial(victim, workers, flags, unbroken[workers], chance)):
             pass
         counts[victim, workers].update(labels)
         print(f"{victim} of {workers}: {', '.join(labels[1:])}", file=sys.stderr, flush=True)
@@ -196,6 +198,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.faults", allow_abbrev=False)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flags", default="", help="more for kgtrain train")
     columns = "kills", "in a save", "resumed", "afresh"
     table = run_faults(**vars(parser.parse_args()))
     print("| Victim | Workers |", " | ".join(columns), "|\n" + "|---" * 6 + "|")

@@ -56,16 +56,21 @@ def kgtrain(
     stop_when: Callable[[], bool] | None = None,
     is_pinned: bool = True,
     module: str = "kgtrain",
+    cgroup: Path | None = None,
 ) -> Command:
     """Run a command, on two cores if it is pinned. It gets SIGTERM once `stop_when()` holds."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     cores = first_cores(2) if is_pinned else os.sched_getaffinity(0)
     start, peak, status = time.perf_counter(), 0, 0
+
+    def confine() -> None:
+        os.sched_setaffinity(0, cores)
+        if cgroup:
+            (cgroup / "cgroup.procs").write_text(str(os.getpid()))
+
     with (
         tempfile.TemporaryFile("w+", encoding="utf-8") as out,  # a pipe would fill, and block it
-        psutil.Popen(
-            command, stdout=out, preexec_fn=lambda: os.sched_setaffinity(0, cores)
-        ) as process,
+        psutil.Popen(command, stdout=out, preexec_fn=confine) as process,
     ):
         while process.poll() is None:
             peak = max(peak, _resident_bytes(process))

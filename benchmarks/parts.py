@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks.answers import all_pairs, answers
+from benchmarks.disk import disk_quality, disk_scale
 from benchmarks.loading import loading
 from benchmarks.long_runs import growth, kgtrain, scale
 from benchmarks.published import MODELS, flags_of
@@ -153,6 +154,6 @@ PARTS = {
     for part in (
         *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
         *(earlier, earlier_start, precision, start, shard_quality, shard_speed, shard_memory),
-        *(answers, all_pairs),
+        *(disk_quality, disk_scale, answers, all_pairs),
     )
 }

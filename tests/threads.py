@@ -66,3 +66,18 @@ def leading(job, size, hang_timeout=120):
         finally:
             for other in others:
                 other.result()
+
+
+def in_threads(size, work):
+    """What `work` returns for each worker of a group."""
+    board, gate = [None] * size, Barrier(size, timeout=120)
+
+    def run(rank):
+        try:
+            return work(ThreadGroup(rank, board, gate))
+        except BaseException:
+            gate.abort()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        return [*pool.map(run, range(size))]

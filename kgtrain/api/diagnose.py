@@ -35,7 +35,7 @@ from kgtrain.training.run_folder import RunFolder
 # The rest is as the model was trained.
 _OWN = {
     "diagnostics": True, "exact_gradient": False, "variance_reduction": "none", "time_limit": 0.0,
-    "sharded": False, "num_thread": 1, "typed_eval": False,
+    "sharded": False, "num_thread": 1, "typed_eval": False, "buffer_rows": 0,
 }  # fmt: skip
 _BATCHES_FOR_STATE = 20
 

@@ -56,7 +56,7 @@ def add_flags(
                     *names,
                     type=kind,
                     choices=choices,
-                    metavar=word,
+                    metavar=facts.get("takes", word),
                     help=f"{facts['help']}{listed} [{default}]",
                     **options,
                 )

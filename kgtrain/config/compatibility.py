@@ -8,6 +8,7 @@ from kgtrain.config.options import BRIEF_SNAPSHOT
 from kgtrain.core.errors import require
 from kgtrain.core.launcher import is_rank, ranks_on_host
 from kgtrain.core.registry import HEADS
+from kgtrain.core.system import IS_WINDOWS
 
 if TYPE_CHECKING:
     from kgtrain.config.settings import Settings
@@ -27,7 +28,15 @@ _FEATURES: dict[str, Callable[["Settings"], object]] = {
     "int8": lambda s: s.numerics.precision == "int8",
     "distances": lambda s: s.model.has_embeddings and not s.model.score.is_product,
     "inductive": lambda s: s.model.is_inductive,
+    "disk": lambda s: s.is_on_disk,
     "targets": lambda s: any(head.targets for head in s.heads),
+}
+_NOT_ON_DISK = {
+    "scsg": ("--variance_reduction", "needs gradients at one snapshot of the whole model"),
+    "diagnostics": ("--diagnostics", "takes steps on a copy of the whole model"),
+    "sharded": ("--sharded", "lets any rank ask for any row"),
+    "gpu": ("--gpu", "fetches the rows of later steps ahead"),
+    "targets": ("--objective memory", "has targets that may be any entities"),
 }
 # Any two features that are not here work together.
 REFUSED = {
@@ -47,6 +56,11 @@ REFUSED = {
     ("targets", "refit"): "the memory has no targets for the validation triples: drop --refit",
     ("frozen rows", "inductive"): "--freeze_known cannot hold vectors that all follow from the "
     "same weights: drop it, or add entities with `kgtrain add`",
+    **{
+        ("disk", feature): f"{flag} {reason}, so the entity table cannot be on disk: drop that, or "
+        "give --buffer_rows 0"
+        for feature, (flag, reason) in _NOT_ON_DISK.items()
+    },
     **dict.fromkeys(
         [("custom score", "gpu"), ("custom score", "sharded")],
         "a score function of your own runs on one host's CPUs: drop --gpu and --sharded",
@@ -57,6 +71,13 @@ REFUSED = {
 def require_compatible(settings: "Settings") -> None:
     for pair, reason in REFUSED.items():
         require(not all(_FEATURES[name](settings) for name in pair), reason)
+
+
+def against_disk(settings: "Settings") -> str:
+    """What keeps the entity table in memory, if anything does."""
+    if IS_WINDOWS or not settings.model.has_embeddings:
+        return "Windows" if IS_WINDOWS else "--objective"
+    return next((flag for name, (flag, _) in _NOT_ON_DISK.items() if _FEATURES[name](settings)), "")
 
 
 def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
@@ -70,8 +91,12 @@ def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
         unused["force_sync_interval"] = "on sharded tables, whose ranks move in step"
     if settings.compute.gpus:
         unused |= _on_gpus(settings)
-    if not is_rank():
+    if is_rank():
+        unused["ram_limit"] = "under a launcher, whose ranks go by their hosts' limits"
+    else:
         unused["peer_timeout"] = "without a launcher such as torchrun"
+    if settings.is_on_disk:
+        unused["rel_part"] = "with the entity table on disk"
     validation = settings.validation
     if validation.valid and not validation.keep_best and validation.eval_interval > settings.rounds:
         unused["valid"] = f"in a run shorter than --eval_interval ({validation.eval_interval})"
@@ -121,6 +146,7 @@ def _by_objective(settings: "Settings") -> dict[str, str]:
     if not settings.model.has_embeddings:
         names = [*settings.model.stored(), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
         names += ["optimizer", "init_size", "async_update", "force_sync_interval", "mix_cpu_gpu"]
+        names += ["buffer_rows"]
         names = [name for name in names if name not in ("objective", "has_edge_importance")]
         names += ["precision"] * settings.numerics.precision.startswith("int")
         unused |= dict.fromkeys(names, "without --objective link")

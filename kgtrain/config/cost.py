@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kgtrain.config.buffer import BufferLayout
+from kgtrain.config.compatibility import against_disk
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, ScoreSpec, TableSpec
 
@@ -18,6 +20,11 @@ _ROW_SECONDS = 4e-9  # to read, differentiate and update one value of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one value of a sampled gradient
 _WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
+_DISK_SECONDS = 1e-9  # for a byte read or written, as on a modest NVMe drive
+_SEEK_SECONDS = 1.5e-5  # for a row that is read on its own
+TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
+_SHARE_FOR_BUFFER = 0.95  # of the memory, with the workers. The rest is for files being written.
+_STAGE_BYTES = 70_000_000  # that a worker takes to sort edges, and to hold those of a stage
 SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
 _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
 _AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
@@ -75,6 +82,9 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     if settings.shards.sharded:
         most = _step_rows(settings, facts.entities, facts.relations)
         seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
+    if settings.is_on_disk:  # which works while the workers compute
+        moved = swapped_bytes(settings, facts.entities) / settings.epoch_steps(facts.train)
+        seconds = max(seconds, moved * _DISK_SECONDS * settings.compute.num_proc)
     return seconds * (SCSG_SLOWDOWN if settings.variance.is_on else 1)
 
 
@@ -97,10 +107,10 @@ def device_bytes(settings: Settings, entities: int, relations: int, edges: int) 
     """The least that a GPU needs if it holds the tables, or its shard of them."""
     ranks = settings.compute.num_proc
     tables = table_bytes(settings, -(-entities // ranks), relations)[1]
-    return DEVICE_BYTES + tables + _edge_bytes(settings) * edges * (ranks == 1)
+    return DEVICE_BYTES + tables + edge_bytes(settings) * edges * (ranks == 1)
 
 
-def _edge_bytes(settings: Settings) -> int:
+def edge_bytes(settings: Settings) -> int:
     return 12 + 4 * settings.loss.has_edge_importance
 
 
@@ -113,7 +123,8 @@ def ranking_seconds(settings: Settings, facts: RunFacts) -> float:
     width = settings.model.entity_dim
     if settings.compute.gpus:
         return 2 * (2 * width / _GPU_DISTANCE_FLOPS + _GPU_SCORE_SECONDS)
-    return 2 * (4 * width / facts.flops + _SCORE_SECONDS)
+    seek = settings.is_on_disk * _SEEK_SECONDS / min(max(facts.valid, 1), TRIPLES_A_SAMPLE)
+    return 2 * (4 * width / facts.flops + _SCORE_SECONDS + seek)
 
 
 def reranker_queries(entities: int, dimension: int) -> int:
@@ -191,6 +202,60 @@ def table_bytes(settings: Settings, entities: int, relations: int) -> tuple[int,
     return 4 * values, 4 * (values + state)
 
 
+def entity_bytes(settings: Settings) -> int:
+    """Of a row, with its optimiser's state."""
+    width = settings.model.entity_dim
+    return 4 * (width + (1 if settings.train.row_wise else width))
+
+
+def swapped_bytes(settings: Settings, entities: int) -> float:
+    """That an epoch reads and writes, with the entity table on disk."""
+    layout = BufferLayout.of(entities, settings.memory.buffer_rows)
+    return 2 * max(layout.loads, 1) * entities * entity_bytes(settings)
+
+
+def least_buffer_rows(settings: Settings, entities: int, edges: float) -> int:
+    distinct = settings.negatives(entities) if settings.loss.softmax else 1
+    batches = edges / (settings.triples * settings.compute.num_proc)
+    return BufferLayout.least_rows(entities, distinct, batches)
+
+
+def host_bytes(settings: Settings, entities: int, relations: int, edges: int) -> tuple[int, int]:
+    """The memory that one host's workers share, and that of each. `edges` are of all splits."""
+    each, rows = worker_bytes(settings, entities, relations), settings.memory.buffer_rows
+    if not settings.is_on_disk:
+        return table_bytes(settings, entities, relations)[1] + 12 * edges, each
+    has_degrees = settings.loss.softmax and settings.batch.neg_deg_sample
+    each += _STAGE_BYTES + 8 * entities * has_degrees
+    rows = min(rows, entities)
+    each += 30 * rows * settings.batch.typed_negatives  # which are sorted by type
+    # A parent that starts workers loads their libraries too.
+    libraries = PROCESS_BYTES * (settings.compute.num_proc > 1)
+    return table_bytes(settings, rows, relations)[1] + libraries, each
+
+
+def within_memory(settings: Settings, facts: RunFacts) -> Settings:
+    """With the entity table in memory if it fits, and else on disk, with the largest buffer."""
+
+    def needed(rows: int) -> int:
+        own = settings.changed(buffer_rows=rows)
+        shared, each = host_bytes(own, facts.entities, facts.relations, facts.train + facts.valid)
+        return shared + each * settings.compute.num_proc
+
+    rows, least = 0, least_buffer_rows(settings, facts.entities, facts.train)
+    fits = needed(0) <= facts.memory
+    if (
+        not (fits or against_disk(settings))
+        and least <= facts.entities
+        and needed(least) < needed(0)
+    ):
+        spare = _SHARE_FOR_BUFFER * facts.memory - needed(least)
+        rows = least + max(int(spare / (needed(least + 1) - needed(least))), 0)
+        # Free memory varies a little from run to run, and a seeded one should repeat.
+        rows = max(min(rows - rows % (1 << max(rows.bit_length() - 5, 0)), facts.entities), least)
+    return settings.changed(buffer_rows=rows)
+
+
 def wire_bytes(settings: Settings, ends: float, negatives: float, relations: float) -> float:
     """What a rank sends in a step of so many distinct rows, where they go to the ranks in turn."""
     values = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
@@ -221,7 +286,7 @@ def rank_bytes(
     messages = 4 * int(wire_bytes(settings, *_step_rows(settings, entities, relations)))
     return {
         "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
-        "edges": _edge_bytes(settings) * -(-edges // ranks),
+        "edges": edge_bytes(settings) * -(-edges // ranks),
         **({"what its heads learn from": inputs} if inputs else {}),
         "counts of the entities' edges": 8 * entities * has_degrees,
         "triples to rank": _RANKED_BYTES * ranked,

@@ -3,13 +3,15 @@
 The defaults are DGL-KE's. A recipe lays other choices over them.
 """
 
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL, CustomScore
 from kgtrain.config.sections import Numbers, Section, Strings, option
-from kgtrain.core.errors import require
+from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import BY_NAME, MODEL_NAMES
 from kgtrain.core.score_models.parts import ScoreModel
@@ -455,6 +457,33 @@ class ShardSettings(Section):
     peer_timeout: float = option(
         60.0, "seconds of silence after which a rank under torchrun counts as lost", least=2
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings(Section):
+    """Graphs larger than memory"""
+
+    ram_limit: str = option(
+        "auto", "the most memory that the run takes, such as 4GB; auto is all it may", takes="SIZE"
+    )
+    buffer_rows: int = option(
+        0, "keep the entity table on disk, and so many rows in memory; 0 for no disk", least=0
+    )
+
+    @property
+    def limit(self) -> float:
+        """In bytes."""
+        if self.ram_limit == "auto":
+            return math.inf
+        found = re.fullmatch(r"(\d+\.?\d*) ?([KMGT])(I?)B?", self.ram_limit.upper())
+        if not found:
+            raise KgtrainError(
+                f"--ram_limit takes a size with its unit, such as 4GB, not {self.ram_limit!r}"
+            )
+        return float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2]))
+
+    def _check_together(self) -> None:
+        require(self.limit > 0, "--ram_limit must be above 0")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -145,6 +145,8 @@ def overlay(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]
     """Flags win over a settings file, in whichever way each gives the run's length."""
     lengths = {"steps", "epochs"}
     replaced = lengths if lengths & flags.keys() else set()
+    if "ram_limit" in flags:  # a file's buffer was sized for another
+        replaced = replaced | {"buffer_rows"}
     file = carried(file, flags)
     return {name: value for name, value in file.items() if name not in replaced} | dict(flags)
 

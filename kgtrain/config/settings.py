@@ -14,6 +14,7 @@ from kgtrain.config.options import (
     EvalSettings,
     JointSettings,
     LossSettings,
+    MemorySettings,
     ModelSettings,
     PrecisionSettings,
     ShardSettings,
@@ -47,6 +48,7 @@ class Settings:
     compute: ComputeSettings
     numerics: PrecisionSettings
     shards: ShardSettings
+    memory: MemorySettings
     of_heads: tuple[Section, ...]  # of every head that is registered
 
     def __post_init__(self) -> None:
@@ -92,6 +94,11 @@ class Settings:
         """How many a chunk draws. A softmax takes no entity twice."""
         count = self.batch.neg_sample_size
         return entities if self.loss.softmax and not 0 <= count < entities else count
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether the entity table is."""
+        return self.memory.buffer_rows > 0 and self.model.has_embeddings
 
     @property
     def halves_rows(self) -> bool:

@@ -35,8 +35,8 @@ ROWS_AT_ONCE = 1 << 18
 _MOST_IN_MEMORY = 1 << 22  # triples
 
 
-class Sliced(Protocol):
-    """An array, or a stand-in for one that lies elsewhere, to be read and written by slices."""
+class Readable(Protocol):
+    """An array, or a stand-in for one that lies elsewhere, to be read by slices."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -48,11 +48,11 @@ class Sliced(Protocol):
 
     def __getitem__(self, rows: slice, /) -> Any: ...
 
+
+class Sliced(Readable, Protocol):
+    """One to be written by slices too."""
+
     def __setitem__(self, rows: slice, values: Any, /) -> None: ...
-
-    def min(self) -> Any: ...
-
-    def max(self) -> Any: ...
 
 
 class Rows(NamedTuple):
@@ -169,15 +169,15 @@ class SharedArray:
         descriptor: int,
         shape: tuple[int, ...],
         dtype: DTypeLike,
-        header: int = 0,
+        header: int | None = None,
         is_private: bool = False,
     ) -> None:
-        """A file with a `header`, of so many bytes, is a .npy file, and is only read."""
+        """A file with a `header`, of so many bytes, is on disk, and is only read."""
         self._descriptor, self._header = descriptor, header
         weakref.finalize(self, os.close, descriptor)
-        access = mmap.ACCESS_READ if header else mmap.ACCESS_WRITE
+        access = mmap.ACCESS_WRITE if header is None else mmap.ACCESS_READ
         mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY if is_private else access)
-        self.array: NDArray[Any] = np.ndarray(shape, dtype, mapping, header)
+        self.array: NDArray[Any] = np.ndarray(shape, dtype, mapping, header or 0)
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
@@ -203,6 +203,16 @@ class SharedArray:
         shared.array[...] = values
         return shared
 
+    @classmethod
+    def on_disk(cls, values: NDArray[Any], folder: Path) -> Self:
+        """A read-only copy of a vector or of a few long rows. The system may page it out."""
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for block in chain.from_iterable(map(blocks_of, np.atleast_2d(values))):
+                file.write(np.ascontiguousarray(block).data)
+            file.write(b"\0")  # an empty file cannot be mapped
+            file.flush()
+            return cls(os.dup(file.fileno()), values.shape, values.dtype, header=0)
+
     def private(self) -> Self:
         """A copy that costs only the pages written to it. The original must stand still."""
         shape, dtype = self.array.shape, self.array.dtype
@@ -213,5 +223,7 @@ class SharedArray:
         return _attach, (handle, self.array.shape, self.array.dtype, self._header)
 
 
-def _attach(handle: Handed, shape: tuple[int, ...], dtype: DTypeLike, header: int) -> SharedArray:
+def _attach(
+    handle: Handed, shape: tuple[int, ...], dtype: DTypeLike, header: int | None
+) -> SharedArray:
     return SharedArray(handle.descriptor(), shape, dtype, header)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kgtrain.core.arrays import Sliced, blocks_of
+from kgtrain.core.arrays import Readable, Sliced, blocks_of
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.system import flush
 
@@ -99,11 +99,11 @@ def json_blocks(value: Any) -> Blocks:
     return [json.dumps(value, indent=2).encode() + b"\n"]
 
 
-def rows_at_once(array: Sliced) -> int:
+def rows_at_once(array: Readable) -> int:
     return max(1, _BYTES_AT_ONCE // (math.prod(array.shape[1:]) * array.dtype.itemsize))
 
 
-def array_blocks(array: Sliced) -> Blocks:
+def array_blocks(array: Readable) -> Blocks:
     """A row-major .npy file."""
     header = io.BytesIO()
     description = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}

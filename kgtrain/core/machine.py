@@ -4,7 +4,8 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -21,6 +22,35 @@ _MEMORY = [
 _QUOTAS = [("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
 # What PyTorch and DGL map when they are loaded, and the threads and allocators after them.
 _LIBRARY_BYTES, _THREAD_BYTES = 700_000_000, 500_000_000
+_LIMIT = ContextVar("limit", default=math.inf)  # the user's, in bytes
+_MARGIN = 1.05  # what a process holds varies from run to run
+
+
+@contextmanager
+def memory_limit() -> Iterator[None]:
+    """A limit that is set in here ends with it."""
+    token = _LIMIT.set(_LIMIT.get())
+    try:
+        yield
+    finally:
+        _LIMIT.reset(token)
+
+
+def limit_memory(size: float) -> None:
+    """From now on, what is available leaves this process and its workers within so many bytes."""
+    _LIMIT.set(size)
+
+
+def release_unused() -> None:
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+
+
+def _resident_bytes() -> int:
+    """Without mapped files, which the system can drop, where it tells them apart."""
+    sizes = psutil.Process().memory_info()
+    return sizes.rss - getattr(sizes, "shared", 0)
 
 
 def require_memory(needed: int, what: str, remedy: str, available: int = 0) -> None:
@@ -28,6 +58,9 @@ def require_memory(needed: int, what: str, remedy: str, available: int = 0) -> N
     available = available or available_bytes()
     if needed > available:
         limit = " under `ulimit -v`" * (address_bytes() < shared_bytes())
+        if (least := needed + _resident_bytes()) > _LIMIT.get():
+            limit, megabytes = " under --ram_limit", math.ceil(least * _MARGIN / 1e7) * 10
+            remedy = f"raise that to {megabytes}MB, or {remedy}"
         left = f"{available:,}" if available > 1 else "none"
         raise KgtrainError(
             f"{what} need {needed:,} bytes of memory, and {left} are available{limit}: {remedy}"
@@ -41,7 +74,7 @@ def available_bytes(processes: int = 1) -> int:
 
 def shared_bytes(cgroups: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int:
     """What this process and those that it starts may take between them."""
-    available = int(psutil.virtual_memory().available)
+    available = int(min(psutil.virtual_memory().available, _LIMIT.get() - _resident_bytes()))
     for group in _groups(cgroups, membership, "memory"):
         for names in _MEMORY:
             with suppress(OSError, ValueError):  # no such group, or no limit on it

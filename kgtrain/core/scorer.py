@@ -6,7 +6,7 @@ A *query* is a triple with one `column` missing. What stands in that column is p
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -160,10 +160,13 @@ class PartialTable:
         return self.rows[self.places(ids)]
 
 
-def located(table: Floats | PartialTable, ids: Ids) -> Rows:
+def located(table: Any, ids: Ids) -> Rows:
+    """In place, unless the table is on disk."""
     if isinstance(table, PartialTable):
         return Rows(table.rows, table.places(ids))
-    return Rows(table, ids)
+    if isinstance(table, np.ndarray):
+        return Rows(table, ids)
+    return Rows(table[ids], np.arange(len(ids)))
 
 
 def queries_of(triples: Triples, side: Side) -> tuple[Ids, Ids]:

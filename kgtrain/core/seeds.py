@@ -22,6 +22,7 @@ class Stream(IntEnum):
     REPORT = 13
     RULES = 14
     RERANKER = 15
+    BUCKETS = 16
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

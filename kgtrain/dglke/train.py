@@ -62,6 +62,7 @@ def _train(
     from kgtrain.dglke.partition_files import read_partition_book
     from kgtrain.inference.ranking import check_gpus
     from kgtrain.training.checkpoints import RunState
+    from kgtrain.training.preflight import within_memory
     from kgtrain.training.progress import Bar
     from kgtrain.training.run_folder import RunFolder
     from kgtrain.training.trainer import Trainer
@@ -77,6 +78,8 @@ def _train(
         graph = replace(graph, parts=read_partition_book(cut, len(graph.entities)))
         if graph.parts is not None:
             log.info(f"Entities are placed by the partition in {cut}.")
+    if not job:
+        settings = within_memory(settings, graph, (), is_kept=True)
     evaluates = settings.validation.valid or settings.train.test
     print_sizes(graph, ["train", "valid", "test"] if evaluates else ["train"])
 

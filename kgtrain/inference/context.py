@@ -20,6 +20,7 @@ from kgtrain.core.arrays import (
     runs,
 )
 from kgtrain.core.errors import log, require
+from kgtrain.core.machine import available_bytes
 from kgtrain.core.scorer import Scorer
 from kgtrain.data.domains import MOST_TYPES, Domains
 from kgtrain.data.graph import Graph
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from kgtrain.heads.rules.graph import RuleGraph
     from kgtrain.heads.rules.readable import RuleReader
     from kgtrain.inference.reranker.stored import Reranker
+
+_LEAST_A_SCAN, _BYTES_A_SCORE = 16, 16  # queries, if memory has room for their scores and copies
 
 
 class Known(NamedTuple):
@@ -201,7 +204,11 @@ class Context:
 
     def scans(self, column: int, queries: Triples, scorer: Scorer) -> Iterator[tuple[Ids, Floats]]:
         """Blocks of positions among the queries, with their scores of all candidates."""
-        for part in blocks_of(np.arange(len(queries)), rows_at_once(scorer.candidates(column))):
+        count = scorer.candidates(column)
+        # Each block is a pass over the table, which may have to come from the disk.
+        size = max(rows_at_once(count), _LEAST_A_SCAN)
+        size = max(1, min(size, available_bytes() // (_BYTES_A_SCORE * count)))
+        for part in blocks_of(np.arange(len(queries)), size):
             yield part, scorer.scores(column, queries[part], None)
 
     def mask(

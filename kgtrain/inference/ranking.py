@@ -84,7 +84,8 @@ def ranking_scorer(
     """Of the workers that share the arrays, one is enough to say that it `checks` them."""
     for name, table in arrays.items() if checks else ():
         rows = table.rows if isinstance(table, PartialTable) else table
-        require(all_finite(rows), f"the model's {name} hold values that are not finite")
+        if isinstance(rows, np.ndarray):  # one on disk shows it in the scores, with no more reading
+            require(all_finite(rows), f"the model's {name} hold values that are not finite")
     return scorer_of(model, arrays, compute.for_score(model.score))
 
 

@@ -283,10 +283,6 @@ class ShardedTables(Tables):
             case ["randomise"]:
                 for number, shard in enumerate(self.shards.values()):
                     randomise(shard.trained, shard.spec, self._seed, number, group.rank)
-            case ["extremes", name]:
-                own = self.shards[name].trained
-                ends = np.array([own.min(initial=0), own.max(initial=0)])
-                return all_to_all(group, ends, np.zeros(2, np.int16))
             case ["read" | "write" as verb, name, part]:
                 shard, ids = self.shards[name], broadcast_rows(group, ids)
                 array = getattr(shard.table, part).array
@@ -320,12 +316,6 @@ class WholeTable:
 
     def __setitem__(self, rows: slice, values: Floats) -> None:
         self._order(["write", self._name, self._part], self._ids(rows), values)
-
-    def min(self) -> float:
-        return self._order(["extremes", self._name]).min()
-
-    def max(self) -> float:
-        return self._order(["extremes", self._name]).max()
 
     def _ids(self, rows: slice | Ids) -> Ids:
         if isinstance(rows, slice):

@@ -166,13 +166,17 @@ class EmbeddingTable:
             adagrad(values, state, frozen, ids, sums, lr)
 
 
-def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:
-    """One stream of numbers, whose parts threads fill. Most of their time goes to new pages."""
+def randomise(values: Floats, spec: TableSpec, seed: int, *key: int, first: int = 0) -> None:
+    """One stream of numbers, whose parts threads fill. Most of their time goes to new pages.
+
+    The values are a table's from row `first` on, which is even.
+    """
     flat = np.reshape(values, -1, copy=False)
 
     def fill(starts: range) -> None:
         random = generator(seed, Stream.TABLE, *key)
-        cast(np.random.PCG64, random.bit_generator).advance(starts.start // 2)  # two floats a draw
+        skipped = (first * spec.width + starts.start) // 2  # two floats a draw
+        cast(np.random.PCG64, random.bit_generator).advance(skipped)
         for start in starts:
             part = random.random(dtype=np.float32, out=flat[start : start + _FLOATS_AT_ONCE])
             part -= 0.5
@@ -180,7 +184,7 @@ def randomise(values: Floats, spec: TableSpec, seed: int, *key: int) -> None:
 
     starts = range(0, max(len(flat), 1), _FLOATS_AT_ONCE)
     each = -(-len(starts) // allowed_cores())
-    shares = [starts[first : first + each] for first in range(0, len(starts), each)]
+    shares = [starts[k : k + each] for k in range(0, len(starts), each)]
     Threads(len(shares)).map(fill, shares)
 
 
@@ -194,7 +198,7 @@ class Store:
         """Leave no update waiting for the next round."""
 
     def publish(self) -> None:
-        """After a flush, bring the host's tables up to date with any on a device."""
+        """After a flush, bring the tables up to date with any copies on a device or in a buffer."""
 
     @property
     def traffic(self) -> tuple[int, float] | None:

@@ -15,7 +15,7 @@ from typing import Any
 from kgtrain.config.recipes import Plan, Search
 from kgtrain.config.settings import Settings
 from kgtrain.core import files
-from kgtrain.core.arrays import SharedArray, Sliced
+from kgtrain.core.arrays import Readable, SharedArray, Sliced
 from kgtrain.core.atomic import Contents, FolderFormat, write_files
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.files import (
@@ -103,7 +103,7 @@ class Checkpoints:
         self._counts = graph_counts(graph)
         self._put(GRAPH, graph_files(graph) | training_files(graph))
 
-    def put_tables(self, kind: str, tables: Mapping[str, Sliced]) -> None:
+    def put_tables(self, kind: str, tables: Mapping[str, Readable]) -> None:
         self._put(kind, array_files(tables))
 
     def put_same(self, kind: str, other: str) -> None:

@@ -14,7 +14,7 @@ from kgtrain.config.recipes import Plan, arranged, resolve, resolve_growth
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import SharedArray
 from kgtrain.core.errors import log, require, warn
-from kgtrain.core.machine import allowed_cores, available_bytes
+from kgtrain.core.machine import allowed_cores
 from kgtrain.core.registry import HEADS
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import cut_validation, first_occurrences, with_held_out
@@ -26,6 +26,7 @@ from kgtrain.inference.ranking import check_gpus
 from kgtrain.inference.scope import Scope
 from kgtrain.kernels.cpu.precision import nominal_flops, precision_of
 from kgtrain.training.checkpoints import RunState
+from kgtrain.training.preflight import memory_for
 from kgtrain.training.progress import as_flags
 from kgtrain.training.request import LaunchedJob, Request
 from kgtrain.training.resume import resumed
@@ -101,7 +102,7 @@ def _planned(
     graph = with_held_out(graph)
     valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), typed.get("valid_size", 0))
     sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
-    memory = int(min(_host_memory(job), device_memory))
+    memory = int(min(_host_memory(draft, job), device_memory))
     machine = allowed_cores(), memory, nominal_flops(precision_of(draft))
     linked = linked_share(graph.to_rank("valid"), graph.splits["train"])
     facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs, linked)
@@ -147,10 +148,10 @@ def _device_memory(settings: Settings) -> float:
     return max(memory - cost.DEVICE_BYTES, 0) * compute.num_proc
 
 
-def _host_memory(job: LaunchedJob | None) -> int:
+def _host_memory(settings: Settings, job: LaunchedJob | None) -> int:
     """What this host, or all of a launcher's ranks, have for the tables."""
     if not job:
-        return available_bytes()
+        return memory_for(settings)
     return job.ranks.group.size * max(job.ranks.memory - cost.PROCESS_BYTES, 0)
 
 

@@ -1,19 +1,28 @@
 """What is checked before a run starts, and the estimates that a dry run prints in its place."""
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kgtrain.config import cost
+from kgtrain.config.compatibility import against_disk
+from kgtrain.config.cost import RunFacts
 from kgtrain.config.file import to_toml
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import KgtrainError, log, require, warn
-from kgtrain.core.machine import available_bytes, require_memory, shared_bytes
+from kgtrain.core.machine import (
+    available_bytes,
+    limit_memory,
+    release_unused,
+    require_memory,
+    shared_bytes,
+)
 from kgtrain.core.registry import HEADS
 from kgtrain.core.seeds import Stream, generator
-from kgtrain.core.system import peak_bytes
+from kgtrain.core.system import peak_bytes, require_unix
 from kgtrain.core.terminal import for_terminal
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
@@ -33,6 +42,27 @@ _BATCHES_TRIED = 8
 class Ranks(NamedTuple):
     group: Group
     memory: int  # bytes for each
+
+
+def memory_for(settings: Settings) -> int:
+    """What a run on one host has, now that its data is read. Its limit holds from here on."""
+    limit_memory(settings.memory.limit)
+    release_unused()
+    return available_bytes()
+
+
+def within_memory(
+    settings: Settings, graph: Graph, given: Container[str], is_kept: bool
+) -> Settings:
+    """For settings that no recipe has fitted to this machine. A buffer that fits `is_kept`."""
+    sizes = len(graph.entities), len(graph.relations), sum(graph.counts.values())
+    memory, (shared, each) = memory_for(settings), cost.host_bytes(settings, *sizes)
+    if "buffer_rows" in given or (is_kept and shared + each * settings.compute.num_proc <= memory):
+        return settings
+    train = len(graph.splits["train"])
+    return cost.within_memory(
+        settings, RunFacts(*sizes[:2], train, sizes[2] - train, memory=memory)
+    )
 
 
 def check_run(graph: Graph, state: RunState, ranks: Ranks | None) -> int:
@@ -59,6 +89,8 @@ def disk_bytes(graph: Graph, state: RunState) -> int:
     model, tables = cost.table_bytes(settings, len(graph.entities), len(graph.relations))
     best = model * (settings.validation.valid and settings.validation.keep_best)
     data = sum(part.nbytes for part in [graph.entities, graph.relations, *graph.splits.values()])
+    if settings.is_on_disk:  # and the edges twice: as they came, and in an epoch's order
+        arrays += tables + 2 * cost.edge_bytes(settings) * sum(graph.counts.values())
     return arrays + (2 * (data + tables + best) if settings.saving.checkpoints else data + model)
 
 
@@ -135,14 +167,41 @@ def _check_memory(graph: Graph, state: RunState, workers: int, rank_memory: int)
         available = rank_memory or available_bytes(workers)
         require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)
         return
-    triples = sum(split.nbytes for split in graph.splits.values())
-    _, tables = cost.table_bytes(settings, *sizes)
-    require_memory(tables + triples, "the tables and triples", "lower --hidden_dim")
-    each, what = cost.worker_bytes(settings, *sizes), "the tables, triples and workers"
+    shared, each = cost.host_bytes(settings, *sizes, sum(graph.counts.values()))
+    what = "the tables, triples and workers"
     remedy = "lower --num_proc, --batch_size, --neg_sample_size or --hidden_dim"
-    require_memory(tables + triples + workers * each, what, remedy, shared_bytes())
+    if settings.is_on_disk:
+        least = _check_buffer(settings, sizes[0], len(graph.splits["train"]))
+        what = "the buffer and the workers"
+        remedy = "lower --buffer_rows" if settings.memory.buffer_rows > least else remedy
+    elif shared > max(available_bytes(), workers * each):
+        cause = against_disk(settings) or "--buffer_rows 0, or a step that takes most entities,"
+        remedy = f"lower --hidden_dim, since {cause} keeps the entity table off the disk"
+    require_memory(shared + workers * each, what, remedy, shared_bytes())
     # Under `ulimit -v`, every process maps all the tables, but only its own buffers.
-    require_memory(tables + triples + each - cost.PROCESS_BYTES, what, remedy)
+    require_memory(shared + each - cost.PROCESS_BYTES, what, remedy)
+
+
+def _check_buffer(settings: Settings, entities: int, edges: int) -> int:
+    """Returns the fewest rows that would do."""
+    require_unix("an entity table on disk")
+    rows, least = settings.memory.buffer_rows, cost.least_buffer_rows(settings, entities, edges)
+    require(
+        least <= entities,
+        f"a step takes most of the {entities:,} entities, so they cannot be on disk: lower "
+        "--neg_sample_size, or give --buffer_rows 0",
+    )
+    require(
+        rows >= least,
+        f"--buffer_rows must be at least {least}, or a step would lack edges or negatives: raise "
+        "it, or lower --num_proc, --batch_size or --neg_sample_size",
+    )
+    moved = cost.swapped_bytes(settings, entities)
+    log.info(
+        f"The entity table is on disk, with {min(rows / entities, 1):.0%} of it in memory. An "
+        f"epoch reads and writes about {moved / 1e9:,.1f} GB in all."
+    )
+    return least
 
 
 def dry_run(graph: Graph, state: RunState, folder: RunFolder | None, ranks: Ranks | None) -> None:
@@ -177,10 +236,11 @@ def _described(state: RunState, graph: Graph) -> str:
             f"or {wire / settings.batch.triples:,.0f} bytes a triple",
         ]
     else:
-        held = cost.table_bytes(settings, *sizes)[1] + 12 * edges
+        held, each = cost.host_bytes(settings, *sizes, edges)
+        what = "the buffer" if settings.is_on_disk else "the tables, their state and the edges"
         lines = [
-            f"memory of the tables, their state and the edges, which workers share: {_size(held)}",
-            f"memory of each worker: {_size(cost.worker_bytes(settings, *sizes))}",
+            f"memory of {what}, which workers share: {_size(held)}",
+            f"memory of each worker: {_size(each)}",
             "sent in a step: nothing",
         ]
     for head in settings.heads:
@@ -190,10 +250,14 @@ def _described(state: RunState, graph: Graph) -> str:
     if _has_tables_on_gpus(settings):
         least = cost.device_bytes(settings, *sizes, edges)
         lines.append(f"memory of each GPU, at the least: {_size(least)}")
+    disk = [f"disk, at the most: {_size(disk_bytes(graph, state))}"]
+    if settings.is_on_disk:
+        moved = cost.swapped_bytes(settings, sizes[0])
+        disk.append(f"read and written in an epoch: {_size(moved)}")
     values = to_toml(settings).splitlines(keepends=True)
     if state.plan.search:  # a value here would stop the trials from choosing it
         values = [f"# by trials: {v}" if v.startswith("regularization_coef") else v for v in values]
-    return "".join([*values, "\n# Estimates\n", *(f"# {line}\n" for line in lines)])
+    return "".join([*values, "\n# Estimates\n", *(f"# {line}\n" for line in disk + lines)])
 
 
 def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:

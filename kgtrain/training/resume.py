@@ -23,6 +23,7 @@ from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import BEST, Checkpoints, RunState
 from kgtrain.training.front_end import front_end_of
+from kgtrain.training.preflight import within_memory
 from kgtrain.training.request import Request
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.state import RankedSplit
@@ -32,6 +33,7 @@ CHANGEABLE = (
     "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
     "log_interval", "eval_interval", "patience", "test", "rerank", "hang_timeout",
     "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout", "gpu", "mix_cpu_gpu",
+    "ram_limit", "buffer_rows",
     *vars(DiagnosticSettings()),
 )  # fmt: skip
 
@@ -51,7 +53,7 @@ def resumed(
     graph = folder.checkpoints.read_graph()
     if (front_end := front_end_of(state.origin)).is_own:
         graph = migrated_graph(with_held_out(graph), state)
-    state = _changed(state, {**typed, **launched}, graph)
+    before, state = state.plan.settings, _changed(state, {**typed, **launched}, graph)
     settings = state.plan.settings
     settings.model.check_function(state.origin.get("sample_scores", ()), folder.path)
     state = migrated_state(state, graph, folder.checkpoints)
@@ -71,6 +73,9 @@ def resumed(
         now = request.origin() if request.data is not None else {}
         state = replace(state, origin=state.origin | now | {"reading": stored | again})
     _check_data(state, graph, folder.path, request.data)
+    if not launched:
+        settings = within_memory(settings, graph, typed, is_kept=settings.memory == before.memory)
+        state = replace(state, plan=replace(state.plan, settings=settings))
     if state.position is None:
         log.info("No checkpoint had been due, so training starts from its first step.")
     elif state.position.steps == state.position.end:

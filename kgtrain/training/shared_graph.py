@@ -1,13 +1,16 @@
 """A graph as its workers see it: without names, and cut into their partitions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES
+from kgtrain.core import files
 from kgtrain.core.arrays import NO_TRIPLES, Floats, SharedArray, Triples, blocks_of
 from kgtrain.core.errors import log
 from kgtrain.data import partitions
@@ -40,9 +43,15 @@ class SharedGraph:
     scope: Scope
 
     @classmethod
-    def of(cls, graph: Graph, settings: Settings, bounds: tuple[int, ...] | None = None) -> Self:
-        columns = {name: SharedArray.copy_of(triples.T) for name, triples in graph.splits.items()}
-        weights = None if graph.weights is None else SharedArray.copy_of(graph.weights)
+    def of(
+        cls,
+        graph: Graph,
+        settings: Settings,
+        bounds: tuple[int, ...] | None = None,
+        share: Callable[[np.ndarray], SharedArray] = SharedArray.copy_of,
+    ) -> Self:
+        columns = {name: share(triples.T) for name, triples in graph.splits.items()}
+        weights = None if graph.weights is None else share(graph.weights)
         to_rank = {name: SharedArray.copy_of(graph.to_rank(name)) for name in SPLITS[1:]}
         bounds = bounds or (0, len(graph.splits["train"]))
         domains = Domains.for_run(graph, settings)
@@ -63,6 +72,15 @@ class SharedGraph:
                 column[:] = column[order]
             if own.weights and graph.weights is not None:
                 graph.weights[:] = own.weights.array[:] = graph.weights[order]
+        return own
+
+    @classmethod
+    def on_disk(cls, graph: Graph, settings: Settings, workers: int, folder: Path) -> Self:
+        """Its partitions are runs of the edges as they come, since each epoch sorts them anyway."""
+        bounds = tuple(len(graph.splits["train"]) * k // workers for k in range(workers + 1))
+        with files.writing(folder):
+            own = cls.of(graph, settings, bounds, partial(SharedArray.on_disk, folder=folder))
+        graph.splits.update(own.splits)
         return own
 
     @property

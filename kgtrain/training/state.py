@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from kgtrain.config.cost import table_specs
+from kgtrain.config.buffer import BufferLayout
+from kgtrain.config.cost import TRIPLES_A_SAMPLE, table_specs
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES
@@ -30,12 +32,12 @@ from kgtrain.inference.mixtures import HAS_ROW, MIX, fit_mix
 from kgtrain.inference.model import mixture_shapes
 from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope, protocol_of
+from kgtrain.storage.buckets import Buckets
+from kgtrain.storage.disk import DiskTables
 from kgtrain.storage.sharded import ShardedTables
 from kgtrain.storage.tables import IsFrozen, SharedTables, Specs, Tables
 from kgtrain.training.shared_graph import GraphShard, SharedGraph
 from kgtrain.training.warm_start import Growth
-
-_TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,7 @@ class RankedSplit:
         if split == "test":
             return cls(split, SPLITS, ranking, compute, 0)
         if (count := validation.neg_sample_size_valid) and not is_final:
-            ranking = replace(
-                ranking, neg_sample_size_eval=count, batch_size_eval=_TRIPLES_A_SAMPLE
-            )
+            ranking = replace(ranking, neg_sample_size_eval=count, batch_size_eval=TRIPLES_A_SAMPLE)
         # What is chosen on validation scores must owe nothing to the test split, not even a filter.
         known = ("train", "valid") if validation.decides and not is_final else SPLITS
         return cls(split, known, ranking, compute, validation.valid_size)
@@ -185,6 +185,30 @@ class TrainingState:
 
     def _values_of(self, entities: Ids) -> Arrays:
         return self.values
+
+
+class DiskState(TrainingState):
+    """With the entity table and the edges in nameless files, in `folder`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        graph: SharedGraph,
+        inputs: Inputs,
+        frozen: Growth | None,
+        folder: Path,
+    ) -> None:
+        self._layout = BufferLayout.of(graph.entities, settings.memory.buffer_rows)
+        self._folder = folder
+        super().__init__(settings, graph, inputs, frozen)
+        self._buckets = Buckets(self._layout, graph.partition(None), settings.compute.seed, folder)
+
+    def _allocate(self, specs: Specs, is_frozen: IsFrozen | None) -> Tables:
+        own = self.settings.train.row_wise, self.settings.compute.seed, is_frozen
+        return DiskTables(specs, *own, self._layout, self._folder)
+
+    def _worker(self, group: Group, timers: Timers, partition: int | None) -> Worker:
+        return replace(super()._worker(group, timers, partition), buckets=self._buckets)
 
 
 class ShardedState(TrainingState):

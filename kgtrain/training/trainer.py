@@ -1,8 +1,11 @@
 """A run, from top to bottom: plan it, and then restore, fit, save and evaluate its model."""
 
+import gc
 import math
 import shlex
+import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -10,14 +13,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from kgtrain.config.cost import RERANK_SHARE
 from kgtrain.config.recipes import SEARCH_SHARE, Plan
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Sliced
 from kgtrain.core.errors import log, require
+from kgtrain.core.files import array_blocks
 from kgtrain.core.launcher import is_rank
+from kgtrain.core.machine import memory_limit, release_unused
 from kgtrain.data.graph import Graph, with_normalized_weights
 from kgtrain.data.holdout import with_held_out, without_validation
 from kgtrain.distributed import events
@@ -59,6 +62,7 @@ def train(
         folder = RunFolder(request.path, request.overwrite) if request.path else None
         if folder:
             exits.callback(folder.close)
+        exits.enter_context(memory_limit())
         graph, state = plan(folder, request, typed, job)
         ranks = job.ranks if job else None
         if request.dry_run or not folder:
@@ -74,6 +78,24 @@ def train(
             track(event)
 
         Trainer(graph, state, report, began, ranks).run(lambda: folder)
+
+
+class _Bounded:
+    """A table whose rows are checked as they are read, since it may take long to read again."""
+
+    def __init__(self, name: str, table: Sliced) -> None:
+        self._name, self._table, self.shape, self.dtype = name, table, table.shape, table.dtype
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, rows: slice) -> Floats:
+        block = self._table[rows]
+        require(
+            -_LARGEST < block.min() <= block.max() < _LARGEST,  # a NaN fails too
+            f"training diverged: the model's {self._name} are too large to score; lower --lr",
+        )
+        return block
 
 
 class Trainer:
@@ -107,7 +129,7 @@ class Trainer:
 
     def run(self, make_folder: Callable[[], RunFolder] | None) -> None:
         """The folder is made only once the run is known to be possible."""
-        pa.default_memory_pool().release_unused()  # what reading took, which the tables now need
+        release_unused()  # what reading took, which the tables now need
         size = check_run(self._graph, self._run_state, self._ranks)
         folder = self._folder = make_folder() if make_folder else None
         try:
@@ -121,9 +143,12 @@ class Trainer:
                 if self._settings.loss.normalize_weights:
                     self._graph = with_normalized_weights(self._graph)
                 ranks = self._ranks.group if self._ranks else None
-                with worker_group(self._settings, size, ranks) as workers:
+                scratch = folder.path if folder else Path(tempfile.gettempdir())
+                with worker_group(self._settings, size, ranks, scratch) as workers:
                     self._search(workers)
                     graph, settings = self._train(workers)
+            if settings.is_on_disk:
+                gc.collect()  # the buffer, whose memory the rest needs
             if folder and self._front_end.is_own:
                 self._calibrate(folder)
                 self._rerank(folder, graph, settings)
@@ -359,13 +384,12 @@ class Trainer:
                 raise
 
     def _put(self, kind: str, tables: Mapping[str, Sliced]) -> None:
-        for name, table in tables.items():
-            require(
-                -_LARGEST < table.min() <= table.max() < _LARGEST,  # a NaN fails too
-                f"training diverged: the model's {name} are too large to score; lower --lr",
-            )
+        checked = {name: _Bounded(name, table) for name, table in tables.items()}
         if self._folder:
-            self._folder.checkpoints.put_tables(kind, tables)
+            self._folder.checkpoints.put_tables(kind, checked)
+        else:
+            for table in checked.values():
+                deque(array_blocks(table), maxlen=0)
 
     def _commit(self, state: RunState) -> None:
         state = replace(state, seconds=time.monotonic() - self._began)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from kgtrain.heads.base import Inputs
 from kgtrain.training.jobs import TrainJob, TrialJob
 from kgtrain.training.schedule import TrainerState
 from kgtrain.training.shared_graph import GraphShard, SharedGraph
-from kgtrain.training.state import ShardedState, TrainingState
+from kgtrain.training.state import DiskState, ShardedState, TrainingState
 from kgtrain.training.warm_start import Growth
 
 _LEAST_TRIAL_ROUNDS = 300  # a round is one update, however many ranks share it
@@ -33,11 +34,15 @@ class SharedWorkers:
 
     size: int
     hang_timeout: float
+    folder: Path  # for what does not fit in memory
 
     def allocate(
         self, graph: Graph, settings: Settings, inputs: Inputs, frozen: Growth | None
     ) -> TrainingState:
         """Share the edges out, and make parameters of zeros."""
+        if settings.is_on_disk:
+            shared = SharedGraph.on_disk(graph, settings, self.size, self.folder)
+            return DiskState(settings, shared, inputs, frozen, self.folder)
         shared = SharedGraph.partitioned(graph, settings, self.size)
         return TrainingState(settings, shared, inputs, frozen)
 
@@ -177,10 +182,12 @@ Workers = SharedWorkers | ShardedWorkers
 
 
 @contextmanager
-def worker_group(settings: Settings, size: int, ranks: Group | None) -> Iterator[Workers]:
+def worker_group(
+    settings: Settings, size: int, ranks: Group | None, folder: Path
+) -> Iterator[Workers]:
     """`ranks` are those of a launcher, who follow this one already. Without them, start some."""
     if size == 1 or not settings.shards.sharded:
-        yield SharedWorkers(size, settings.compute.hang_timeout)
+        yield SharedWorkers(size, settings.compute.hang_timeout, folder)
     elif ranks:
         yield ShardedWorkers(ranks)
     else:

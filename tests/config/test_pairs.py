@@ -19,7 +19,13 @@ KINDS = [
         "joint": "--objective link retrieval --encoder {encoder}",
         "decoder": "--objective memory --memory {memory}",
     },
-    {"shared": "", "sharded": "--sharded", "gpu": "--gpu 0", "mixed": "--gpu 0 --mix_cpu_gpu"},
+    {
+        "shared": "",
+        "sharded": "--sharded",
+        "gpu": "--gpu 0",
+        "mixed": "--gpu 0 --mix_cpu_gpu",
+        "disk": "--buffer_rows 400 --neg_sample_size 64",
+    },
     {
         "uniform": "",
         "typed": "--typed_negatives --type_separator _",
@@ -45,11 +51,13 @@ def each(names, others, words):
 
 REFUSED = {
     **each("scsg", "retrieval sharded gpu mixed", "--variance_reduction"),
+    **each("disk", "scsg diagnosed decoder", "the entity table cannot be on disk"),
     **each("diagnosed", "sharded", "--diagnostics needs whole tables"),
 }
 IDLE = {
     **each("one", "sharded by_relation", "no effect with one worker"),
-    **each("retrieval", "mixed in_batch overlapped", "no effect without --objective link"),
+    **each("retrieval", "mixed disk in_batch overlapped", "no effect without --objective link"),
+    **each("by_relation", "disk", "no effect with the entity table on disk"),
     **each("overlapped", "gpu+one", "no effect on one GPU's own tables"),
 }
 

@@ -165,12 +165,45 @@ def test_validating_more_often_does_not_end_a_run_sooner(interval):
     assert patience >= 3 and patience * interval >= usual.patience * usual.eval_interval
 
 
-def test_less_time_or_memory_means_a_narrower_model():
+def test_less_time_means_a_narrower_model_and_less_memory_only_without_the_disk():
     def width(facts, **wishes):
         return resolve("auto", wishes, facts).settings.model.hidden_dim
 
     assert width(MIDDLING, time_limit=30) < width(MIDDLING) <= width(MIDDLING, time_limit=3000)
-    assert width(replace(HUGE, memory=2**33)) < width(HUGE)
+    short = replace(HUGE, memory=2**33)
+    assert width(short, buffer_rows=0) < width(short) == width(HUGE) == 256
+
+
+@pytest.mark.parametrize("recipe", ["auto", "dglke"])
+@given(memory=st.integers(2 * 10**9, 10**11))
+def test_tables_go_to_disk_only_if_they_must_and_then_use_the_memory(recipe, memory):
+    settings = resolve(recipe, {}, replace(HUGE, memory=memory)).settings
+    shared, each = cost.host_bytes(settings, HUGE.entities, HUGE.relations, HUGE.train)
+    assert settings.model.hidden_dim >= 256 and shared + each * settings.compute.num_proc <= memory
+    if settings.is_on_disk:
+        assert shared + each * settings.compute.num_proc > 0.85 * memory
+        assert memory < 2 * 4 * HUGE.entities * settings.model.hidden_dim
+
+
+@pytest.mark.parametrize(
+    ("edges", "is_alone", "batch"),
+    [(10**8, False, 1000), (600_000, True, 1000), (200_000, True, 250)],
+)
+def test_a_buffer_with_few_edges_gets_fewer_workers_and_then_smaller_batches(
+    edges, is_alone, batch
+):
+    facts = replace(HUGE, train=edges, valid=1000)
+    settings = resolve("auto", {"buffer_rows": 10**6}, facts).settings
+    assert (settings.compute.num_proc == 1, settings.triples) == (is_alone, batch)
+    assert cost.least_buffer_rows(settings, facts.entities, edges / 2) <= 10**6
+
+
+@pytest.mark.parametrize(
+    "wish", [{"sharded": True}, {"diagnostics": True}, {"variance_reduction": "scsg"}], ids=str
+)
+def test_what_cannot_be_on_disk_gets_narrower_rows(wish):
+    settings = resolve("auto", wish, replace(HUGE, memory=2**33)).settings
+    assert not settings.is_on_disk and settings.model.hidden_dim < 256
 
 
 @pytest.mark.parametrize(

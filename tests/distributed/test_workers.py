@@ -93,7 +93,7 @@ def test_steps_that_miss_three_updates_do_not_overshoot(cli, monkeypatch):
     alone = float(cli(f"kgtrain {SAMPLE} --output one --steps 400").out.split()[1])
     monkeypatch.setattr(LocalStore, "push", late)
     monkeypatch.setattr(
-        trainer, "worker_group", lambda *_: nullcontext(teams.SharedWorkers(1, PATIENCE))
+        trainer, "worker_group", lambda *_: nullcontext(teams.SharedWorkers(1, PATIENCE, Path()))
     )
     out = cli(f"kgtrain {SAMPLE} --output four --steps 400 --num_proc 4").out
     assert float(out.split()[1]) > 0.9 * alone > 0.6

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kgtrain.config import cost
+from kgtrain.config.compatibility import against_disk
 from kgtrain.config.cost import LEAST_VALID, RunFacts
 from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL
 from kgtrain.config.options import (
@@ -33,6 +34,8 @@ _SECONDS = 360  # for training and the reranker, unless even the smallest size n
 _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and the test
 _TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
+_LEAST_BATCH = 125
+_WORKERS_SHARE = 0.35  # of the memory, where they would take it from a buffer
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
 _FEWEST_VALIDATIONS, _LEAST_VALID_SIZE = 4, 2000
@@ -81,7 +84,7 @@ SIZES = [
     Size(1000, 500, 25),
     Size(1000, 1000, 40),
 ]
-_LEAST = Size(256, 250, 6)  # a time limit may lead below this one, and the memory to less width
+_LEAST = Size(256, 250, 6)  # only a time limit leads below it, unless the disk cannot be used
 
 
 def plan(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Plan:
@@ -108,7 +111,8 @@ def _is_brief(settings: Settings, facts: RunFacts) -> bool:
 def defaults(given: Values, facts: RunFacts) -> Plan:
     """The other recipe: every setting's own default, of which `steps` is for each process."""
     steps = TrainSettings().steps * ComputeSettings.pick(given).num_proc
-    return Plan(Settings.pick({"steps": steps, **given}).in_steps(facts.train))
+    settings = Settings.pick({"steps": steps, **given}).in_steps(facts.train)
+    return Plan(settings if "buffer_rows" in given else cost.within_memory(settings, facts))
 
 
 def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Settings:
@@ -126,7 +130,12 @@ def choose(given: Values, facts: RunFacts, sizes: Sequence[Size] = SIZES) -> Set
             seconds -= cost.reranker_seconds(settings, facts) * settings.of(RerankSettings).rerank
         _, held = cost.table_bytes(settings, facts.entities, facts.relations)
         is_in_time = any(cost.run_seconds(run, facts) <= seconds for run in runs)
-        if is_in_time and held <= facts.memory * SHARE_OF_MEMORY:
+        fits = held <= facts.memory * SHARE_OF_MEMORY
+        if "buffer_rows" in given or against_disk(settings):
+            fits = fits or settings.is_on_disk
+        else:  # the disk is better than rows that are too narrow, but not worth wider ones
+            fits = size <= _LEAST or (fits and not settings.is_on_disk)
+        if is_in_time and fits:
             break
     if given.get("time_limit"):  # more epochs fill it, and the clock cuts any that are too many
         epochs = min(_fitting_epochs(settings, facts), sizes[-1].epochs)
@@ -160,6 +169,24 @@ def _likely_rounds(settings: Settings, facts: RunFacts) -> int:
 
 
 def at_size(size: Size, given: Values, facts: RunFacts) -> Settings:
+    """Where a buffer has few edges, it takes fewer workers, and then smaller batches."""
+    fewer: Choices = {}
+    while (settings := _as_given(size, {**given, **fewer}, facts)).is_on_disk:
+        workers, batch = settings.compute.num_proc, settings.batch.batch_size
+        shared, each = cost.host_bytes(settings, facts.entities, facts.relations, facts.train)
+        ample = cost.least_buffer_rows(settings, facts.entities, facts.train / 2)
+        if ample <= settings.memory.buffer_rows and shared + workers * each <= facts.memory:
+            break
+        if workers > 1 and "num_proc" not in given:
+            fewer["num_proc"] = 2 * workers // 3
+        elif batch > _LEAST_BATCH and not given.keys() & {"batch_size", "chunk_size"}:
+            fewer = {"num_proc": workers, "batch_size": batch // 2}
+        else:
+            break
+    return settings
+
+
+def _as_given(size: Size, given: Values, facts: RunFacts) -> Settings:
     name = given.get("model_name", "ComplEx")
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
@@ -177,7 +204,11 @@ def at_size(size: Size, given: Values, facts: RunFacts) -> Settings:
         del values["epochs"]
     explicit = {key: value for key, value in given.items() if key != "epochs" or value}
     settings = Settings.pick(values | explicit).in_steps(facts.train)
+    if "buffer_rows" not in given:
+        settings = cost.within_memory(settings, facts)
     settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
+    if "buffer_rows" not in given and settings.is_on_disk:  # in what those leave
+        settings = own if (own := cost.within_memory(settings, facts)).is_on_disk else settings
     later = _intervals(settings, facts) | _validation(settings, given, facts)
     if family is _softmax and _fitting_epochs(settings, facts) <= _FEW_EPOCHS:
         later["lr_decay"] = _SHORT_DECAY
@@ -278,14 +309,14 @@ def _penalty(facts: RunFacts) -> float:
 
 
 def _workers(settings: Settings, facts: RunFacts) -> int:
-    _, tables = cost.table_bytes(settings, facts.entities, facts.relations)
-    each = cost.worker_bytes(settings, facts.entities, facts.relations)
+    shared, each = cost.host_bytes(settings, facts.entities, facts.relations, facts.train)
+    spare = _WORKERS_SHARE * facts.memory if settings.is_on_disk else 0.95 * facts.memory - shared
     limits = (
         facts.cores // settings.compute.num_thread,
         cost.run_seconds(settings, facts) / _SECONDS_A_WORKER,
         math.inf if _training_seconds(settings) >= _SECONDS_A_WORKER else 1,
         facts.train / (8 * settings.batch.triples),  # or each would work on stale rows
-        (0.95 * facts.memory - tables) / each,
+        spare / each,
     )
     return max(1, int(min(limits)))
 
@@ -321,7 +352,8 @@ def _validation(settings: Settings, given: Values, facts: RunFacts) -> Choices:
         "eval_interval": interval,
         "valid_size": size if size < facts.valid else 0,
         "neg_sample_size_valid": candidates if candidates < facts.entities else 0,
-        "keep_best": decides,
+        # Each copy of a table on disk is slow, and so large a graph has no time to overfit.
+        "keep_best": decides and not settings.is_on_disk,
         "patience": patience * decides,
     }
 
@@ -332,7 +364,8 @@ def chosen() -> set[str]:
     softmax, margins = (family("ComplEx", SIZES[0], {}, facts) for family in (_softmax, _margins))
     return {
         *("model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"),
-        *("normalize_weights", "rerank", *_intervals(valid, facts), *_validation(valid, {}, facts)),
+        *("normalize_weights", "rerank", "buffer_rows"),
+        *(*_intervals(valid, facts), *_validation(valid, {}, facts)),
     } | {*softmax, *margins}
 
 
@@ -366,7 +399,8 @@ def plan_search(settings: Settings, given: Values, facts: RunFacts) -> tuple[Sea
     _, held = cost.table_bytes(trials[0], facts.entities, facts.relations)
     _, own = cost.table_bytes(settings, facts.entities, facts.relations)
     is_small = workers * held <= max(own, _SMALL_BYTES)
-    if not is_small or workers * (held + cost.PROCESS_BYTES) > facts.memory * SHARE_OF_MEMORY:
+    needed = workers * (held + cost.PROCESS_BYTES) + cost.edge_bytes(settings) * facts.train
+    if not is_small or needed > facts.memory * SHARE_OF_MEMORY:
         return None, "they would take too much memory"
     share = (settings.train.time_limit or math.inf) * SEARCH_SHARE
     allowed = (share - cost.START_SECONDS * (workers > 1)) / 2
@@ -384,7 +418,8 @@ def _trial(settings: Settings, given: Values, facts: RunFacts, width: int, steps
     epochs = settings.train.steps / settings.epoch_steps(facts.train)
     kept = {name: value for name, value in given.items() if name not in _SIZES}
     size = Size(min(width, settings.model.hidden_dim), _NEGATIVES, epochs=0)
-    trial = at_size(size, kept | {"num_proc": 1, "hidden_dim": size.width}, facts)
+    own = {"num_proc": 1, "hidden_dim": size.width, "buffer_rows": 0}
+    trial = at_size(size, kept | own, facts)
     fewest, most = (trial.epoch_steps(facts.train) * min(each, epochs) for each in _EPOCHS)
     steps = math.ceil(max(min(steps, most), fewest))
     once = {"steps": steps, "eval_interval": steps, "valid_size": _TRIAL_VALID_SIZE}

@@ -1,7 +1,8 @@
 """Batches of edges with their negatives. One follows from (seed, partition, step) alone."""
 
+from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Floats, Ids, Mask, Side
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.domains import Domains
-from kgtrain.data.edges import EdgeOrder, EdgeSampler
+from kgtrain.data.edges import EdgeOrder, EdgeSampler, edge_sampler
+from kgtrain.storage.buckets import Stage
 
 _EDGES_AT_ONCE = 1 << 16
 # A draw has a fixed cost, so it serves as many steps as fit in this many edges.
@@ -27,6 +29,8 @@ class Negatives:
         self._softmax, self._in_chunk = settings.loss.softmax, settings.batch.neg_deg_sample
         self._edges = len(edges)
         self._domains = None if self._softmax and self._count == entities else domains
+        self._types = domains.types if domains else None
+        self._stage: Stage | None = None
         # How many of the partition's edges have each entity for their answer.
         self._degrees = {side: np.zeros(entities, np.int32) for side in SIDES}
         for start in range(0, len(edges) * (self._softmax and self._in_chunk), _EDGES_AT_ONCE):
@@ -34,8 +38,21 @@ class Negatives:
             for side, degrees in self._degrees.items():
                 np.add.at(degrees, triples[ANSWER_COLUMN[side]], np.int32(1))
 
+    def within(self, stage: Stage) -> Self:
+        """Drawn only from the entities in the buffer."""
+        own = copy(self)
+        own._stage, own._entities = stage, stage.entities
+        if whole := self._domains:
+            types = whole.types[stage.ids(np.arange(stage.entities))]
+            own._domains = Domains(types, whole.sets, whole.numbers)
+        return own
+
     def draw(self, random: np.random.Generator, side: Side, relations: Ids) -> Ids:
         """(chunks, n) for relations (chunks, m). Without domains, a softmax gets distinct ones."""
+        places = self._places(random, side, relations)
+        return self._stage.ids(places) if self._stage else places
+
+    def _places(self, random: np.random.Generator, side: Side, relations: Ids) -> Ids:
         chunks, size = relations.shape
         if self._domains:
             triples = random.integers(size, size=(chunks, self._count))
@@ -56,11 +73,13 @@ class Negatives:
         if not self._softmax:
             return np.zeros(candidates.shape, np.float32)
         expected = np.full(candidates.shape, self._count / self._entities, np.float32)
-        if domains := self._domains:
+        if (domains := self._domains) and self._types is not None:
             by_chunk = zip(expected, domains.asked(side, relations), candidates, strict=True)
             for row, asked, ids in by_chunk:
                 probabilities = (domains.sets[asked] / domains.sizes[asked, None]).mean(axis=0)
-                row[:] = self._count * probabilities[domains.types[ids]]
+                row[:] = self._count * probabilities[self._types[ids]]
+        if stage := self._stage:  # a hub can be drawn at any time, and the others only now and then
+            expected *= stage.presence(candidates)
         if self._in_chunk:
             expected += (answers.shape[1] - 1) / self._edges * self._degrees[side][candidates]
         return -np.log(expected)
@@ -105,7 +124,9 @@ class Sampler:
         domains: Domains | None = None,
     ) -> None:
         batch, seed = settings.batch, settings.compute.seed
-        self._edges, self._seed, self._partition = edges, seed, partition
+        self._edges, self._entities, self._seed = edges, entities, seed
+        self._key: tuple[int, ...] = (partition,)
+        self._first = 0  # step
         self._size, self._chunk, self._in_chunk = batch.triples, batch.chunk, batch.neg_deg_sample
         self._domains = domains if batch.typed_negatives else None
         self._negatives = Negatives(edges, entities, settings, self._domains)
@@ -120,8 +141,19 @@ class Sampler:
         self._svrg_from = settings.variance.vr_from_epoch - 1 if is_svrg else None
         self._drawn: list[tuple[int, list[Batch]]] = [(-1, []), (-1, [])]
 
+    def within(self, stage: Stage) -> Self:
+        """For the steps of that stage."""
+        own = copy(self)
+        own._edges, own._first = edge_sampler(*stage.edges, self._entities), stage.rounds.start
+        own._negatives, own._key = self._negatives.within(stage), (*self._key, own._first)
+        own._orders = [EdgeOrder(len(own._edges), self._seed, *own._key, turn) for turn in range(2)]
+        draws = -(-len(stage.rounds) // (2 * self._batches_per_draw))
+        own._batches_per_draw = -(-len(stage.rounds) // (2 * draws))
+        own._drawn = [(-1, []), (-1, [])]
+        return own
+
     def batch(self, step: int) -> Batch:
-        position, turn = divmod(step, 2)
+        position, turn = divmod(step - self._first, 2)
         draw, index = divmod(position, self._batches_per_draw)
         if self._drawn[turn][0] != draw:
             self._drawn[turn] = draw, self._draw(turn, draw)
@@ -133,7 +165,7 @@ class Sampler:
         if self._svrg_from is not None:  # each of its epochs begins with a pass, and so holds it
             epochs, rest = np.divmod(places, self.epoch // 2 * self._size)
             places = np.where(epochs >= self._svrg_from, epochs * len(self._edges) + rest, places)
-        random = generator(self._seed, Stream.NEGATIVES, self._partition, turn, draw)
+        random = generator(self._seed, Stream.NEGATIVES, *self._key, turn, draw)
         return self.of_edges(SIDES[turn], *self._edges.draw(self._orders[turn].at(places)), random)
 
     def of_edges(

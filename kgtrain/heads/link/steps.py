@@ -13,7 +13,7 @@ from kgtrain.core.arrays import SIDES, Floats, Ids, Mask
 from kgtrain.core.errors import log
 from kgtrain.core.timers import Timers
 from kgtrain.data.domains import Domains
-from kgtrain.data.edges import EdgeSampler, edge_sampler
+from kgtrain.data.edges import ArrayEdgeSampler, EdgeSampler, edge_sampler
 from kgtrain.heads.base import Worker
 from kgtrain.heads.link.fused import FusedLinkLoss
 from kgtrain.heads.link.loss import gradient_blocks
@@ -22,6 +22,8 @@ from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
 from kgtrain.heads.steps import BatchLoss, HostSteps, Point, Probe, Random, Steps
 from kgtrain.kernels.cpu.precision import precision_of
+from kgtrain.storage.buckets import Buckets
+from kgtrain.storage.disk import BufferedStore
 from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs
 
 
@@ -63,17 +65,52 @@ def host_batches(worker: Worker, objective: Objective) -> tuple[Sampler, Callabl
     return sampler, lru_cache(2)(lambda step: objective.collate(sampler.batch(step), entities))
 
 
+class BufferedSteps(HostSteps):
+    """On an entity table on disk. Between stages, all workers move on to other blocks together."""
+
+    store: BufferedStore
+
+    def __init__(
+        self,
+        worker: Worker,
+        buckets: Buckets,
+        store: BufferedStore,
+        loss: BatchLoss,
+        precision: str,
+    ) -> None:
+        self._worker, self._buckets, self._round, self._end = worker, buckets, 0, 0
+        edges, rank = ArrayEdgeSampler(worker.train, None), worker.group.rank
+        self._sampler = Sampler(edges, worker.entities, worker.settings, rank, worker.domains)
+        super().__init__(self._sampler.batch, store, loss, worker.timers, precision)
+
+    def begin(self, rounds: int) -> None:
+        self._round = rounds
+
+    def take(self, step: int | None, upcoming: int | None, lr: float) -> None:
+        if self._round >= self._end:
+            self.timers.enter("sample")
+            worker, triples = self._worker, self._worker.settings.batch.triples
+            stage = self._buckets.stage(self._round, worker.edges, triples, worker.group)
+            self.batches, self._end = self._sampler.within(stage).batch, stage.rounds.stop
+            self.timers.enter("update")
+            self.store.hold(stage.blocks, stage.upcoming, worker.group)
+        super().take(step, None, lr)
+        self._round += 1
+
+
 def link_steps(worker: Worker, objective: Objective) -> Steps:
     settings, tables, timers = worker.settings, worker.tables, worker.timers
     if settings.compute.gpus:  # imported late, since a run on the CPU may not need PyTorch
         from kgtrain.heads.link.device_step import device_steps
 
         return device_steps(worker, objective)
-    sampler, batches = host_batches(worker, objective)
     blocks = gradient_blocks(tables.specs, settings, objective.support_width)
     store = tables.store(blocks, settings.train.async_update, settings.halves_rows)
     loss = make_loss(settings, tables.specs, timers, objective)
     precision = precision_of(settings)
+    if worker.buckets and isinstance(store, BufferedStore):
+        return BufferedSteps(worker, worker.buckets, store, loss, precision)
+    sampler, batches = host_batches(worker, objective)
     if not settings.variance.is_on:
         return HostSteps(batches, store, loss, timers, precision)
     values = cast(Mapping[str, Floats], tables.values)  # snapshots are refused on shards
