@@ -19,12 +19,14 @@ class DGLEdgeSampler(dgl.dataloading.Sampler):
     def __init__(self, triples: Triples, weights: Floats | None, entities: int) -> None:
         super().__init__()
         # Triples that lie by column are not copied, here or in DGL, unless they are read-only.
-        heads, relations, tails = (torch.from_numpy(np.require(c, None, "CW")) for c in triples.T)
+        heads, relations, tails = (
+            torch.from_numpy(np.require(c, None, ["C", "W"])) for c in triples.T
+        )
         # COO alone: the other formats hold an entry for every entity.
         self.graph = dgl.graph((heads, tails), num_nodes=entities).formats("coo")
         self.graph.edata["relation"] = relations
         if weights is not None:
-            self.graph.edata["weight"] = torch.from_numpy(np.require(weights, None, "CW"))
+            self.graph.edata["weight"] = torch.from_numpy(np.require(weights, None, ["C", "W"]))
 
     def __len__(self) -> int:
         return int(self.graph.num_edges())
