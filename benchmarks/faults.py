@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-# (victim, workers). A lone worker is its own parent, and its result is known to the byte.
+# (victim, workers). A lone worker is its own parent.
 CASES = [("worker", 2), ("parent", 2), ("group", 2), ("parent", 1)]
 _STEPS = 120
 # Wide rows, so that much of the run goes to saving. Batches are large enough for the MRR to level
@@ -167,7 +167,8 @@ def _trial(
         _expect(_events(folder, "trained")[-1]["steps"] == _STEPS, "it ended at another step")
         _expect(not _leftovers(folder), "the folder keeps half-written files")
         model, mrr = _result(folder)
-        _expect(workers > 1 or model == unbroken.model, "the model is not the unbroken run's")
+        races = workers > 1 and ("--sharded" not in flags or "--async_update" in flags)
+        _expect(races or model == unbroken.model, "the model is not the unbroken run's")
         _expect(abs(mrr - unbroken.mrr) < 0.1, f"MRR is {mrr}, and {unbroken.mrr} unbroken")
         return ["kills", "resumed" if saved else "afresh", *["in a save"] * was_saving]
 

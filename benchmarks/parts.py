@@ -18,7 +18,7 @@ from benchmarks.published import MODELS, flags_of
 from benchmarks.race import race
 from benchmarks.recipe_runs import recipes
 from benchmarks.runs import Bench, ratio, write_plain
-from benchmarks.shards import shard_memory, shard_quality, shard_speed
+from benchmarks.shards import shard_memory, shard_plans, shard_quality, shard_speed
 from benchmarks.steps import earlier, earlier_start, precision, start
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
@@ -154,6 +154,7 @@ PARTS = {
     for part in (
         *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
         *(earlier, earlier_start, precision, start, shard_quality, shard_speed, shard_memory),
+        shard_plans,
         *(disk_quality, disk_scale, answers, all_pairs),
     )
 }

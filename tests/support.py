@@ -33,7 +33,7 @@ from kgtrain.inference.model_folder import copy_model
 from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.storage.tables import LocalStore, SharedTables
 from kgtrain.training import workers
-from kgtrain.training.shared_graph import GraphShard
+from kgtrain.training.graph_shard import GraphShard
 from tests.commands import entry_point
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]

@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
 
     from kgtrain.cli.data import data_files
+    from kgtrain.data.partition_folder import PARTITION
     from kgtrain.training.run_folder import RunFolder
 
     present = {name: bool(values[name]) for name in _COMPARED_BY_PRESENCE}
@@ -38,7 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
     path = request.path
     progress, launchers = RunFolder(path).checkpoints.glance() if path else ([], [])
     checkpoint = progress, None if request.resume else launchers
-    data = data_files(request.data) or request.data
+    found = data_files(request.data)
+    # A partition's index has the checksums of its other files, so no rank need read them all.
+    data = [each for each in found if each.name == PARTITION.index] or found or request.data
     as_rank("kgtrain", common, data, checkpoint, partial(train, request, typed, began, _show))
 
 

@@ -80,6 +80,18 @@ def against_disk(settings: "Settings") -> str:
     return next((flag for name, (flag, _) in _NOT_ON_DISK.items() if _FEATURES[name](settings)), "")
 
 
+def against_local(settings: "Settings") -> str:
+    """What makes a rank draw all its negatives from the whole graph, if anything does."""
+    causes = {
+        "without sharded tables": not settings.shards.sharded or settings.compute.num_proc == 1,
+        "without --objective link": not settings.model.has_embeddings,
+        "with --rel_part, which places the edges by their relations": settings.train.rel_part,
+        "with --typed_negatives, since a rank may lack a type": settings.batch.typed_negatives,
+        "with --objective memory, whose targets lie on any rank": _FEATURES["targets"](settings),
+    }
+    return next((cause for cause, holds in causes.items() if holds), "")
+
+
 def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
     """A line for each setting in `given` that can have no effect."""
     unused: dict[str, str] = {}
@@ -89,6 +101,8 @@ def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
             unused["rel_part"] = "with one worker"
     elif settings.shards.sharded:
         unused["force_sync_interval"] = "on sharded tables, whose ranks move in step"
+    if cause := against_local(settings):
+        unused["local_negatives"] = cause
     if settings.compute.gpus:
         unused |= _on_gpus(settings)
     if is_rank():

@@ -12,14 +12,17 @@ from kgtrain.config.spec import ENTITIES, ScoreSpec, TableSpec
 # With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
 LEAST_VALID = 100
 PROCESS_BYTES = 300_000_000  # a worker with its libraries loaded
-_RANK_BYTES = 200_000_000  # more, since a rank is counted with the libraries that it shares
-_RANKED_BYTES = 140  # for a triple, with its queries, its block and its ranks
 START_SECONDS = 5  # for workers to load their libraries
 _CHUNK_SECONDS = 2.5e-4  # Python's share. A step has that of two chunks at least.
 _ROW_SECONDS = 4e-9  # to read, differentiate and update one value of a row
 _SCORE_SECONDS = 1.5e-9  # to take one score through the loss
 _DRAW_SECONDS = 2e-10  # for one value of a sampled gradient
-_WIRE_SECONDS = 8e-10  # for a byte between ranks, as on 10 Gbit/s
+LINK_BITS = 1e10  # a second, from a host
+_WIRE_SECONDS = 8 / LINK_BITS  # for a byte
+_PACKING_SECONDS, _SOCKET_SECONDS = 8e-10, 4e-10  # of a core, for a byte that it sends and receives
+_EXCHANGE_SECONDS, _PEER_SECONDS = 3e-3, 5e-5  # of a core, for a round and for each rank in it
+_IN_STEP = 1.05  # ranks that are not overlapped wait for the slowest
+_HUB_ANSWERS = 0.25  # the distinct hubs among a batch's answers, for each triple
 _DISK_SECONDS = 1e-9  # for a byte read or written, as on a modest NVMe drive
 _SEEK_SECONDS = 1.5e-5  # for a row that is read on its own
 TRIPLES_A_SAMPLE = 500  # that share the sampled candidates of a validation
@@ -55,6 +58,7 @@ class RunFacts:
     flops: float = 1e11  # of one core, in matrix products
     inputs: Mapping[str, Any] = field(default_factory=dict)  # that the heads have prepared
     linked: float = 0.0  # the share of validation triples whose two entities training links
+    is_seeded: bool = False  # by the user, who may then expect the run to repeat
 
 
 def step_seconds(settings: Settings, facts: RunFacts) -> float:
@@ -80,8 +84,8 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     seconds = max(triples // batch.chunk, 2) * _CHUNK_SECONDS
     seconds += rows * width * _ROW_SECONDS + triples * by_triple
     if settings.shards.sharded:
-        most = _step_rows(settings, facts.entities, facts.relations)
-        seconds += wire_bytes(settings, *most) * _WIRE_SECONDS
+        sent = wire_bytes(settings, *pulled_rows(settings, facts.entities, facts.relations))
+        seconds = round_seconds(settings, seconds, sent, leaving=sent, on_host=1)
     if settings.is_on_disk:  # which works while the workers compute
         moved = swapped_bytes(settings, facts.entities) / settings.epoch_steps(facts.train)
         seconds = max(seconds, moved * _DISK_SECONDS * settings.compute.num_proc)
@@ -225,8 +229,7 @@ def host_bytes(settings: Settings, entities: int, relations: int, edges: int) ->
     each, rows = worker_bytes(settings, entities, relations), settings.memory.buffer_rows
     if not settings.is_on_disk:
         return table_bytes(settings, entities, relations)[1] + 12 * edges, each
-    has_degrees = settings.loss.softmax and settings.batch.neg_deg_sample
-    each += _STAGE_BYTES + 8 * entities * has_degrees
+    each += _STAGE_BYTES + 8 * entities * settings.needs_degrees
     rows = min(rows, entities)
     each += 30 * rows * settings.batch.typed_negatives  # which are sorted by type
     # A parent that starts workers loads their libraries too.
@@ -256,41 +259,27 @@ def within_memory(settings: Settings, facts: RunFacts) -> Settings:
     return settings.changed(buffer_rows=rows)
 
 
-def wire_bytes(settings: Settings, ends: float, negatives: float, relations: float) -> float:
-    """What a rank sends in a step of so many distinct rows, where they go to the ranks in turn."""
-    values = (ends + negatives) * settings.model.entity_dim + relations * _relation_width(settings)
+def wire_bytes(settings: Settings, entities: float, relations: float) -> float:
+    """What a rank sends in a step that has so many distinct rows which may be any rank's."""
+    values = entities * settings.model.entity_dim + relations * _relation_width(settings)
     # A row goes out and its gradient comes back. Three words go with them.
-    sent = 2 * values * (2 if settings.halves_rows else 4) + 12 * (ends + negatives + relations)
+    sent = 2 * values * (2 if settings.halves_rows else 4) + 12 * (entities + relations)
     return sent * (1 - 1 / settings.compute.num_proc)
 
 
-def _step_rows(settings: Settings, entities: int, relations: int) -> tuple[int, int, int]:
-    """The most distinct ends, negatives and relations in a step."""
-    batch = settings.batch
-    ends = min(2 * batch.triples, entities)
-    drawn = batch.triples // batch.chunk * settings.negatives(entities)
-    negatives = min(drawn + target_rows(settings), entities - ends)
-    return ends, negatives, min(batch.triples, relations)
+def pulled_rows(settings: Settings, entities: int, relations: int) -> tuple[int, int]:
+    """Those entities and relations, if few come twice."""
+    batch, local = settings.batch, settings.local_share(entities)
+    ends = batch.triples * (1 + (_HUB_ANSWERS if local else 1))
+    drawn = batch.triples // batch.chunk * settings.negatives(entities) * (1 - local)
+    return min(int(ends + drawn) + target_rows(settings), entities), min(batch.triples, relations)
 
 
-def rank_bytes(
-    settings: Settings, entities: int, relations: int, splits: Mapping[str, int], inputs: int
-) -> dict[str, int]:
-    """The memory of one rank of a sharded run, by its use. `splits` counts the triples."""
-    ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
-    validation, edges = settings.validation, splits["train"]
-    ranked += validation.valid * settings.eval.ranked(splits.get("valid", 0), validation.valid_size)
-    ranks, own = settings.compute.num_proc, -(-entities // settings.compute.num_proc)
-    has_degrees = settings.loss.softmax and settings.batch.neg_deg_sample
-    # Two messages, and copies of the rows in them, which are twice as large.
-    messages = 4 * int(wire_bytes(settings, *_step_rows(settings, entities, relations)))
-    return {
-        "rows and their state": table_bytes(settings, own, relations)[1] + 2 * own,
-        "edges": edge_bytes(settings) * -(-edges // ranks),
-        **({"what its heads learn from": inputs} if inputs else {}),
-        "counts of the entities' edges": 8 * entities * has_degrees,
-        "triples to rank": _RANKED_BYTES * ranked,
-        "libraries and a step's buffers": (
-            worker_bytes(settings, entities, relations) + _RANK_BYTES + messages
-        ),
-    }
+def round_seconds(
+    settings: Settings, step: float, sent: float, leaving: float, on_host: int
+) -> float:
+    """Of ranks whose `step` takes so long alone. Of the bytes `sent`, some are `leaving` a host."""
+    working = step + _EXCHANGE_SECONDS + _PEER_SECONDS * settings.compute.num_proc
+    working += sent * _PACKING_SECONDS + leaving * _SOCKET_SECONDS
+    link = leaving * on_host * _WIRE_SECONDS
+    return max(working, link) if settings.train.async_update else working * _IN_STEP + link

@@ -454,6 +454,9 @@ class ShardSettings(Section):
     """Sharding"""
 
     sharded: bool = option(False, "give each worker a part of the tables, as torchrun does")
+    local_negatives: float = option(
+        0.95, "the share of a rank's negatives that are drawn from its own rows", least=0, most=1
+    )
     peer_timeout: float = option(
         60.0, "seconds of silence after which a rank under torchrun counts as lost", least=2
     )

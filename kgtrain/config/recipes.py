@@ -117,6 +117,7 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
     """Complete the user's settings by a recipe. The facts never make them invalid."""
     facts = facts or RunFacts()
     require(not (given.get("epochs") and "steps" in given), "give --steps or --epochs, not both")
+    facts = replace(facts, is_seeded="seed" in given)
     given = {"seed": secrets.randbelow(2**31), **given}
     # A model that never met the other types cannot rank against them.
     given.setdefault("typed_eval", given.get("typed_negatives", False))

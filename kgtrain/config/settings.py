@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from kgtrain.config.compatibility import require_compatible
+from kgtrain.config.compatibility import against_local, require_compatible
 from kgtrain.config.options import (
     BatchSettings,
     CheckpointSettings,
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from kgtrain.heads.base import Head
 
 S = TypeVar("S", bound=Section)
+_LEAST_SHARD = 10  # times a chunk's negatives. A smaller shard is a poor sample of the entities.
+_HUB_STEPS = 4  # a hub is an answer at least once in so many steps
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,21 @@ class Settings:
         """How many a chunk draws. A softmax takes no entity twice."""
         count = self.batch.neg_sample_size
         return entities if self.loss.softmax and not 0 <= count < entities else count
+
+    def local_share(self, entities: int) -> float:
+        """Of a rank's negatives, where the entities go to the ranks at random."""
+        ranks, drawn = self.compute.num_proc, max(self.negatives(entities), self.batch.chunk)
+        is_fair = entities >= _LEAST_SHARD * drawn * ranks
+        return self.shards.local_negatives if is_fair and not against_local(self) else 0.0
+
+    def hub_degree(self, edges: int) -> float:
+        """An entity that is the answer of more edges is a hub, whose edges go to any rank."""
+        return edges / (_HUB_STEPS * self.batch.triples)
+
+    @property
+    def needs_degrees(self) -> bool:
+        """Whether the loss corrects for how often each entity is an in-chunk negative."""
+        return self.loss.softmax and self.batch.neg_deg_sample
 
     @property
     def is_on_disk(self) -> bool:

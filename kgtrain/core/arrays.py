@@ -6,6 +6,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from kgtrain.core.errors import KgtrainError
-from kgtrain.core.system import IS_WINDOWS, Handed
+from kgtrain.core.system import IS_WINDOWS, Handed, allocate
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -33,6 +34,7 @@ NO_IDS: Ids = np.empty(0, np.int64)
 NO_TRIPLES: Triples = np.empty((0, 3), np.int32)
 ROWS_AT_ONCE = 1 << 18
 _MOST_IN_MEMORY = 1 << 22  # triples
+_MOST_BYTES_IN_MEMORY = 1 << 28  # of a scratch array
 
 
 class Readable(Protocol):
@@ -115,6 +117,14 @@ def first_true(mask: ArrayLike) -> int | None:
     return int(places[0]) if len(places) else None
 
 
+def file_of(array: np.ndarray) -> Path | None:
+    """The named file that it maps, or that it is a part of."""
+    base: Any = array
+    while isinstance(base, np.ndarray) and not getattr(base, "filename", None):
+        base = base.base
+    return Path(base.filename) if isinstance(base, np.memmap) and base.filename else None
+
+
 def blocks_of(array: Any, rows: int = ROWS_AT_ONCE) -> Iterator[Any]:
     """Slices in order. Of a mapped file, only the current one stays resident."""
     mapping = array
@@ -146,15 +156,30 @@ def joined(blocks: Iterable[Triples]) -> Triples:
         return np.concatenate(first)
     with tempfile.TemporaryFile() as file:
         for block in chain(first, blocks):
-            try:
+            with _keeping("the triples", "12 bytes a triple"):
                 file.write(np.ascontiguousarray(block, np.int32).data)
                 file.flush()
-            except OSError as error:
-                raise KgtrainError(
-                    f"cannot keep the triples in {tempfile.gettempdir()}: {error.strerror}; "
-                    "set TMPDIR to a folder with room for 12 bytes a triple"
-                ) from error
         return np.asarray(np.memmap(file, dtype=np.int32, mode="r")).reshape(-1, 3)
+
+
+def scratch_array(count: int, dtype: np.dtype[Any], what: str) -> np.ndarray:
+    """To fill. A very large one maps a nameless file, so that the system can page it out."""
+    if (size := count * dtype.itemsize) <= _MOST_BYTES_IN_MEMORY:
+        return np.empty(count, dtype)  # whose pages cost nothing until written
+    with _keeping(what, f"{size:,} bytes more"), tempfile.TemporaryFile() as file:
+        allocate(file.fileno(), size)
+        return np.asarray(np.memmap(file, dtype, "r+", shape=count))
+
+
+@contextmanager
+def _keeping(what: str, room: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KgtrainError(
+            f"cannot keep {what} in {tempfile.gettempdir()}: {error.strerror}; "
+            f"set TMPDIR to a folder with room for {room}"
+        ) from error
 
 
 class SharedArray:

@@ -85,10 +85,10 @@ def link(source: Path, target: Path) -> None:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A JSON object with that `format_version`."""
+    """A JSON object with that `format_version`, or an earlier one."""
     with reading(path):
         values = dict(json.loads(path.read_bytes()))
-        if (found := values["format_version"]) != version:
+        if (found := values["format_version"]) not in range(1, version + 1):
             raise ValueError(
                 f"it has format {found!r}, and this version reads format {version}: upgrade kgtrain"
             )
@@ -140,11 +140,9 @@ def name_blocks(names: pa.Array) -> Blocks:
     yield b"\n]\n"
 
 
-def read_names(path: Path) -> pa.Array:
-    """No JSON string spans lines, so any run of a list's lines holds whole ones."""
-    blocks = [pa.array([], pa.large_string())]
+def read_names(path: Path) -> Iterator[pa.Array]:
+    """In blocks. No JSON string spans lines, so any run of a list's lines holds whole ones."""
     with open(path, "rb") as file:
         while lines := file.read(_TEXT_AT_ONCE) + file.readline():
             items = lines.strip(b"[], \t\r\n")
-            blocks.append(pa.array(json.loads(b"[" + items + b"]"), pa.large_string()))
-    return pa.concat_arrays(blocks)
+            yield pa.array(json.loads(b"[" + items + b"]"), pa.large_string())

@@ -70,6 +70,13 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def allocate(descriptor: int, size: int) -> None:
+    """Give a file that size. Where the system can, a full disk shows now, and not at a write."""
+    os.ftruncate(descriptor, size)
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+
+
 class Handed:
     """An open file on its way to a process that is being started."""
 

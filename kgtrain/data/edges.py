@@ -9,6 +9,8 @@ import numpy as np
 from kgtrain.core.arrays import Floats, Ids, Triples, scrambled
 from kgtrain.core.seeds import Stream, generator
 
+Edges = tuple[Triples, Floats | None]  # with any weights
+
 
 class EdgeOrder:
     """An endless run of shuffled passes. A batch may span passes, so no graph is too small."""

@@ -11,9 +11,10 @@ from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core import files
 from kgtrain.core.arrays import SharedArray, Triples, blocks_of, mapped
-from kgtrain.core.errors import KgtrainError
+from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.files import CONFIG, ENTITY_NAMES, RELATION_NAMES, Blocks, reading
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Names
+from kgtrain.data.strings import GrowingStrings
 from kgtrain.data.targets import DTYPES, Targets
 
 WEIGHTS, PARTS = "weights.npy", "entity_parts.npy"
@@ -150,8 +151,12 @@ def _read_column(path: Path, dtype: type, length: int) -> Any:
 
 
 def _read_names(path: Path, count: int) -> Names:
+    names = GrowingStrings()
     with reading(path):
-        names = files.read_names(path)
-        if len(names) != count:
-            raise ValueError(f"it has {len(names):,} names, and the model {count:,}")
-    return names
+        names.reserve(0, path.stat().st_size // 2)  # which it doubles, and so holds all the text
+        for block in files.read_names(path):
+            require(not block.null_count, "it has a null among its names")
+            names.extend(block)
+        if names.count != count:
+            raise ValueError(f"it has {names.count:,} names, and the model {count:,}")
+    return names.strings

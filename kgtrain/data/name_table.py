@@ -6,21 +6,18 @@ from numpy.typing import NDArray
 
 from kgtrain.core.errors import require
 from kgtrain.data.graph import MOST_IDS, Names
-from kgtrain.data.strings import layout_of, strings_of
+from kgtrain.data.strings import GrowingStrings, layout_of
 from kgtrain.kernels.cpu.names import hash_strings, intern, rehash
 
 
 class NameTable:
     def __init__(self, names: Names) -> None:
-        self._count = 0
-        self._slots = np.zeros(1, np.uint64)
-        self._offsets, self._text = np.zeros(1, np.int64), np.empty(0, np.uint8)
+        self._slots, self._known = np.zeros(1, np.uint64), GrowingStrings()
         self.encode(names)
 
     @property
     def names(self) -> Names:
-        """They are not copied, and later names leave them as they are."""
-        return strings_of(self._offsets[: self._count + 1], self._text)
+        return self._known.strings
 
     def encode(self, fields: pa.Array) -> NDArray[np.int32]:
         offsets, text = layout_of(fields)
@@ -28,24 +25,16 @@ class NameTable:
         self._reserve(len(fields), len(text))
         hashes, ids = np.empty(len(fields), np.uint32), np.empty(len(fields), np.int32)
         hash_strings(offsets, text, hashes)
-        table = self._slots, self._offsets, self._text, self._count
-        self._count = intern(offsets, text, hashes, *table, ids)
-        require(self._count <= MOST_IDS, f"the data has more than {MOST_IDS:,} names of one kind")
+        known = self._known
+        table = self._slots, known.offsets, known.text, known.count
+        known.count = intern(offsets, text, hashes, *table, ids)
+        require(known.count <= MOST_IDS, f"the data has more than {MOST_IDS:,} names of one kind")
         return ids
 
     def _reserve(self, names: int, size: int) -> None:
         """Make room for so many more names, of so many bytes in all."""
-        self._text = _with_room(self._text, int(self._offsets[self._count]), size)
-        self._offsets = _with_room(self._offsets, self._count + 1, names)
+        self._known.reserve(names, size)
         # Probes get long in a table that is over two thirds full.
-        if (least := 3 * (self._count + names) // 2) >= len(self._slots):
+        if (least := 3 * (self._known.count + names) // 2) >= len(self._slots):
             old, self._slots = self._slots, np.zeros(1 << least.bit_length(), np.uint64)
             rehash(old, self._slots)
-
-
-def _with_room(array: np.ndarray, used: int, more: int) -> np.ndarray:
-    if used + more <= len(array):
-        return array
-    larger = np.empty(2 * (used + more), array.dtype)  # whose pages cost nothing until written
-    larger[:used] = array[:used]
-    return larger

@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
-from kgtrain.core.arrays import Ids, Triples, blocks_of, runs
+from kgtrain.core.arrays import Ids, Mask, Triples, blocks_of, runs, scrambled
 from kgtrain.core.errors import KgtrainError
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.graph import Graph
@@ -40,20 +40,20 @@ def place(graph: Graph, method: str, parts: int, seed: int) -> Partitioning:
     triples = graph.splits["train"]
     if method == "metis":
         return place_by_tail(graph, metis_parts(triples, len(graph.entities), parts, seed), parts)
-    relations = _in_turn(len(graph.relations), parts)
+    relations = _at_random(len(graph.relations), parts)
     if method == "random":
-        edges = partition_randomly(len(triples), parts, seed)
+        edges = partition_by_answer(triples[:, 2], np.zeros(len(graph.entities), bool), parts, seed)
     else:
         edges = partition_by_relation(triples[:, 1], parts, seed)
         is_whole = ~cross_relations(triples[:, 1], parts)[triples[:, 1]]
         relations[triples[is_whole, 1]] = edges[is_whole]
-    return Partitioning(parts, edges, _in_turn(len(graph.entities), parts), relations)
+    return Partitioning(parts, edges, _at_random(len(graph.entities), parts), relations)
 
 
 def place_by_tail(graph: Graph, entities: Owners, parts: int) -> Partitioning:
     """Entities on the given parts, and each edge with its tail."""
     edges = entities[graph.splits["train"][:, 2]]
-    return Partitioning(parts, edges, entities, _in_turn(len(graph.relations), parts))
+    return Partitioning(parts, edges, entities, _at_random(len(graph.relations), parts))
 
 
 def measure(graph: Graph, placement: Partitioning) -> PartitionReport:
@@ -107,21 +107,49 @@ def cross_relations(relations: NDArray[np.int32], parts: int) -> NDArray[np.bool
 
 
 def partition_by_tail(triples: Triples, parts: Owners, ranks: int, seed: int) -> Owners:
-    """An edge goes with the part of its tail, but for those that would leave the ranks uneven.
-
-    Ranks take equal steps, so the edges of a light one would be drawn more often than the rest.
-    """
+    """An edge goes with the part of its tail, as far as the ranks stay even."""
     by_edge = np.concatenate([parts[block[:, 2]] for block in blocks_of(triples)])
     owners = onto_ranks(by_edge, ranks, int(parts.max()) + 1)
-    even = (len(owners) + np.arange(ranks)) // ranks
-    surplus, random = counted(owners, ranks) - even, generator(seed, Stream.PARTITION)
-    moved = [
-        random.choice(np.flatnonzero(owners == rank), surplus[rank], replace=False)
-        for rank in np.flatnonzero(surplus > 0)
-    ]
-    if moved:
-        owners[np.concatenate(moved)] = np.repeat(np.arange(ranks), (-surplus).clip(0))
+    return _with_even_edges(owners, ranks, generator(seed, Stream.PARTITION))
+
+
+def partition_by_answer(answers: np.ndarray, is_hub: Mask, ranks: int, seed: int) -> Owners:
+    """An edge goes to the `random_owners` of its answer, as far as the ranks stay even.
+
+    A hub's edges go anywhere. They would overload one rank, and it is a hard negative for all.
+    """
+    random, owners = generator(seed, Stream.PARTITION), np.empty(len(answers), np.int16)
+    for block, own in zip(blocks_of(answers), blocks_of(owners), strict=True):
+        own[:] = random_owners(block.astype(np.int64), ranks)
+        own[is_hub[block]] = random.integers(ranks, size=is_hub[block].sum())
+    return _with_even_edges(owners, ranks, random)
+
+
+def _with_even_edges(owners: Owners, ranks: int, random: np.random.Generator) -> Owners:
+    """Ranks take equal steps, so the edges of a light one would be drawn more than the rest."""
+    later = counted(owners, ranks)
+    surplus = later - (len(owners) + np.arange(ranks)) // ranks
+    takers = random.permutation(np.repeat(np.arange(ranks, dtype=np.int16), (-surplus).clip(0)))
+    surplus = surplus.clip(0)
+    for block in blocks_of(owners):
+        counts, order = np.bincount(block, minlength=ranks), np.argsort(block, kind="stable")
+        later -= counts
+        surplus -= (moved := random.hypergeometric(counts, later, surplus))
+        by_rank = np.split(order, counts.cumsum())
+        for rank in np.flatnonzero(moved):
+            new, takers = np.split(takers, [moved[rank]])
+            block[random.choice(by_rank[rank], len(new), replace=False)] = new
     return owners
+
+
+def random_owners(ids: Ids, ranks: int) -> Ids:
+    """Each run of ids goes round the ranks, from a random one. A file's order thus has no say."""
+    return (ids + turn_of(ids // ranks)) % ranks
+
+
+def turn_of(numbers: Ids) -> Ids:
+    """How far the runs of these numbers are turned."""
+    return (scrambled(numbers.astype(np.uint64)) >> 32).astype(np.int64)
 
 
 def onto_ranks(parts: Owners, ranks: int, count: int = 0) -> Owners:
@@ -211,5 +239,6 @@ def counted(values: np.ndarray, least: int = 0) -> Ids:
     return counts
 
 
-def _in_turn(count: int, parts: int) -> Owners:
-    return (np.arange(count, dtype=np.int32) % parts).astype(np.int16)
+def _at_random(count: int, parts: int) -> Owners:
+    blocks = blocks_of(np.arange(count))
+    return np.concatenate([random_owners(ids, parts).astype(np.int16) for ids in blocks])

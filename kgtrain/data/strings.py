@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.core.arrays import Mask
+from kgtrain.core.arrays import Mask, scratch_array
 
 Text = NDArray[np.uint8]
 _SPACE = ord(" ")
@@ -30,6 +30,39 @@ def strings_of(offsets: np.ndarray, text: Text) -> pa.Array:
     kind = pa.large_string() if offsets.dtype == np.int64 else pa.string()
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)[: offsets[-1]]]
     return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
+
+
+class GrowingStrings:
+    """The first `count` in a layout that has room for more. A very large one lies on disk."""
+
+    def __init__(self) -> None:
+        self.count, self.offsets, self.text = 0, np.zeros(1, np.int64), np.empty(0, np.uint8)
+
+    @property
+    def strings(self) -> pa.Array:
+        """They are not copied, and later ones leave them as they are."""
+        return strings_of(self.offsets[: self.count + 1], self.text)
+
+    def reserve(self, count: int, size: int) -> None:
+        """Make room for so many more, of so many bytes in all."""
+        self.text = _with_room(self.text, int(self.offsets[self.count]), size)
+        self.offsets = _with_room(self.offsets, self.count + 1, count)
+
+    def extend(self, strings: pa.Array) -> None:
+        offsets, text = layout_of(strings)
+        self.reserve(len(strings), len(text))
+        start = self.offsets[self.count]
+        self.text[start : start + len(text)] = text
+        self.offsets[self.count : self.count + len(offsets)] = start + offsets
+        self.count += len(strings)
+
+
+def _with_room(array: np.ndarray, used: int, more: int) -> np.ndarray:
+    if used + more <= len(array):
+        return array
+    larger = scratch_array(2 * (used + more), array.dtype, "the names")
+    larger[:used] = array[:used]
+    return larger
 
 
 def split_at(strings: pa.Array, mark: str) -> pa.Array:

@@ -11,7 +11,7 @@ from kgtrain.core.errors import require
 EVAL_HIDDEN_DIM = 256  # DGL-KE's default, which is not dglke_train's
 # Flags that DGL-KE lacks. They must be spelled out, so they never make an old prefix ambiguous.
 ADDED = (
-    "seed", "precision", "fused", "hang_timeout", "sharded", "peer_timeout",
+    "seed", "precision", "fused", "hang_timeout", "sharded", "local_negatives", "peer_timeout",
     "checkpoints", "checkpoint_seconds", "checkpoint_interval",
 )  # fmt: skip
 # The settings that have a flag here. The rest are for `kgtrain`.

@@ -1,5 +1,6 @@
 """A group of processes on torch.distributed."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -80,8 +81,8 @@ class GlooGroup(Group):
         self._finish(dist.broadcast(_bytes(values), 0, async_op=True))
 
     def exchange(self, outgoing: np.ndarray, sent: Ids, incoming: np.ndarray, due: Ids) -> None:
-        row = outgoing.itemsize * int(np.prod(outgoing.shape[1:]))
-        sizes = (due * row).tolist(), (sent * row).tolist()
+        row = outgoing.itemsize * math.prod(outgoing.shape[1:])
+        sizes = [row * n for n in due.tolist()], [row * n for n in sent.tolist()]
         self._finish(
             dist.all_to_all_single(_bytes(incoming), _bytes(outgoing), *sizes, async_op=True)
         )

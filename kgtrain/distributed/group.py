@@ -48,6 +48,11 @@ class Group:
         pass
 
 
+def is_unanimous(group: Group, vote: bool) -> bool:
+    group.sum(votes := np.array([vote], np.int64))
+    return bool(votes[0] == group.size)
+
+
 def all_to_all_counts(group: Group, counts: Ids) -> Ids:
     """Row k of `counts` goes to worker k, and row k of the result comes from it."""
     ones, theirs = np.ones(group.size, np.int64), np.empty_like(counts)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # --help reads the heads, and must not wait for these
     from kgtrain.heads.steps import Probe, Steps
     from kgtrain.inference.model import StoredModel
     from kgtrain.storage.buckets import Buckets
+    from kgtrain.storage.shards import Locality
     from kgtrain.storage.tables import Tables
 
 Values = Mapping[str, Any]  # of settings, by the names of their flags
@@ -64,6 +65,7 @@ class Worker:
     timers: Timers
     writes: bool = True  # whether it is the one to write the arrays, of the workers that share them
     buckets: Buckets | None = None  # which order the edges, if the entity table is on disk
+    locality: Locality | None = None  # of a rank that draws negatives from its own rows
 
 
 class Head(ABC):

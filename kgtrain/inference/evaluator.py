@@ -28,7 +28,7 @@ from kgtrain.distributed.group import Group, all_to_all, broadcast_object, broad
 from kgtrain.inference.ranks import NO_PAIRS, rank
 from kgtrain.inference.scope import Scope
 from kgtrain.kernels.buffers import Threads
-from kgtrain.storage.sharded import ShardedTables
+from kgtrain.storage.sharded_tables import ShardedTables
 from kgtrain.storage.shards import Placement
 
 # A block of scores is at most 4 MB, whatever the size of the graph.

@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from kgtrain.config.buffer import ACTIVE, BufferLayout
-from kgtrain.core.arrays import Floats, Ids, Triples, blocks_of, runs
+from kgtrain.core.arrays import Ids, Triples, blocks_of, runs
 from kgtrain.core.seeds import Stream, generator
+from kgtrain.data.edges import Edges
 from kgtrain.distributed.group import Group
 from kgtrain.storage.disk import DiskArray
 
@@ -24,8 +25,6 @@ _MOST_IN_A_STAGE = 1 << 20  # edges, which every worker reads
 # A state's edges go into buckets at random, so that no stage follows the order of the user's file.
 _BUCKETS_A_STATE, _LARGEST_BUCKET = 16, 1 << 18
 _FEW_PAIRS = 4  # of rounds in a state
-
-Edges = tuple[Triples, Floats | None]  # with any weights
 
 
 def partition_order(partitions: int) -> Ids:

@@ -20,7 +20,7 @@ from kgtrain.config.buffer import BufferLayout
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core import files
 from kgtrain.core.arrays import Floats, Ids, Rows, SharedArray, runs
-from kgtrain.core.system import Handed
+from kgtrain.core.system import Handed, allocate
 from kgtrain.distributed.group import Group
 from kgtrain.storage.tables import (
     AsyncStore,
@@ -59,9 +59,7 @@ class DiskArray:
         """Its room is taken now, where the system can, so that a write does not lack it later."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         with files.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
-            file.truncate(size)
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
+            allocate(file.fileno(), size)
             return cls(os.dup(file.fileno()), shape, dtype, folder)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgtrain.config.spec import TableSpec
-from kgtrain.core.arrays import ROWS_AT_ONCE, Floats, Ids, Mask, SharedArray, blocks_of
+from kgtrain.core.arrays import Floats, Ids, Mask, SharedArray, Side, blocks_of
+from kgtrain.data.edges import Edges
+from kgtrain.data.partitions import random_owners, turn_of
 from kgtrain.storage.tables import EmbeddingTable
 
 # Steps take the first two buffers in turn, so that one fills while the other is read.
@@ -31,7 +33,7 @@ class Route(NamedTuple):
 
 
 class Placement:
-    """Rows go to the ranks in turn, which takes no memory and spreads the frequent ones.
+    """Rows go to the ranks at random and evenly, by a rule that takes no memory.
 
     Under any placement, a rank keeps its rows in the order of their ids.
     """
@@ -40,13 +42,18 @@ class Placement:
         self.rows, self.ranks = rows, ranks
 
     def owners(self, ids: Ids) -> Ids:
-        return ids % self.ranks
+        return random_owners(ids, self.ranks)
 
     def places(self, ids: Ids) -> Ids:
         return ids // self.ranks
 
+    def ids(self, rank: int, places: Ids) -> Ids:
+        """Of that rank's rows."""
+        return places * self.ranks + (rank - turn_of(places)) % self.ranks
+
     def count(self, rank: int) -> int:
-        return len(range(rank, self.rows, self.ranks))
+        whole = self.rows // self.ranks
+        return whole + int(self.ids(rank, np.array([whole]))[0] < self.rows)
 
 
 class ListedPlacement(Placement):
@@ -68,8 +75,25 @@ class ListedPlacement(Placement):
     def places(self, ids: Ids) -> Ids:
         return self._places[ids].astype(np.int64)
 
+    def ids(self, rank: int, places: Ids) -> Ids:
+        return np.flatnonzero(self._owners == rank)[places]
+
     def count(self, rank: int) -> int:
         return int(self._counts[rank])
+
+
+class Locality(NamedTuple):
+    """A rank whose edges are those that have its rows for their answers, on each side.
+
+    Its rows are a random sample of the entities. So they can stand for all as negatives, and since
+    the answers are among them too, nothing is gained by learning which rank has a row.
+    """
+
+    placement: Placement
+    share: float  # of the negatives that are its rows
+    edges: Mapping[Side, Edges]
+    degrees: Mapping[Side, np.ndarray]  # of the answers in the whole graph, where the loss asks
+    all_edges: int
 
 
 class Shard:
@@ -83,8 +107,7 @@ class Shard:
         self._cached = np.zeros(_BUFFERS * buffer_rows, np.int64)  # the copies' keys
         rows = self._height()
         self.is_foreign = np.ones(rows, np.bool_)
-        for ids in self._own_ids():
-            self.is_foreign[self.places(ids)] = False
+        self.is_foreign[self.own_places] = False
         # An update passes over frozen rows, and so leaves the copies to their owners.
         table = EmbeddingTable.zeros(replace(spec, rows=rows), row_wise)
         self.table = replace(table, frozen=SharedArray.copy_of(self.is_foreign))
@@ -100,6 +123,14 @@ class Shard:
     def trained(self) -> Floats:
         """A run of rows that has all the rank's own."""
         return self.values[: self._own]
+
+    @property
+    def own_ids(self) -> NDArray[np.int32]:
+        return self.placement.ids(self.rank, np.arange(self._own)).astype(np.int32)
+
+    @property
+    def own_places(self) -> slice | Ids:
+        return slice(self._own)
 
     def places(self, ids: Ids) -> Ids:
         """Where these rows lie in their owners' arrays."""
@@ -123,13 +154,7 @@ class Shard:
         return ids[self.placement.owners(ids) == self.rank]
 
     def freeze(self, is_frozen: Callable[[Ids], Mask]) -> None:
-        for ids in self._own_ids():
-            self.table.frozen.array[self.places(ids)] = is_frozen(ids)
-
-    def _own_ids(self) -> "map[Ids]":
-        rows = self.spec.rows
-        starts = range(0, rows, ROWS_AT_ONCE)
-        return map(self.own_among, (np.arange(k, min(k + ROWS_AT_ONCE, rows)) for k in starts))
+        self.table.frozen.array[self.own_places] = is_frozen(self.own_ids.astype(np.int64))
 
 
 class Replica(Shard):
@@ -141,6 +166,10 @@ class Replica(Shard):
     @property
     def trained(self) -> Floats:
         return self.values
+
+    @property
+    def own_places(self) -> slice | Ids:
+        return self.own_ids.astype(np.int64)
 
     def places(self, ids: Ids) -> Ids:
         return ids

@@ -6,9 +6,10 @@ Replacing that file makes a checkpoint current. A snapshot goes only when nothin
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from kgtrain.config.recipes import Plan, Search
 from kgtrain.config.settings import Settings
 from kgtrain.core import files
 from kgtrain.core.arrays import Readable, SharedArray, Sliced
-from kgtrain.core.atomic import Contents, FolderFormat, write_files
-from kgtrain.core.errors import KgtrainError
+from kgtrain.core.atomic import FolderFormat, write_files
+from kgtrain.core.errors import KgtrainError, require
 from kgtrain.data.files import (
     TARGET_FILES,
     array_files,
@@ -30,12 +31,15 @@ from kgtrain.data.files import (
 )
 from kgtrain.data.graph import Graph
 from kgtrain.heads.base import Inputs
+from kgtrain.storage.parts import Bounded, JoinedTable, part_names, parts_among
+from kgtrain.storage.sharded_tables import WholeTable
 from kgtrain.training.schedule import TrainerState
 from kgtrain.training.warm_start import Growth
 
-CHECKPOINT = FolderFormat("checkpoint", "checkpoint.json", version=1)
+CHECKPOINT = FolderFormat("checkpoint", "checkpoint.json", version=2)
 GRAPH, INPUTS, VALUES, STATE, BEST = "graph", "text", "values", "state", "best"
 _SNAPSHOT = re.compile(rf"({GRAPH}|{INPUTS}|{VALUES}|{STATE}|{BEST})-[0-9a-f]{{12}}")
+_FIRST_PART, _ = part_names("", 0)  # how that file's name ends
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,10 @@ class RunState:
 class _Snapshot:
     folder: str
     checksums: dict[str, int]
+
+
+def _new_name(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(6)}"
 
 
 class Checkpoints:
@@ -101,10 +109,48 @@ class Checkpoints:
 
     def put_graph(self, graph: Graph) -> None:
         self._counts = graph_counts(graph)
-        self._put(GRAPH, graph_files(graph) | training_files(graph))
+        with self._putting(GRAPH) as (folder, checksums):
+            checksums |= write_files(folder, graph_files(graph) | training_files(graph))
 
-    def put_tables(self, kind: str, tables: Mapping[str, Readable]) -> None:
-        self._put(kind, array_files(tables))
+    def put_tables(self, kind: str, tables: Mapping[str, Readable], in_parts: bool = False) -> None:
+        """`in_parts`, each rank writes its own rows, if all can. Diverged values are refused."""
+        with self._putting(kind) as (folder, checksums):
+            for name, table in tables.items():
+                if in_parts and isinstance(table, WholeTable) and (own := table.save_parts(folder)):
+                    checksums |= own
+                    continue
+                checked = Bounded(name, table) if kind in (VALUES, BEST) else table
+                checksums |= write_files(folder, array_files({name: checked}))
+
+    @contextmanager
+    def whole(self, kind: str, scratch: Path) -> Iterator[dict[Path, int]]:
+        """A file for each table, with its checksum. Parts are joined under `scratch` meanwhile."""
+        source, checksums = self.path(kind), self._next[kind].checksums
+        firsts = (
+            name.removesuffix(_FIRST_PART) for name in checksums if name.endswith(_FIRST_PART)
+        )
+        if not (tables := {name: self._joined(kind, name) for name in firsts}):
+            yield self.checksums(kind)
+            return
+        folder = scratch / _new_name(kind)  # which a sweep removes, after a kill
+        try:
+            with files.writing(scratch):
+                folder.mkdir()
+                found = write_files(folder, array_files(tables))
+                parts = {n for t in tables for own in parts_among(checksums, t) for n in own}
+                for path, checksum in self.checksums(kind).items():
+                    if path.name not in parts:
+                        files.link(source / path.name, folder / path.name)
+                        found[path.name] = checksum
+            yield {folder / name: checksum for name, checksum in found.items()}
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _joined(self, kind: str, table: str) -> JoinedTable:
+        folder, checksums = self.path(kind), self._next[kind].checksums
+        parts = parts_among(checksums, table)
+        CHECKPOINT.verify(folder, checksums, chain.from_iterable(parts))
+        return JoinedTable(folder, parts)
 
     def put_same(self, kind: str, other: str) -> None:
         self._next[kind] = self._next[other]
@@ -113,13 +159,16 @@ class Checkpoints:
         """Leave these out of the next checkpoint."""
         self._next = {kind: each for kind, each in self._next.items() if kind not in kinds}
 
-    def _put(self, kind: str, contents: Contents) -> None:
+    @contextmanager
+    def _putting(self, kind: str) -> Iterator[tuple[Path, dict[str, int]]]:
+        """A new snapshot's folder, and its checksums, to fill."""
         self.drop(kind)
         self.sweep()
-        folder = self.folder / f"{kind}-{secrets.token_hex(6)}"
+        folder, checksums = self.folder / _new_name(kind), dict[str, int]()
         with files.writing(self.folder):
             folder.mkdir(parents=True)
-            self._next[kind] = _Snapshot(folder.name, write_files(folder, contents))
+            yield folder, checksums
+        self._next[kind] = _Snapshot(folder.name, checksums)
 
     def commit(self, state: RunState) -> None:
         search = state.plan.search
@@ -201,8 +250,15 @@ class Checkpoints:
         return with_training_files(graph, self.path(GRAPH), self._next[GRAPH].checksums)
 
     def read_tables(self, kind: str, out: Mapping[str, Sliced]) -> None:
+        folder, checksums = self.path(kind), self._next[kind].checksums
         for table, array in out.items():
-            with files.reading(path := table_file(self.path(kind), table)):
-                found = files.read_into(path, array)
-                expected = self._next[kind].checksums[path.name]
-            CHECKPOINT.compare(path, found, expected)
+            if not parts_among(checksums, table):
+                with files.reading(path := table_file(folder, table)):
+                    found, expected = files.read_into(path, array), checksums[path.name]
+                CHECKPOINT.compare(path, found, expected)
+            elif not (isinstance(array, WholeTable) and array.load_parts(folder, checksums)):
+                joined, size = self._joined(kind, table), files.rows_at_once(array)
+                fault = f"cannot use {folder}: its {table} are not of shape {array.shape}"
+                require(joined.shape == array.shape, fault)
+                for start in range(0, len(array), size):
+                    array[start : start + size] = joined[start : start + size]

@@ -1,18 +1,15 @@
-"""What is checked before a run starts, and the estimates that a dry run prints in its place."""
+"""What is checked before a run starts."""
 
 import math
 from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from kgtrain.config import cost
+from kgtrain.config import cluster, cost
 from kgtrain.config.compatibility import against_disk
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.file import to_toml
 from kgtrain.config.settings import Settings
-from kgtrain.core.errors import KgtrainError, log, require, warn
+from kgtrain.core.errors import log, require, warn
 from kgtrain.core.machine import (
     available_bytes,
     limit_memory,
@@ -21,9 +18,7 @@ from kgtrain.core.machine import (
     shared_bytes,
 )
 from kgtrain.core.registry import HEADS
-from kgtrain.core.seeds import Stream, generator
-from kgtrain.core.system import peak_bytes, require_unix
-from kgtrain.core.terminal import for_terminal
+from kgtrain.core.system import require_unix
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import held_out_notes
@@ -32,11 +27,9 @@ from kgtrain.inference.model import mixture_shapes
 from kgtrain.inference.ranking import check_gpus, warn_if_oversubscribed, warn_if_unsampled
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import RunState
-from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.state import array_shapes
 
 _FEW_ENTITIES = 2000  # a step reads so many in any case
-_BATCHES_TRIED = 8
 
 
 class Ranks(NamedTuple):
@@ -91,6 +84,8 @@ def disk_bytes(graph: Graph, state: RunState) -> int:
     data = sum(part.nbytes for part in [graph.entities, graph.relations, *graph.splits.values()])
     if settings.is_on_disk:  # and the edges twice: as they came, and in an epoch's order
         arrays += tables + 2 * cost.edge_bytes(settings) * sum(graph.counts.values())
+    if settings.shards.sharded:  # the ids of the rows, in each of three snapshots
+        data += 12 * len(graph.entities) * settings.saving.checkpoints
     return arrays + (2 * (data + tables + best) if settings.saving.checkpoints else data + model)
 
 
@@ -133,7 +128,7 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
         warn_if_unsampled(flag, settings.flat()[flag], len(graph.entities))
 
 
-def _has_tables_on_gpus(settings: Settings) -> bool:
+def has_tables_on_gpus(settings: Settings) -> bool:
     compute = settings.compute
     return bool(settings.model.has_embeddings and compute.gpus and not compute.mix_cpu_gpu)
 
@@ -143,7 +138,7 @@ def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
 
     say_where(compute := settings.compute)
     memory = check_gpus(compute)
-    if _has_tables_on_gpus(settings):
+    if has_tables_on_gpus(settings):
         sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
         needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
         remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"
@@ -162,7 +157,7 @@ def _check_memory(graph: Graph, state: RunState, workers: int, rank_memory: int)
     if settings.shards.sharded and workers > 1:
         if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
             log.warning("every entity is a negative, so every rank pulls them all at every step")
-        parts = cost.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
+        parts = cluster.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
         remedy = "add hosts, or lower --hidden_dim or the ranks on a host"
         available = rank_memory or available_bytes(workers)
         require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)
@@ -202,80 +197,3 @@ def _check_buffer(settings: Settings, entities: int, edges: int) -> int:
         f"epoch reads and writes about {moved / 1e9:,.1f} GB in all."
     )
     return least
-
-
-def dry_run(graph: Graph, state: RunState, folder: RunFolder | None, ranks: Ranks | None) -> None:
-    """A refusal is told, but is no failure: the plan may be for other machines."""
-    print(_described(state, graph), end="")
-    try:
-        check_run(graph, state, ranks)
-        if folder:
-            folder.require_room(disk_bytes(graph, state), state.plan.settings)
-    except KgtrainError as error:
-        print(f"# On this machine the run would be refused: {for_terminal(str(error))}")
-        log.warning(f"on this machine the run would be refused: {error}")
-
-
-def _described(state: RunState, graph: Graph) -> str:
-    """TOML, for `--config`. The estimates are its comments."""
-    settings, ranks = state.plan.settings, state.plan.settings.compute.num_proc
-    sizes = len(graph.entities), len(graph.relations)
-    edges = len(graph.splits["train"])
-    if not settings.model.has_embeddings:
-        lines = []
-    elif settings.shards.sharded and ranks > 1:
-        memory = cost.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
-        read = peak_bytes()  # this process has just done what the lead will
-        names = graph.entities.nbytes + graph.relations.nbytes
-        each, wire = sum(memory.values()), cost.wire_bytes(settings, *_distinct(settings, graph))
-        lines = [
-            f"memory of each of {ranks} ranks: {_size(each)}",
-            *(f"  {what}: {_size(count)}" for what, count in memory.items()),
-            f"memory of the lead, which reads and has the names: {_size(max(each + names, read))}",
-            f"sent by each rank in a step: {_size(wire)}, "
-            f"or {wire / settings.batch.triples:,.0f} bytes a triple",
-        ]
-    else:
-        held, each = cost.host_bytes(settings, *sizes, edges)
-        what = "the buffer" if settings.is_on_disk else "the tables, their state and the edges"
-        lines = [
-            f"memory of {what}, which workers share: {_size(held)}",
-            f"memory of each worker: {_size(each)}",
-            "sent in a step: nothing",
-        ]
-    for head in settings.heads:
-        if step := head.step_bytes(settings, sizes[0], state.inputs)[0]:
-            what = f"a worker's step of the {head.name} head, its tables aside"
-            lines.append(f"memory of {what}: {_size(step)}")
-    if _has_tables_on_gpus(settings):
-        least = cost.device_bytes(settings, *sizes, edges)
-        lines.append(f"memory of each GPU, at the least: {_size(least)}")
-    disk = [f"disk, at the most: {_size(disk_bytes(graph, state))}"]
-    if settings.is_on_disk:
-        moved = cost.swapped_bytes(settings, sizes[0])
-        disk.append(f"read and written in an epoch: {_size(moved)}")
-    values = to_toml(settings).splitlines(keepends=True)
-    if state.plan.search:  # a value here would stop the trials from choosing it
-        values = [f"# by trials: {v}" if v.startswith("regularization_coef") else v for v in values]
-    return "".join([*values, "\n# Estimates\n", *(f"# {line}\n" for line in disk + lines)])
-
-
-def _distinct(settings: Settings, graph: Graph) -> tuple[float, float, float]:
-    """In a mean batch: the distinct ends, negatives and relations."""
-    train, batch, entities = graph.splits["train"], settings.batch, len(graph.entities)
-    random = generator(0, Stream.EDGE_ORDER)
-    batches = train[random.integers(len(train), size=(_BATCHES_TRIED, batch.triples))]
-    ends = np.mean([len(np.unique(triples[:, ::2])) for triples in batches])
-    relations = float(np.mean([len(np.unique(triples[:, 1])) for triples in batches]))
-    drawn = settings.negatives(entities)
-    missed = 1 - drawn / entities if settings.loss.softmax else (1 - 1 / entities) ** drawn
-    share = 1 - missed ** (batch.triples // batch.chunk)
-    if settings.loss.relation_prediction:
-        relations = len(graph.relations) * (1 + settings.model.inverse_relations)
-    rest = entities - float(ends)
-    supported = cost.target_rows(settings)  # at the most
-    return float(ends), min(share * rest + supported, rest), relations
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB"

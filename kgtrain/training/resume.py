@@ -33,7 +33,7 @@ CHANGEABLE = (
     "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
     "log_interval", "eval_interval", "patience", "test", "rerank", "hang_timeout",
     "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout", "gpu", "mix_cpu_gpu",
-    "ram_limit", "buffer_rows",
+    "ram_limit", "buffer_rows", "local_negatives",
     *vars(DiagnosticSettings()),
 )  # fmt: skip
 

@@ -34,9 +34,10 @@ from kgtrain.inference.ranking import ranking_scorer
 from kgtrain.inference.scope import Scope, protocol_of
 from kgtrain.storage.buckets import Buckets
 from kgtrain.storage.disk import DiskTables
-from kgtrain.storage.sharded import ShardedTables
+from kgtrain.storage.sharded_tables import ShardedTables
 from kgtrain.storage.tables import IsFrozen, SharedTables, Specs, Tables
-from kgtrain.training.shared_graph import GraphShard, SharedGraph
+from kgtrain.training.graph_shard import GraphShard
+from kgtrain.training.shared_graph import SharedGraph
 from kgtrain.training.warm_start import Growth
 
 
@@ -142,8 +143,7 @@ class TrainingState:
     def _worker(self, group: Group, timers: Timers, partition: int | None) -> Worker:
         graph, own = self.graph, (self.tables, self._values, self._states, self._inputs)
         edges = graph.entities, graph.partition(partition), graph.train, graph.domains
-        writes = group.rank == 0 or isinstance(graph, GraphShard)  # a rank has its own arrays
-        return Worker(self.settings, *own, *edges, group, timers, writes)
+        return Worker(self.settings, *own, *edges, group, timers, writes=group.rank == 0)
 
     def synchronise(self, with_states: bool) -> None:
         """Give every worker the arrays, which only the first has read from a checkpoint."""
@@ -223,6 +223,10 @@ class ShardedState(TrainingState):
         placements = {name: graph.placement(name, spec.rows) for name, spec in specs.items()}
         own = settings.train.row_wise, settings.compute.seed, is_frozen
         return ShardedTables(specs, *own, placements, rows, graph.group)
+
+    def _worker(self, group: Group, timers: Timers, partition: int | None) -> Worker:
+        own = super()._worker(group, timers, partition)
+        return replace(own, writes=True, locality=self.graph.locality)  # its arrays are its own
 
     def synchronise(self, with_states: bool) -> None:
         for each in [*self._values.values(), *(self._states.values() if with_states else ())]:

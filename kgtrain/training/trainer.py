@@ -17,7 +17,7 @@ from kgtrain.config.cost import RERANK_SHARE
 from kgtrain.config.recipes import SEARCH_SHARE, Plan
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import Floats, Sliced
-from kgtrain.core.errors import log, require
+from kgtrain.core.errors import log
 from kgtrain.core.files import array_blocks
 from kgtrain.core.launcher import is_rank
 from kgtrain.core.machine import memory_limit, release_unused
@@ -34,11 +34,13 @@ from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import find_model, load_model, save_model
 from kgtrain.inference.ranking import note_loss
 from kgtrain.inference.scope import Scope
+from kgtrain.storage.parts import Bounded
 from kgtrain.training.checkpoints import BEST, STATE, VALUES, RunState
+from kgtrain.training.dry_run import dry_run
 from kgtrain.training.front_end import front_end_of
 from kgtrain.training.jobs import TrainJob
 from kgtrain.training.planning import plan
-from kgtrain.training.preflight import Ranks, check_run, disk_bytes, dry_run
+from kgtrain.training.preflight import Ranks, check_run, disk_bytes
 from kgtrain.training.progress import Bar, ProgressLines, Tracker, to_tensorboard
 from kgtrain.training.request import LaunchedJob, Request
 from kgtrain.training.reranking import add_reranker, earlier_model, is_reranked, reranked_test
@@ -47,7 +49,6 @@ from kgtrain.training.schedule import Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
 from kgtrain.training.workers import Workers, worker_group
 
-_LARGEST = 1e11  # a score sums products of three values, which beyond this may overflow
 _UNRECORDED = events.Progress, events.Improved, events.Paused, events.Saved
 
 # Tells the user of an event. It is also given what writes the usual line, and moves the bar.
@@ -78,24 +79,6 @@ def train(
             track(event)
 
         Trainer(graph, state, report, began, ranks).run(lambda: folder)
-
-
-class _Bounded:
-    """A table whose rows are checked as they are read, since it may take long to read again."""
-
-    def __init__(self, name: str, table: Sliced) -> None:
-        self._name, self._table, self.shape, self.dtype = name, table, table.shape, table.dtype
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def __getitem__(self, rows: slice) -> Floats:
-        block = self._table[rows]
-        require(
-            -_LARGEST < block.min() <= block.max() < _LARGEST,  # a NaN fails too
-            f"training diverged: the model's {self._name} are too large to score; lower --lr",
-        )
-        return block
 
 
 class Trainer:
@@ -298,7 +281,7 @@ class Trainer:
                 folder.checkpoints.put_same(VALUES, BEST)
             else:
                 self._put(VALUES, state.values)
-            folder.checkpoints.put_tables(STATE, state.states)
+            folder.checkpoints.put_tables(STATE, state.states, in_parts=True)
         self._commit(replace(self._run_state, position=position, is_refitting=state.is_refit))
         self._emit(events.Checkpointed(position.steps, time.perf_counter() - start))
 
@@ -313,8 +296,8 @@ class Trainer:
         elif not (is_best or is_kept):
             self._put(VALUES, state.values)
         if folder and (is_finished or not folder.has_finished_model):
-            tables = folder.checkpoints.checksums(BEST if is_best else VALUES)
-            with folder.saving() as path:
+            whole = folder.checkpoints.whole(BEST if is_best else VALUES, folder.checkpoints.folder)
+            with whole as tables, folder.saving() as path:
                 reranker = self._earlier.reranker if self._earlier and state.is_refit else None
                 taken = self._calibration, self._run_state.inputs, reranker
                 save_model(path, settings, graph, tables, is_finished, *taken)
@@ -384,12 +367,11 @@ class Trainer:
                 raise
 
     def _put(self, kind: str, tables: Mapping[str, Sliced]) -> None:
-        checked = {name: _Bounded(name, table) for name, table in tables.items()}
-        if self._folder:
-            self._folder.checkpoints.put_tables(kind, checked)
+        if self._folder:  # without checkpoints, the files are those of the model
+            self._folder.checkpoints.put_tables(kind, tables, self._settings.saving.checkpoints)
         else:
-            for table in checked.values():
-                deque(array_blocks(table), maxlen=0)
+            for name, table in tables.items():
+                deque(array_blocks(Bounded(name, table)), maxlen=0)
 
     def _commit(self, state: RunState) -> None:
         state = replace(state, seconds=time.monotonic() - self._began)

@@ -17,9 +17,10 @@ from kgtrain.distributed.events import Event, Progress, Report, from_json
 from kgtrain.distributed.group import Group, broadcast_arrays, broadcast_object, gather_lines
 from kgtrain.distributed.supervisor import leading, run_job, worker_pool
 from kgtrain.heads.base import Inputs
+from kgtrain.training.graph_shard import GraphShard
 from kgtrain.training.jobs import TrainJob, TrialJob
 from kgtrain.training.schedule import TrainerState
-from kgtrain.training.shared_graph import GraphShard, SharedGraph
+from kgtrain.training.shared_graph import SharedGraph
 from kgtrain.training.state import DiskState, ShardedState, TrainingState
 from kgtrain.training.warm_start import Growth
 

@@ -10,17 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kgtrain.core import files
+from kgtrain.data.files import _read_names
 
 
 @given(st.lists(st.text('[],"\\\n a\u2028é😀'), min_size=1), st.integers(1, 9))
 def test_names_are_plain_json_in_blocks_of_any_size(tmp_path_factory, names, size):
     path = tmp_path_factory.mktemp("names") / "names.json"
-    with patch.multiple(files, _BYTES_AT_ONCE=size, _NAMES_AT_ONCE=size):
+    with patch.multiple(files, _TEXT_AT_ONCE=size, _NAMES_AT_ONCE=size):
         files.write(path, files.name_blocks(pa.array(names)))
-        assert json.loads(path.read_bytes()) == files.read_names(path).to_pylist() == names
+        assert json.loads(path.read_bytes()) == _read_names(path, len(names)).to_pylist() == names
         for indent in (None, 4):
             path.write_text(json.dumps(names, indent=indent), newline="\r\n")
-            assert files.read_names(path).to_pylist() == names
+            assert _read_names(path, len(names)).to_pylist() == names
 
 
 @given(st.integers(0, 20), st.integers(1, 5), st.integers(1, 99), st.sampled_from("CF"))

@@ -1,5 +1,6 @@
 """The fast ways to split text and to number names, each against a slow and obvious one."""
 
+import errno
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kgtrain.config.reading import Reading
+from kgtrain.core import system
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data import name_table, strings, tables, triples
 from kgtrain.data.graph import numbered
@@ -21,6 +23,7 @@ from kgtrain.data.name_table import NameTable
 from kgtrain.data.sources import load_graph
 from kgtrain.data.triples import Vocabulary
 from kgtrain.kernels.cpu.names import hash_strings
+from tests.support import contents, random_triples, write_splits
 
 KINDS = st.sampled_from([pa.string(), pa.large_string()])
 # They differ at either end, in length alone, and on both sides of a word's eight bytes.
@@ -139,3 +142,23 @@ def test_a_graph_of_few_names_is_read_without_numba(tmp_path):
     loaded = subprocess.check_output([sys.executable, "-c", code, path], text=True).split()
     assert "kgtrain.data.triples" in loaded
     assert "numba" not in loaded
+
+
+def test_very_many_names_lie_on_disk_and_give_the_same_model(cli, monkeypatch):
+    write_splits(Path("g"), train=random_triples(3000, 900, 3))
+    line = "kgtrain train g --hidden_dim 8 --steps 3 --seed 0 --no_valid --output"
+    cli(f"{line} usual")
+    monkeypatch.setattr("kgtrain.core.arrays._MOST_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr("kgtrain.data.triples._WORTH_A_KERNEL", -1)
+    with patch("kgtrain.core.arrays.allocate", wraps=system.allocate) as allocate:
+        cli(f"{line} run")
+        assert contents("run/model") == contents("usual/model") and allocate.called
+        question = "--head e1 --relation r0"
+        assert (
+            cli(f"kgtrain predict run {question}").out
+            == cli(f"kgtrain predict usual {question}").out
+        )
+        allocate.side_effect = OSError(errno.ENOSPC, "No space left on device")
+        for each in (f"{line} other", f"kgtrain predict run {question}"):
+            said = cli.refusal(each)
+            assert "cannot keep the names" in said and "TMPDIR" in said

@@ -27,13 +27,13 @@ from kgtrain.data.partitions import (
     measure,
     metis_parts,
     partition_by_relation,
-    partition_randomly,
     place,
     place_by_tail,
 )
 from kgtrain.data.sources import load_graph
 from kgtrain.dglke import commands
 from kgtrain.dglke.partition_files import read_partition_book, save_parts
+from kgtrain.storage.shards import Placement
 from tests.support import Result, at_call, contents, disk_full, random_triples, write_splits
 
 CUT = "kgtrain partition data --num_parts 3 --output parts"
@@ -93,14 +93,15 @@ def test_the_report_equals_a_slow_count(method, case):
     graph, parts, seed = case
     triples, placed = graph.splits["train"], place(graph, method, parts, seed)
     entities, relations = (
-        [number % parts for number in range(len(names))]
+        Placement(len(names), parts).owners(np.arange(len(names))).tolist()
         for names in (graph.entities, graph.relations)
     )
     if method == "metis":
         entities = placed.entities.tolist()
         edges = [entities[tail] for tail in triples[:, 2]]
     elif method == "random":
-        edges = partition_randomly(len(triples), parts, seed).tolist()
+        edges = placed.edges.tolist()
+        assert np.ptp(np.bincount(edges, minlength=parts)) <= 1
     else:
         edges = partition_by_relation(triples[:, 1], parts, seed).tolist()
         counts = Counter(triples[:, 1])
@@ -137,7 +138,7 @@ def test_metis_finds_planted_communities():
     graph = communities()
     metis, random = (measure(graph, place(graph, method, 4, 0)) for method in ("metis", "random"))
     assert metis.entity_cut < 0.03
-    assert random.entity_cut > 0.7
+    assert random.entity_cut == pytest.approx(0.75 / 2, abs=0.02)  # of the heads, and no tails
     assert metis.entity_balance <= 1.03
     assert metis.edge_balance < 1.1
 

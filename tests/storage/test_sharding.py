@@ -1,5 +1,6 @@
 """Sharded runs against one process. Ranks are threads here, but where a test says otherwise."""
 
+import re
 import tomllib
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from kgtrain.data.edges import ArrayEdgeSampler
 from kgtrain.data.sources import load_graph
 from kgtrain.distributed import supervisor
 from kgtrain.heads.link.sampler import Batch, Sampler
-from kgtrain.kernels.cpu.rows import pack, unpack
+from kgtrain.kernels.cpu.messages import pack, unpack
 from kgtrain.storage.sharded import ShardedStore
 from kgtrain.storage.shards import ListedPlacement, Placement, Shard
 from kgtrain.training import workers
@@ -63,7 +64,7 @@ def shards():
 def rounds_of(settings, shards, entities):
     """The batches of each round."""
     samplers = [
-        Sampler(ArrayEdgeSampler(*shard.edges), entities, settings, rank)
+        Sampler(ArrayEdgeSampler(*shard.edges), entities, settings, rank, None, shard.locality)
         for rank, shard in sorted(shards.items())
     ]
     size, steps = len(samplers), settings.train.steps
@@ -118,11 +119,82 @@ def test_so_does_every_model(cli, shards, flags, ranks):
     check_against_one_process(cli, shards, line)
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("flags", ["-rc 0.05", "-rc 0.05 --optimizer RowAdagrad", MARGINS])
+def test_so_do_ranks_with_local_negatives(cli, shards, monkeypatch, flags, ranks):
+    monkeypatch.setattr("kgtrain.config.settings._LEAST_SHARD", 0.5)
+    line = f"kgtrain train graph {EXACT} {flags} --local_negatives 0.8 --sharded --num_proc {ranks}"
+    check_against_one_process(cli, shards, line)
+    assert shards[0].locality.share == 0.8
+
+
+def test_answers_and_most_negatives_are_local_and_the_rest_come_from_everywhere(cli, shards):
+    triples = random_triples(9000, 900, 3)
+    triples[:600, 2] = 7
+    lines = (f"e{h}\tr{r}\te{t}\t{1 + h % 5}\n" for h, r, t in triples)
+    Path("g.tsv").write_text("".join(lines))
+    flags = "--neg_sample_size 20 --chunk_size 20 --has_edge_importance --no_normalize_weights"
+    cli(f"kgtrain train g.tsv {EXACT} {flags} --steps 0 --sharded --num_proc 3 --output run")
+    graph, owners = shards[0].whole, shards[0].by_entity.owners
+    weighted = sorted(np.column_stack([graph.splits["train"], graph.weights]).tolist())
+    for side in ("tail", "head"):
+        own = [np.column_stack(shard.locality.edges[side]) for shard in shards.values()]
+        assert sorted(np.concatenate(own).tolist()) == weighted
+        assert {len(each) for each in own} == {3000}
+    settings = Settings.pick(saved_settings("run")).changed(steps=3 * 9000)
+    batches = [each[1] for each in rounds_of(settings, shards, 900)]
+    answers, negatives = (
+        np.concatenate([getattr(batch, name) for batch in batches], axis=None)
+        for name in ("answers", "negatives")
+    )
+    is_hub = answers == graph.entities.to_pylist().index("e7")
+    assert np.mean(is_hub) == pytest.approx(600 / 9000 / 2, rel=0.2)
+    assert np.mean(owners(answers[~is_hub]) == 1) > 0.95
+    assert np.mean(owners(negatives) == 1) == pytest.approx(0.95 + 0.05 / 3, abs=0.005)
+    assert len(np.unique(negatives)) == 900
+    # The correction is that of one process, since a rank's rows stand for all.
+    degrees = np.bincount(graph.splits["train"][:, 2])[batches[0].negatives[0]]
+    assert_close(batches[0].logq[0, 20:], -np.log(20 / 900 + 19 * degrees / 9000))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--rel_part", "--local_negatives 0", "--neg_sample_size 50", "--num_proc 9"]
+)
+def test_no_negatives_are_local_where_a_shard_would_be_no_fair_sample(cli, shards, flags):
+    write_splits(Path("g"), train=random_triples(9000, 900, 3))
+    line = f"kgtrain train g {EXACT} --steps 0 --sharded --num_proc 2 --output run --overwrite"
+    cli(line)
+    assert shards[0].locality
+    cli(f"{line} {flags}")
+    assert not shards[0].locality
+
+
+@pytest.mark.parametrize(
+    ("flags", "overlaps"),
+    [("", True), ("--seed 1", False), ("--no_async_update", False), ("--num_proc 30", False)],
+)
+def test_ranks_overlap_unless_the_run_must_repeat_or_has_few_edges(cli, flags, overlaps):
+    write_splits(Path("g"), train=random_triples(60_000, 900, 3))
+    said = cli(f"kgtrain train g --dry_run --sharded --num_proc 2 {flags}").out
+    assert tomllib.loads(said)["async_update"] == overlaps
+
+
+def test_a_dry_run_plans_for_each_number_of_hosts(cli):
+    said = cli("kgtrain train sample --dry_run --sharded --num_proc 6").out.replace(",", "")
+    each, sent = (float(re.search(rf"{n}: (\S+) MB", said)[1]) for n in ("6 ranks", "in a step"))
+    rows = [[*map(float, re.findall(r"[\d.]+", line))] for line in said.splitlines()[-4:]]
+    assert [row[:2] for row in rows] == [[1, 6], [2, 3], [3, 2], [6, 1]]
+    for _, ranks, memory, leaving, *_ in rows:
+        assert memory == pytest.approx(ranks * each, abs=0.5)
+        assert leaving == pytest.approx(ranks * sent * (6 - ranks) / 5, abs=0.15)
+    assert rows[0][4] < rows[1][4]
+
+
 def test_so_do_empty_shards_and_weights(cli, shards):
     Path("g.tsv").write_text("a\tr\tb\t1\nb\tr\tc\t2\nc\tr\ta\t3\na\tr\tc\t4\nb\tr\ta\t5\n")
     line = f"kgtrain train g.tsv {EXACT} {MARGINS} --has_edge_importance --sharded --num_proc 4"
     check_against_one_process(cli, shards, line, is_real=True)
-    assert [shards[0].by_entity.count(rank) for rank in range(4)] == [1, 1, 1, 0]
+    assert sorted(shards[0].by_entity.count(rank) for rank in range(4)) == [0, 1, 1, 1]
     assert sorted(np.concatenate([shard.edges[1] for shard in shards.values()])) == [1, 2, 3, 4, 5]
 
 
@@ -288,9 +360,11 @@ def test_no_rank_has_room_for_the_table_or_the_edges(cli, shards, monkeypatch):
     assert max(len(shard.edges[0]) for shard in shards.values()) <= 25_000
 
 
-@pytest.mark.parametrize("flags", ["", "--precision float32", "--recipe dglke"])
+@pytest.mark.parametrize(
+    "flags", ["", "--precision float32", "--recipe dglke", "--local_negatives 0"]
+)
 def test_a_dry_run_writes_nothing_and_foretells_the_settings_and_the_bytes(cli, flags):
-    write_splits(Path("g"), train=random_triples(20_000, 3000, 30))
+    write_splits(Path("g"), train=random_triples(40_000, 20_000, 30))
     flags += " --hidden_dim 64 -rc 0.01 --steps 30 --seed 0 --no_valid --sharded --num_proc 3"
     said = cli(f"kgtrain train g {flags} --dry_run --output run").out
     assert not Path("run").exists()
@@ -298,7 +372,8 @@ def test_a_dry_run_writes_nothing_and_foretells_the_settings_and_the_bytes(cli, 
     assert tomllib.loads(said) == saved_settings("run")
     sent = sum(event["sent"] for event in events("run", "exchanged"))
     triples = 30 * events("run", "started")[0]["triples_per_step"]
-    assert sent / triples == pytest.approx(float(said.split()[-4].replace(",", "")), rel=0.2)
+    foretold = re.search(r"([\d,]+) bytes a triple", said)[1]
+    assert sent / triples == pytest.approx(float(foretold.replace(",", "")), rel=0.1)
 
 
 def test_diverged_shards_are_not_saved(cli):
@@ -331,6 +406,7 @@ def test_a_placement_gives_each_rank_its_rows_in_order(ranks, owners, size):
         for rank in range(ranks):
             own = ids[placement.owners(ids) == rank]
             assert placement.places(own).tolist() == [*range(placement.count(rank))]
+            assert placement.ids(rank, np.arange(len(own))).tolist() == own.tolist()
 
 
 @given(st.integers(1, 200), st.integers(1, 5), st.integers(1, 7), st.integers(0, 99))
@@ -343,6 +419,22 @@ def test_edges_follow_their_tails_as_far_as_even_shares_allow(edges, count, rank
     if ranks == parts.max() + 1:
         wanted = np.bincount(parts[triples[:, 2]], minlength=ranks)
         assert np.sum(owners == parts[triples[:, 2]]) == np.minimum(wanted, sizes).sum()
+
+
+@given(st.integers(1, 300), st.integers(1, 7), st.integers(1, 50), st.integers(0, 99))
+def test_edges_follow_their_answers_as_far_as_even_shares_allow(edges, ranks, size, seed):
+    answers = np.sort(random_triples(edges, 20, 1, seed)[:, 2])
+    with patch.object(arrays.blocks_of, "__defaults__", (size,)):
+        owners = partitions.partition_by_answer(answers, np.zeros(20, bool), ranks, seed)
+    wanted = Placement(20, ranks).owners(answers.astype(np.int64))
+    sizes, counts = (np.bincount(each, minlength=ranks) for each in (owners, wanted))
+    assert np.ptp(sizes) <= 1 and np.sum(owners == wanted) == np.minimum(counts, sizes).sum()
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_ids_that_recur_in_a_pattern_are_spread_over_the_ranks(ranks):
+    counts = np.bincount(Placement(10**5, ranks).owners(np.arange(1, 10**5, 2 * ranks)))
+    assert len(counts) == ranks and counts.min() > 0.9 * counts.mean()
 
 
 @given(st.lists(st.integers(0, 9)), st.integers(1, 20), st.integers(1, 9))

@@ -12,7 +12,7 @@ from kgtrain.core.timers import Timers
 from kgtrain.distributed.group import Group, broadcast_object
 from kgtrain.heads.steps import HostSteps
 from kgtrain.storage import tables
-from kgtrain.storage.sharded import ShardedTables
+from kgtrain.storage.sharded_tables import ShardedTables
 from kgtrain.storage.shards import Placement
 from kgtrain.storage.tables import GradientSpec
 from kgtrain.training.loop import Every, Meter, run_loop

@@ -313,7 +313,7 @@ def test_each_damaged_file_of_a_checkpoint_is_named(cli):
             assert str(name) in cli.refusal("kgtrain train --resume run")
         assert len(events("run", "started")) == 1
         path.write_bytes(whole)
-    Path("run/checkpoints/checkpoint.json").write_text('{"format_version": 2}')
+    Path("run/checkpoints/checkpoint.json").write_text('{"format_version": 3}')
     assert "upgrade kgtrain" in cli.refusal("kgtrain train --resume run")
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -171,6 +172,7 @@ def _checkpointed(checkpoints: Checkpoints) -> tuple[StoredModel, int] | None:
     checkpoints.verify(kind := BEST if is_best else VALUES)
     graph = checkpoints.read_graph()
     graph = without_validation(graph) if state.is_refitting else graph
-    tables = open_arrays(checkpoints.path(kind), settings.model, graph)
+    with checkpoints.whole(kind, Path(tempfile.gettempdir())) as paths:
+        tables = open_arrays(min(paths).parent, settings.model, graph)
     model = StoredModel(settings.model, graph, tables, settings.flat(), is_finished=False)
     return model, position.best_step if is_best else position.steps

@@ -35,6 +35,7 @@ _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and
 _TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
 _LEAST_BATCH = 125
+_LEAST_BATCHES = 8  # of edges for each step that is under way, or most of its rows would be stale
 _WORKERS_SHARE = 0.35  # of the memory, where they would take it from a buffer
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
@@ -209,7 +210,7 @@ def _as_given(size: Size, given: Values, facts: RunFacts) -> Settings:
     settings = settings.changed(num_proc=given.get("num_proc") or _workers(settings, facts))
     if "buffer_rows" not in given and settings.is_on_disk:  # in what those leave
         settings = own if (own := cost.within_memory(settings, facts)).is_on_disk else settings
-    later = _intervals(settings, facts) | _validation(settings, given, facts)
+    later = _pacing(settings, facts) | _validation(settings, given, facts)
     if family is _softmax and _fitting_epochs(settings, facts) <= _FEW_EPOCHS:
         later["lr_decay"] = _SHORT_DECAY
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
@@ -315,17 +316,20 @@ def _workers(settings: Settings, facts: RunFacts) -> int:
         facts.cores // settings.compute.num_thread,
         cost.run_seconds(settings, facts) / _SECONDS_A_WORKER,
         math.inf if _training_seconds(settings) >= _SECONDS_A_WORKER else 1,
-        facts.train / (8 * settings.batch.triples),  # or each would work on stale rows
+        facts.train / (_LEAST_BATCHES * settings.batch.triples),
         spare / each,
     )
     return max(1, int(min(limits)))
 
 
-def _intervals(settings: Settings, facts: RunFacts) -> Choices:
+def _pacing(settings: Settings, facts: RunFacts) -> Choices:
     rounds = _likely_rounds(settings, facts)
     values = {"log_interval": max(1, rounds // _VALIDATIONS)}
     if settings.compute.num_proc > 1 and not settings.shards.sharded:
         values["force_sync_interval"] = sync_interval(rounds)
+    elif settings.compute.num_proc > 1 and not (facts.is_seeded or settings.compute.gpus):
+        each = facts.train / settings.compute.num_proc
+        values["async_update"] = each >= 2 * _LEAST_BATCHES * settings.batch.triples
     return values
 
 
@@ -364,8 +368,8 @@ def chosen() -> set[str]:
     softmax, margins = (family("ComplEx", SIZES[0], {}, facts) for family in (_softmax, _margins))
     return {
         *("model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"),
-        *("normalize_weights", "rerank", "buffer_rows"),
-        *(*_intervals(valid, facts), *_validation(valid, {}, facts)),
+        *("normalize_weights", "rerank", "buffer_rows", "async_update"),
+        *(*_pacing(valid, facts), *_validation(valid, {}, facts)),
     } | {*softmax, *margins}
 
 

@@ -12,6 +12,7 @@ from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.domains import Domains
 from kgtrain.data.edges import EdgeOrder, EdgeSampler, edge_sampler
 from kgtrain.storage.buckets import Stage
+from kgtrain.storage.shards import Locality
 
 _EDGES_AT_ONCE = 1 << 16
 # A draw has a fixed cost, so it serves as many steps as fit in this many edges.
@@ -20,23 +21,29 @@ ANCHOR_TYPE = -1  # stands for that of a triple's own anchor, which is a candida
 
 
 class Negatives:
-    """With `domains`, each negative is drawn from the domain of a random triple of its chunk."""
+    """With `domains`, each negative is drawn from the domain of a random triple of its chunk.
+
+    With a `locality`, most are drawn from the rows of that `rank`.
+    """
 
     def __init__(
-        self, edges: EdgeSampler, entities: int, settings: Settings, domains: Domains | None = None
+        self,
+        edges: EdgeSampler,
+        entities: int,
+        settings: Settings,
+        domains: Domains | None = None,
+        locality: Locality | None = None,
+        rank: int = 0,
     ) -> None:
         self._entities, self._count = entities, settings.negatives(entities)
         self._softmax, self._in_chunk = settings.loss.softmax, settings.batch.neg_deg_sample
-        self._edges = len(edges)
+        self._locality, self._rank = locality, rank
         self._domains = None if self._softmax and self._count == entities else domains
         self._types = domains.types if domains else None
         self._stage: Stage | None = None
-        # How many of the partition's edges have each entity for their answer.
-        self._degrees = {side: np.zeros(entities, np.int32) for side in SIDES}
-        for start in range(0, len(edges) * (self._softmax and self._in_chunk), _EDGES_AT_ONCE):
-            triples, _ = edges.draw(np.arange(start, min(start + _EDGES_AT_ONCE, len(edges))))
-            for side, degrees in self._degrees.items():
-                np.add.at(degrees, triples[ANSWER_COLUMN[side]], np.int32(1))
+        self._edges = locality.all_edges if locality else len(edges)
+        if settings.needs_degrees:
+            self._degrees = locality.degrees if locality else _degrees(edges, entities)
 
     def within(self, stage: Stage) -> Self:
         """Drawn only from the entities in the buffer."""
@@ -48,7 +55,7 @@ class Negatives:
         return own
 
     def draw(self, random: np.random.Generator, side: Side, relations: Ids) -> Ids:
-        """(chunks, n) for relations (chunks, m). Without domains, a softmax gets distinct ones."""
+        """(chunks, n) for relations (chunks, m). A softmax gets distinct ones, or nearly so."""
         places = self._places(random, side, relations)
         return self._stage.ids(places) if self._stage else places
 
@@ -58,10 +65,17 @@ class Negatives:
             triples = random.integers(size, size=(chunks, self._count))
             asked = self._domains.asked(side, np.take_along_axis(relations, triples, axis=1))
             return self._domains.members(asked, random.integers(self._domains.sizes[asked]))
+        if not self._locality:
+            return self._uniform(random, self._entities, chunks, self._count)
+        placement, local = self._locality.placement, round(self._locality.share * self._count)
+        places = self._uniform(random, placement.count(self._rank), chunks, local)
+        rest = self._uniform(random, self._entities, chunks, self._count - local)
+        return np.hstack([placement.ids(self._rank, places), rest])
+
+    def _uniform(self, random: np.random.Generator, among: int, chunks: int, count: int) -> Ids:
         if not self._softmax:
-            return random.integers(self._entities, size=(chunks, self._count))
-        samples = [random.choice(self._entities, self._count, replace=False) for _ in range(chunks)]
-        return np.sort(samples)
+            return random.integers(among, size=(chunks, count))
+        return np.sort([random.choice(among, count, replace=False) for _ in range(chunks)])
 
     def logq(self, side: Side, relations: Ids, answers: Ids, negatives: Ids) -> Floats:
         """The logQ correction of each chunk's candidates: -log(how often a triple expects each).
@@ -83,6 +97,16 @@ class Negatives:
         if self._in_chunk:
             expected += (answers.shape[1] - 1) / self._edges * self._degrees[side][candidates]
         return -np.log(expected)
+
+
+def _degrees(edges: EdgeSampler, entities: int) -> dict[Side, np.ndarray]:
+    """How many of the edges have each entity for their answer."""
+    found = {side: np.zeros(entities, np.int32) for side in SIDES}
+    for start in range(0, len(edges), _EDGES_AT_ONCE):
+        triples, _ = edges.draw(np.arange(start, min(start + _EDGES_AT_ONCE, len(edges))))
+        for side, degrees in found.items():
+            np.add.at(degrees, triples[ANSWER_COLUMN[side]], np.int32(1))
+    return found
 
 
 class Support(NamedTuple):
@@ -122,14 +146,17 @@ class Sampler:
         settings: Settings,
         partition: int,
         domains: Domains | None = None,
+        locality: Locality | None = None,
     ) -> None:
+        """With a `locality`, the `edges` are those of its tails."""
         batch, seed = settings.batch, settings.compute.seed
-        self._edges, self._entities, self._seed = edges, entities, seed
+        heads = edge_sampler(*locality.edges["head"], entities) if locality else edges
+        self._edges, self._entities, self._seed = (edges, heads), entities, seed
         self._key: tuple[int, ...] = (partition,)
         self._first = 0  # step
         self._size, self._chunk, self._in_chunk = batch.triples, batch.chunk, batch.neg_deg_sample
         self._domains = domains if batch.typed_negatives else None
-        self._negatives = Negatives(edges, entities, settings, self._domains)
+        self._negatives = Negatives(edges, entities, settings, self._domains, locality, partition)
         # Sorted, a relation's matrix meets few chunks' negatives. But in-chunk negatives would
         # turn into the answers of the same relation.
         self._by_relation = settings.model.score.is_projected and not batch.neg_deg_sample
@@ -144,9 +171,10 @@ class Sampler:
     def within(self, stage: Stage) -> Self:
         """For the steps of that stage."""
         own = copy(self)
-        own._edges, own._first = edge_sampler(*stage.edges, self._entities), stage.rounds.start
+        edges = edge_sampler(*stage.edges, self._entities)
+        own._edges, own._first = (edges, edges), stage.rounds.start
         own._negatives, own._key = self._negatives.within(stage), (*self._key, own._first)
-        own._orders = [EdgeOrder(len(own._edges), self._seed, *own._key, turn) for turn in range(2)]
+        own._orders = [EdgeOrder(len(edges), self._seed, *own._key, turn) for turn in range(2)]
         draws = -(-len(stage.rounds) // (2 * self._batches_per_draw))
         own._batches_per_draw = -(-len(stage.rounds) // (2 * draws))
         own._drawn = [(-1, []), (-1, [])]
@@ -160,13 +188,13 @@ class Sampler:
         return self._drawn[turn][1][index]
 
     def _draw(self, turn: int, draw: int) -> list[Batch]:
-        count = self._batches_per_draw * self._size
+        edges, count = self._edges[turn], self._batches_per_draw * self._size
         places = np.arange(draw * count, (draw + 1) * count, dtype=np.uint64)
         if self._svrg_from is not None:  # each of its epochs begins with a pass, and so holds it
             epochs, rest = np.divmod(places, self.epoch // 2 * self._size)
-            places = np.where(epochs >= self._svrg_from, epochs * len(self._edges) + rest, places)
+            places = np.where(epochs >= self._svrg_from, epochs * len(edges) + rest, places)
         random = generator(self._seed, Stream.NEGATIVES, *self._key, turn, draw)
-        return self.of_edges(SIDES[turn], *self._edges.draw(self._orders[turn].at(places)), random)
+        return self.of_edges(SIDES[turn], *edges.draw(self._orders[turn].at(places)), random)
 
     def of_edges(
         self, side: Side, triples: Ids, weights: Floats | None, random: np.random.Generator

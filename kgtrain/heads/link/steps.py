@@ -61,7 +61,8 @@ def make_loss(
 def host_batches(worker: Worker, objective: Objective) -> tuple[Sampler, Callable[[int], Batch]]:
     """By step. The last two are kept, since a store that fetches ahead asks for each twice."""
     edges, entities = edge_sampler(*worker.edges, worker.entities), worker.entities
-    sampler = Sampler(edges, entities, worker.settings, worker.group.rank, worker.domains)
+    own = worker.group.rank, worker.domains, worker.locality
+    sampler = Sampler(edges, entities, worker.settings, *own)
     return sampler, lru_cache(2)(lambda step: objective.collate(sampler.batch(step), entities))
 
 

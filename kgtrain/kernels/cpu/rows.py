@@ -1,8 +1,4 @@
-"""Reading rows from tables, merging their gradients, updating them, and packing them to send.
-
-A message is a flat array of four-byte words. In a bfloat16 row, word k pairs the k-th floats of the
-row's two halves.
-"""
+"""Reading rows from tables, merging their gradients, and updating them."""
 
 from typing import NamedTuple
 
@@ -10,10 +6,7 @@ import numpy as np
 
 from kgtrain.kernels.cpu.jit import LANES, Flags, Index, Matrix, Out, Vector, inline, kernel
 from kgtrain.kernels.cpu.tile_math import (
-    first_of_pairs,
     fma,
-    pair_lanes,
-    second_of_pairs,
     sqrt,
     times_sign,
 )
@@ -225,39 +218,3 @@ def scale(values: Out[Matrix], factor: float) -> float:
             store(values[i], k, x * factor)
         total += sum_lanes(square)
     return total
-
-
-@kernel
-def pack(table: Matrix, ids: Index, bfloat16: bool, message: Out[Vector], starts: Index) -> None:
-    width = table.shape[1]
-    words = (width + 1) // 2 if bfloat16 else width
-    for i in range(len(ids)):
-        row, later = table[ids[i]], table[upcoming(ids, i)]
-        low, high, out = row[:words], row[words:], message[starts[i] : starts[i] + words]
-        for k in range(0, words, LANES):
-            prefetch(later, k)
-            if bfloat16:
-                prefetch(later, words + k)
-                store(out, k, pair_lanes(load(low, k), load(high, k)))
-            else:
-                store(out, k, load(low, k))
-
-
-@kernel
-def unpack(
-    message: Vector, starts: Index, bfloat16: bool, table: Out[Matrix], ids: Index, first: Flags
-) -> None:
-    """Add each row to its place in the table, or put it there if it is the `first`."""
-    width = table.shape[1]
-    words = (width + 1) // 2 if bfloat16 else width
-    for i in range(len(ids)):
-        row, later, is_first = table[ids[i]], table[upcoming(ids, i)], first[i]
-        low, high, sent = row[:words], row[words:], message[starts[i] : starts[i] + words]
-        for k in range(0, words, LANES):
-            prefetch(later, k)
-            x = load(sent, k)
-            if bfloat16:
-                prefetch(later, words + k)
-                x, y = first_of_pairs(x), second_of_pairs(x)
-                store(high, k, y if is_first else y + load(high, k))
-            store(low, k, x if is_first else x + load(low, k))
