@@ -19,20 +19,26 @@ class HostCost(NamedTuple):
 
 
 def rank_bytes(
-    settings: Settings, entities: int, relations: int, splits: Mapping[str, int], inputs: int
+    settings: Settings,
+    entities: int,
+    relations: int,
+    splits: Mapping[str, int],
+    inputs: int,
+    has_parts: bool = False,
 ) -> dict[str, int]:
-    """The memory of one rank, by its use. `splits` counts the triples."""
+    """The memory of one rank, by its use. `splits` counts the triples. METIS's `has_parts`."""
     ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
     validation, edges = settings.validation, splits["train"]
     ranked += validation.valid * settings.eval.ranked(splits.get("valid", 0), validation.valid_size)
     ranks, own = settings.compute.num_proc, -(-entities // settings.compute.num_proc)
-    sides = 2 if settings.local_share(entities) else 1
+    sides = 2 if settings.local_share(entities) and not has_parts else 1
     # Two messages, and copies of the rows in them, which are twice as large.
     messages = 4 * int(cost.wire_bytes(settings, *cost.pulled_rows(settings, entities, relations)))
     return {
         "rows and their state": cost.table_bytes(settings, own, relations)[1] + 2 * own,
         "edges": sides * cost.edge_bytes(settings) * -(-edges // ranks),
         **({"what its heads learn from": inputs} if inputs else {}),
+        **({"the entities' ranks": 6 * entities} if has_parts else {}),
         "counts of the entities' edges": 8 * entities * settings.needs_degrees,
         "triples to rank": _RANKED_BYTES * ranked,
         "libraries and a step's buffers": (

@@ -26,6 +26,7 @@ _ARRANGEMENT = "num_proc", "sharded", "mix_cpu_gpu"
 RECIPES = ("auto", "dglke")
 _SHARE_OF_STEPS, _LEAST_STEPS = 1 / 8, 200
 _VALIDATIONS = 2
+LEAST_BATCHES = 8  # of edges for each step that is under way, or most of its rows would be stale
 
 
 def workers_for(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,6 +135,13 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
 
 def sync_interval(rounds: int) -> int:
     return max(1, min(200, rounds // 10))
+
+
+def may_overlap(settings: Settings, triples: int) -> bool:
+    """Whether the ranks of a sharded run lose nothing by overlapping their rounds."""
+    ranks, enough = settings.compute.num_proc, 2 * LEAST_BATCHES * settings.batch.triples
+    is_on_cpus = settings.shards.sharded and ranks > 1 and not settings.compute.gpus
+    return is_on_cpus and triples >= ranks * enough
 
 
 def heads_of(given: Mapping[str, Any]) -> list["Head"]:

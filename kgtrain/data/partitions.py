@@ -134,7 +134,9 @@ def _with_even_edges(owners: Owners, ranks: int, random: np.random.Generator) ->
     for block in blocks_of(owners):
         counts, order = np.bincount(block, minlength=ranks), np.argsort(block, kind="stable")
         later -= counts
-        surplus -= (moved := random.hypergeometric(counts, later, surplus))
+        # NumPy's hypergeometric distribution stops at a billion.
+        drawn = random.binomial(surplus, counts / (counts + later).clip(1))
+        surplus -= (moved := drawn.clip(surplus - later, counts))
         by_rank = np.split(order, counts.cumsum())
         for rank in np.flatnonzero(moved):
             new, takers = np.split(takers, [moved[rank]])

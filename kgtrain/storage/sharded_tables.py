@@ -25,6 +25,7 @@ from kgtrain.distributed.group import (
     is_unanimous,
 )
 from kgtrain.distributed.messages import Messenger
+from kgtrain.distributed.watchdog import Heartbeat
 from kgtrain.storage.parts import Bounded, part_names
 from kgtrain.storage.sharded import OverlappedStore, ShardedStore
 from kgtrain.storage.shards import RANKING_BUFFER, Placement, Replica, Shard
@@ -138,8 +139,7 @@ class ShardedTables(Tables):
     def _of_all(self, work: Callable[[], Checksums]) -> list[Checksums | str]:
         """For the first rank, what each has returned, or why it could not."""
         try:
-            with self._group.heartbeat.waiting():  # for a disk, which may take any time
-                result: Checksums | str = work()
+            result: Checksums | str = work()
         except KgtrainError as error:
             result = str(error)
         return [*map(json.loads, gather_lines(self._group, [json.dumps(result)]))]
@@ -150,17 +150,38 @@ class ShardedTables(Tables):
         arrays = Bounded(name, rows) if part == "values" else rows, shard.own_ids
         for file, array in zip(part_names(name, shard.rank), arrays, strict=True):
             with files.writing(folder / file):
-                found[file] = files.write(folder / file, files.array_blocks(array))
+                watched = _Watched(array, self._group.heartbeat)
+                found[file] = files.write(folder / file, files.array_blocks(watched))
                 flush(folder / file)
         return found
 
     def _load(self, name: str, part: str, folder: Path) -> Checksums:
         shard = self.shards[name]
         array, (file, of_ids) = getattr(shard.table, part).array, part_names(name, shard.rank)
+        rows = array[shard.own_places]
         with files.reading(folder / file):
-            checksum = files.read_into(folder / file, rows := array[shard.own_places])
+            checksum = files.read_into(folder / file, _Watched(rows, self._group.heartbeat))
         array[shard.own_places] = rows
         return {file: checksum, of_ids: files.checksum_of(files.array_blocks(shard.own_ids))}
+
+
+class _Watched:
+    """An array whose every block counts as progress, so that only a stalled disk is a hang."""
+
+    def __init__(self, array: Any, heartbeat: Heartbeat) -> None:
+        self._array, self._beat = array, heartbeat.beat
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, rows: slice | Ids) -> Floats:
+        self._beat()
+        return self._array[rows]
+
+    def __setitem__(self, rows: slice, values: Floats) -> None:
+        self._beat()
+        self._array[rows] = values
 
 
 class WholeTable:

@@ -132,7 +132,7 @@ class Checkpoints:
         if not (tables := {name: self._joined(kind, name) for name in firsts}):
             yield self.checksums(kind)
             return
-        folder = scratch / _new_name(kind)  # which a sweep removes, after a kill
+        folder = scratch / _new_name(kind)  # after a kill, a sweep of `scratch` would remove it
         try:
             with files.writing(scratch):
                 folder.mkdir()

@@ -73,7 +73,8 @@ def _estimates(state: RunState, graph: Graph) -> Iterator[str]:
 def _of_ranks(state: RunState, graph: Graph, facts: RunFacts) -> Iterator[str]:
     settings, ranks = state.plan.settings, state.plan.settings.compute.num_proc
     sizes = facts.entities, facts.relations
-    memory = cluster.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
+    has_parts = graph.parts is not None
+    memory = cluster.rank_bytes(settings, *sizes, graph.counts, state.input_bytes, has_parts)
     read = peak_bytes()  # this process has just done what the lead will
     names = graph.entities.nbytes + graph.relations.nbytes
     each, sent = sum(memory.values()), cost.wire_bytes(settings, *_pulled_rows(settings, graph))

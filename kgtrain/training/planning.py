@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.config import cost
-from kgtrain.config.compatibility import unused_flags
+from kgtrain.config.compatibility import against_local, unused_flags
 from kgtrain.config.cost import LEAST_VALID, RunFacts
 from kgtrain.config.reading import Weights
 from kgtrain.config.recipes import Plan, arranged, resolve, resolve_growth
@@ -114,12 +114,24 @@ def _planned(
     warn(unused_flags(plan.settings, _changed(typed) | dict(flags)))
     if graph.parts is not None and not plan.settings.shards.sharded:
         log.warning("the partition has no effect without --sharded, or torchrun")
+    if "local_negatives" in _changed(typed) | dict(flags):
+        _say_if_not_local(plan.settings, graph)
     if not len(graph.splits.get("test", ())):
         log.info("There is no test split to rank. `kgtrain split` makes one.")
     for split, triples in graph.held_out.items():
         if len(graph.splits[split]) > 0 == len(triples):
             log.warning(f"every {split} triple is trained on, so none is ranked")
     return graph, RunState(plan, origin, base.growth if base else None, inputs=inputs)
+
+
+def _say_if_not_local(settings: Settings, graph: Graph) -> None:
+    """For the causes that lie in the data."""
+    if against_local(settings) or not settings.shards.local_negatives:
+        return
+    if graph.parts is not None:
+        log.warning("--local_negatives has no effect on a partition by METIS")
+    elif not settings.local_share(len(graph.entities)):
+        log.warning("--local_negatives has no effect where a rank has so few entities")
 
 
 def _with_validation(graph: Graph, scope: Scope) -> Graph:

@@ -157,7 +157,8 @@ def _check_memory(graph: Graph, state: RunState, workers: int, rank_memory: int)
     if settings.shards.sharded and workers > 1:
         if settings.negatives(len(graph.entities)) >= len(graph.entities) > _FEW_ENTITIES:
             log.warning("every entity is a negative, so every rank pulls them all at every step")
-        parts = cluster.rank_bytes(settings, *sizes, graph.counts, state.input_bytes)
+        has_parts = graph.parts is not None
+        parts = cluster.rank_bytes(settings, *sizes, graph.counts, state.input_bytes, has_parts)
         remedy = "add hosts, or lower --hidden_dim or the ranks on a host"
         available = rank_memory or available_bytes(workers)
         require_memory(sum(parts.values()), "the rows, edges and work of a rank", remedy, available)

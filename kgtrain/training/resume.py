@@ -9,7 +9,7 @@ from typing import Any
 from kgtrain.config.compatibility import unused_flags
 from kgtrain.config.options import DiagnosticSettings
 from kgtrain.config.reading import DESCRIBING
-from kgtrain.config.recipes import arranged, carried, sync_interval
+from kgtrain.config.recipes import arranged, carried, may_overlap, sync_interval
 from kgtrain.config.settings import Settings
 from kgtrain.core.atomic import is_stream
 from kgtrain.core.errors import KgtrainError, log, require, warn
@@ -33,7 +33,7 @@ CHANGEABLE = (
     "steps", "epochs", "time_limit", "num_proc", "num_thread", "force_sync_interval", "precision",
     "log_interval", "eval_interval", "patience", "test", "rerank", "hang_timeout",
     "checkpoint_interval", "checkpoint_seconds", "sharded", "peer_timeout", "gpu", "mix_cpu_gpu",
-    "ram_limit", "buffer_rows", "local_negatives",
+    "ram_limit", "buffer_rows", "local_negatives", "async_update",
     *vars(DiagnosticSettings()),
 )  # fmt: skip
 
@@ -110,6 +110,10 @@ def _changed(state: RunState, typed: Values, graph: Graph) -> RunState:
     if old.compute.num_proc == 1 < new.compute.num_proc and state.origin["recipe"] == "auto":
         interval = typed.get("force_sync_interval", sync_interval(new.rounds))
         new = new.changed(force_sync_interval=interval)
+    triples = len(graph.splits["train"])
+    # The recipe chose to overlap for the ranks that the run had.
+    if state.origin["recipe"] == "auto" and may_overlap(old, triples) > may_overlap(new, triples):
+        new = new.changed(async_update=typed.get("async_update", False))
     position = state.position
     # A refit has a length of its own, which only another length replaces.
     ends = ["steps"] if state.is_refitting else ["steps", "time_limit", "patience"]

@@ -179,6 +179,34 @@ def test_ranks_overlap_unless_the_run_must_repeat_or_has_few_edges(cli, flags, o
     assert tomllib.loads(said)["async_update"] == overlaps
 
 
+@pytest.mark.parametrize(
+    ("flags", "overlaps"),
+    [
+        ("", True),
+        ("--num_proc 3", True),
+        ("--no_async_update", False),
+        ("--no_sharded --num_proc 1", False),
+        ("--num_proc 30", False),
+        ("--num_proc 30 --async_update", True),
+    ],
+)
+def test_a_resumed_run_overlaps_only_where_that_is_harmless(cli, shards, flags, overlaps):
+    write_splits(Path("g"), train=random_triples(3000, 90, 3))
+    sizes = "--hidden_dim 8 --batch_size 20 --steps 2 --no_valid"
+    cli(f"kgtrain train g {sizes} --sharded --num_proc 2 --output run")
+    said = cli(f"kgtrain train --resume run --dry_run {flags}").out
+    assert tomllib.loads(said)["async_update"] == overlaps
+
+
+def test_local_negatives_that_the_data_rules_out_get_a_note(cli):
+    write_splits(Path("g"), train=random_triples(9000, 900, 3))
+    cli("kgtrain partition g --num_parts 2 --method metis --output cut")
+    flags = f"{EXACT} --dry_run --sharded --local_negatives 0.5 --num_proc"
+    assert "--local_negatives has no effect" not in cli(f"kgtrain train g {flags} 2").err
+    assert "so few entities" in cli(f"kgtrain train g {flags} 9").err
+    assert "no effect on a partition by METIS" in cli(f"kgtrain train cut {flags} 2").err
+
+
 def test_a_dry_run_plans_for_each_number_of_hosts(cli):
     said = cli("kgtrain train sample --dry_run --sharded --num_proc 6").out.replace(",", "")
     each, sent = (float(re.search(rf"{n}: (\S+) MB", said)[1]) for n in ("6 ranks", "in a step"))
@@ -429,6 +457,16 @@ def test_edges_follow_their_answers_as_far_as_even_shares_allow(edges, ranks, si
     wanted = Placement(20, ranks).owners(answers.astype(np.int64))
     sizes, counts = (np.bincount(each, minlength=ranks) for each in (owners, wanted))
     assert np.ptp(sizes) <= 1 and np.sum(owners == wanted) == np.minimum(counts, sizes).sum()
+
+
+def test_edges_are_evened_among_billions(monkeypatch):
+    """Only the first block of four billion edges is there."""
+    owners = np.tile(np.array([0, 0, 0, 1], np.int16), 10_000)
+    every = np.broadcast_to(np.int16(0), 4 * 10**9)
+    monkeypatch.setattr(partitions, "counted", lambda *_: np.array([2001, 1999]) * 10**6)
+    monkeypatch.setattr(partitions, "blocks_of", lambda _: [owners])
+    partitions._with_even_edges(every, 2, np.random.default_rng(0))
+    assert 10_002 < owners.sum() < 10_040
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

@@ -147,6 +147,31 @@ def test_a_rank_whose_disk_fills_ends_the_run_resumably(cli):
     assert contents("run/model") == contents("whole/model")
 
 
+def test_a_rank_shows_progress_by_the_block_and_none_while_its_disk_stalls(cli):
+    counts, save, write = [], sharded_tables.ShardedTables._save, files.write
+    own = threading.local()
+
+    def saving(tables, *arguments):
+        own.heartbeat = tables._group.heartbeat
+        return save(tables, *arguments)
+
+    def writing(path, blocks):
+        if path.name != "entities.3.npy":
+            return write(path, blocks)
+        heartbeat, before = own.heartbeat, own.heartbeat.cell[0]
+        heartbeat.beat_if_waiting()
+        stalled, checksum = heartbeat.cell[0] - before, write(path, blocks)
+        counts.append((stalled, heartbeat.cell[0] - before > 0))
+        return checksum
+
+    with (
+        patch.object(sharded_tables.ShardedTables, "_save", saving),
+        patch.object(files, "write", writing),
+    ):
+        cli(f"kgtrain train graph {LINE} --output run")
+    assert {*counts} == {(0, True)}
+
+
 def test_the_report_and_diagnostics_read_parts(cli):
     with at_call(30, Meter, "record", interrupt):
         assert cli.run(f"kgtrain train graph {LINE} --no_keep_best --output run").status == 143

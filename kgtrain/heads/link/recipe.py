@@ -18,10 +18,12 @@ from kgtrain.config.options import (
     ValidationSettings,
 )
 from kgtrain.config.recipes import (
+    LEAST_BATCHES,
     SEARCH_SHARE,
     WEIGHTS,
     Plan,
     Search,
+    may_overlap,
     require_unchanged,
     sync_interval,
 )
@@ -35,7 +37,6 @@ _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and
 _TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
 _LEAST_BATCH = 125
-_LEAST_BATCHES = 8  # of edges for each step that is under way, or most of its rows would be stale
 _WORKERS_SHARE = 0.35  # of the memory, where they would take it from a buffer
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
@@ -316,7 +317,7 @@ def _workers(settings: Settings, facts: RunFacts) -> int:
         facts.cores // settings.compute.num_thread,
         cost.run_seconds(settings, facts) / _SECONDS_A_WORKER,
         math.inf if _training_seconds(settings) >= _SECONDS_A_WORKER else 1,
-        facts.train / (_LEAST_BATCHES * settings.batch.triples),
+        facts.train / (LEAST_BATCHES * settings.batch.triples),
         spare / each,
     )
     return max(1, int(min(limits)))
@@ -327,9 +328,8 @@ def _pacing(settings: Settings, facts: RunFacts) -> Choices:
     values = {"log_interval": max(1, rounds // _VALIDATIONS)}
     if settings.compute.num_proc > 1 and not settings.shards.sharded:
         values["force_sync_interval"] = sync_interval(rounds)
-    elif settings.compute.num_proc > 1 and not (facts.is_seeded or settings.compute.gpus):
-        each = facts.train / settings.compute.num_proc
-        values["async_update"] = each >= 2 * _LEAST_BATCHES * settings.batch.triples
+    elif not facts.is_seeded and may_overlap(settings, facts.train):
+        values["async_update"] = True
     return values
 
 

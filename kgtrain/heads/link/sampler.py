@@ -67,7 +67,7 @@ class Negatives:
             return self._domains.members(asked, random.integers(self._domains.sizes[asked]))
         if not self._locality:
             return self._uniform(random, self._entities, chunks, self._count)
-        placement, local = self._locality.placement, round(self._locality.share * self._count)
+        placement, local = self._locality.placement, int(self._locality.share * self._count)
         places = self._uniform(random, placement.count(self._rank), chunks, local)
         rest = self._uniform(random, self._entities, chunks, self._count - local)
         return np.hstack([placement.ids(self._rank, places), rest])
