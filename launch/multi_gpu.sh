@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on all the GPUs of this host.
+# Trains on as many of this host's GPUs as help. dglke_train takes them all, as its steps are for each.
 #   launch/multi_gpu.sh [--dry_run] DATA [flags of `kgtrain train`]
 #   launch/multi_gpu.sh [--dry_run] dglke_train [flags of `dglke_train`]
 # It counts CUDA_VISIBLE_DEVICES, or else what nvidia-smi lists, unless --gpu names the GPUs.
@@ -23,7 +23,7 @@ count_gpus() {
 }
 
 command=("${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m)
-is_dry=false is_named=false
+is_dry=false is_named=false choice=(--gpu)
 if [ "${1:-}" = --dry_run ]; then
     is_dry=true
     shift
@@ -33,6 +33,7 @@ if [ "${1:-}" = dglke_train ]; then
     shift
 else
     command+=(kgtrain train)
+    choice=(--choose_gpus --gpu)
 fi
 for word in "$@"; do
     case $word in
@@ -48,7 +49,7 @@ if ! $is_named; then
         echo "launch/multi_gpu.sh: error: no GPU is listed: name them with --gpu" >&2
         exit 1
     fi
-    command+=(--gpu)
+    command+=("${choice[@]}")
     for ((number = 0; number < gpus; number++)); do command+=("$number"); done
 fi
 

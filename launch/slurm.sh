@@ -4,6 +4,7 @@
 #       DATA --resume RUN [flags of `kgtrain train`]
 # --resume starts the run or goes on with it, so a requeued job loses only its last steps.
 # --sbatch passes one option on, as in --sbatch --time=4:00:00.
+# With --gpu, or an option that asks for GPUs by node, each GPU gets a rank.
 # KGTRAIN_PYTHON names a Python that has kgtrain on every node. The default is .venv's.
 # MASTER_ADDR and MASTER_PORT say where the ranks meet, if not at the first node.
 set -euo pipefail
@@ -20,7 +21,7 @@ quoted() {
     printf '%s' "${line% }"
 }
 
-nodes=1 ranks=1 is_dry=false options=() flags=()
+nodes=1 ranks='' is_dry=false options=() flags=()
 while [ $# -gt 0 ]; do
     case $1 in
         -h | --help) sed -n '2,/^set /s/^# //p' "${BASH_SOURCE[0]}"; exit ;;
@@ -44,9 +45,44 @@ while [ $# -gt 0 ]; do
 done
 [ ${#flags[@]} -gt 0 ] || fail "give DATA --resume RUN, and any flags of kgtrain train"
 
+# What kgtrain's flags will use, and what the options already ask for.
+gpus=0 highest=-1 threads=1 is_named=false flag=''
+for word in "${flags[@]}"; do
+    case $word in
+        --*) flag=${word%%=*} value=${word#"${word%%=*}"}; value=${value#=} ;;
+        -[a-z]*) flag='' value='' ;;
+        *) value=$word ;;
+    esac
+    [ "$flag" != --gpu ] || is_named=true
+    [[ $value =~ ^(0|[1-9][0-9]*)$ ]] || continue
+    case $flag in
+        --gpu) gpus=$((gpus + 1)) highest=$((value > highest ? value : highest)) ;;
+        --num_thread) threads=$value flag='' ;;
+    esac
+done
+by_node=0 has_gpus=false has_cpus=false
+for option in ${options[@]+"${options[@]}"}; do
+    case $option in
+        --gpus* | -G* | --gres=*gpu*) has_gpus=true ;;
+        --cpus-per-* | -c* | --exclusive*) has_cpus=true ;;
+    esac
+    if [[ $option =~ ^(--gpus-per-node=|--gres=(.*,)?gpu:)([^:,]+:)?([1-9][0-9]*)(,|$) ]]; then
+        by_node=${BASH_REMATCH[4]}
+    fi
+done
+if ! $is_named && [ "$by_node" -gt 0 ]; then
+    flags+=(--gpu)
+    for ((; gpus < by_node; gpus++)); do flags+=("$gpus"); done
+fi
+resources=("--nodes=$nodes" "--ntasks-per-node=${ranks:-$((gpus ? gpus : 1))}")
+$has_gpus || [ "$gpus" = 0 ] || resources+=("--gres=gpu:$((highest + 1))")
+# Beside a GPU, the threads of NCCL and gloo need cores too.
+cpus=$((threads + (gpus ? 3 : 0)))
+$has_cpus || [ "$cpus" = 1 ] || resources+=("--cpus-per-task=$cpus")
+
 # Of two values for an option, sbatch takes the later. The signal leaves time to save.
 submit=(
-    sbatch --job-name=kgtrain "--nodes=$nodes" "--ntasks-per-node=$ranks"
+    sbatch --job-name=kgtrain "${resources[@]}"
     --requeue --open-mode=append --signal=TERM@120 ${options[@]+"${options[@]}"}
 )
 rank=("${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m kgtrain train "${flags[@]}")
@@ -60,7 +96,10 @@ export MASTER_ADDR=${MASTER_ADDR:-$first}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # On scancel, this shell must last until the ranks have saved.
 trap : TERM
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+export LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE
+# srun may not inherit that count. Without one, a node's ranks share all the cores of the job there.
+cores=${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}
+srun "${cores:---cpu-bind=none}" \
     sh -c 'export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS; exec "$@"' rank \
 JOB
     printf '    %s\n' "$(quoted "${rank[@]}")"
@@ -71,5 +110,7 @@ if $is_dry; then
     exit
 fi
 command -v sbatch >/dev/null || fail "there is no sbatch on PATH"
-[ -n "${KGTRAIN_PYTHON:-}" ] || "$root/launch/setup.sh"
+gpu=
+[ "$gpus" = 0 ] || gpu=--gpu
+[ -n "${KGTRAIN_PYTHON:-}" ] || "$root/launch/setup.sh" $gpu
 exec "${submit[@]}" <<<"$(job)"

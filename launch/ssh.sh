@@ -4,6 +4,8 @@
 # KGTRAIN_PYTHON names a Python that has kgtrain. The default is .venv's, which is set up here only.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-[ -n "${KGTRAIN_PYTHON:-}" ] || "$root/launch/setup.sh"
+gpu=
+[[ ! " $* " =~ \ --gpu[=\ ][0-9] ]] || gpu=--gpu
+[ -n "${KGTRAIN_PYTHON:-}" ] || "$root/launch/setup.sh" $gpu
 
 exec "${KGTRAIN_PYTHON:-$root/.venv/bin/python}" -P -m kgtrain.cli.ssh "$@"

@@ -66,6 +66,8 @@ def _train(parser: ArgumentParser) -> None:
     add("--resume", metavar="DIR", type=Path, help=text)
     text = "print the settings, the memory of a rank and the bytes that it sends, and stop"
     add("--dry_run", action="store_true", help=text)
+    text = "use only as many of --gpu as the tables need, or as make the run faster"
+    add("--choose_gpus", action="store_true", help=text)
     add = (group := parser.add_argument_group("What else a run may start from")).add_argument
     text = "start from this model, ours or DGL-KE's, and add rows for new names"
     add("--init_from", metavar="MODEL", type=Path, help=text)

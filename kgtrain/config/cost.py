@@ -33,9 +33,11 @@ _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tabl
 _AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 # The same for a recent GPU. These are estimates from its published rates.
-_GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 3e-4, 4e-11, 5e-11
+_GPU_STEP_SECONDS, _GPU_ROW_SECONDS, _GPU_SCORE_SECONDS = 1e-4, 3e-11, 2e-11
 _GPU_FLOPS, _GPU_DISTANCE_FLOPS = 1e14, 2e13
-_STAGING_SECONDS = 1.5e-3  # for the host to plan a step whose rows travel
+GPU_START_SECONDS = 15  # for further ranks to load their libraries, and to start CUDA and NCCL
+_STAGING_SECONDS, _PLANNING_SECONDS = 6e-4, 7e-8  # of the host, for a step and a row that travel
+_GPU_LINK_SECONDS = 1 / 5e10  # for a byte from one GPU to another
 _HOST_ROW_SECONDS = 1.5e-9  # for it to gather and update one value
 
 
@@ -58,6 +60,7 @@ class RunFacts:
     flops: float = 1e11  # of one core, in matrix products
     inputs: Mapping[str, Any] = field(default_factory=dict)  # that the heads have prepared
     linked: float = 0.0  # the share of validation triples whose two entities training links
+    gpu_memory: int = 0  # bytes of the smallest GPU
     is_seeded: bool = False  # by the user, who may then expect the run to repeat
 
 
@@ -78,7 +81,7 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     if model.score.has_matrices or model.score.is_projected:
         rows += (triples // 4 + min(triples, facts.relations)) * width
     if settings.compute.gpus:
-        return _gpu_seconds(settings, rows * width, triples * scores)
+        return _gpu_seconds(settings, facts, rows, triples * scores)
     draws = loss.gradient_samples * (1 + bool(loss.relation_prediction))
     by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
     seconds = max(triples // batch.chunk, 2) * _CHUNK_SECONDS
@@ -96,15 +99,19 @@ def target_rows(settings: Settings) -> int:
     return settings.batch.triples * sum(head.targets for head in settings.heads)
 
 
-def _gpu_seconds(settings: Settings, values: int, scores: int) -> float:
-    model, compute = settings.model, settings.compute
+def _gpu_seconds(settings: Settings, facts: RunFacts, rows: int, scores: int) -> float:
+    model, compute, values = settings.model, settings.compute, rows * settings.model.entity_dim
     has_products = model.score.comparator in ("dot", "l2")
     by_float = 6 / _GPU_FLOPS if has_products else 20 / _GPU_DISTANCE_FLOPS
     seconds = _GPU_STEP_SECONDS + values * _GPU_ROW_SECONDS
     seconds += scores * (_GPU_SCORE_SECONDS + model.entity_dim * by_float)
+    pulled = pulled_rows(settings, facts.entities, facts.relations)
+    staging = _STAGING_SECONDS + sum(pulled) * _PLANNING_SECONDS
     if compute.mix_cpu_gpu:
-        return seconds + _STAGING_SECONDS + values * _HOST_ROW_SECONDS
-    return seconds + _STAGING_SECONDS * settings.shards.sharded
+        return seconds + staging + values * _HOST_ROW_SECONDS
+    if settings.shards.sharded and compute.num_proc > 1:
+        return seconds + staging + wire_bytes(settings, *pulled) * _GPU_LINK_SECONDS
+    return seconds
 
 
 def device_bytes(settings: Settings, entities: int, relations: int, edges: int) -> int:

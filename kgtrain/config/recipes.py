@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from kgtrain.config import cost
 from kgtrain.config.cost import RunFacts
 from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ComputeSettings, ModelSettings
@@ -131,6 +132,22 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
     for head in others:
         plan = replace(plan, settings=head.beside(plan.settings, given, facts))
     return plan
+
+
+def fastest(plans: Sequence[Plan], facts: RunFacts) -> Plan:
+    """Of plans for ever more GPUs, the one that would be the first to do the work of the last."""
+    most, sizes = plans[-1].settings, (facts.entities, facts.relations, facts.train)
+
+    def seconds(plan: Plan) -> float:
+        own, workers = plan.settings, plan.settings.compute.num_proc
+        fits = own.compute.mix_cpu_gpu or cost.device_bytes(own, *sizes) <= facts.gpu_memory
+        is_as_large = cost.entity_bytes(own) >= cost.entity_bytes(most)
+        if own is not most and not (fits and is_as_large):
+            return math.inf
+        rounds = most.train.steps * most.triples / (own.triples * workers)
+        return rounds * cost.step_seconds(own, facts) + cost.GPU_START_SECONDS * (workers > 1)
+
+    return min(plans, key=seconds)
 
 
 def sync_interval(rounds: int) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 from kgtrain.config import cost
 from kgtrain.config.compatibility import against_local, unused_flags
 from kgtrain.config.cost import LEAST_VALID, RunFacts
+from kgtrain.config.options import ComputeSettings
 from kgtrain.config.reading import Weights
-from kgtrain.config.recipes import Plan, arranged, resolve, resolve_growth
+from kgtrain.config.recipes import Plan, arranged, fastest, resolve, resolve_growth
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import SharedArray
 from kgtrain.core.errors import log, require, warn
@@ -38,6 +39,9 @@ def plan(
     folder: RunFolder | None, request: Request, typed: Values, job: LaunchedJob | None
 ) -> tuple[Graph, RunState]:
     """The graph and the settings: those of the folder's checkpoint, or else new ones."""
+    if request.choose_gpus and (cause := _against_choosing(typed, job)):
+        log.warning(f"--choose_gpus has no effect {cause}")
+        request = replace(request, choose_gpus=False)
     if folder and (job.resumes if job else request.resume and folder.has_checkpoint):
         if job and not job.has_data:  # it was another host's, and the checkpoint has a copy
             request = replace(request, data=None)
@@ -48,6 +52,15 @@ def plan(
         graph, state = _planned(folder, request, typed, job)
     launchers = {"launchers": job.launchers} if job else {}
     return graph, replace(state, origin=state.origin | launchers)
+
+
+def _against_choosing(typed: Values, job: LaunchedJob | None) -> str:
+    causes = {
+        "without --gpu": not ComputeSettings.pick(typed).gpus,
+        "under a launcher, whose ranks each take a GPU": job,
+        "with --num_proc, whose workers take the GPUs in turn": "num_proc" in typed,
+    }
+    return next((cause for cause, holds in causes.items() if holds), "")
 
 
 def _planned(
@@ -61,7 +74,8 @@ def _planned(
     origin = request.origin() | {"recipe": recipe}
     if origin["data"] and partition_method(Path(origin["data"])) == "relation":
         values.setdefault("rel_part", True)
-    values = arranged(values | (launched := job.settings(flags) if job else {}), shards=True)
+    wanted = values | (launched := job.settings(flags) if job else {})
+    values = arranged(wanted, shards=True)
     if base and request.config and typed.keys() & {"steps", "epochs", "lr"}:
         log.info("The given length and rate replace the gentler ones that growth would choose.")
     draft = resolve(recipe, values).settings  # checks them before the data is read
@@ -71,7 +85,7 @@ def _planned(
         origin["sample_scores"] = scores
     if recipe != "auto" and not draft.model.has_embeddings:
         log.warning("--recipe has no effect without --objective link")
-    device_memory = _device_memory(draft)  # and that the GPUs are there
+    gpu_memory = check_gpus(draft.compute)
     if folder:
         folder.check_free()
     for head in HEADS.values():
@@ -102,11 +116,22 @@ def _planned(
     graph = with_held_out(graph)
     valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), typed.get("valid_size", 0))
     sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
-    memory = int(min(_host_memory(draft, job), device_memory))
-    machine = allowed_cores(), memory, nominal_flops(precision_of(draft))
+    machine = allowed_cores(), _host_memory(draft, job), nominal_flops(precision_of(draft))
     linked = linked_share(graph.to_rank("valid"), graph.splits["train"])
-    facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs, linked)
-    plan = (resolve_growth if base else resolve)(recipe, values, facts)
+    facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs, linked, gpu_memory)
+
+    def plan_for(given: Values) -> Plan:
+        memory = min(facts.memory, _device_memory(ComputeSettings.pick(given), gpu_memory))
+        own = replace(facts, memory=int(memory))
+        return (resolve_growth if base else resolve)(recipe, given, own)
+
+    plan = plan_for(values)
+    if request.choose_gpus and draft.model.has_embeddings and len(draft.heads) == 1:
+        gpus = draft.compute.gpus  # an encoder, unlike the embeddings, has work for them all
+        fewer = (arranged(wanted | {"gpu": gpus[:n]}, shards=True) for n in range(1, len(gpus)))
+        plan = fastest([*map(plan_for, fewer), plan], facts)
+        if (count := len(plan.settings.compute.gpus)) < len(gpus):
+            log.info(f"The run takes {count} of the {len(gpus)} GPUs, since more would not help.")
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})
@@ -151,10 +176,8 @@ def _say_too_few(count: int, has_split: bool, is_ranked: bool, scope: Scope) -> 
     log.warning(f"{text}, so {'the scores will be mostly noise' if is_ranked else outcome}")
 
 
-def _device_memory(settings: Settings) -> float:
-    """What the GPUs have for the tables, if they are to hold them."""
-    compute = settings.compute
-    memory = check_gpus(compute)
+def _device_memory(compute: ComputeSettings, memory: int) -> float:
+    """What GPUs of so much `memory` have for the tables, if they are to hold them."""
     if not compute.gpus or compute.mix_cpu_gpu:
         return math.inf
     return max(memory - cost.DEVICE_BYTES, 0) * compute.num_proc

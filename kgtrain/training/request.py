@@ -29,6 +29,7 @@ class Request:
     config: Path | None = None
     recipe: str | None = None
     dry_run: bool = False
+    choose_gpus: bool = False
     entity_text: Any = None  # a path, or a mapping of names to texts
     relation_text: Any = None
     memory: Path | None = None

@@ -53,6 +53,8 @@ def resumed(
     graph = folder.checkpoints.read_graph()
     if (front_end := front_end_of(state.origin)).is_own:
         graph = migrated_graph(with_held_out(graph), state)
+    if request.choose_gpus and (count := len(state.plan.settings.compute.gpus)):
+        typed = {**typed, "gpu": typed["gpu"][:count]}
     before, state = state.plan.settings, _changed(state, {**typed, **launched}, graph)
     settings = state.plan.settings
     settings.model.check_function(state.origin.get("sample_scores", ()), folder.path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -88,7 +89,8 @@ def test_multi_gpu_sh_names_every_gpu(folder, command, flags, environment, gpus)
     environment = environment | {"PATH": path, "KGTRAIN_PYTHON": "fake"}
     _, out, _ = script("multi_gpu.sh", *command, AWKWARD, *flags, **environment)
     module = ["kgtrain.dglke.train"] if command else ["kgtrain", "train"]
-    assert out.split("\0")[2:-1] == [*module, AWKWARD, "--gpu", *gpus.split()]
+    chosen = [] if command or flags else ["--choose_gpus"]
+    assert out.split("\0")[2:-1] == [*module, AWKWARD, *chosen, "--gpu", *gpus.split()]
     _, line, _ = script("multi_gpu.sh", *command, AWKWARD, "--dry_run", *flags, **environment)
     assert subprocess.check_output(["bash", "-c", line], env={"PATH": path}, text=True) == out
 
@@ -98,14 +100,49 @@ def test_multi_gpu_sh_does_not_guess_a_count():
     assert status == 1 and "--gpu" in err
 
 
-def test_slurm_sh_makes_a_rank_of_each_task(folder):
-    path = programs(
+SBATCH = """echo "$@" >&2
+for option; do case $option in
+    --ntasks-per-node=*) export SLURM_NTASKS_PER_NODE=${option#*=} ;;
+    --cpus-per-task=*) export SLURM_CPUS_PER_TASK=${option#*=} ;;
+esac; done
+cat >job; SLURM_JOB_NODELIST="n[1-2]" SLURM_JOB_ID=7 bash job"""
+
+
+def slurm(folder):
+    return programs(
         folder,
-        sbatch='echo "$@" >&2; cat >job; SLURM_JOB_NODELIST="n[1-2]" SLURM_JOB_ID=7 bash job',
+        sbatch=SBATCH,
         scontrol=r"printf 'n1\nn2\n'",
-        srun='shift; SLURM_PROCID=5 SLURM_NTASKS=6 exec "$@"',
+        srun='echo "$1 $LOCAL_WORLD_SIZE" >step; shift; SLURM_PROCID=5 SLURM_NTASKS=6 exec "$@"',
         fake=r"""printf '%s\0' "$RANK/$WORLD_SIZE $MASTER_ADDR:$MASTER_PORT" "$@" """,
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "asked", "cores", "gpus"),
+    [
+        ("", 1, "", None, ""),
+        ("--num_thread 8 -g 12", 1, "--cpus-per-task=8", 8, ""),
+        ("--gpu -1", 1, "", None, "-1"),
+        ("--gpu 0 1 2 3", 4, "--gres=gpu:4 --cpus-per-task=4", 4, "0 1 2 3"),
+        ("--gpu 0 1 -g 12 --steps 9", 2, "--gres=gpu:2 --cpus-per-task=4", 4, "0 1"),
+        ("--sbatch --gpus-per-node=4 --gpu 0 1 2 3", 4, "--cpus-per-task=4", 4, "0 1 2 3"),
+        ("--sbatch --gpus-per-node=a100:2 --sbatch --cpus-per-gpu=6", 2, "", None, "0 1"),
+        ("--sbatch --gres=tmp:9,gpu:3 --sbatch --cpus-per-task=7", 3, "", 7, "0 1 2"),
+        ("--ranks_per_host 1 --gpu 0 1 --sbatch --exclusive", 1, "--gres=gpu:2", None, "0 1"),
+    ],
+)
+def test_slurm_sh_gives_each_gpu_a_rank_and_its_cores(folder, flags, ranks, asked, cores, gpus):
+    _, out, err = script("slurm.sh", "d", *flags.split(), PATH=slurm(folder), KGTRAIN_PYTHON="fake")
+    assert " ".join([f"--ntasks-per-node={ranks}", *asked.split(), "--requeue"]) in err
+    step = f"--cpus-per-task={cores}" if cores else "--cpu-bind=none"
+    assert (folder / "step").read_text() == f"{step} {ranks}\n"
+    named = out.replace("\0", " ").partition("--gpu ")[2].partition(" -g")[0]
+    assert named.strip() == gpus
+
+
+def test_slurm_sh_makes_a_rank_of_each_task(folder):
+    path = slurm(folder)
     flags = "--nodes=2", AWKWARD, "--ranks_per_host", "3", "--sbatch", "--time=9", "--resume", "JOB"
     _, out, err = script("slurm.sh", *flags, PATH=path, KGTRAIN_PYTHON="fake")
     place, *words = out.split("\0")[:-1]
@@ -119,6 +156,70 @@ def test_slurm_sh_makes_a_rank_of_each_task(folder):
 def test_slurm_sh_refuses_bad_flags(line):
     status, out, err = script("slurm.sh", "--dry_run", *line.split())
     assert status == 1 and not out and "error" in err
+
+
+# It stands for the new environment's Python too, and lists what pip is asked.
+PYTHON = """case "$*" in
+    "-m venv .venv") mkdir -p .venv/bin; cp "$0" .venv/bin/python ;;
+    *" freeze") [ ! -e asked ] || printf 'nvidia-cublas==13\\ntorch==2.13.0\\ntqdm==4\\n' ;;
+    *install*) echo "$*" >>asked; case "$*" in *--index-url*) [ -z "$OFFLINE" ] ;; esac ;;
+esac"""
+
+
+@pytest.fixture
+def set_up(folder):
+    """Runs a copy of setup.sh on a host with these GPUs. Returns pip's orders, and the notes."""
+    shutil.copytree(ROOT / "launch", folder / "launch")
+    for name in "pyproject.toml", "constraints.txt":
+        shutil.copy(ROOT / name, folder)
+
+    def run(gpus, *arguments, **environment):
+        listing = f"printf '{gpus}\\n'" if gpus else "echo 'No devices were found'; exit 6"
+        path = programs(folder, **{"nvidia-smi": listing}, fake=PYTHON, uname="echo Linux")
+        before = len(asked.read_text()) if (asked := folder / "asked").exists() else 0
+        environment = {"PATH": path, "PYTHON": "fake", **environment}
+        command = [folder / "launch/setup.sh", *arguments]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        return asked.read_text()[before:], done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("gpus", "build"),
+    [
+        ("", "cpu"),
+        ("580.65.06, 9.0", "pypi"),
+        ("610.1, 12.0\\n610.1, 7.5", "pypi"),
+        ("580.65.06, 9.0\\n580.65.06, 7.0", "cu126"),  # a V100 among them
+        ("535.104.05, 8.0", "cu126"),
+        ("515.1, 8.0", "cpu"),
+        ("570.86, 12.0", "cpu"),
+    ],
+)
+def test_setup_sh_installs_the_build_that_suits_the_host(set_up, gpus, build):
+    asked, notes = set_up(gpus)
+    assert re.findall(r"/whl/(\w+) torch==", asked) == [build] * (build != "pypi")
+    assert "constraints.txt torch==" in asked and "uninstall" not in asked
+    assert (f"no build for driver {gpus[:3]}" in notes) == (build == "cpu" and bool(gpus))
+    assert set_up(gpus) == ("", "")
+
+
+def test_setup_sh_makes_do_with_pypi(set_up):
+    asked, notes = set_up("535.104.05, 8.0", OFFLINE="1")
+    assert "constraints.txt torch==" in asked and ".[dev]" in asked and "from PyPI" in notes
+    assert set_up("535.104.05, 8.0", OFFLINE="1") == ("", "")
+
+
+def test_setup_sh_changes_the_build_only_for_a_gpu_or_when_told(set_up):
+    set_up("")
+    asked, _ = set_up("", "--gpu")  # a login node
+    assert "--yes nvidia-cublas torch\n" in asked and "/whl/" not in asked
+    assert "/whl/cu126" in set_up("535.104.05, 8.0")[0]
+    assert set_up("") == set_up("", "--gpu") == ("", "")
+    assert "/whl/cpu" in set_up("580.65.06, 9.0", KGTRAIN_TORCH="cpu")[0]
+    with pytest.raises(subprocess.CalledProcessError):
+        set_up("", KGTRAIN_TORCH="cu99")
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")

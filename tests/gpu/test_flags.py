@@ -1,6 +1,7 @@
 """How --gpu arranges a run, and what it says when it cannot."""
 
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,17 +9,23 @@ import pytest
 import torch
 
 from kgtrain.config.compatibility import unused_flags
+from kgtrain.config.cost import RunFacts
 from kgtrain.config.options import ComputeSettings
-from kgtrain.config.recipes import arranged
+from kgtrain.config.recipes import arranged, fastest, resolve
 from kgtrain.config.settings import Settings
 from kgtrain.core import launcher
 from kgtrain.core.errors import KgtrainError
 from kgtrain.dglke import dist_train
 from kgtrain.dglke import train as dglke_train
 from kgtrain.kernels.cuda import devices
+from tests.support import saved_settings
 
 DRY = "kgtrain train sample --dry_run"
 RANK = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+
+def gpu(major, minor):
+    return SimpleNamespace(total_memory=8 * 10**9, major=major, minor=minor, name="Some GPU")
 
 
 @pytest.fixture
@@ -28,7 +35,8 @@ def two_gpus(monkeypatch):
     fakes = {
         "is_available": lambda: True,
         "device_count": lambda: 2,
-        "get_device_properties": lambda _: SimpleNamespace(total_memory=8 * 10**9),
+        "get_device_properties": lambda _: gpu(8, 9),
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_120", "compute_120"],
         "set_device": lambda _: None,
     }
     for name, fake in fakes.items():
@@ -81,8 +89,74 @@ def test_a_pytorch_without_cuda_is_named(cli, two_gpus, monkeypatch):
 
 def test_a_run_on_the_cpu_points_to_a_gpu(cli, two_gpus):
     line = "kgtrain train sample --steps 1 --no_valid --no_test --overwrite --output run"
-    assert "add --gpu 0, or --gpu 0 1 for all 2" in cli(line).err
+    assert "add --gpu 0." in cli(line).err
     assert "GPU" not in cli(f"{line} --gpu -1").err
+
+
+def test_an_old_driver_is_named(cli, two_gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    plain = cli("kgtrain train sample --steps 1 --no_valid --no_test --output run").err
+    for said in plain, cli.refusal(f"{DRY} --gpu 0"):
+        assert "NVIDIA driver (it needs version 580)" in said and "add --gpu 0" not in said
+
+
+@pytest.mark.parametrize(
+    ("major", "minor", "runs"), [(7, 0, False), (7, 5, True), (10, 0, False), (13, 0, True)]
+)
+def test_an_architecture_without_kernels_is_named(cli, two_gpus, monkeypatch, major, minor, runs):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu(major, minor))
+    result = cli.run(f"{DRY} --gpu 0")
+    assert (result.status == 0) == runs
+    assert (f"has the architecture sm_{major}{minor}" in result.err) != runs
+
+
+@pytest.mark.parametrize(
+    ("entities", "triples", "flags", "counts"),
+    [
+        (15_000, 500_000, {}, [1]),
+        (15_000, 500_000, {"mix_cpu_gpu": True, "steps": 100}, [1]),
+        (
+            30_000_000,
+            10**6,
+            {"hidden_dim": 400, "optimizer": "RowAdagrad", "steps": 9},
+            [3],
+        ),  # which no fewer can hold
+        (10**6, 10**9, {}, [8]),
+    ],
+)
+def test_as_many_gpus_are_chosen_as_help(entities, triples, flags, counts):
+    facts = RunFacts(entities, 100, triples, gpu_memory=20 * 10**9)
+    plans = []
+    for count in range(1, 9):
+        given = arranged({"gpu": [*range(count)], **flags}, shards=True)
+        plans.append(resolve("auto", given, replace(facts, memory=count * 19 * 10**9)))
+    assert len(fastest(plans, facts).settings.compute.gpus) in counts
+
+
+def test_a_run_that_chose_its_gpus_resumes_on_as_many(cli, stand_in):
+    line = "kgtrain train sample --resume run --hidden_dim 8 --no_valid --no_test -rc 0"
+    assert "takes 1 of the 3 GPUs" in cli(f"{line} --choose_gpus --gpu 2 1 0 --steps 4").err
+    cli(f"{line} --choose_gpus --gpu 0 1 2 --steps 8")
+    assert [saved_settings("run")[name] for name in ("gpu", "num_proc")] == [[0], 1]
+    for flags in "", "--gpu 0 1 --num_proc 2":
+        assert "--choose_gpus has no effect" in cli(f"{DRY} --choose_gpus {flags}").err
+
+
+@pytest.mark.parametrize(
+    ("triples", "gpus", "batch"),
+    [
+        (60_000, 1, 1000),
+        (500_000, 1, 8000),
+        (500_000, 4, 2000),
+        (10**7, 1, 8000),
+        (10**7, 4, 16000),
+    ],
+)
+def test_a_gpus_batch_is_as_large_as_leaves_enough_updates(triples, gpus, batch):
+    given = arranged({"gpu": [*range(gpus)], "epochs": 40}, shards=True)
+    settings = resolve("auto", given, RunFacts(15_000, 100, triples)).settings
+    assert settings.triples == batch and settings.rounds >= 4000
 
 
 @pytest.mark.parametrize(

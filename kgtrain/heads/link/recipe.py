@@ -37,6 +37,7 @@ _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and
 _TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
 _LEAST_BATCH = 125
+_MOST_GPU_FACTOR, _GPU_UPDATES = 8, 4000
 _WORKERS_SHARE = 0.35  # of the memory, where they would take it from a buffer
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
 _VALIDATIONS, _PATIENCE, _VALIDATION_SHARE, _VALID_SIZE = 12, 3, 0.08, 5000
@@ -221,7 +222,8 @@ def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     (width, negatives, epochs), has_matrices = size, BY_NAME[name].has_matrices
     # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
     width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
-    batch = given.get("batch_size", max(given.get("chunk_size", 0), _batch(facts)))
+    usual = _batch(facts) * (1 if has_matrices else _gpu_factor(size, given, facts))
+    batch = given.get("batch_size", max(given.get("chunk_size", 0), usual))
     is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
     # A chunk's own answers are candidates too, so a chunk follows the number that is sampled.
     wanted = max(given.get("neg_sample_size") or size.chunk, SIZES[0].negatives)
@@ -300,6 +302,19 @@ def _divisor(batch: int, wanted: int) -> int:
 
 def _batch(facts: RunFacts) -> int:
     return 1000 if facts.train >= 50_000 else 500 if facts.train >= 10_000 else 250
+
+
+def _gpu_factor(size: Size, given: Values, facts: RunFacts) -> int:
+    """A GPU needs a larger batch to be busy. It doubles while the run keeps enough updates."""
+    compute, factor = ComputeSettings.pick(given), 1
+    if not compute.gpus or "steps" in given or given.get("neg_sample_size", 0) < 0:
+        return factor
+    ranks = compute.num_proc if given.get("sharded") else 1
+    updates = 2 * facts.train * (given.get("epochs") or size.epochs) / (ranks * _batch(facts))
+    # Shards have more to do in each round, whatever its size.
+    while factor < _MOST_GPU_FACTOR * min(ranks, 2) and updates >= 2 * factor * _GPU_UPDATES:
+        factor *= 2
+    return factor
 
 
 def _penalty(facts: RunFacts) -> float:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -18,6 +19,11 @@ from kgtrain.core.machine import available_bytes
 Work = Callable[[], None]
 
 _STAND_IN = "KGTRAIN_CPU_AS_GPU"
+_LEAST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's version
+_REMEDY = (
+    "install the build of PyTorch that suits this host, as launch/setup.sh does, or give --gpu -1 "
+    "for the CPU"
+)
 _EAGER_CALLS = 2  # before a capture, during which no kernel or library may be loaded
 
 
@@ -166,11 +172,15 @@ def memory_of(gpus: tuple[int, ...]) -> int:
     if _stands_in():
         return available_bytes() // len(gpus)
     if not torch.backends.cuda.is_built():
+        raise KgtrainError(f"PyTorch {torch.__version__} is built without CUDA: {_REMEDY}")
+    count = torch.cuda.device_count()  # by NVML, which works with any driver
+    if count and not torch.cuda.is_available():
+        cuda = str(torch.version.cuda)
+        least = _LEAST_DRIVERS.get(cuda.partition(".")[0])
         raise KgtrainError(
-            f"PyTorch {torch.__version__} is built without CUDA: install a CUDA build of it, "
-            "or give --gpu -1 for the CPU"
+            f"PyTorch is built for CUDA {cuda}, which does not start with this host's NVIDIA driver"
+            f"{f' (it needs version {least})' if least else ''}: update the driver, {_REMEDY}"
         )
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if max(gpus) >= count:
         choices = (
             f"give --gpu numbers from 0 to {count - 1}" if count else "give --gpu -1 for the CPU"
@@ -178,7 +188,23 @@ def memory_of(gpus: tuple[int, ...]) -> int:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         limit = "" if listed is None else f" under CUDA_VISIBLE_DEVICES={listed}"
         raise KgtrainError(f"there is no GPU {max(gpus)}: PyTorch finds {count}{limit}; {choices}")
-    return min(torch.cuda.get_device_properties(number).total_memory for number in gpus)
+    found = {number: torch.cuda.get_device_properties(number) for number in gpus}
+    for number, gpu in found.items():
+        if not _has_kernels(gpu.major, gpu.minor):
+            raise KgtrainError(
+                f"GPU {number} ({gpu.name}) has the architecture sm_{gpu.major}{gpu.minor}, and "
+                f"this PyTorch is built for {' '.join(torch.cuda.get_arch_list())}: {_REMEDY}"
+            )
+    return min(gpu.total_memory for gpu in found.values())
+
+
+def _has_kernels(major: int, minor: int) -> bool:
+    """A binary serves the later GPUs of its generation, and PTX ("compute") all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in built
+    )
 
 
 def _stands_in() -> bool:
@@ -189,9 +215,12 @@ def say_where(compute: ComputeSettings) -> None:
     """If that is not where its user may think."""
     if compute.gpus and _stands_in():
         log.info(f"{_STAND_IN} is set, so the CPU takes the place of each GPU.")
-    elif not compute.gpu and (count := torch.cuda.device_count()):
-        every = f", or --gpu {' '.join(map(str, range(count)))} for all {count}" * (count > 1)
-        log.info(f"This run is on the CPU. To use a GPU, add --gpu 0{every}.")
+    elif not compute.gpu and torch.cuda.device_count():
+        try:
+            memory_of((0,))
+            log.info("This run is on the CPU. To use a GPU, add --gpu 0.")
+        except KgtrainError as error:
+            log.info(f"This run is on the CPU. It could not use the GPU, since {error}.")
 
 
 def device_of(compute: ComputeSettings) -> Device:
