@@ -27,6 +27,7 @@ _ARRANGEMENT = "num_proc", "sharded", "mix_cpu_gpu"
 RECIPES = ("auto", "dglke")
 _SHARE_OF_STEPS, _LEAST_STEPS = 1 / 8, 200
 _VALIDATIONS = 2
+_WORTH_MORE_GPUS = 1.1  # times the speed
 LEAST_BATCHES = 8  # of edges for each step that is under way, or most of its rows would be stale
 
 
@@ -135,7 +136,7 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
 
 
 def fastest(plans: Sequence[Plan], facts: RunFacts) -> Plan:
-    """Of plans for ever more GPUs, the one that would be the first to do the work of the last."""
+    """Of plans for ever more GPUs, the first that does the last one's work about as fast as any."""
     most, sizes = plans[-1].settings, (facts.entities, facts.relations, facts.train)
 
     def seconds(plan: Plan) -> float:
@@ -147,7 +148,8 @@ def fastest(plans: Sequence[Plan], facts: RunFacts) -> Plan:
         rounds = most.train.steps * most.triples / (own.triples * workers)
         return rounds * cost.step_seconds(own, facts) + cost.GPU_START_SECONDS * (workers > 1)
 
-    return min(plans, key=seconds)
+    least = min(map(seconds, plans))
+    return next(plan for plan in plans if seconds(plan) <= least * _WORTH_MORE_GPUS)
 
 
 def sync_interval(rounds: int) -> int:

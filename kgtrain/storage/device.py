@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kgtrain.config.options import ComputeSettings
 from kgtrain.core.arrays import NO_IDS, Ids
-from kgtrain.kernels.cuda import choice
+from kgtrain.kernels.cuda import choice, runs
 from kgtrain.kernels.cuda.devices import Device
+from kgtrain.kernels.cuda.products import Matrices
 from kgtrain.kernels.cuda.updates import DeviceTable, Layout, Merged
 from kgtrain.storage.tables import EmbeddingTable, Needs, Store
 
@@ -28,17 +29,18 @@ class DevicePlan(NamedTuple):
 
 class DeviceBatch(NamedTuple):
     turn: int  # 0 and 1 alternate, and each has its slot, so one loads while the other computes
-    ids: Any  # a host's tensor for each table, or for resident tables the layout's words there
+    ids: Any  # a host's array for each table, or for resident tables the layout's words there
     inputs: Mapping[str, np.ndarray | Tensor]  # whatever else the loss reads, in fixed shapes
 
 
-NextBatch = Callable[[], DeviceBatch | None]  # None in a round in which this worker has no step
+Batches = Callable[[int], DeviceBatch]  # by round
+Gradients = Mapping[str, Tensor | Matrices]  # of each table's occurrences
 
 
 class DeviceStore(Store):
     """Whole tables on the device. The host's stand as they were until they are published.
 
-    In a round, a worker calls `pull`, queues a step that calls `gather` and `apply`, and calls
+    In a round, a worker calls `pull`, queues a step that calls `slot` and `apply`, and calls
     `push`. Those two in the middle read nothing back and keep no state on the host.
     """
 
@@ -63,33 +65,47 @@ class DeviceStore(Store):
         self._merged = merged, merged if self.is_resident else self._outputs()
         self._inputs: list[dict[str, Tensor]] = [{}, {}]
 
-    def pull(self, batch: NextBatch) -> None:
-        """Put the batch in its slot, with its rows."""
-        due = batch()
-        assert due, "a lone worker has a step in every round"
-        is_packed = isinstance(due.ids, Tensor)
-        self._load(due, due.ids if is_packed else self.layout.pack(due.ids).numpy())
+    def pull(self, number: int, batches: Batches) -> None:
+        """Put that round's batch in its slot, with its rows."""
+        if isinstance(words := (due := batches(number)).ids, dict):
+            words, _ = runs.pack(
+                self.layout, words, {n: runs.stable_order(own) for n, own in words.items()}
+            )
+        self._load(due, words)
 
-    def gather(self, turn: int) -> tuple[dict[str, Tensor], ...]:
-        """Each table's rows, their places, which are equal where the ids are, and the inputs."""
-        ids, _ = self.layout.unpack(self._inputs[turn]["words"])
-        rows = {name: self.tables[name].values.index_select(0, each) for name, each in ids.items()}
-        return rows, ids, self._inputs[turn]
+    def slot(self, turn: int) -> tuple[dict[str, Tensor], ...]:
+        """The tables' values, the batch's places there, and its inputs. Equal ids share a place."""
+        places, _ = self.layout.unpack(self._inputs[turn]["words"])
+        return {n: table.values for n, table in self.tables.items()}, places, self._inputs[turn]
 
-    def apply(
-        self, turn: int, rows: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: Tensor
-    ) -> Tensor:
-        """Update the kept rows, and leave the others' gradients to `push`. Returns the penalty."""
-        _, runs = self.layout.unpack(self._inputs[turn]["words"])
-        for update, run, merged in zip(self.layout.updates, runs, self._merged[turn], strict=True):
-            name, span = update.table, update.span
-            self.kernels.merge(update, gradients[name][span], rows[name][span], run, merged)
-            if len(self.tables[name].state):
-                self.kernels.adagrad(self.tables[name], run.ids, merged, lr)
-        return self._penalties.sum()
+    def apply(self, turn: int, gradients: Gradients, lr: Tensor) -> None:
+        """Update the kept rows, and leave the others' gradients to `push`."""
+        _, by_update = self.layout.unpack(self._inputs[turn]["words"])
+        updates = [*zip(self.layout.updates, by_update, self._merged[turn], strict=True)]
+        for update, run, merged in updates:  # whose penalties need the rows as they were
+            if isinstance(own := gradients[update.table], Matrices):
+                own.merge(update, run, merged)
+            else:
+                values = self.tables[update.table].values
+                self.kernels.merge(update, own[update.span], values, run, merged)
+        for update, run, merged in updates:
+            if len(self.tables[update.table].state):
+                self.kernels.adagrad(self.tables[update.table], run.ids, merged, lr)
 
-    def push(self, lr: float, upcoming: NextBatch) -> None:
+    def skip(self, turn: int) -> None:
+        """In the place of a step. Other ranks have planned for its gradients, so they get zeros."""
+        for merged in self._merged[turn]:
+            merged.sums.zero_()
+            merged.squares.zero_()
+
+    def push(self, lr: float, batches: Batches) -> None:
         """Update the rows that lie elsewhere, now or in the next round, and fetch ahead."""
+
+    def penalty(self) -> Tensor:
+        """On the rows of the steps since the last call."""
+        total = self._penalties.sum()
+        self._penalties.zero_()
+        return total
 
     def publish(self) -> None:
         for name, table in self.tables.items():

@@ -5,30 +5,37 @@ Only the main stream touches the first, and a buffer is filled while the other s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, pairwise
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.core.arrays import NO_IDS, Ids
-from kgtrain.distributed.group import Group, all_to_all
+from kgtrain.core.arrays import Ids, find
+from kgtrain.distributed.group import Group, all_to_all_counts
 from kgtrain.kernels.buffers import Threads
 from kgtrain.kernels.cpu.rows import gather
+from kgtrain.kernels.cuda import runs
 from kgtrain.kernels.cuda.updates import Merged, Runs, Update, damped
 from kgtrain.storage.device import (
+    Batches,
     DeviceBatch,
     DevicePlan,
     DeviceStore,
-    NextBatch,
+    Homes,
     to_device,
     to_host,
 )
-from kgtrain.storage.shards import Route, Shards
+from kgtrain.storage.shards import Shards
+from kgtrain.storage.tables import Needs
+
+_KEYS_AT_ONCE, _MOST_ROUNDS = 1 << 17, 32  # that are planned together
 
 
 class _Copies(NamedTuple):
@@ -45,12 +52,17 @@ class _Push(NamedTuple):
 
 @dataclass
 class _Transfer:
-    """What travels for one round: nothing of this worker's own, if it has no step there."""
+    """What travels for one round."""
 
+    batch: DeviceBatch
+    words: Ids  # of the batch, in terms of places on the device
     copies: dict[str, _Copies]
     pushes: list[_Push]
     lr: float = 0.0
-    routes: Sequence[tuple[Route, Route]] = ()  # on shards: of this rank's rows, and the others'
+    # On shards, for each of those: the rows that are this rank's to ask for, and to serve, by rank.
+    counts: Sequence[tuple[Ids, Ids]] = ()
+    # The places of the rows that it serves, and then the `Runs` of each push that it gets.
+    served: Sequence[Any] = ()
 
 
 class StagedStore(DeviceStore, ABC):
@@ -58,27 +70,32 @@ class StagedStore(DeviceStore, ABC):
     _next: _Transfer | None = None  # whose copies are on their way
     _last: _Transfer | None = None  # whose gradients are yet to go
 
-    def pull(self, batch: NextBatch) -> None:
+    def __init__(self, homes: Homes, plan: DevicePlan) -> None:
+        super().__init__(homes, plan)
+        self._ahead: deque[_Transfer] = deque()  # of the rounds after `_next`
+
+    def pull(self, number: int, batches: Batches) -> None:
+        self._round = number
         if self._next is None:
             self.device.join()
-            self._next = self._fetched(batch)
+            self._next = self._fetched(number, batches)
         self._now, self._next = self._next, None
         self.device.join()
 
-    def push(self, lr: float, upcoming: NextBatch) -> None:
+    def push(self, lr: float, batches: Batches) -> None:
         self._now.lr = lr
         self._settle()
         self._last = self._now
         if self._plan.overlaps:
-            self._next = self._fetched(upcoming)
+            self._next = self._fetched(self._round + 1, batches)
         else:
-            self._push_at_once(upcoming)
+            self._push_at_once(batches)
 
     def flush(self) -> None:
         self.device.join()
         self._settle()
 
-    def _push_at_once(self, upcoming: NextBatch) -> None:
+    def _push_at_once(self, batches: Batches) -> None:
         self.flush()
 
     def _settle(self) -> None:
@@ -87,36 +104,46 @@ class StagedStore(DeviceStore, ABC):
             with self.device.aside():
                 self._send(last)
 
-    def _fetched(self, batch: NextBatch) -> _Transfer:
+    def _fetched(self, number: int, batches: Batches) -> _Transfer:
+        if not self._ahead:
+            count = min(max(_KEYS_AT_ONCE // sum(self.layout.reads.values()), 1), _MOST_ROUNDS)
+            self._ahead += self.planned([*map(batches, range(number, number + count))])
         with self.device.aside():
-            planned = self._planned(due) if (due := batch()) else self._empty()
-            self._fetch(planned)
-        return planned
+            self._load((due := self._ahead.popleft()).batch, due.words)
+            self._fetch(due)
+        return due
 
-    def _empty(self) -> _Transfer:
-        copies = {name: _Copies(NO_IDS, table.values[:0]) for name, table in self.tables.items()}
-        merged = zip(self.layout.updates, self._merged[0], strict=True)
-        return _Transfer(copies, [_Push(u, NO_IDS, m.sums[:0], m.squares[:0]) for u, m in merged])
+    def planned(self, batches: list[DeviceBatch]) -> list[_Transfer]:
+        """Give each row of these batches a place on the device."""
+        keys, orders = {}, {}
+        for name, kept in self._kept.items():
+            keys[name] = self._keys(name, ids := np.stack([each.ids[name] for each in batches]))
+            if len(kept):
+                at, is_kept = find(kept, ids)
+                keys[name] = np.where(is_kept, at - len(kept), keys[name])
+            orders[name] = runs.stable_order(keys[name])
+        return [
+            self._placed(batch, *({n: each[n][k] for n in each} for each in (keys, orders)))
+            for k, batch in enumerate(batches)
+        ]
 
-    def _planned(self, batch: DeviceBatch) -> _Transfer:
-        """Give each row of the batch a place on the device, and send the batch in those terms."""
-        places, copies, firsts, pushes, layout = {}, {}, {}, [], self.layout
-        for name, ids in batch.ids.items():
-            kept, wanted, values = self._kept[name], ids.numpy(), self.tables[name].values
-            at, is_copied = np.searchsorted(kept, wanted), ~np.isin(wanted, kept)
-            keys, copy = np.unique(self._keys(name, wanted[is_copied]), return_inverse=True)
-            firsts[name] = first = len(kept) + batch.turn * (len(values) - len(kept)) // 2
-            at[is_copied] = first + copy
-            places[name] = torch.from_numpy(at)
-            copies[name] = _Copies(keys, values[first : first + len(keys)])
-        self._load(batch, (words := layout.pack(places)).numpy())
-        _, runs = layout.unpack(words)
-        for update, run, out in zip(layout.updates, runs, self._merged[batch.turn], strict=True):
-            at = run.ids.numpy()[run.ids.numpy() >= 0] - firsts[update.table]
-            part = slice(int(np.sum(at < 0)), len(at))  # the kept rows come first
-            keys = copies[update.table].keys[at[part]]
-            pushes.append(_Push(update, keys, out.sums[part], out.squares[part]))
-        return _Transfer(copies, pushes)
+    def _placed(self, batch: DeviceBatch, keys: Needs, orders: Needs) -> _Transfer:
+        places, copies, firsts, pushes = {}, {}, {}, []
+        for name, own in keys.items():
+            kept, values = len(self._kept[name]), self.tables[name].values
+            firsts[name] = first = kept + batch.turn * (values.shape[0] - kept) // 2
+            places[name], copied = np.empty_like(own), np.empty_like(own)
+            count = runs.place_copies(own, orders[name], kept, first, places[name], copied)
+            copies[name] = _Copies(copied[:count], values[first : first + count])
+        words, distinct = runs.pack(self.layout, places, orders)
+        for update, at, out in zip(
+            self.layout.updates, distinct, self._merged[batch.turn], strict=True
+        ):
+            first = firsts[update.table]
+            part = slice(int(at.searchsorted(first)), len(at))  # the kept rows come first
+            own = copies[update.table].keys.take(at[part] - first)
+            pushes.append(_Push(update, own, out.sums[part], out.squares[part]))
+        return _Transfer(batch, words, copies, pushes)
 
     def _keys(self, table: str, ids: Ids) -> Ids:
         """One for each id, in whose order the copies are to lie."""
@@ -138,14 +165,14 @@ class HostStagedStore(StagedStore):
     def _threads(self) -> Threads:
         return Threads(self._plan.compute.num_thread)
 
-    def _push_at_once(self, upcoming: NextBatch) -> None:
+    def _push_at_once(self, batches: Batches) -> None:
         """The next copies still travel while this step computes. Those it changes travel again."""
-        self._next, device = self._fetched(upcoming), self.device
+        self._next, device = self._fetched(self._round + 1, batches), self.device
         self.flush()
         with device.aside():
             for name, (ids, rows) in self._next.copies.items():
                 changed = self._now.copies[name].keys
-                stale = np.flatnonzero(np.isin(ids, changed, assume_unique=True))
+                stale = np.flatnonzero(find(changed, ids)[1]) if len(changed) else changed
                 fresh = self._gathered(name, ids[stale]).to(device.place, non_blocking=True)
                 rows.index_copy_(0, device.send(stale), fresh)
 
@@ -184,8 +211,8 @@ class HostStagedStore(StagedStore):
 class ShardedDeviceStore(StagedStore):
     """Shards on devices, which only the side stream touches.
 
-    Ids go between the hosts, and rows and gradients between the devices. Each host so knows the
-    size of every exchange without asking its device.
+    Ids go between the hosts, for many rounds at once, and rows and gradients between the devices.
+    Each host so knows the size of every exchange without asking its device.
     """
 
     def __init__(self, shards: Shards, plan: DevicePlan, group: Group) -> None:
@@ -207,52 +234,76 @@ class ShardedDeviceStore(StagedStore):
     def _keys(self, table: str, ids: Ids) -> Ids:
         return self._shards[table].keys(ids)
 
+    def planned(self, batches: list[DeviceBatch]) -> list[_Transfer]:
+        transfers = super().planned(batches)
+        parts = [[part.keys for part in (*t.copies.values(), *t.pushes)] for t in transfers]
+        routes = iter(self._routes([keys for own in parts for keys in own]))
+        for transfer, own in zip(transfers, parts, strict=True):
+            asked, served, places = zip(*islice(routes, len(own)), strict=True)
+            transfer.counts, pulls = [*zip(asked, served, strict=True)], len(transfer.copies)
+            transfer.served = [*places[:pulls], *(p for of in places[pulls:] for p in _runs(of))]
+        return transfers
+
+    def _routes(self, parts: list[Ids]) -> Iterator[tuple[Ids, Ids, Ids]]:
+        """Tell the owners of these keys. For each part: the counts both ways, and what came."""
+        group, bounds = self._group, np.arange(self._group.size + 1) << 32
+        asked = np.diff([keys.searchsorted(bounds) for keys in parts])
+        outgoing, start = _transposed(np.concatenate(parts), asked), perf_counter()
+        served = all_to_all_counts(group, np.ascontiguousarray(asked.T))
+        incoming = np.empty(served.sum(), np.uint32)  # the lower half of a key is its place
+        group.exchange(outgoing.astype(np.uint32), asked.sum(0), incoming, served.sum(1))
+        self._waited += perf_counter() - start
+        places, ends = _transposed(incoming.astype(np.int64), served), served.sum(0).cumsum()
+        by_part = (places[first:last] for first, last in pairwise([0, *ends.tolist()]))
+        return zip(asked, served.T, by_part, strict=True)
+
     def _fetch(self, due: _Transfer) -> None:
-        pulled = [copies.keys for copies in due.copies.values()]
-        due.routes = self._routes(pulled + [push.keys for push in due.pushes])
-        for (name, copies), (mine, theirs) in zip(due.copies.items(), due.routes, strict=False):
-            rows = self._own[name].values.index_select(0, self.device.send(theirs.places))
-            self._exchange(rows, theirs.counts, copies.rows, mine.counts)
+        due.served = self.device.send(np.concatenate(due.served)).split([*map(len, due.served)])
+        pulls = zip(due.copies.items(), due.counts, due.served, strict=False)
+        for (name, copies), (asked, served), places in pulls:
+            rows = self._own[name].values.index_select(0, places)
+            self._exchange(rows, served, copies.rows, asked)
 
     def _send(self, done: _Transfer) -> None:
-        lr = self.device.zeros().fill_(done.lr)
-        for push, (mine, theirs) in zip(done.pushes, done.routes[len(done.copies) :], strict=True):
+        lr, pulls = self.device.zeros().fill_(done.lr), len(done.copies)
+        parts = iter(done.served[pulls:])
+        for push, (asked, served) in zip(done.pushes, done.counts[pulls:], strict=True):
+            own = Runs(*islice(parts, len(Runs._fields)))
             outgoing = torch.cat([push.sums, push.squares[:, None]], 1)
-            incoming = outgoing.new_empty((len(theirs.places), outgoing.shape[1]))
-            self._exchange(outgoing, mine.counts, incoming, theirs.counts)
+            incoming = outgoing.new_empty((len(own.order), outgoing.shape[1]))
+            self._exchange(outgoing, asked, incoming, served)
             if len(incoming):
-                self._update(push.update, theirs.places, incoming, lr)
+                self._update(push.update, own, incoming, lr)
 
-    def _update(self, update: Update, places: Ids, incoming: Tensor, lr: Tensor) -> None:
+    def _update(self, update: Update, own: Runs, incoming: Tensor, lr: Tensor) -> None:
         """Adagrad takes the sum over the ranks as one update."""
-        table, whole = self._own[update.table], Update("", slice(0, len(places)), update.once)
-        planned = Runs.of(torch.from_numpy(places), len(np.unique(places)))
-        runs = Runs(*self.device.send(torch.cat(planned).numpy()).split([*map(len, planned)]))
+        table = self._own[update.table]
+        whole = Update(update.table, slice(0, len(incoming)), update.once)
 
         def merged(values: Tensor) -> Merged:
-            count, values = len(runs.ids), values.contiguous()
+            count, values = len(own.ids), values.contiguous()
             out = Merged(values.new_empty((count, values.shape[1])), *values.new_empty((2, count)))
-            self.kernels.merge(whole, values, values, runs, out)
+            self.kernels.merge(whole, values, table.values, own, out)
             return out
 
         total = merged(incoming[:, :-1])
         if not update.once and table.state.ndim == 1:
             total = total._replace(squares=merged(incoming[:, -1:]).sums[:, 0])
-            total = damped(total, table.state[runs.ids], update.damping)
-        self.kernels.adagrad(table, runs.ids, total, lr)
-
-    def _routes(self, sections: list[Ids]) -> list[tuple[Route, Route]]:
-        """Tell the owners of each section's keys. Each goes with its section and its sender."""
-        keys, group, start = np.concatenate(sections), self._group, perf_counter()
-        numbers = np.repeat(np.arange(len(sections)), [*map(len, sections)])
-        came = all_to_all(group, numbers << 48 | group.rank << 32 | keys & 0xFFFFFFFF, keys >> 32)
-        self._waited += perf_counter() - start
-        numbers, came = np.divmod(came, 1 << 48)
-        return [
-            (Route.of(section, group.size), Route.of(came[numbers == number], group.size))
-            for number, section in enumerate(sections)
-        ]
+            total = damped(total, table.state[own.ids], update.damping)
+        self.kernels.adagrad(table, own.ids, total, lr)
 
     def _exchange(self, outgoing: Tensor, sent: Ids, incoming: Tensor, due: Ids) -> None:
         self._group.exchange_on_device(outgoing, sent, incoming, due)
         self._sent += 4 * outgoing.shape[1] * int(sent.sum() - sent[self._group.rank])
+
+
+def _transposed(values: Ids, sizes: Ids) -> Ids:
+    runs.transpose_blocks(values, sizes, out := np.empty_like(values), np.empty_like(sizes[0]))
+    return out
+
+
+def _runs(places: Ids) -> tuple[Ids, Ids, Ids]:
+    """The parts of their `Runs`, with no slot to spare."""
+    size, out = len(places), np.empty(3 * len(places) + 1, np.int64)
+    count = runs.list_runs(places, runs.stable_order(places), 0, size, out)
+    return out[:size], out[size:][: count + 1], out[2 * size + 1 :][:count]

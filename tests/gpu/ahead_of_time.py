@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kgtrain.kernels.cuda import choice, triton_pairs, triton_rows
-from kgtrain.kernels.cuda.devices import Device
+from kgtrain.kernels.cuda.devices import CudaDevice, Device
 from kgtrain.kernels.cuda.updates import Merged, Runs, Update
 from tests.gpu.support import DeviceTrainer
 from tests.support import random_batch, random_tables, settings_for
@@ -42,11 +42,22 @@ def agrees(name, trial, fused, *_):
 with (
     patch.object(triton.JITFunction, "run", build),
     patch.object(Device, "has_triton", True),
-    patch.object(choice, "_agrees", agrees),
+    patch.object(Device, "has_tensor_cores", True),
+    patch.object(Device, "products", CudaDevice.products),
+    patch.object(choice, "agrees", agrees),
 ):
     softmax = {"loss_genre": "Softmax", "regularizer": "N3", "optimizer": "Adagrad"}
-    for model, values in {"RotatE": {}, "TransE_l1": {}, "ComplEx": softmax}.items():
-        settings = settings_for(model, hidden_dim=400, batch_size=32, neg_sample_size=16, **values)
+    hinge = {"loss_genre": "Hinge", "pairwise": True, "neg_deg_sample": True}
+    for model, values in {
+        **{name: {} for name in ("RotatE", "TransE_l1", "TransE_l2")},
+        "ComplEx": softmax,
+        "SimplE": hinge,
+        "DistMult": hinge | {"pairwise": False},
+        "RESCAL": softmax | {"hidden_dim": 100, "regularizer": "DURA"},
+        "TransR": {"hidden_dim": 80, "precision": "auto"},
+    }.items():
+        sizes = {"hidden_dim": 400, "batch_size": 32, "neg_sample_size": 16}
+        settings = settings_for(model, **sizes | values)
         trainer = DeviceTrainer(settings, random_tables(settings), Device())
         checked.update(seen)
         trainer.take(random_batch(settings, "tail"), 0.1)

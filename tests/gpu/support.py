@@ -3,7 +3,9 @@ import numpy as np
 from kgtrain.config.spec import TableSpec
 from kgtrain.core.arrays import SIDES
 from kgtrain.core.timers import Timers
-from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps, StepLayout
+from kgtrain.heads.link.device_batches import StepLayout
+from kgtrain.heads.link.device_loss import device_loss
+from kgtrain.heads.link.device_step import DeviceSteps
 from kgtrain.storage.device import DevicePlan, DeviceStore
 from tests.support import Trainer, objective_of, random_triples, write_splits
 
@@ -20,7 +22,7 @@ class DeviceTrainer:
         self.store = DeviceStore(
             homes, DevicePlan(device, self.layout, settings.compute, False, {})
         )
-        self.loss = DeviceLoss(settings, self.layout, device, objective.support_losses)
+        self.loss = device_loss(settings, self.layout, device, objective.support_losses)
         self.batches = {}
         self.steps = DeviceSteps(self.batches.get, self.store, self.loss, Timers())
 

@@ -12,7 +12,8 @@ import torch
 import kgtrain
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.distributed import supervisor
-from kgtrain.heads.link.device_step import DeviceLoss, DeviceSteps, owned_rows
+from kgtrain.heads.link.device_loss import DeviceLoss
+from kgtrain.heads.link.device_step import DeviceSteps, owned_rows
 from kgtrain.kernels.cuda import devices
 from kgtrain.training import trainer, workers
 from kgtrain.training.loop import Meter

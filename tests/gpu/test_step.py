@@ -17,8 +17,9 @@ from kgtrain.core.arrays import SIDES
 from kgtrain.core.score_models import PRODUCTS
 from kgtrain.core.timers import Timers
 from kgtrain.data.edges import ArrayEdgeSampler
-from kgtrain.heads.link import device_step
-from kgtrain.heads.link.device_step import DeviceSampler, DeviceSteps, StepLayout
+from kgtrain.heads.link import device_batches
+from kgtrain.heads.link.device_batches import DeviceSampler, StepLayout
+from kgtrain.heads.link.device_step import DeviceSteps
 from kgtrain.heads.link.sampler import Negatives, Support
 from kgtrain.kernels.cuda.devices import Device
 from kgtrain.kernels.cuda.updates import Runs
@@ -278,7 +279,7 @@ def test_runs_list_the_occurrences_of_each_id(ids, spare):
 
 def test_the_hash_is_the_hosts(device):
     values = np.random.default_rng(0).integers(2**64, size=100, dtype=np.uint64)
-    hashed = device_step.scrambled(device.send(values.view(np.int64))).cpu().numpy()
+    hashed = device_batches.scrambled(device.send(values.view(np.int64))).cpu().numpy()
     assert np.array_equal(hashed.view(np.uint64), arrays.scrambled(values))
 
 
@@ -330,6 +331,6 @@ def test_a_batch_follows_from_the_seed_and_the_step(device, monkeypatch):
         return [*drawn(settings, random_triples(100, 30, 4), on, steps)][-1][:2]
 
     first = batch([0, 300, 7])
-    monkeypatch.setattr(device_step, "_MOST_STEPS", 2)
+    monkeypatch.setattr(device_batches, "_MOST_STEPS", 2)
     assert all(map(np.array_equal, batch([7], Device()), first))
     assert not any(map(np.array_equal, batch([7], seed=1), first))

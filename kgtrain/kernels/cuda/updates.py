@@ -20,6 +20,7 @@ class Update(NamedTuple):
     penalised: int = 0  # the penalty is on so many of the first occurrences,
     single: int = 0  # but among so many of the first it counts a row once
     damping: float = 0.0  # as in `row_adagrad`
+    vectors: slice = slice(None)  # of those that a matrix has multiplied, the ones that count here
 
     @property
     def size(self) -> int:
@@ -50,6 +51,9 @@ class Layout:
     packed with them into a row of int64 *words*, and the step itself sorts nothing.
     """
 
+    matrices: str | None = None  # the table whose rows are matrices, which are not gathered
+    uses = 1  # of each triple's matrix in a step
+
     def __init__(
         self, specs: Mapping[str, TableSpec], reads: Mapping[str, int], updates: list[Update]
     ) -> None:
@@ -76,7 +80,7 @@ class Merged(NamedTuple):
 
     sums: Tensor  # (capacity, width)
     squares: Tensor  # (capacity,): what row-wise Adagrad adds to its state
-    penalties: Tensor  # (capacity,)
+    penalties: Tensor  # (capacity,): to which each merge adds
 
 
 class DeviceTable(NamedTuple):
@@ -87,16 +91,15 @@ class DeviceTable(NamedTuple):
     frozen: Tensor  # (kept + copies,) uint8
 
 
-def merge(update: Update, gradients: Tensor, rows: Tensor, runs: Runs, out: Merged) -> None:
-    """Sum the `gradients` (n, width) by row, with those of the penalty on their `rows`."""
-    places = torch.arange(len(runs.order), device=rows.device)
+def merge(update: Update, gradients: Tensor, values: Tensor, runs: Runs, out: Merged) -> None:
+    """Sum the `gradients` (n, width) by row, with those of the penalty on the table's `values`."""
+    places = torch.arange(len(runs.order), device=values.device)
     slots = torch.searchsorted(runs.starts, places, right=True) - 1
     gradients = gradients[runs.order]
-    out.penalties.zero_()
     coefficient, norm, _, is_complex = update.penalty
     if coefficient:
         counts = (runs.order >= update.single) | (places == runs.starts[slots])
-        x = rows[runs.order] * (counts & (runs.order < update.penalised))[:, None]
+        x = values[runs.ids[slots]] * (counts & (runs.order < update.penalised))[:, None]
         if is_complex:
             grads = x * torch.hypot(x, x.roll(x.shape[1] // 2, 1))
         else:
