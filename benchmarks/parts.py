@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.answers import all_pairs, answers
 from benchmarks.disk import disk_quality, disk_scale
+from benchmarks.gpu_host import gpu_batch, gpu_launches, gpu_planning
 from benchmarks.loading import loading
 from benchmarks.long_runs import growth, kgtrain, scale
 from benchmarks.published import MODELS, flags_of
@@ -154,7 +155,7 @@ PARTS = {
     for part in (
         *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
         *(earlier, earlier_start, precision, start, shard_quality, shard_speed, shard_memory),
-        shard_plans,
+        *(shard_plans, gpu_launches, gpu_planning, gpu_batch),
         *(disk_quality, disk_scale, answers, all_pairs),
     )
 }

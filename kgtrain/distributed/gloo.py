@@ -87,10 +87,11 @@ class GlooGroup(Group):
             dist.all_to_all_single(_bytes(incoming), _bytes(outgoing), *sizes, async_op=True)
         )
 
-    def link_devices(self, device: Any, timeout: float) -> None:
+    def link_devices(self, device: Any, timeout: float, is_shared: bool = False) -> None:
         """Through NCCL, whose own watchdog ends a process that waits for longer than `timeout`."""
         if self._devices is None:
-            backend = "nccl" if device.type == "cuda" else "gloo"
+            # NCCL refuses two ranks on one GPU.
+            backend = "nccl" if device.type == "cuda" and not is_shared else "gloo"
             if backend == "nccl":  # which reads this at its first exchange
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
             self.barrier()
@@ -99,12 +100,21 @@ class GlooGroup(Group):
             if backend == "nccl":  # whose exchange with a lost rank holds up the whole device
                 self._alarm.on_ring = self._devices.abort
 
+    def sum_on_device(self, values: Any) -> None:
+        if self._devices is None:
+            return super().sum_on_device(values)
+        with self._on_devices():
+            dist.all_reduce(values, group=self._devices)
+
     def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
+        with self._on_devices():
+            dist.all_to_all_single(incoming, outgoing, due.tolist(), sent.tolist(), self._devices)
+
+    @contextmanager
+    def _on_devices(self) -> Iterator[None]:
         try:
             with self.heartbeat.waiting():
-                dist.all_to_all_single(
-                    incoming, outgoing, due.tolist(), sent.tolist(), self._devices
-                )
+                yield
         except RuntimeError:
             self._alarm.explain()
             raise

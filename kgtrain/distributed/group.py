@@ -37,8 +37,16 @@ class Group:
         """Worker k gets the next `sent[k]` rows of `outgoing`, and fills `due[k]` of `incoming`."""
         incoming[...] = outgoing
 
-    def link_devices(self, device: Any, timeout: float) -> None:
-        """Prepare for exchanges between this `torch.device` and the other workers'."""
+    def link_devices(self, device: Any, timeout: float, is_shared: bool = False) -> None:
+        """Prepare for collectives between this `torch.device` and the other workers'.
+
+        `is_shared` if any two workers have the same one.
+        """
+
+    def sum_on_device(self, values: Any) -> None:
+        """`sum` for a contiguous tensor. One on a GPU needs linked devices."""
+        if self.size > 1:
+            self.sum(values.numpy())
 
     def exchange_on_device(self, outgoing: Any, sent: Ids, incoming: Any, due: Ids) -> None:
         """`exchange` for tensors. It is queued on the device's current stream."""

@@ -47,10 +47,7 @@ class DenseStore:
 
     def apply(self, group: Group, lr: float) -> None:
         """Every worker calls it, and all take the same step, on the sum of their gradients."""
-        if group.size > 1:
-            summed = self._gradient.cpu()
-            group.sum(summed.numpy())
-            self._gradient.copy_(summed)
+        group.sum_on_device(self._gradient)
         first, second = self._state.chunk(2)
         adam(
             [self._flat], [self._gradient], [first], [second], [],

@@ -73,6 +73,7 @@ class StagedStore(DeviceStore, ABC):
     def __init__(self, homes: Homes, plan: DevicePlan) -> None:
         super().__init__(homes, plan)
         self._ahead: deque[_Transfer] = deque()  # of the rounds after `_next`
+        self.window = min(max(_KEYS_AT_ONCE // sum(self.layout.reads.values()), 1), _MOST_ROUNDS)
 
     def pull(self, number: int, batches: Batches) -> None:
         self._round = number
@@ -106,8 +107,7 @@ class StagedStore(DeviceStore, ABC):
 
     def _fetched(self, number: int, batches: Batches) -> _Transfer:
         if not self._ahead:
-            count = min(max(_KEYS_AT_ONCE // sum(self.layout.reads.values()), 1), _MOST_ROUNDS)
-            self._ahead += self.planned([*map(batches, range(number, number + count))])
+            self._ahead += self.planned([*map(batches, range(number, number + self.window))])
         with self.device.aside():
             self._load((due := self._ahead.popleft()).batch, due.words)
             self._fetch(due)
@@ -236,7 +236,9 @@ class ShardedDeviceStore(StagedStore):
 
     def planned(self, batches: list[DeviceBatch]) -> list[_Transfer]:
         transfers = super().planned(batches)
-        parts = [[part.keys for part in (*t.copies.values(), *t.pushes)] for t in transfers]
+        parts = [
+            [c.keys for c in t.copies.values()] + [p.keys for p in t.pushes] for t in transfers
+        ]
         routes = iter(self._routes([keys for own in parts for keys in own]))
         for transfer, own in zip(transfers, parts, strict=True):
             asked, served, places = zip(*islice(routes, len(own)), strict=True)
@@ -247,7 +249,7 @@ class ShardedDeviceStore(StagedStore):
     def _routes(self, parts: list[Ids]) -> Iterator[tuple[Ids, Ids, Ids]]:
         """Tell the owners of these keys. For each part: the counts both ways, and what came."""
         group, bounds = self._group, np.arange(self._group.size + 1) << 32
-        asked = np.diff([keys.searchsorted(bounds) for keys in parts])
+        asked: Ids = np.diff(np.stack([keys.searchsorted(bounds) for keys in parts]))
         outgoing, start = _transposed(np.concatenate(parts), asked), perf_counter()
         served = all_to_all_counts(group, np.ascontiguousarray(asked.T))
         incoming = np.empty(served.sum(), np.uint32)  # the lower half of a key is its place

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -177,6 +178,12 @@ class _ServingGroup(Group):
 
     def exchange(self, outgoing: np.ndarray, sent: Ids, incoming: np.ndarray, due: Ids) -> None:
         self._group.exchange(outgoing, sent, incoming, due)
+
+    def link_devices(self, device: Any, timeout: float, is_shared: bool = False) -> None:
+        self._group.link_devices(device, timeout, is_shared)
+
+    def sum_on_device(self, values: Any) -> None:
+        self._group.sum_on_device(values)
 
 
 Workers = SharedWorkers | ShardedWorkers

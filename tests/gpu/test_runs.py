@@ -15,6 +15,7 @@ from kgtrain.distributed import supervisor
 from kgtrain.heads.link.device_loss import DeviceLoss
 from kgtrain.heads.link.device_step import DeviceSteps, owned_rows
 from kgtrain.kernels.cuda import devices
+from kgtrain.storage import staged
 from kgtrain.training import trainer, workers
 from kgtrain.training.loop import Meter
 from tests import threads
@@ -92,6 +93,18 @@ def test_host_tables_train_as_on_the_cpu(cli, gpus, recipe, more):
 def test_shards_train_as_on_the_cpu(cli, ranks_as_threads, recipe, ranks):
     on_gpus = f"--gpu {' '.join(map(str, range(ranks)))}"
     assert_same_training(cli, f"{recipe} --sharded --num_proc {ranks}", f"{recipe} {on_gpus}")
+
+
+@pytest.mark.parametrize("recipe", [MARGINS, "-rc 0.05"])
+def test_so_do_shards_that_resume_within_a_round_and_plan_often(
+    cli, ranks_as_threads, monkeypatch, recipe
+):
+    monkeypatch.setattr(staged, "_MOST_ROUNDS", 3)
+    for run, flags in {"first": "--sharded --num_proc 3", "second": "--gpu 0 1 2"}.items():
+        cli(f"{TRAIN} {recipe} {flags} --steps 4 --output {run}")
+        cli(f"kgtrain train --resume {run} --steps 26")
+    for name, table in tables_of("first").items():
+        assert_close(tables_of("second")[name], table, 1e-3)
 
 
 @pytest.mark.parametrize("recipe", [MARGINS, "-rc 0.05"])

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kgtrain.config.spec import ScoreSpec
+from benchmarks.gpu_host import launches, recipes_on_a_gpu
+from kgtrain.config.cost import RunFacts
+from kgtrain.config.spec import ScoreSpec, TableSpec
 from kgtrain.core import arrays
 from kgtrain.core.arrays import SIDES
 from kgtrain.core.score_models import PRODUCTS
@@ -21,8 +23,9 @@ from kgtrain.heads.link import device_batches
 from kgtrain.heads.link.device_batches import DeviceSampler, StepLayout
 from kgtrain.heads.link.device_step import DeviceSteps
 from kgtrain.heads.link.sampler import Negatives, Support
+from kgtrain.kernels.cuda import runs
 from kgtrain.kernels.cuda.devices import Device
-from kgtrain.kernels.cuda.updates import Runs
+from kgtrain.kernels.cuda.updates import Layout, Runs, Update
 from tests import oracle
 from tests.gpu.support import DeviceTrainer
 from tests.heads.link.test_heads import TERMS, VARIANTS
@@ -179,6 +182,25 @@ def test_sampling_and_a_step_read_nothing_back(model, values, stand_in):
         assert {tensor.device for tensor in made if tensor.ndim} == {device.place}
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("model", MODELS)
+def test_a_step_asks_for_no_batched_outer_product(model, fused, stand_in):
+    """PyTorch's kernel for those overflows on CUDA."""
+    for values in VARIANTS["in-chunk"], VARIANTS["one-by-one"], VARIANTS["softmax-mixed"]:
+        steps = resident(settings_for(model, fused=fused, **values), Device())
+        with Recording() as recording:
+            steps.take(1, 2, LR)
+        depths = [call[1][0].shape[-1] for call in recording.calls if "bmm" in str(call[0])]
+        assert 1 not in depths and (depths or model not in PRODUCTS or "hidden_dim" in values)
+
+
+def test_a_step_of_complex_takes_at_most_25_launches():
+    pytest.importorskip("triton")
+    facts, edges = RunFacts(2000, 100, 483_142), random_triples(1000, 2000, 100)
+    for settings in recipes_on_a_gpu(["ComplEx"], facts).values():
+        assert 10 < sum(launches(settings, edges, facts.entities, facts.relations)) <= 25
+
+
 def plain_batch(settings, side, seed):
     return random_batch(settings, side, seed=seed)
 
@@ -275,6 +297,16 @@ def test_runs_list_the_occurrences_of_each_id(ids, spare):
     assert found == distinct + [-1] * spare
     for slot, each in enumerate(found):
         assert order[starts[slot] : starts[slot + 1]] == [k for k, x in enumerate(ids) if x == each]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(0, 30), st.booleans())
+def test_the_host_packs_a_step_as_pytorch_does(ids, cut, are_huge):
+    spans = slice(0, min(cut, len(ids))), slice(min(cut, len(ids)), len(ids))
+    layout = Layout({"t": TableSpec(10, 1, 1)}, {"t": len(ids)}, [Update("t", s) for s in spans])
+    ids = np.array(ids) << 59 * are_huge
+    words, distinct = runs.pack(layout, {"t": ids}, {"t": runs.stable_order(ids)})
+    assert words.tolist() == layout.pack({"t": torch.from_numpy(ids)}).tolist()
+    assert [d.tolist() for d in distinct] == [sorted({*ids[u.span]}) for u in layout.updates]
 
 
 def test_the_hash_is_the_hosts(device):

@@ -53,9 +53,9 @@ class DeviceLoss:
         if layout.matrices:
             candidates = layout.negatives + chunk * self._in_chunk
             count = _OWN_PROJECTED + candidates if self._spec.projected else 1
-            shape = count, self._spec.entity_dim, self._spec.relation_dim
+            sizes = count, self._spec.entity_dim, self._spec.relation_dim
             with device.products(self.precision):
-                self._kernels = choice.matrix_kernels(layout, shape, device, settings.compute.fused)
+                self._kernels = choice.matrix_kernels(layout, sizes, device, settings.compute.fused)
         if not self.settings.softmax:
             shape = chunk, layout.negatives + chunk * self._in_chunk
             self._counted = ~(torch.eye(*shape, device=device.place).bool() & self._in_chunk)

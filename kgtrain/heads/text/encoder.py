@@ -85,11 +85,11 @@ class Encoder:
         self.model, self._tokenizer = model.eval().requires_grad_(False), tokenizer
 
     @classmethod
-    def named(cls, name: str, is_own: bool = False) -> Self:
+    def named(cls, name: str, is_own: bool = False, for_gpu: bool = False) -> Self:
         """From a folder, the hub's cache, or the hub. `is_own` if a model or a run holds it."""
         with _quietly() as transformers:
             try:
-                return cls._loaded(transformers, name)
+                return cls._loaded(transformers, name, for_gpu)
             except Exception as error:  # of the hub, of HTTP, of safetensors or of tokenizers
                 cause = (str(error).strip() or repr(error)).splitlines()[0]
                 require(not is_own, f"the model's encoder is damaged: {cause.replace(name, 'it')}")
@@ -100,7 +100,7 @@ class Encoder:
                 ) from error
 
     @classmethod
-    def _loaded(cls, transformers: Any, name: str) -> Self:
+    def _loaded(cls, transformers: Any, name: str, for_gpu: bool) -> Self:
         require(os.path.isdir(name) or not name.startswith((".", "/")), "there is no such folder")
         values = transformers.PreTrainedConfig.get_config_dict(name)[0]
         require(bool(values), "it has no config.json")
@@ -119,7 +119,8 @@ class Encoder:
                 name,
                 use_safetensors=True,
                 dtype=torch.float32,
-                attn_implementation="eager",  # on a CPU, the fused kind's backward pass is slow
+                # None is the fused kind, if the model has it. On a CPU its backward pass is slow.
+                attn_implementation=None if for_gpu else "eager",
                 output_loading_info=True,
                 **safely,
             )
@@ -130,11 +131,11 @@ class Encoder:
         return cls(model, tokenizer)
 
     @classmethod
-    def of(cls, files: Files) -> Self:
+    def of(cls, files: Files, for_gpu: bool = False) -> Self:
         with tempfile.TemporaryDirectory(prefix="kgtrain-") as folder:
             for name, content in files.items():
                 content.tofile(Path(folder, name))
-            return cls.named(folder, is_own=True)
+            return cls.named(folder, is_own=True, for_gpu=for_gpu)
 
     def files(self) -> dict[str, np.ndarray]:
         with tempfile.TemporaryDirectory(prefix="kgtrain-") as folder, _quietly():

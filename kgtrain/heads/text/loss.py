@@ -116,11 +116,15 @@ class RetrievalLoss:
             ids = np.append(ends, others)
 
         # An entity that several workers bring competes once, by the first one's vector.
-        every, mine = all_gather(self._group, vectors.detach().cpu().numpy())
-        ids, firsts = np.unique(all_gather(self._group, ids)[0], return_index=True)
-        candidates = self._sent(every[firsts]).requires_grad_()
-        self._tables[text.VECTORS].index_copy_(0, self._sent(ids), candidates.detach())
-        total, gradients = np.zeros(1), np.zeros_like(every)
+        every, mine = all_gather(self._group, ids)
+        ids, firsts = np.unique(every, return_index=True)
+        brought = np.flatnonzero((mine.start <= firsts) & (firsts < mine.stop))
+        columns, rows = self._sent(brought), self._sent(firsts[brought] - mine.start)
+        candidates = vectors.new_zeros((len(ids), vectors.shape[1]))
+        candidates.index_copy_(0, columns, vectors.detach().index_select(0, rows))
+        self._group.sum_on_device(candidates)
+        self._tables[text.VECTORS].index_copy_(0, self._sent(ids), candidates)
+        total, by_candidate = np.zeros(1), torch.zeros_like(candidates.requires_grad_())
         if len(ends):
             logq = self._sent(self._sampler.logq(ids, *counts.tolist())).to(queries.dtype)
             logits = self._typed(torch.addmm(logq, queries, candidates.T), batch, slice(None), ids)
@@ -130,11 +134,13 @@ class RetrievalLoss:
             loss = (losses * self._sent(np.tile(batch.weights, 2))).sum() / (2 * counts[0])
             self._timers.enter("backward")
             by_candidate, *own = torch.autograd.grad(loss, [candidates, queries, loops])
-            total[0], gradients[firsts] = loss.item(), by_candidate.cpu().numpy()
-        self._group.sum(gradients)  # a candidate's comes from the queries of all workers
+            total[0], by_candidate = loss.item(), by_candidate.contiguous()
+        self._group.sum_on_device(by_candidate)  # which comes from the queries of all workers
         self._group.sum(total)
         if len(ends):
-            torch.autograd.backward([vectors, queries, loops], [self._sent(gradients[mine]), *own])
+            by_vector = torch.zeros_like(vectors)
+            by_vector.index_copy_(0, rows, by_candidate.index_select(0, columns))
+            torch.autograd.backward([vectors, queries, loops], [by_vector, *own])
         return float(total[0])
 
     def _sent(self, values: np.ndarray) -> Tensor:

@@ -105,7 +105,12 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
 
 
 def step_bytes(settings: Settings, entities: int, inputs: Inputs) -> int:
-    """For a worker's step."""
+    """Of the host, for a worker's step."""
+    on_host = 0 if settings.compute.gpus else _tensor_bytes(settings, entities, inputs)
+    return cost.PROCESS_BYTES + on_host
+
+
+def _tensor_bytes(settings: Settings, entities: int, inputs: Inputs) -> int:
     text, facts = settings.of(TextSettings), _facts(inputs)
     queries, texts = _step_sizes(settings, entities, text.hard_negatives)
     logits = 16 * queries * min(entities, texts * settings.compute.num_proc)
@@ -114,8 +119,7 @@ def step_bytes(settings: Settings, entities: int, inputs: Inputs) -> int:
     units = facts.weights / (12 * facts.width)
     token = units * (_UNIT_BYTES + _ATTENTION_BYTES * facts.tokens)
     copies = 16 * facts.weights * text.tuned  # with their gradients and two moments
-    on_device = int(logits + copies + held * facts.tokens * token)
-    return cost.PROCESS_BYTES + on_device * (not settings.compute.gpus)
+    return int(logits + copies + held * facts.tokens * token)
 
 
 def _sized(given: Values, facts: RunFacts) -> tuple[_Size, dict[str, Any]]:
@@ -138,10 +142,18 @@ def _rounds(size: _Size, batch: int, given: Values, facts: RunFacts) -> int:
 
 
 def _chunked(settings: Settings, given: Values, facts: RunFacts) -> Settings:
-    """Chunks take a third more time, so a CPU has them only if memory is short."""
-    needed = settings.compute.num_proc * step_bytes(settings, facts.entities, facts.inputs)
-    on_gpu = bool(settings.compute.gpus)
-    if settings.of(TextSettings).fine_tune and (on_gpu or 3 * needed > facts.memory):
+    """Chunks take a third more time, so they are only for a run whose memory is short."""
+    compute, sizes = settings.compute, (facts.entities, facts.relations, facts.train)
+    needed = compute.num_proc * step_bytes(settings, facts.entities, facts.inputs)
+    is_short = 3 * needed > facts.memory
+    if on_gpu := bool(compute.gpus):
+        has_tables = settings.model.has_embeddings and not compute.mix_cpu_gpu
+        needed = cost.device_bytes(settings, *sizes) if has_tables else cost.DEVICE_BYTES
+        needed += 8 * facts.entities * _facts(facts.inputs).width  # as anchors and as candidates
+        needed += 2 * _tensor_bytes(settings, facts.entities, facts.inputs)  # texts vary in length
+        sharing = 1 if settings.shards.sharded else compute.num_proc / len({*compute.gpus})
+        is_short = sharing * needed > facts.gpu_memory
+    if settings.of(TextSettings).fine_tune and is_short:
         return settings.changed(encode_chunk_size=given.get("encode_chunk_size", _CHUNKS[on_gpu]))
     return settings
 

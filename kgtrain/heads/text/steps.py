@@ -86,6 +86,9 @@ class RetrievalSteps(Steps):
         self._values = {name: each.array for name, each in worker.values.items()}
         self._states = {name: each.array for name, each in worker.states.items()}
         self._place, self._bfloat16 = _computing(settings)
+        if gpus := settings.compute.gpus:
+            shares = not settings.shards.sharded and worker.group.size > len({*gpus})
+            worker.group.link_devices(self._place, settings.compute.hang_timeout, shares)
         self.precision = "bfloat16" if self._bfloat16 else "float32"
         edges, key = edge_sampler(*worker.edges, worker.entities), (settings.compute.seed, rank)
         self._sampler = ContrastiveSampler(edges, worker.train, worker.entities, *key)
@@ -100,7 +103,7 @@ class RetrievalSteps(Steps):
         self._loss, self._is_fresh = 0.0, False
 
     def _loaded(self, files: Files) -> Encoder:
-        encoder = Encoder.of(files)
+        encoder = Encoder.of(files, for_gpu=bool(self._settings.compute.gpus))
         encoder.model.to(self._place)
         return encoder
 

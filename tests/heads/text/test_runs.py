@@ -15,7 +15,7 @@ from kgtrain.config.cost import RunFacts
 from kgtrain.config.recipes import resolve
 from kgtrain.core.arrays import SharedArray
 from kgtrain.data.descriptions import read_texts
-from kgtrain.heads.text import steps
+from kgtrain.heads.text import network, steps
 from kgtrain.heads.text.encoder import Encoder
 from kgtrain.heads.text.loss import RetrievalLoss
 from kgtrain.heads.text.recipe import TextSettings
@@ -111,15 +111,17 @@ def test_workers_and_the_ranks_of_torchrun_train_one_model(cli, train):
     assert events("ranks", "started")[-1]["first"] == 21
 
 
-def test_two_workers_follow_one_process_on_their_joined_batch(cli, train, data):
+@pytest.mark.parametrize("gpus", ["", "--gpu 0 1 --precision float32"])
+def test_two_workers_follow_one_process_on_their_joined_batch(cli, train, data, monkeypatch, gpus):
     """With every triple in each round, the joined batch is the same however they are dealt."""
+    monkeypatch.setenv("KGTRAIN_CPU_AS_GPU", "1")
     lines = (data / "train.tsv").read_text().splitlines(keepends=True)[200:260]
     Path("few.tsv").write_text("".join(lines))
     line = f"{train.replace(str(data), 'few.tsv')} --entity_text {data}/entity_text.tsv {ALONE}"
     line += " --fine_tune --warmup_steps 0 --no_valid --neg_sample_size 0 --hard_negatives 0 -log 1"
     line += " --head_dropout 0"
     cli(f"{line} --output one --batch_size 60 --steps 12")
-    cli(f"{line} --output two --batch_size 30 --steps 24 --num_proc 2 --encode_chunk_size 7")
+    cli(f"{line} --output two --batch_size 30 --steps 24 --num_proc 2 --encode_chunk_size 7 {gpus}")
     one, two = (
         [e["losses"]["loss"] for e in events(run, "interval") if not e["worker"]]
         for run in ("one", "two")
@@ -246,6 +248,29 @@ def test_a_head_beside_overlapped_shards_is_as_beside_those_in_step(cli, train, 
     assert not np.array_equal(one["entities"], other["entities"])
     found = metrics_in(cli("kgtrain eval overlapped --json").out)
     assert found["MRR"] == pytest.approx(mrr_of("overlapped"))
+
+
+def test_a_gpu_encodes_in_chunks_only_if_its_memory_is_short():
+    def chunk(gigabytes, **flags):
+        arrays = {"sizes": np.array([384, 11_000_000]), "entity_tokens": np.ones((1, 40))}
+        inputs = {name: SharedArray.copy_of(each) for name, each in arrays.items()}
+        facts = RunFacts(40_000, 10, 10**5, inputs=inputs, gpu_memory=gigabytes * 10**9)
+        plan = resolve("auto", {"objective": ["retrieval"], "gpu": [0], **flags}, facts)
+        return plan.settings.of(TextSettings).encode_chunk_size
+
+    assert (chunk(80), chunk(16), chunk(80, num_proc=4, batch_size=1024)) == (0, 256, 256)
+
+
+def test_a_gpu_has_fused_attention_and_the_same_features(cli, train, monkeypatch):
+    made, of = [], Encoder.of
+    monkeypatch.setenv("KGTRAIN_CPU_AS_GPU", "1")
+    monkeypatch.setattr(Encoder, "of", lambda *a, **k: made.append(of(*a, **k)) or made[-1])
+    line = f"{train} {ALONE} --no_fine_tune --steps 1 --no_valid --no_test --precision float32"
+    for run, flags, kind in ("cpu", "", "eager"), ("gpu", "--gpu 0", "sdpa"):
+        cli(f"{line} --output {run} {flags}")
+        assert made[-1].model.config._attn_implementation == kind
+    cpu, gpu = (tables_in(Path(run))[network.ANCHORS] for run in ("cpu", "gpu"))
+    assert gpu == pytest.approx(cpu, abs=1e-4)
 
 
 def test_long_texts_are_encoded_in_chunks_where_short_ones_are_not():
