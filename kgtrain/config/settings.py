@@ -100,7 +100,8 @@ class Settings:
     def local_share(self, entities: int) -> float:
         """Of a rank's negatives, where the entities go to the ranks at random."""
         ranks, drawn = self.compute.num_proc, max(self.negatives(entities), self.batch.chunk)
-        is_fair = entities >= _LEAST_SHARD * drawn * ranks
+        # Other losses lose accuracy once a query has met much of one shard, and little of the rest.
+        is_fair = entities >= _LEAST_SHARD * (1 if self.loss.softmax else 50) * drawn * ranks
         return self.shards.local_negatives if is_fair and not against_local(self) else 0.0
 
     def hub_degree(self, edges: int) -> float:

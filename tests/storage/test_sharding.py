@@ -122,7 +122,7 @@ def test_so_does_every_model(cli, shards, flags, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("flags", ["-rc 0.05", "-rc 0.05 --optimizer RowAdagrad", MARGINS])
 def test_so_do_ranks_with_local_negatives(cli, shards, monkeypatch, flags, ranks):
-    monkeypatch.setattr("kgtrain.config.settings._LEAST_SHARD", 0.5)
+    monkeypatch.setattr("kgtrain.config.settings._LEAST_SHARD", 0.01)
     line = f"kgtrain train graph {EXACT} {flags} --local_negatives 0.8 --sharded --num_proc {ranks}"
     check_against_one_process(cli, shards, line)
     assert shards[0].locality.share == 0.8
@@ -158,7 +158,7 @@ def test_answers_and_most_negatives_are_local_and_the_rest_come_from_everywhere(
 
 
 @pytest.mark.parametrize(
-    "flags", ["--rel_part", "--local_negatives 0", "--neg_sample_size 50", "--num_proc 9"]
+    "flags", ["--rel_part", "--local_negatives 0", "--neg_sample_size 50", "--num_proc 9", MARGINS]
 )
 def test_no_negatives_are_local_where_a_shard_would_be_no_fair_sample(cli, shards, flags):
     write_splits(Path("g"), train=random_triples(9000, 900, 3))
