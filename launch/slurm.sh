@@ -46,7 +46,7 @@ done
 [ ${#flags[@]} -gt 0 ] || fail "give DATA --resume RUN, and any flags of kgtrain train"
 
 # What kgtrain's flags will use, and what the options already ask for.
-gpus=0 highest=-1 threads=1 is_named=false flag=''
+gpus=0 highest=-1 threads=1 is_named=false is_mixed=false flag=''
 for word in "${flags[@]}"; do
     case $word in
         --*) flag=${word%%=*} value=${word#"${word%%=*}"}; value=${value#=} ;;
@@ -54,6 +54,7 @@ for word in "${flags[@]}"; do
         *) value=$word ;;
     esac
     [ "$flag" != --gpu ] || is_named=true
+    [ "$flag" != --mix_cpu_gpu ] || is_mixed=true
     [[ $value =~ ^(0|[1-9][0-9]*)$ ]] || continue
     case $flag in
         --gpu) gpus=$((gpus + 1)) highest=$((value > highest ? value : highest)) ;;
@@ -63,6 +64,7 @@ done
 by_node=0 has_gpus=false has_cpus=false
 for option in ${options[@]+"${options[@]}"}; do
     case $option in
+        --gpus-per-task*) fail "a node's ranks must see all its GPUs: give --gpus-per-node" ;;
         --gpus* | -G* | --gres=*gpu*) has_gpus=true ;;
         --cpus-per-* | -c* | --exclusive*) has_cpus=true ;;
     esac
@@ -74,10 +76,19 @@ if ! $is_named && [ "$by_node" -gt 0 ]; then
     flags+=(--gpu)
     for ((; gpus < by_node; gpus++)); do flags+=("$gpus"); done
 fi
-resources=("--nodes=$nodes" "--ntasks-per-node=${ranks:-$((gpus ? gpus : 1))}")
+# A job that is bound to fail, or to waste its GPUs, should not wait in the queue first.
+! $has_gpus || $is_named || [ "$gpus" -gt 0 ] || fail "name each node's GPUs, as in --gpu 0 1"
+[ "$by_node" = 0 ] || [ "$highest" -lt "$by_node" ] || fail "a node has no GPU $highest in this job"
+if $is_mixed && [ "$gpus" -gt 0 ]; then
+    [ "$nodes ${ranks:=1}" = "1 1" ] || fail "--mix_cpu_gpu is for one task on one node"
+fi
+: "${ranks:=$((gpus ? gpus : 1))}"
+[ "$gpus" = 0 ] || [ "$ranks" -le "$gpus" ] || fail "each of a node's $ranks ranks needs a GPU"
+resources=("--nodes=$nodes" "--ntasks-per-node=$ranks")
 $has_gpus || [ "$gpus" = 0 ] || resources+=("--gres=gpu:$((highest + 1))")
 # Beside a GPU, the threads of NCCL and gloo need cores too.
 cpus=$((threads + (gpus ? 3 : 0)))
+[ "$nodes $ranks" != "1 1" ] || cpus=$((cpus * (gpus ? gpus : 1)))  # a lone task starts the workers
 $has_cpus || [ "$cpus" = 1 ] || resources+=("--cpus-per-task=$cpus")
 
 # Of two values for an option, sbatch takes the later. The signal leaves time to save.

@@ -136,7 +136,7 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
 
 
 def fastest(plans: Sequence[Plan], facts: RunFacts) -> Plan:
-    """Of plans for ever more GPUs, the first that does the last one's work about as fast as any."""
+    """Of plans for 1, 2, ... GPUs, the first that does the last one's work about as fast as any."""
     most, sizes = plans[-1].settings, (facts.entities, facts.relations, facts.train)
 
     def seconds(plan: Plan) -> float:
@@ -148,8 +148,13 @@ def fastest(plans: Sequence[Plan], facts: RunFacts) -> Plan:
         rounds = most.train.steps * most.triples / (own.triples * workers)
         return rounds * cost.step_seconds(own, facts) + cost.GPU_START_SECONDS * (workers > 1)
 
+    if len(most.heads) > 1 or not most.model.has_embeddings:  # an encoder has work for them all
+        return plans[-1]
     least = min(map(seconds, plans))
-    return next(plan for plan in plans if seconds(plan) <= least * _WORTH_MORE_GPUS)
+    first = next(plan for plan in plans if seconds(plan) <= least * _WORTH_MORE_GPUS)
+    if (count := len(first.settings.compute.gpus)) < len(plans):
+        log.info(f"The run takes {count} of the {len(plans)} GPUs, since more would not help.")
+    return first
 
 
 def sync_interval(rounds: int) -> int:

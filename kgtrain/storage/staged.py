@@ -95,6 +95,7 @@ class StagedStore(DeviceStore, ABC):
     def flush(self) -> None:
         self.device.join()
         self._settle()
+        self.device.join()  # another head's collectives must not run beside these
 
     def _push_at_once(self, batches: Batches) -> None:
         self.flush()

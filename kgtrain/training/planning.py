@@ -58,7 +58,7 @@ def _against_choosing(typed: Values, job: LaunchedJob | None) -> str:
     causes = {
         "without --gpu": not ComputeSettings.pick(typed).gpus,
         "under a launcher, whose ranks each take a GPU": job,
-        "with --num_proc, whose workers take the GPUs in turn": "num_proc" in typed,
+        "where a flag or --config sets the number of workers": "num_proc" in typed,
     }
     return next((cause for cause, holds in causes.items() if holds), "")
 
@@ -126,12 +126,10 @@ def _planned(
         return (resolve_growth if base else resolve)(recipe, given, own)
 
     plan = plan_for(values)
-    if request.choose_gpus and draft.model.has_embeddings and len(draft.heads) == 1:
-        gpus = draft.compute.gpus  # an encoder, unlike the embeddings, has work for them all
+    if request.choose_gpus:
+        gpus = draft.compute.gpus
         fewer = (arranged(wanted | {"gpu": gpus[:n]}, shards=True) for n in range(1, len(gpus)))
         plan = fastest([*map(plan_for, fewer), plan], facts)
-        if (count := len(plan.settings.compute.gpus)) < len(gpus):
-            log.info(f"The run takes {count} of the {len(gpus)} GPUs, since more would not help.")
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
     _explain(plan, {**typed, **launched})

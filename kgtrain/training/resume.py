@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.config.compatibility import unused_flags
-from kgtrain.config.options import DiagnosticSettings
+from kgtrain.config.cost import RunFacts
+from kgtrain.config.options import ComputeSettings, DiagnosticSettings
 from kgtrain.config.reading import DESCRIBING
-from kgtrain.config.recipes import arranged, carried, may_overlap, sync_interval
+from kgtrain.config.recipes import arranged, carried, fastest, may_overlap, sync_interval
 from kgtrain.config.settings import Settings
 from kgtrain.core.atomic import is_stream
 from kgtrain.core.errors import KgtrainError, log, require, warn
@@ -19,7 +20,7 @@ from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import with_held_out
 from kgtrain.heads.base import Values
 from kgtrain.inference.metrics import batch_means, metrics_of
-from kgtrain.inference.ranking import ranking_scorer
+from kgtrain.inference.ranking import check_gpus, ranking_scorer
 from kgtrain.inference.scope import Scope
 from kgtrain.training.checkpoints import BEST, Checkpoints, RunState
 from kgtrain.training.front_end import front_end_of
@@ -53,8 +54,8 @@ def resumed(
     graph = folder.checkpoints.read_graph()
     if (front_end := front_end_of(state.origin)).is_own:
         graph = migrated_graph(with_held_out(graph), state)
-    if request.choose_gpus and (count := len(state.plan.settings.compute.gpus)):
-        typed = {**typed, "gpu": typed["gpu"][:count]}
+    if request.choose_gpus:
+        typed = {**typed, "gpu": _chosen_gpus(state, typed, graph)}
     before, state = state.plan.settings, _changed(state, {**typed, **launched}, graph)
     settings = state.plan.settings
     settings.model.check_function(state.origin.get("sample_scores", ()), folder.path)
@@ -90,6 +91,16 @@ def resumed(
         else:
             log.info(f"The run has taken its {taken:,} steps. A greater --steps extends it.")
     return graph, state
+
+
+def _chosen_gpus(state: RunState, typed: Values, graph: Graph) -> tuple[int, ...]:
+    """As many as the run had, if it had any."""
+    gpus = (compute := ComputeSettings.pick(typed)).gpus
+    if count := len(state.plan.settings.compute.gpus):
+        return gpus[:count]
+    sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
+    plans = [_changed(state, {**typed, "gpu": gpus[: n + 1]}, graph).plan for n in range(len(gpus))]
+    return fastest(plans, RunFacts(*sizes, gpu_memory=check_gpus(compute))).settings.compute.gpus
 
 
 def _changed(state: RunState, typed: Values, graph: Graph) -> RunState:

@@ -129,6 +129,7 @@ def slurm(folder):
         ("--sbatch --gpus-per-node=4 --gpu 0 1 2 3", 4, "--cpus-per-task=4", 4, "0 1 2 3"),
         ("--sbatch --gpus-per-node=a100:2 --sbatch --cpus-per-gpu=6", 2, "", None, "0 1"),
         ("--sbatch --gres=tmp:9,gpu:3 --sbatch --cpus-per-task=7", 3, "", 7, "0 1 2"),
+        ("--mix_cpu_gpu --gpu 0 1", 1, "--gres=gpu:2 --cpus-per-task=8", 8, "0 1"),
         ("--ranks_per_host 1 --gpu 0 1 --sbatch --exclusive", 1, "--gres=gpu:2", None, "0 1"),
     ],
 )
@@ -152,7 +153,15 @@ def test_slurm_sh_makes_a_rank_of_each_task(folder):
     assert subprocess.check_output(["bash", "-c", text], env={"PATH": path}, text=True) == out
 
 
-@pytest.mark.parametrize("line", ["", "d --nodes 0", "d --nodes", "d --sbatch x", "d --num_proc 2"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("", "d --nodes 0", "d --nodes", "d --sbatch x", "d --num_proc 2"),
+        *("d --sbatch --gpus=4", "d --sbatch --gres=gpu", "d --gpu 0 --sbatch --gpus-per-task=1"),
+        *("d --gpu 0 1 2 --sbatch --gpus-per-node=2", "d --gpu 0 1 --ranks_per_host 8"),
+        "d --gpu 0 1 --mix_cpu_gpu --nodes 2",
+    ],
+)
 def test_slurm_sh_refuses_bad_flags(line):
     status, out, err = script("slurm.sh", "--dry_run", *line.split())
     assert status == 1 and not out and "error" in err
@@ -161,8 +170,9 @@ def test_slurm_sh_refuses_bad_flags(line):
 # It stands for the new environment's Python too, and lists what pip is asked.
 PYTHON = """case "$*" in
     "-m venv .venv") mkdir -p .venv/bin; cp "$0" .venv/bin/python ;;
-    *" freeze") [ ! -e asked ] || printf 'nvidia-cublas==13\\ntorch==2.13.0\\ntqdm==4\\n' ;;
-    *install*) echo "$*" >>asked; case "$*" in *--index-url*) [ -z "$OFFLINE" ] ;; esac ;;
+    *" freeze") ! grep -qs install asked || printf 'nvidia-cublas==13\\ntorch==2.13.0\\ntqdm==4\\n' ;;
+    *download*) echo "$*" >>asked; [ -z "$OFFLINE" ] && mkdir .venv/wheel && >.venv/wheel/t.whl ;;
+    *install*) echo "$*" >>asked ;;
 esac"""
 
 
@@ -175,6 +185,10 @@ def set_up(folder):
 
     def run(gpus, *arguments, **environment):
         listing = f"printf '{gpus}\\n'" if gpus else "echo 'No devices were found'; exit 6"
+        if "," not in gpus:
+            listing = (
+                f'case $1 in *compute_cap) echo "not a valid field"; exit 2 ;; esac; {listing}'
+            )
         path = programs(folder, **{"nvidia-smi": listing}, fake=PYTHON, uname="echo Linux")
         before = len(asked.read_text()) if (asked := folder / "asked").exists() else 0
         environment = {"PATH": path, "PYTHON": "fake", **environment}
@@ -195,12 +209,14 @@ def set_up(folder):
         ("535.104.05, 8.0", "cu126"),
         ("515.1, 8.0", "cpu"),
         ("570.86, 12.0", "cpu"),
+        ("470.256.02", "cpu"),
     ],
 )
 def test_setup_sh_installs_the_build_that_suits_the_host(set_up, gpus, build):
     asked, notes = set_up(gpus)
     assert re.findall(r"/whl/(\w+) torch==", asked) == [build] * (build != "pypi")
-    assert "constraints.txt torch==" in asked and "uninstall" not in asked
+    source = "torch==" if build == "pypi" else ".venv/wheel/t.whl"
+    assert f"constraints.txt {source}" in asked and "uninstall" not in asked
     assert (f"no build for driver {gpus[:3]}" in notes) == (build == "cpu" and bool(gpus))
     assert set_up(gpus) == ("", "")
 
@@ -209,15 +225,27 @@ def test_setup_sh_makes_do_with_pypi(set_up):
     asked, notes = set_up("535.104.05, 8.0", OFFLINE="1")
     assert "constraints.txt torch==" in asked and ".[dev]" in asked and "from PyPI" in notes
     assert set_up("535.104.05, 8.0", OFFLINE="1") == ("", "")
+    assert "uninstall" not in set_up("535.104.05, 8.0", OFFLINE="1", KGTRAIN_TORCH="cu126")[0]
+    assert "t.whl" in set_up("535.104.05, 8.0", KGTRAIN_TORCH="cu126")[0]
+
+
+def test_setup_sh_keeps_a_build_that_it_has_no_record_of(set_up, folder):
+    set_up("580.65.06, 9.0")
+    for name in "torch", "chosen":
+        (folder / ".venv" / name).unlink()
+    (folder / ".venv/installed").write_text("another")
+    asked, _ = set_up("")
+    assert ".[dev]" in asked and "uninstall" not in asked and "/whl/" not in asked
 
 
 def test_setup_sh_changes_the_build_only_for_a_gpu_or_when_told(set_up):
     set_up("")
-    asked, _ = set_up("", "--gpu")  # a login node
+    asked, _ = set_up("470.256.02", "--gpu")  # a login node
     assert "--yes nvidia-cublas torch\n" in asked and "/whl/" not in asked
     assert "/whl/cu126" in set_up("535.104.05, 8.0")[0]
     assert set_up("") == set_up("", "--gpu") == ("", "")
     assert "/whl/cpu" in set_up("580.65.06, 9.0", KGTRAIN_TORCH="cpu")[0]
+    assert set_up("580.65.06, 9.0") == ("", "")
     with pytest.raises(subprocess.CalledProcessError):
         set_up("", KGTRAIN_TORCH="cu99")
 

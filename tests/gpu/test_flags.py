@@ -139,6 +139,8 @@ def test_a_run_that_chose_its_gpus_resumes_on_as_many(cli, stand_in):
     assert "takes 1 of the 3 GPUs" in cli(f"{line} --choose_gpus --gpu 2 1 0 --steps 4").err
     cli(f"{line} --choose_gpus --gpu 0 1 2 --steps 8")
     assert [saved_settings("run")[name] for name in ("gpu", "num_proc")] == [[0], 1]
+    cli(f"{line} --gpu -1 --steps 10")
+    assert "takes 1 of the 3 GPUs" in cli(f"{line} --choose_gpus --gpu 0 1 2 --steps 12").err
     for flags in "", "--gpu 0 1 --num_proc 2":
         assert "--choose_gpus has no effect" in cli(f"{DRY} --choose_gpus {flags}").err
 
@@ -178,7 +180,8 @@ def test_idle_flags_get_a_note(cli, two_gpus, flags, unused):
 
 def test_a_settings_file_lists_gpus(cli, two_gpus):
     Path("s.toml").write_text(first := cli(f"{DRY} --gpu 1 0 -rc 0.1").out)
-    assert "gpu = [1, 0]" in first and cli(f"{DRY} --config s.toml").out == first
+    again = cli(f"{DRY} --config s.toml").out  # whose estimates have this process's own peak
+    assert "gpu = [1, 0]" in first and tomllib.loads(again) == tomllib.loads(first)
     for wrong, hint in ("0", "gpu = [0]"), ('"0 1"', "gpu = [0, 1]"), ("[0.5]", "cannot be 0.5"):
         Path("s.toml").write_text(f"gpu = {wrong}")
         assert hint in cli.refusal(f"{DRY} --config s.toml")

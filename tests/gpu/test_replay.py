@@ -2,16 +2,20 @@
 
 import weakref
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
 
 from kgtrain.config.options import TrainSettings
+from kgtrain.config.recipes import arranged
+from kgtrain.config.settings import Settings
 from kgtrain.core.timers import Timers
 from kgtrain.distributed import gloo
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.watchdog import Heartbeat
+from kgtrain.heads.text import steps as text_steps
 from kgtrain.kernels.cuda import devices
 from kgtrain.training import loop
 from kgtrain.training.schedule import Schedule, TrainerState
@@ -76,6 +80,23 @@ def test_a_step_frees_its_device_as_soon_as_it_is_dropped(device):
     settings = settings_for("DistMult")
     store = weakref.ref(DeviceTrainer(settings, random_tables(settings), device).store)
     assert store() is None
+
+
+@pytest.mark.parametrize(
+    ("gpus", "backend"), [("0 1", "nccl"), ("0 0", "gloo"), ("0 --num_proc 2", "gloo")]
+)
+def test_retrieval_sums_through_nccl_unless_workers_share_a_gpu(monkeypatch, gpus, backend):
+    numbers, _, workers = gpus.partition(" --num_proc ")
+    given = {"gpu": [*map(int, numbers.split())], "num_proc": int(workers or 2)}
+    settings = Settings.pick(arranged(given | {"objective": ["retrieval"]}, shards=True))
+    group = Mock(size=2, rank=0, _devices=None, _interface="lo")
+    group.link_devices = partial(gloo.GlooGroup.link_devices, group)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(gloo.dist, "new_group", new_group := Mock(side_effect=InterruptedError))
+    monkeypatch.setattr(text_steps, "_computing", lambda _: (torch.device("cuda", 0), False))
+    with pytest.raises(InterruptedError):
+        text_steps.RetrievalSteps(Mock(settings=settings, group=group, values={}, states={}))
+    assert new_group.call_args.args[-1] == backend
 
 
 def test_a_fault_aborts_nccl_and_no_collective_follows(tmp_path, monkeypatch):

@@ -1,12 +1,10 @@
 """The Triton kernels, on a GPU or under Triton's interpreter, and their check at a run's start."""
 
-import math
 import os
 import subprocess
 import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ import torch
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import SIDES
 from kgtrain.heads.link.device_batches import StepLayout
-from kgtrain.heads.link.device_loss import DeviceLoss, FusedLoss
+from kgtrain.heads.link.device_loss import DeviceLoss, FusedLoss, device_loss
 from kgtrain.kernels import scores
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
 from kgtrain.kernels.cuda import choice, products, updates
@@ -102,6 +100,7 @@ def test_the_merged_update(triton_device, width, once, penalty, row_wise, name):
         (1, 70, 70, slice(None), Penalty(0.1, 3)),
         (67, 33, 65, slice(2, None), Penalty(0.1, 1)),
         (5, 7, 3, slice(2), NO_PENALTY),
+        (19, 65, 66, slice(2, None), Penalty(0.1, 2)),
     ],
 )
 def test_matrices_in_their_table(triton_device, n, height, width, vectors, penalty, transposes):
@@ -201,6 +200,24 @@ def test_a_whole_step(triton_device, model, values, caplog):
         assert isinstance(chosen.loss, FusedLoss) != ("relation_prediction" in values)
 
 
+def test_the_check_notices_wrong_scores_where_a_run_starts_near_zero(triton_device, monkeypatch):
+    def halved(*arguments):
+        scores = right(*arguments)
+        return scores - scores.detach() / 2  # with the right gradients
+
+    def step(*parts):
+        return make(*parts[:-1], halved)
+
+    right, make = products.pairwise, triton_step.Step
+    values = VARIANTS["softmax"] | TINY | {"chunk_size": 3, "hidden_dim": 200, "gamma": 1.0}
+    layout = StepLayout(
+        settings := settings_for("ComplEx", **values), ScoreSpec.of(settings.model).tables(30, 4)
+    )
+    assert type(device_loss(settings, layout, triton_device, None)) is FusedLoss
+    monkeypatch.setattr(triton_step, "Step", step)
+    assert type(device_loss(settings, layout, triton_device, None)) is DeviceLoss
+
+
 def broken(*_):
     raise RuntimeError("no C compiler\nand much more")
 
@@ -219,14 +236,13 @@ def broken(*_):
         (triton_rows, "merge", broken, "update cannot be built"),
         (choice, "import_module", broken, "update cannot be built"),
         (triton_step.Step, "gradients", broken, "step cannot be built"),
-        (triton_step, "math", SimpleNamespace(pi=3, isfinite=math.isfinite), "step disagrees"),
         (triton_matrices, "merge", lambda *_: None, "matrix product disagrees"),
     ],
 )
 def test_a_faulty_kernel_gives_way(triton_device, monkeypatch, caplog, module, name, fake, message):
     monkeypatch.setattr(module, name, fake)
     choice._note_once.cache_clear()
-    model = {triton_step: "RotatE", triton_matrices: "TransR"}.get(module, "TransE_l1")
+    model = {triton_pairs: "TransE_l1", triton_matrices: "RESCAL"}.get(module, "DistMult")
     for _ in range(2):
         check_updates(settings_for(model, **TINY), triton_device, steps=1)
     assert caplog.text.count(message) == 1 and "the plain one is used" in caplog.text

@@ -33,8 +33,8 @@ from kgtrain.storage.tables import Specs
 Tensors = Mapping[str, Tensor]
 Ends = tuple[Tensor, ...]
 _OWN_PROJECTED = 3  # of a triple: its answer and anchor, and the anchor again for the negatives
-_CHECKED = {"batch_size": 6, "chunk_size": 3, "neg_sample_size": 4, "precision": "float32"}
-_CHECKED_ROWS = 6
+_CHECKED = {"batch_size": 6, "chunk_size": 3, "precision": "float32"}
+_CHECKED_NEGATIVES = 1100  # at the most: more than a kernel takes at once
 _FUSED_OPERATORS = "translate", "scale", "complex", "simple", "rotate"
 
 
@@ -213,13 +213,15 @@ def _stepped(
     support_losses: SupportLosses,
     kind: type[DeviceLoss],
 ) -> list[Tensor]:
-    """The gradients and losses of a few triples on each side."""
-    settings, noise = settings.changed(**_CHECKED), choice.fixed_noise(device)
-    layout = StepLayout(settings, {n: replace(s, rows=_CHECKED_ROWS) for n, s in specs.items()})
-    tables = {
-        n: noise(s.rows, s.width) * settings.model.init_range for n, s in layout.specs.items()
-    }
-    ids = {n: (9 * noise(count)).long() % _CHECKED_ROWS for n, count in layout.reads.items()}
+    """The gradients and losses of a few triples on each side, whose scores are far from equal."""
+    batch, model, noise = settings.batch, settings.model, choice.fixed_noise(device)
+    candidates = settings.negatives(specs[ENTITIES].rows) + batch.chunk * batch.neg_deg_sample
+    settings = settings.changed(**_CHECKED, neg_sample_size=min(candidates, _CHECKED_NEGATIVES))
+    rows = settings.batch.neg_sample_size + 2
+    layout = StepLayout(settings, {n: replace(s, rows=rows + rows % 2) for n, s in specs.items()})
+    scale = model.entity_dim ** (-1 / 6) if model.score.is_product else model.init_range
+    tables = {name: scale * noise(each.rows, each.width) for name, each in layout.specs.items()}
+    ids = {n: (9 * noise(count)).long() % rows for n, count in layout.reads.items()}
     loss, inputs = (
         kind(settings, layout, device, support_losses),
         {"floats": noise(layout.floats).abs()},

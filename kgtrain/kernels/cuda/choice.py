@@ -169,7 +169,9 @@ def _multiplied(
                     results += [found, *torch.autograd.grad(found, vectors, noise(*found.shape))]
             matrices.factors *= layout.uses
             out = Merged(device.zeros(2, height * width), device.zeros(2), device.zeros(2))
-            matrices.merge(each._replace(span=slice(0, 3), penalty=_felt(each)), runs, out)
+            matrices.merge(
+                each._replace(span=slice(0, 3), penalty=_felt(each), penalised=3), runs, out
+            )
             results += out
     return results
 

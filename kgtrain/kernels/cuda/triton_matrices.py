@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kgtrain.kernels.cuda import triton_rows
+from kgtrain.kernels.cuda.products import bmm
 from kgtrain.kernels.cuda.triton_rows import add_parts, penalty_gradient
 from kgtrain.kernels.cuda.updates import Merged, Runs, Update
 
@@ -118,12 +120,15 @@ def merge(
 ) -> None:
     """Any penalty is on every occurrence, and row-wise Adagrad sees each."""
     (_, n, height), width, (coefficient, norm, *_) = left.shape, right.shape[2], update.penalty
+    if n * (height + width) >= height * width:
+        # The gradients are then no larger than their factors, and all can be found at once.
+        return triton_rows.merge(update, bmm(left.mT, right).flatten(1), values, runs, out)
     tiles = triton.cdiv(height, _SIDE) * triton.cdiv(width, _SIDE)
     parts = left.new_empty((len(runs.ids), tiles, 2))
     _merge_products[len(runs.ids) * tiles,](
         *(left, right, values, *runs, out.sums, parts, n, left.stride(0) // height, height, width),
         *(float(coefficient), norm if coefficient else 0, _precision(), _SIDE),
-        _LEAST if n <= _LEAST else _DEPTH,
+        _LEAST,
         num_warps=8,
     )
     add_parts(parts, out)
