@@ -1,5 +1,6 @@
 """What can be measured of the GPU path without a GPU: launches, planning, and a batch's MRR."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -160,8 +161,8 @@ def gpu_batch(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         run, steps = bench.work / f"batch-{batch}", own.train.steps * own.triples // batch
         line = f"{flags} --batch_size {batch} --steps {steps}"
         kgtrain("train", bench.data, "--output", run, *line.split(), is_pinned=False)
-        ranked = kgtrain("eval", run, "--split", "valid", "--no_baselines", is_pinned=False)
-        return f"{batch:,}", f"{steps:,}", ranked.out.split()[1]
+        ranked = kgtrain("eval", run, "--split", "valid", "--json", is_pinned=False)
+        return f"{batch:,}", f"{steps:,}", f"{json.loads(ranked.out)['MRR']:.4f}"
 
     with ThreadPoolExecutor() as pool:
         yield from pool.map(row, sorted({1000, own.triples}))

@@ -170,8 +170,9 @@ def test_slurm_sh_refuses_bad_flags(line):
 # It stands for the new environment's Python too, and lists what pip is asked.
 PYTHON = """case "$*" in
     "-m venv .venv") mkdir -p .venv/bin; cp "$0" .venv/bin/python ;;
-    *" freeze") ! grep -qs install asked || printf 'nvidia-cublas==13\\ntorch==2.13.0\\ntqdm==4\\n' ;;
-    *download*) echo "$*" >>asked; [ -z "$OFFLINE" ] && mkdir .venv/wheel && >.venv/wheel/t.whl ;;
+    *" freeze") ! grep -qs install asked || printf 'nvidia-cublas==13\\ntorch==2.13.0\\na==4\\n' ;;
+    *download*) echo "$*" >>asked
+        [ -z "$OFFLINE" ] && mkdir .venv/wheel && >.venv/wheel/t.whl ;;
     *install*) echo "$*" >>asked ;;
 esac"""
 
