@@ -152,7 +152,8 @@ def gpu_planning(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 def gpu_batch(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     """The automatic recipe for a GPU, narrowed, on one core: with its batch and the CPU's."""
     yield "Batch", "Steps", "Validation MRR"
-    own = recipes_on_a_gpu([], _graph(bench)[1])["Automatic"]
+    facts = _graph(bench)[1]
+    own, usual = (resolve("auto", given, facts).settings for given in ({"gpu": [0]}, {}))
     flags = f"--hidden_dim {_WIDTH} --num_proc 1 --seed 1 --no_rerank --no_valid --no_test"
     flags += f" --neg_sample_size {own.batch.neg_sample_size} --chunk_size {own.batch.chunk}"
     flags += f" -rc {own.loss.regularization_coef} --overwrite"
@@ -165,4 +166,4 @@ def gpu_batch(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         return f"{batch:,}", f"{steps:,}", f"{json.loads(ranked.out)['MRR']:.4f}"
 
     with ThreadPoolExecutor() as pool:
-        yield from pool.map(row, sorted({1000, own.triples}))
+        yield from pool.map(row, sorted({usual.triples, own.triples}))
