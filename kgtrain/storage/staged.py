@@ -250,7 +250,8 @@ class ShardedDeviceStore(StagedStore):
     def _routes(self, parts: list[Ids]) -> Iterator[tuple[Ids, Ids, Ids]]:
         """Tell the owners of these keys. For each part: the counts both ways, and what came."""
         group, bounds = self._group, np.arange(self._group.size + 1) << 32
-        asked: Ids = np.diff(np.stack([keys.searchsorted(bounds) for keys in parts]))
+        starts = np.array([keys.searchsorted(bounds) for keys in parts], np.int64)
+        asked = starts[:, 1:] - starts[:, :-1]
         outgoing, start = _transposed(np.concatenate(parts), asked), perf_counter()
         served = all_to_all_counts(group, np.ascontiguousarray(asked.T))
         incoming = np.empty(served.sum(), np.uint32)  # the lower half of a key is its place
