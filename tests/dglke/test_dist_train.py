@@ -119,7 +119,7 @@ def test_every_flag_of_dglke_train_is_forwarded_as_typed():
         "--checkpoint_seconds 1 --checkpoint_interval 2 --eval_percent 0.5 --batch_size_eval 2 "
         "--neg_sample_size_eval 9 --neg_deg_sample_eval --num_thread 2 --no_fused --seed 3 "
         "--hang_timeout 9 --sharded --peer_timeout 7 --precision float32 --max_step 5 "
-        "--save_path p --no_save_emb"
+        "--save_path p --no_save_emb --local_negatives .5"
     )
     exclusive = ["--pairwise", "--neg_adversarial_sampling"]
     for flag in exclusive:

@@ -156,7 +156,7 @@ def test_sharded_tables_are_read_and_edited_as_shared_ones(specs):
             expected = shared.values[name]
             for rows in (slice(1, 9), np.array([3, 0, 3, 1]), np.array([[2], [1]]), np.arange(0)):
                 assert np.array_equal(table[rows], expected[rows])
-            assert table.nbytes == expected.nbytes
+            assert (table.shape, table.dtype) == (expected.shape, expected.dtype)
             assert held.states[name].shape == shared.states[name].shape
             with pytest.raises(IndexError):
                 table[np.array([len(table)])]
