@@ -26,7 +26,10 @@ def rank_bytes(
     inputs: int,
     has_parts: bool = False,
 ) -> dict[str, int]:
-    """The memory of one rank, by its use. `splits` counts the triples. METIS's `has_parts`."""
+    """The memory of one rank, by its use. `splits` counts the triples.
+
+    `has_parts` if METIS has placed the entities.
+    """
     ranked = settings.train.test * settings.eval.ranked(splits.get("test", 0))
     validation, edges = settings.validation, splits["train"]
     ranked += validation.valid * settings.eval.ranked(splits.get("valid", 0), validation.valid_size)

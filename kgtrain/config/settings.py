@@ -119,6 +119,11 @@ class Settings:
         return self.memory.buffer_rows > 0 and self.model.has_embeddings
 
     @property
+    def has_tables_on_gpus(self) -> bool:
+        compute = self.compute
+        return bool(self.model.has_embeddings and compute.gpus and not compute.mix_cpu_gpu)
+
+    @property
     def halves_rows(self) -> bool:
         """Whether ranks send each other bfloat16."""
         return self.numerics.precision != "float32" and self.is_fused and not self.compute.gpus

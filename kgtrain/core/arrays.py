@@ -100,6 +100,8 @@ def scrambled(values: np.ndarray) -> np.ndarray:
 
 def find(ordered: Ids, values: Ids) -> tuple[Ids, np.ndarray]:
     """The place of each value in a sorted array, and whether it is there."""
+    if not len(ordered):
+        return np.zeros(np.shape(values), np.int64), np.zeros(np.shape(values), np.bool_)
     places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
     return places, ordered[places] == values
 

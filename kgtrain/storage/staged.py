@@ -172,8 +172,7 @@ class HostStagedStore(StagedStore):
         self.flush()
         with device.aside():
             for name, (ids, rows) in self._next.copies.items():
-                changed = self._now.copies[name].keys
-                stale = np.flatnonzero(find(changed, ids)[1]) if len(changed) else changed
+                stale = np.flatnonzero(find(self._now.copies[name].keys, ids)[1])
                 fresh = self._gathered(name, ids[stale]).to(device.place, non_blocking=True)
                 rows.index_copy_(0, device.send(stale), fresh)
 

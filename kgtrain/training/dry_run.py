@@ -16,7 +16,7 @@ from kgtrain.core.terminal import aligned, for_terminal
 from kgtrain.data.graph import Graph, occurrences
 from kgtrain.kernels.cpu.precision import nominal_flops, precision_of
 from kgtrain.training.checkpoints import RunState
-from kgtrain.training.preflight import Ranks, check_run, disk_bytes, has_tables_on_gpus
+from kgtrain.training.preflight import Ranks, check_run, disk_bytes
 from kgtrain.training.run_folder import RunFolder
 
 _BATCHES_TRIED = 8
@@ -53,7 +53,7 @@ def _estimates(state: RunState, graph: Graph) -> Iterator[str]:
         if step := head.step_bytes(settings, sizes[0], state.inputs)[0]:
             what = f"a worker's step of the {head.name} head, its tables aside"
             yield f"memory of {what}: {_size(step)}"
-    if has_tables_on_gpus(settings):
+    if settings.has_tables_on_gpus:
         least = cost.device_bytes(settings, *sizes, edges)
         yield f"memory of each GPU, at the least: {_size(least)}"
     if not settings.model.has_embeddings:

@@ -128,17 +128,12 @@ def _check_splits(graph: Graph, settings: Settings) -> None:
         warn_if_unsampled(flag, settings.flat()[flag], len(graph.entities))
 
 
-def has_tables_on_gpus(settings: Settings) -> bool:
-    compute = settings.compute
-    return bool(settings.model.has_embeddings and compute.gpus and not compute.mix_cpu_gpu)
-
-
 def _check_devices(graph: Graph, settings: Settings, workers: int) -> None:
     from kgtrain.kernels.cuda.devices import say_where
 
     say_where(compute := settings.compute)
     memory = check_gpus(compute)
-    if has_tables_on_gpus(settings):
+    if settings.has_tables_on_gpus:
         sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"])
         needed = cost.device_bytes(settings.changed(num_proc=workers), *sizes)
         remedy = "add --mix_cpu_gpu, name more GPUs in --gpu, or lower --hidden_dim"

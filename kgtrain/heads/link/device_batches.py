@@ -8,24 +8,11 @@ from torch import Tensor
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.core.arrays import (
-    ANCHOR_COLUMN,
-    ANSWER_COLUMN,
-    ROWS_AT_ONCE,
-    SIDES,
-    Floats,
-    Triples,
-)
+from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, ROWS_AT_ONCE, SIDES, Floats, Triples
 from kgtrain.core.score_models.parts import Array, library
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.edges import EdgeOrder
-from kgtrain.heads.link.loss import (
-    NEGATIVES,
-    POSITIVES,
-    RELATION_ROWS,
-    damping,
-    row_penalties,
-)
+from kgtrain.heads.link.loss import NEGATIVES, POSITIVES, RELATION_ROWS, damping, row_penalties
 from kgtrain.heads.link.sampler import Batch
 from kgtrain.kernels.cuda.devices import Device
 from kgtrain.kernels.cuda.updates import Layout, Update
@@ -48,7 +35,8 @@ class StepLayout(Layout):
         self._spec = ScoreSpec.of(settings.model)
         self.triples, self.chunks, self.support_width = size, size // batch.chunk, support_width
         self.negatives = settings.negatives(specs[ENTITIES].rows)
-        self.floats = size * (1 + batch.neg_deg_sample) + self.chunks * self.negatives
+        self.candidates = self.negatives + batch.chunk * batch.neg_deg_sample  # of a chunk
+        self.floats = size + self.chunks * self.candidates
         self._every = specs[RELATIONS].rows if settings.loss.relation_prediction else 0
         ends, drawn = 2 * size, self.chunks * self.negatives
         entities = ends + drawn + size * support_width

@@ -12,15 +12,9 @@ from torch import Tensor
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
-from kgtrain.core.arrays import (
-    OTHER_SIDE,
-    SIDES,
-    Side,
-)
+from kgtrain.core.arrays import OTHER_SIDE, SIDES, Side
 from kgtrain.heads.link.device_batches import StepLayout
-from kgtrain.heads.link.loss import (
-    SupportLosses,
-)
+from kgtrain.heads.link.loss import SupportLosses
 from kgtrain.heads.link.sampler import ANCHOR_TYPE
 from kgtrain.kernels.cuda import choice
 from kgtrain.kernels.cuda.devices import Device
@@ -28,7 +22,6 @@ from kgtrain.kernels.cuda.products import Matrices
 from kgtrain.kernels.losses import sampled_softmax_losses, triple_losses
 from kgtrain.kernels.scores import bounded, matched, query
 from kgtrain.storage.device import Gradients
-from kgtrain.storage.tables import Specs
 
 Tensors = Mapping[str, Tensor]
 Ends = tuple[Tensor, ...]
@@ -51,13 +44,12 @@ class DeviceLoss:
         self._zero, self._totals = device.zeros(), device.zeros(4)
         self._shares = device.send(np.array([0.5, 0.5, 1, 1], np.float32))  # of the four losses
         if layout.matrices:
-            candidates = layout.negatives + chunk * self._in_chunk
-            count = _OWN_PROJECTED + candidates if self._spec.projected else 1
+            count = _OWN_PROJECTED + layout.candidates if self._spec.projected else 1
             sizes = count, self._spec.entity_dim, self._spec.relation_dim
             with device.products(self.precision):
                 self._kernels = choice.matrix_kernels(layout, sizes, device, settings.compute.fused)
         if not self.settings.softmax:
-            shape = chunk, layout.negatives + chunk * self._in_chunk
+            shape = chunk, layout.candidates
             self._counted = ~(torch.eye(*shape, device=device.place).bool() & self._in_chunk)
 
     def gradients(self, turn: int, tables: Tensors, ids: Tensors, inputs: Tensors) -> Gradients:
@@ -171,7 +163,7 @@ class DeviceLoss:
 
 
 class FusedLoss(DeviceLoss):
-    """The same gradients from `triton_step`, in a tenth of the launches."""
+    """The same gradients from `triton_step`, in far fewer launches."""
 
     def __init__(
         self, settings: Settings, layout: StepLayout, device: Device, support_losses: SupportLosses
@@ -201,31 +193,28 @@ def device_loss(
     has_kernels = settings.model.score.fused in _FUSED_OPERATORS and not layout.matrices
     is_plain = has_masks or loss.relation_prediction or loss.regularizer == "DURA"
     is_fused = settings.compute.fused and device.has_triton and has_kernels and not is_plain
-    trial = partial(_stepped, settings, layout.specs, device, support_losses)
+    trial = partial(_stepped, settings, layout, device, support_losses)
     is_fused = is_fused and choice.agrees("step", trial, lambda: FusedLoss, DeviceLoss)
     return (FusedLoss if is_fused else DeviceLoss)(settings, layout, device, support_losses)
 
 
 def _stepped(
     settings: Settings,
-    specs: Specs,
+    whole: StepLayout,
     device: Device,
     support_losses: SupportLosses,
     kind: type[DeviceLoss],
 ) -> list[Tensor]:
     """The gradients and losses of a few triples on each side, whose scores are far from equal."""
-    batch, model, noise = settings.batch, settings.model, choice.fixed_noise(device)
-    candidates = settings.negatives(specs[ENTITIES].rows) + batch.chunk * batch.neg_deg_sample
-    settings = settings.changed(**_CHECKED, neg_sample_size=min(candidates, _CHECKED_NEGATIVES))
-    rows = settings.batch.neg_sample_size + 2
+    model, specs, noise = settings.model, whole.specs, choice.fixed_noise(device)
+    negatives = min(whole.candidates, _CHECKED_NEGATIVES)
+    settings, rows = settings.changed(**_CHECKED, neg_sample_size=negatives), negatives + 2
     layout = StepLayout(settings, {n: replace(s, rows=rows + rows % 2) for n, s in specs.items()})
     scale = model.entity_dim ** (-1 / 6) if model.score.is_product else model.init_range
     tables = {name: scale * noise(each.rows, each.width) for name, each in layout.specs.items()}
     ids = {n: (9 * noise(count)).long() % rows for n, count in layout.reads.items()}
-    loss, inputs = (
-        kind(settings, layout, device, support_losses),
-        {"floats": noise(layout.floats).abs()},
-    )
+    loss = kind(settings, layout, device, support_losses)
+    inputs = {"floats": noise(layout.floats).abs()}
     with torch.autograd.set_multithreading_enabled(False):  # as in a step
         found = [loss.gradients(turn, tables, ids, inputs) for turn in (0, 1)]
     return [loss.totals(), *(cast(Tensor, each) for own in found for each in own.values())]

@@ -10,19 +10,13 @@ import torch
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, RELATIONS
-from kgtrain.core.arrays import (
-    Ids,
-    Triples,
-    blocks_of,
-)
+from kgtrain.core.arrays import Ids, Triples, blocks_of
 from kgtrain.core.timers import Timers
 from kgtrain.distributed.group import Group
 from kgtrain.heads.base import Worker
 from kgtrain.heads.link.device_batches import DeviceSampler, StepLayout
 from kgtrain.heads.link.device_loss import DeviceLoss, device_loss
-from kgtrain.heads.link.loss import (
-    named_losses,
-)
+from kgtrain.heads.link.loss import named_losses
 from kgtrain.heads.link.steps import Objective, host_batches
 from kgtrain.heads.steps import Steps
 from kgtrain.kernels.cuda.devices import device_of

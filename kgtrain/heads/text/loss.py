@@ -124,7 +124,7 @@ class RetrievalLoss:
         candidates.index_copy_(0, columns, vectors.detach().index_select(0, rows))
         self._group.sum_on_device(candidates)
         self._tables[text.VECTORS].index_copy_(0, self._sent(ids), candidates)
-        total, by_candidate = np.zeros(1), torch.zeros_like(candidates.requires_grad_())
+        total, candidates = np.zeros(1), candidates.requires_grad_()
         if len(ends):
             logq = self._sent(self._sampler.logq(ids, *counts.tolist())).to(queries.dtype)
             logits = self._typed(torch.addmm(logq, queries, candidates.T), batch, slice(None), ids)
@@ -135,6 +135,8 @@ class RetrievalLoss:
             self._timers.enter("backward")
             by_candidate, *own = torch.autograd.grad(loss, [candidates, queries, loops])
             total[0], by_candidate = loss.item(), by_candidate.contiguous()
+        else:
+            by_candidate = torch.zeros_like(candidates)
         self._group.sum_on_device(by_candidate)  # which comes from the queries of all workers
         self._group.sum(total)
         if len(ends):

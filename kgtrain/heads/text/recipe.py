@@ -144,15 +144,16 @@ def _rounds(size: _Size, batch: int, given: Values, facts: RunFacts) -> int:
 def _chunked(settings: Settings, given: Values, facts: RunFacts) -> Settings:
     """Chunks take a third more time, so they are only for a run whose memory is short."""
     compute, sizes = settings.compute, (facts.entities, facts.relations, facts.train)
-    needed = compute.num_proc * step_bytes(settings, facts.entities, facts.inputs)
-    is_short = 3 * needed > facts.memory
     if on_gpu := bool(compute.gpus):
-        has_tables = settings.model.has_embeddings and not compute.mix_cpu_gpu
+        has_tables = settings.has_tables_on_gpus
         needed = cost.device_bytes(settings, *sizes) if has_tables else cost.DEVICE_BYTES
         needed += 8 * facts.entities * _facts(facts.inputs).width  # as anchors and as candidates
         needed += 2 * _tensor_bytes(settings, facts.entities, facts.inputs)  # texts vary in length
         sharing = 1 if settings.shards.sharded else compute.num_proc / len({*compute.gpus})
         is_short = sharing * needed > facts.gpu_memory
+    else:
+        needed = compute.num_proc * step_bytes(settings, facts.entities, facts.inputs)
+        is_short = 3 * needed > facts.memory
     if settings.of(TextSettings).fine_tune and is_short:
         return settings.changed(encode_chunk_size=given.get("encode_chunk_size", _CHUNKS[on_gpu]))
     return settings

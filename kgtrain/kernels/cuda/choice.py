@@ -24,6 +24,7 @@ Trial = Callable[[Any], list[Tensor]]  # what a kernel gives for fixed operands
 
 _WIDEST = 1088  # of a checked row: more than a kernel takes at once
 _ROWS = 9  # of a checked table
+_SHARE = 1e-3  # of the largest value, by which a kernel may differ
 
 
 def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
@@ -55,13 +56,7 @@ def for_ranking(spec: ScoreSpec, compute: ComputeSettings, device: Device) -> Pa
 def row_kernels(layout: Layout, row_wise: bool, device: Device, fused: bool) -> Any:
     """The module `triton_rows`, or else `updates`."""
     trial = partial(_updated, layout, row_wise, device)
-    if (
-        fused
-        and device.has_triton
-        and agrees("update", trial, lambda: triton_module("rows"), updates)
-    ):
-        return triton_module("rows")
-    return updates
+    return _checked("rows", "update", trial, updates) if fused and device.has_triton else updates
 
 
 def matrix_kernels(layout: Layout, shape: tuple[int, int, int], device: Device, fused: bool) -> Any:
@@ -69,14 +64,10 @@ def matrix_kernels(layout: Layout, shape: tuple[int, int, int], device: Device, 
 
     `shape` has the vectors that a triple's matrix multiplies at once, its height and its width.
     """
-    trial, name = partial(_multiplied, layout, shape, device), "matrix product"
-    if (
-        fused
-        and device.has_triton
-        and agrees(name, trial, lambda: triton_module("matrices"), products, 0.01)
-    ):
-        return triton_module("matrices")
-    return products
+    if not (fused and device.has_triton):
+        return products
+    trial = partial(_multiplied, layout, shape, device)
+    return _checked("matrices", "matrix product", trial, products, 0.01)
 
 
 def distances(spec: ScoreSpec, device: Device) -> Pairwise:
@@ -92,8 +83,14 @@ def triton_module(name: str) -> Any:
     return import_module(f"kgtrain.kernels.cuda.triton_{name}")
 
 
+def _checked(module: str, name: str, trial: Trial, plain: Any, share: float = _SHARE) -> Any:
+    """That Triton module if it agrees with the plain one, and else the plain one."""
+    fused = partial(triton_module, module)
+    return fused() if agrees(name, trial, fused, plain, share) else plain
+
+
 def agrees(
-    name: str, trial: Trial, fused: Callable[[], Any], plain: Any, share: float = 1e-3
+    name: str, trial: Trial, fused: Callable[[], Any], plain: Any, share: float = _SHARE
 ) -> bool:
     expected = trial(plain)
     try:
