@@ -50,7 +50,7 @@ with (
     hinge = {"loss_genre": "Hinge", "pairwise": True, "neg_deg_sample": True}
     for model, values in {
         **{name: {} for name in ("RotatE", "TransE_l1", "TransE_l2")},
-        "ComplEx": softmax,
+        "ComplEx": softmax | {"precision": "bfloat16", "neg_deg_sample": True},
         "SimplE": hinge,
         "DistMult": hinge | {"pairwise": False},
         "RESCAL": softmax | {"hidden_dim": 100, "regularizer": "DURA"},

@@ -161,6 +161,13 @@ def test_the_fused_step_equals_autograd(triton_device, monkeypatch, model, value
     assert not losses[0].totals().any()
 
 
+@pytest.mark.parametrize("model", ["ComplEx", "TransE_l2"])
+def test_a_fused_step_on_rounded_operands_is_close(triton_device, model, caplog):
+    values = VARIANTS["softmax-mixed"] | TINY | {"chunk_size": 3, "precision": "bfloat16"}
+    loss = check_updates(settings_for(model, **values), triton_device, tolerance=0.03).loss
+    assert loss._step.operands == torch.bfloat16 and not caplog.records
+
+
 @pytest.mark.parametrize("model", ["ComplEx", "TransE_l2", "SimplE"])
 @pytest.mark.parametrize("variant", ["hinge", "adversarial", "softmax-mixed"])
 def test_a_fused_loss_shows_divergence(triton_device, model, variant):
@@ -201,20 +208,16 @@ def test_a_whole_step(triton_device, model, values, caplog):
 
 
 def test_the_check_notices_wrong_scores_where_a_run_starts_near_zero(triton_device, monkeypatch):
-    def halved(*arguments):
-        scores = right(*arguments)
-        return scores - scores.detach() / 2  # with the right gradients
+    def halved(a, b):
+        are_scores = a.shape[-1] == 200  # the gradients' products stay right
+        return products.bmm(a, b) / (1 + are_scores)
 
-    def step(*parts):
-        return make(*parts[:-1], halved)
-
-    right, make = products.pairwise, triton_step.Step
     values = VARIANTS["softmax"] | TINY | {"chunk_size": 3, "hidden_dim": 200, "gamma": 1.0}
     layout = StepLayout(
         settings := settings_for("ComplEx", **values), ScoreSpec.of(settings.model).tables(30, 4)
     )
     assert type(device_loss(settings, layout, triton_device, None)) is FusedLoss
-    monkeypatch.setattr(triton_step, "Step", step)
+    monkeypatch.setattr(triton_step, "bmm", halved)
     assert type(device_loss(settings, layout, triton_device, None)) is DeviceLoss
 
 

@@ -18,7 +18,7 @@ from kgtrain.heads.link.loss import SupportLosses
 from kgtrain.heads.link.sampler import ANCHOR_TYPE
 from kgtrain.kernels.cuda import choice
 from kgtrain.kernels.cuda.devices import Device
-from kgtrain.kernels.cuda.products import Matrices
+from kgtrain.kernels.cuda.products import ALIGNMENT, Matrices
 from kgtrain.kernels.losses import sampled_softmax_losses, triple_losses
 from kgtrain.kernels.scores import bounded, matched, query
 from kgtrain.storage.device import Gradients
@@ -26,8 +26,8 @@ from kgtrain.storage.device import Gradients
 Tensors = Mapping[str, Tensor]
 Ends = tuple[Tensor, ...]
 _OWN_PROJECTED = 3  # of a triple: its answer and anchor, and the anchor again for the negatives
-_CHECKED = {"batch_size": 6, "chunk_size": 3, "precision": "float32"}
-_CHECKED_NEGATIVES = 1100  # at the most: more than a kernel takes at once
+_CHECKED_CHUNK = 3
+_CHECKED_NEGATIVES = 1096  # and a few, at the most: more than a kernel takes at once
 _FUSED_OPERATORS = "translate", "scale", "complex", "simple", "rotate"
 
 
@@ -169,7 +169,8 @@ class FusedLoss(DeviceLoss):
         self, settings: Settings, layout: StepLayout, device: Device, support_losses: SupportLosses
     ) -> None:
         super().__init__(settings, layout, device, support_losses)
-        parts = self._spec, self.settings, layout.chunks, self._in_chunk, self._pairwise
+        operands = torch.bfloat16 if self.precision == "bfloat16" else torch.float32
+        parts = self._spec, self.settings, layout.chunks, self._in_chunk, operands, self._pairwise
         self._step = choice.triton_module("step").Step(*parts)
         self._by_triple = device.zeros(2, layout.triples)
 
@@ -194,8 +195,11 @@ def device_loss(
     is_plain = has_masks or loss.relation_prediction or loss.regularizer == "DURA"
     is_fused = settings.compute.fused and device.has_triton and has_kernels and not is_plain
     trial = partial(_stepped, settings, layout, device, support_losses)
-    is_fused = is_fused and choice.agrees("step", trial, lambda: FusedLoss, DeviceLoss)
-    return (FusedLoss if is_fused else DeviceLoss)(settings, layout, device, support_losses)
+    plain = DeviceLoss(settings, layout, device, support_losses)
+    share = choice.ROUNDED_SHARE if plain.precision == "bfloat16" else choice.SHARE
+    if is_fused and choice.agrees("step", trial, lambda: FusedLoss, DeviceLoss, share):
+        return FusedLoss(settings, layout, device, support_losses)
+    return plain
 
 
 def _stepped(
@@ -207,8 +211,12 @@ def _stepped(
 ) -> list[Tensor]:
     """The gradients and losses of a few triples on each side, whose scores are far from equal."""
     model, specs, noise = settings.model, whole.specs, choice.fixed_noise(device)
-    negatives = min(whole.candidates, _CHECKED_NEGATIVES)
-    settings, rows = settings.changed(**_CHECKED, neg_sample_size=negatives), negatives + 2
+    # Sizes that are aligned as the run's are get the run's binaries.
+    triples = _CHECKED_CHUNK * math.gcd(whole.triples, ALIGNMENT)
+    drawn = whole.candidates - _CHECKED_CHUNK * settings.batch.neg_deg_sample
+    negatives = min(drawn + ALIGNMENT * (drawn < 1), _CHECKED_NEGATIVES + drawn % ALIGNMENT)
+    sizes = {"batch_size": triples, "chunk_size": _CHECKED_CHUNK, "neg_sample_size": negatives}
+    settings, rows = settings.changed(**sizes), negatives + 2
     layout = StepLayout(settings, {n: replace(s, rows=rows + rows % 2) for n, s in specs.items()})
     scale = model.entity_dim ** (-1 / 6) if model.score.is_product else model.init_range
     tables = {name: scale * noise(each.rows, each.width) for name, each in layout.specs.items()}

@@ -22,9 +22,8 @@ from kgtrain.kernels.cuda.updates import DeviceTable, Layout, Merged, Runs, Upda
 Pairwise = Callable[[str, Tensor, Tensor], Tensor]
 Trial = Callable[[Any], list[Tensor]]  # what a kernel gives for fixed operands
 
-_WIDEST = 1088  # of a checked row: more than a kernel takes at once
 _ROWS = 9  # of a checked table
-_SHARE = 1e-3  # of the largest value, by which a kernel may differ
+SHARE, ROUNDED_SHARE = 1e-3, 0.05  # of the largest value, by which a kernel may differ
 
 
 def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
@@ -39,7 +38,9 @@ def comparator(settings: Settings, device: Device) -> tuple[str, Pairwise]:
         return precision, distances(spec, device)
     exact, rounded = products.pairwise, partial(products.pairwise, rounds=True)
     trial = partial(_compared, spec, device)
-    if wanted == "bfloat16" and agrees("bfloat16 product", trial, lambda: rounded, exact, 0.05):
+    if wanted == "bfloat16" and agrees(
+        "bfloat16 product", trial, lambda: rounded, exact, ROUNDED_SHARE
+    ):
         return wanted, rounded
     return precision, exact
 
@@ -83,14 +84,14 @@ def triton_module(name: str) -> Any:
     return import_module(f"kgtrain.kernels.cuda.triton_{name}")
 
 
-def _checked(module: str, name: str, trial: Trial, plain: Any, share: float = _SHARE) -> Any:
+def _checked(module: str, name: str, trial: Trial, plain: Any, share: float = SHARE) -> Any:
     """That Triton module if it agrees with the plain one, and else the plain one."""
     fused = partial(triton_module, module)
     return fused() if agrees(name, trial, fused, plain, share) else plain
 
 
 def agrees(
-    name: str, trial: Trial, fused: Callable[[], Any], plain: Any, share: float = _SHARE
+    name: str, trial: Trial, fused: Callable[[], Any], plain: Any, share: float = SHARE
 ) -> bool:
     expected = trial(plain)
     try:
@@ -111,11 +112,6 @@ def _note_once(message: str) -> None:
     log.warning(message)
 
 
-def _narrowed(width: int) -> int:
-    """Triton compiles anew for a width that 16 does not divide, or whose half it does not."""
-    return min(width, _WIDEST + width % 32)
-
-
 def fixed_noise(device: Device) -> Callable[..., Tensor]:
     random = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=random).to(device.place)
@@ -123,7 +119,7 @@ def fixed_noise(device: Device) -> Callable[..., Tensor]:
 
 def _compared(spec: ScoreSpec, device: Device, pairwise: Pairwise) -> list[Tensor]:
     """Scores and both gradients, at sizes that fill no tile."""
-    noise, width = fixed_noise(device), _narrowed(spec.query_dim)
+    noise, width = fixed_noise(device), spec.query_dim
     queries, candidates = (noise(2, count, width).requires_grad_() for count in (35, 19))
     result = pairwise(spec.comparator, queries, candidates)
     with torch.autograd.set_multithreading_enabled(False):  # as in a step
@@ -138,7 +134,7 @@ def _updated(layout: Layout, row_wise: bool, device: Device, kernels: Any) -> li
     runs, lr = Runs.of(ids, _ROWS), device.zeros() + 0.5
     frozen = (torch.arange(_ROWS, device=device.place) == 4).to(torch.uint8)
     for each in layout.updates:
-        width = _narrowed(layout.specs[each.table].width)
+        width = layout.specs[each.table].width
         state = (noise(_ROWS) if row_wise else noise(_ROWS, width)).square() + 1
         table = DeviceTable(noise(_ROWS, width), state, frozen)
         out = Merged(device.zeros(_ROWS, width), device.zeros(_ROWS), device.zeros(_ROWS))

@@ -13,6 +13,7 @@ from kgtrain.kernels.cuda import updates
 from kgtrain.kernels.cuda.updates import Merged, Runs, Update
 
 RESOLUTION = {torch.float32: 1e-6, torch.float64: 1e-15}  # of a square, beside the rows' own
+ALIGNMENT = 8  # values that fill the widest load, as bfloat16
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:

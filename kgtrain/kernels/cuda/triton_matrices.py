@@ -21,8 +21,8 @@ def _transformed(
     ids: tl.tensor,
     out: tl.tensor,
     n: tl.tensor,
-    depth: tl.tensor,
-    width: tl.tensor,
+    depth: tl.constexpr,
+    width: tl.constexpr,
     TRANSPOSES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -37,14 +37,12 @@ def _transformed(
     j = tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     matrix = values + tl.load(ids + triple) * depth * width
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    start = 0
-    while start < depth:
+    for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         has_a, has_b = (i < n) & (k[None, :] < depth), (k[:, None] < depth) & (j < width)
         a = tl.load(vectors + (triple * n + i) * depth + k[None, :], has_a, 0.0)
         places = j * depth + k[:, None] if TRANSPOSES else k[:, None] * width + j
         total = tl.dot(a, tl.load(matrix + places, has_b, 0.0), total, input_precision=PRECISION)
-        start += DEPTH
     tl.store(out + (triple * n + i) * width + j, total, (i < n) & (j < width))
 
 
@@ -60,8 +58,8 @@ def _merge_products(
     parts: tl.tensor,
     n: tl.tensor,
     stride: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
     coefficient: tl.tensor,
     NORM: tl.constexpr,
     PRECISION: tl.constexpr,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 _UNROLL = 4  # so that several loads are in flight
+_SCORES_TILE, _GRADIENTS_TILE = (32, 32, 4), (16, 64, 4)  # rows, columns and warps
 # One binary serves all of these, so the one that a run has checked is the one that it uses.
 _COUNTS = "m", "n"
 
@@ -23,7 +24,7 @@ def _scores(
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -62,7 +63,7 @@ def _gradients(
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     FLOATS: tl.constexpr,
@@ -99,11 +100,13 @@ def _gradients(
 
 
 def _gradient(own: Tensor, others: Tensor, grads: Tensor, parts: int) -> Tensor:
-    (chunks, m, floats), n, rows, columns = own.shape, others.shape[1], 16, 64
+    (chunks, m, floats), n, (rows, columns, warps) = own.shape, others.shape[1], _GRADIENTS_TILE
     own, others, grads = own.contiguous(), others.contiguous(), grads.contiguous()
     out, width = torch.empty_like(own), floats // parts
     tiles = chunks * triton.cdiv(m, rows) * triton.cdiv(width, columns)
-    _gradients[tiles,](own, others, grads, out, m, n, width, parts, rows, columns, _UNROLL)
+    _gradients[tiles,](
+        own, others, grads, out, m, n, width, parts, rows, columns, _UNROLL, num_warps=warps
+    )
     return out
 
 
@@ -112,11 +115,14 @@ class _Distances(torch.autograd.Function):
     def forward(context: Any, queries: Tensor, candidates: Tensor, parts: int) -> Tensor:
         context.save_for_backward(queries, candidates)
         context.parts = parts
-        (chunks, m, floats), n, rows, columns = queries.shape, candidates.shape[1], 32, 32
+        (chunks, m, floats), n = queries.shape, candidates.shape[1]
+        rows, columns, warps = _SCORES_TILE
         out = queries.new_empty((chunks, m, n))
         tiles = chunks * triton.cdiv(m, rows) * triton.cdiv(n, columns)
         by_column = queries.mT.contiguous(), candidates.mT.contiguous()
-        _scores[tiles,](*by_column, out, m, n, floats // parts, parts, rows, columns, _UNROLL)
+        _scores[tiles,](
+            *by_column, out, m, n, floats // parts, parts, rows, columns, _UNROLL, num_warps=warps
+        )
         return out
 
     @staticmethod

@@ -8,7 +8,7 @@ from kgtrain.config.spec import ENTITIES
 from kgtrain.kernels.cuda.updates import DeviceTable, Merged, Runs, Update
 
 # The occurrences and the floats that a program takes at once. A relation may be in most of a batch.
-_ENTITY_TILE, _RELATION_TILE = (4, 256), (32, 64)
+_ENTITY_TILE, _RELATION_TILE = (4, 512, 4), (16, 128, 4)
 _FLOATS, _SLOTS, _TILES = 1024, 32, 8  # likewise, in the other kernels
 
 
@@ -30,7 +30,7 @@ def _merge(
     ids: tl.tensor,
     sums: tl.tensor,
     parts: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     coefficient: tl.tensor,
     single: tl.tensor,
     penalised: tl.tensor,
@@ -49,8 +49,8 @@ def _merge(
         row = values + tl.load(ids + slot) * width
         x = tl.load(row + k, is_used & (k < width), 0.0)
         if COMPLEX:
-            partner = tl.where(k < width // 2, k + width // 2, k - width // 2)
-            y = tl.load(row + partner, is_used & (k < width), 0.0)
+            y = tl.load(row + k + width // 2, is_used & (k < width // 2), 0.0)
+            y += tl.load(row + k - width // 2, is_used & (k >= width // 2) & (k < width), 0.0)
             grad = x * tl.sqrt(x * x + y * y)
         else:
             grad = penalty_gradient(x, NORM)
@@ -125,7 +125,7 @@ def _adagrad(
     ids: tl.tensor,
     sums: tl.tensor,
     lr: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     ROW_WISE: tl.constexpr,
     FLOATS: tl.constexpr,
 ) -> None:
@@ -160,13 +160,14 @@ def add_parts(parts: Tensor, out: Merged) -> None:
 
 def merge(update: Update, gradients: Tensor, values: Tensor, runs: Runs, out: Merged) -> None:
     (coefficient, norm, _, is_complex), width = update.penalty, gradients.shape[1]
-    occurrences, most = _ENTITY_TILE if update.table == ENTITIES else _RELATION_TILE
+    occurrences, most, warps = _ENTITY_TILE if update.table == ENTITIES else _RELATION_TILE
     tiles, floats = _tiled(width, most)
     parts = gradients.new_empty((len(runs.ids), tiles, 2))
     _merge[len(runs.ids) * tiles,](
         *(gradients.contiguous(), values, *runs, out.sums, parts),
         *(width, float(coefficient), update.single, update.penalised),
         *(norm if coefficient else 0, is_complex, update.once, occurrences, floats),
+        num_warps=warps,
     )
     add_parts(parts, out)
 

@@ -6,6 +6,8 @@ L2 distances are made here, from dot products and squared norms.
 
 Entities are ordered as in a step's layout: B anchors, B answers, and each chunk's drawn negatives.
 A chunk has m triples and n candidates. The first `own` of those are its answers: m, or none.
+
+Widths are constants, since a load takes four floats at once only where Triton can prove alignment.
 """
 
 import math
@@ -19,9 +21,10 @@ from torch import Tensor
 
 from kgtrain.config.options import LossSettings
 from kgtrain.config.spec import ScoreSpec
-from kgtrain.kernels.cuda.products import RESOLUTION
+from kgtrain.kernels.cuda.products import ALIGNMENT, RESOLUTION, bmm
 
-_FLOATS, _SCORES = 256, 1024  # of a half, and of a triple, that a program takes at once
+_FLOATS, _SCORES = 512, 1024  # of a half, and of a triple, that a program takes at once
+_WARPS, _BY_WARP = 4, 128
 # One binary serves all of these, so the one that a run has checked is the one that it uses.
 _VARYING = "entity_ids", "relation_ids", "size", "m", "n", "own"
 Pair = tuple[tl.tensor, tl.tensor]  # in quotes below, or Triton would take it for a function
@@ -139,15 +142,16 @@ def _forward(
     relation_ids: tl.tensor,
     queries: tl.tensor,
     candidates: tl.tensor,
+    candidate_ids: tl.tensor,
     by_triple: tl.tensor,
     by_candidate: tl.tensor,
     size: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     own: tl.tensor,
-    half: tl.tensor,
-    width: tl.tensor,
-    relation_width: tl.tensor,
+    half: tl.constexpr,
+    width: tl.constexpr,
+    relation_width: tl.constexpr,
     sign: tl.tensor,
     radians: tl.tensor,
     OPERATOR: tl.constexpr,
@@ -161,7 +165,9 @@ def _forward(
     number = tl.program_id(0).to(tl.int64)
     is_triple, place = number < size, _candidate(number, size, m, n, own)
     is_candidate = (number >= size) | (own > 0)
-    entity = entities + tl.load(entity_ids + size + number) * width
+    entity_id = tl.load(entity_ids + size + number)
+    tl.store(candidate_ids + place, entity_id, is_candidate)
+    entity = entities + entity_id * width
     anchor = entities + tl.load(entity_ids + number, is_triple, 0) * width
     relation = relations + tl.load(relation_ids + number, is_triple, 0) * relation_width
     positive, loop = tl.zeros((FLOATS,), tl.float32), tl.zeros((FLOATS,), tl.float32)
@@ -219,6 +225,7 @@ def _shortfall(x: tl.tensor, margin: tl.tensor, HINGE: tl.constexpr) -> "Pair":
 def _losses(
     scores: tl.tensor,
     entity_ids: tl.tensor,
+    candidate_ids: tl.tensor,
     floats: tl.tensor,
     by_triple: tl.tensor,
     by_candidate: tl.tensor,
@@ -239,13 +246,16 @@ def _losses(
     HINGE: tl.constexpr,
     RESOLUTION: tl.constexpr,
     SCORES: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
 ) -> None:
     """grads (B, n) are those of the scores. own_grads (3, B): the answer's, the anchor's, and the
     sum of a triple's `grads`. It adds to the positive and negative `losses` (2, B).
     """
     triple = tl.program_id(0).to(tl.int64)
+    n, size = n // ALIGNMENT * ALIGNMENT, size // ALIGNMENT * ALIGNMENT  # which only tells Triton
     chunk, weight = triple // m, tl.load(floats + triple) / size
-    anchor, answer = tl.load(entity_ids + triple), tl.load(entity_ids + size + triple)
+    anchor = tl.load(entity_ids + triple).to(tl.int32)
+    answer = tl.load(entity_ids + size + triple).to(tl.int32)
     IS_L2: tl.constexpr = COMPARATOR == "l2"
     SIGN: tl.constexpr = 1.0 if COMPARATOR == "dot" or COMPARATOR == "l2" else -1.0
     positive, by_positive = _score(SIGN * tl.load(by_triple + triple), 1e-30, offset, IS_L2, LIMIT)
@@ -269,8 +279,7 @@ def _losses(
                 value, floor = norms - 2 * value, norms * RESOLUTION + 1e-30
             score, slope = _score(value, floor, offset, IS_L2, LIMIT)
             if SOFTMAX:
-                place = tl.where(j < own, chunk * m + j, size + chunk * (n - own) + j - own)
-                candidate = tl.load(entity_ids + size + place, j < n, 0)
+                candidate = tl.load(candidate_ids + chunk * n + j, j < n, 0)
                 counts = (j < n) & (candidate != anchor) & (candidate != answer)
                 logit = score + tl.load(floats + size + chunk * n + j, j < n, 0.0)
             else:
@@ -281,7 +290,7 @@ def _losses(
                 total = total * tl.exp(before - top)
                 total += tl.sum(tl.where(counts, tl.exp(logit - top), 0.0))
             else:
-                share = tl.where(counts, tl.exp(logit - top) / tl.maximum(total, 1.0), 0.0)
+                share = tl.where(counts, tl.exp(logit - top) * (1 / tl.maximum(total, 1.0)), 0.0)
                 if not SOFTMAX:
                     each, falls = _shortfall(
                         positive - score if PAIRWISE else -score, margin, HINGE
@@ -323,9 +332,9 @@ def _backward(
     m: tl.tensor,
     n: tl.tensor,
     own: tl.tensor,
-    half: tl.tensor,
-    width: tl.tensor,
-    relation_width: tl.tensor,
+    half: tl.constexpr,
+    width: tl.constexpr,
+    relation_width: tl.constexpr,
     sign: tl.tensor,
     radians: tl.tensor,
     OPERATOR: tl.constexpr,
@@ -366,7 +375,8 @@ class Step(NamedTuple):
     loss: LossSettings
     chunks: int
     in_chunk: bool  # a chunk's answers are candidates too
-    pairwise: Callable[[str, Tensor, Tensor], Tensor]
+    operands: torch.dtype  # of the products
+    pairwise: Callable[[str, Tensor, Tensor], Tensor]  # for the comparators that have no products
 
     def gradients(
         self, sign: float, tables: list[Tensor], ids: list[Tensor], floats: Tensor, losses: Tensor
@@ -378,33 +388,45 @@ class Step(NamedTuple):
         n, width = own + (programs - size) // self.chunks, spec.entity_dim
         half, is_l2 = triton.cdiv(width, 2), spec.comparator == "l2"
         block = min(triton.next_power_of_2(half), _FLOATS)
+        warps = max(1, block // _BY_WARP)
         rest = (
             *(size, m, n, own, half, width, spec.relation_dim, sign, math.pi / spec.init_range),
             *(spec.model.fused, spec.comparator, block),
         )
-        compared = [empty((self.chunks, count, width)) for count in (m, n)]
+        compared = [empty((self.chunks, count, width), dtype=self.operands) for count in (m, n)]
+        candidate_ids = empty(n * self.chunks, dtype=torch.int32)
         by_triple, own_grads, by_candidate = (
             empty((3, size)),
             empty((3, size)),
             empty(n * self.chunks),
         )
-        _forward[programs,](*tables, *ids, *compared, by_triple, by_candidate, *rest)
+        _forward[programs,](
+            *tables, *ids, *compared, candidate_ids, by_triple, by_candidate, *rest, num_warps=warps
+        )
 
-        leaves = (each.requires_grad_() for each in compared)
-        scores = self.pairwise("dot" if is_l2 else spec.comparator, *leaves)
-        grads = torch.empty_like(scores)
+        if has_products := spec.comparator in ("dot", "l2"):
+            scores = bmm(compared[0], compared[1].mT)
+        else:
+            scores = self.pairwise(spec.comparator, *(each.requires_grad_() for each in compared))
+        grads = torch.empty_like(scores, dtype=self.operands)
         _losses[size,](
-            *(scores.detach(), ids[0], floats, by_triple, by_candidate, grads, own_grads, losses),
+            *(scores.detach(), ids[0], candidate_ids, floats, by_triple, by_candidate),
+            *(grads, own_grads, losses),
             *(size, m, n, own, spec.offset, float(loss.margin)),
             float(loss.adversarial_temperature * loss.neg_adversarial_sampling),
             *(spec.comparator, spec.model.limit if math.isfinite(spec.model.limit) else 0),
             *(loss.softmax, loss.pairwise, loss.hinge, RESOLUTION[torch.float32], _SCORES),
+            math.gcd(n, size, ALIGNMENT),
+            num_warps=_WARPS,
         )
-        back = [each.contiguous() for each in torch.autograd.grad(scores, compared, grads)]
+        if has_products:
+            back = [bmm(grads, compared[1]), bmm(grads.mT, compared[0])]
+        else:
+            back = [each.contiguous() for each in torch.autograd.grad(scores, compared, grads)]
 
-        sums = grads.sum(1) if is_l2 else by_candidate
+        sums = grads.sum(1, dtype=torch.float32) if is_l2 else by_candidate
         out = [empty((len(each), table.shape[1])) for each, table in zip(ids, tables, strict=True)]
         _backward[programs, triton.cdiv(half, block)](
-            *tables, *ids, *back, own_grads, sums, *out, *rest
+            *tables, *ids, *back, own_grads, sums, *out, *rest, num_warps=warps
         )
         return out
