@@ -32,30 +32,33 @@ _CASES = [
     (_TRIPLES, 10**4, "plain.tsv"),
     (_TRIPLES, 5 * 10**6, "plain.tsv"),
     *((_TRIPLES, 10**6, name) for name in ("plain.csv.gz", "all quoted.csv", "a.parquet", "a.nt")),
+    *((n, 10**5, name) for name in ("Parquet parts", "a.ttl") for n in (10**6, 5 * 10**6)),
+    *((5 * 10**6, 10**6, name) for name in ("Parquet parts", "a.ttl", "a.jsonl")),
 ]
+_PART = 250_000
+_LINES = {".nt": "<%> <%> <%> .", ".ttl": "<%> <%> <%> .", ".jsonl": '{"h":"%","r":"%","t":"%"}'}
 
 
 def loading(bench: Bench, models: Sequence[str], rounds: int) -> Table:
     """Reading generated triples whose ends are uniform, which is the worst for the caches."""
     yield "Triples", "Entities", "File", "Its MB", "Seconds", "Ids and names, MB", "Peak growth, MB"
-    (folder := bench.work / "loading").mkdir(exist_ok=True)
     for triples, entities, name in _CASES:
+        (folder := bench.work / "loading").mkdir(exist_ok=True)
         write_triples(path := folder / name, triples, entities)
         runs = [json.loads(kgtrain(path, module=__name__).out) for _ in range(rounds)]
         seconds, held, grown = map(statistics.median, zip(*runs, strict=True))
-        sizes = (f"{size / 1e6:,.0f}" for size in (path.stat().st_size, held, grown))
+        stored = sum(file.stat().st_size for file in folder.rglob("*.*"))
+        sizes = (f"{size / 1e6:,.0f}" for size in (stored, held, grown))
         yield f"{triples:,}", f"{entities:,}", name, next(sizes), f"{seconds:.1f}", *sizes
-        path.unlink()
-    shutil.rmtree(folder)
+        shutil.rmtree(folder)
 
 
 def write_triples(path: Path, triples: int, entities: int) -> None:
     random = np.random.default_rng(0)
 
     def column(prefix: str, count: int) -> pa.Array:
-        before, after = ("<", ">") if path.suffix == ".nt" else ("", "")
         ids = numbered(count).cast(pa.string())
-        names = pc.binary_join_element_wise(before + prefix, ids, after, "")
+        names = pc.binary_join_element_wise(prefix, ids, "")
         return names.take(random.integers(count, size=triples))
 
     heads, tails = (column("Compound::DB00", entities) for _ in range(2))
@@ -64,9 +67,19 @@ def write_triples(path: Path, triples: int, entities: int) -> None:
     table = pa.table({"head": heads, "relation": column("relates_to_", _RELATIONS), "tail": tails})
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(table, path)
-    elif path.suffix == ".nt":
-        columns = [*(each.combine_chunks() for each in table.columns), pa.repeat(".", triples)]
-        write_rows(path, in_blocks(*columns), " ")
+    elif "parts" in path.name:
+        path.mkdir()
+        for start in range(0, triples, _PART):
+            pyarrow.parquet.write_table(
+                table[start : start + _PART], path / f"part-{start}.parquet"
+            )
+    elif path.suffix in _LINES:
+        marks = _LINES[path.suffix].split("%")
+        own = (
+            pc.binary_join_element_wise(m, c.combine_chunks(), "")
+            for m, c in zip(marks, table.columns, strict=False)
+        )
+        write_rows(path, in_blocks(*own, pa.repeat(marks[-1], triples)), "")
     else:
         options = pyarrow.csv.WriteOptions(
             include_header=False,

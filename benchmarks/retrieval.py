@@ -12,9 +12,10 @@ import numpy as np
 import psutil
 
 from benchmarks.long_runs import Table, kgtrain, print_table
+from kgtrain.config.reading import TEXTS
 from kgtrain.core.system import peak_bytes
 from kgtrain.data.descriptions import read_texts
-from kgtrain.data.sources import text_files
+from kgtrain.data.folders import named_files
 from kgtrain.heads.text.recipe import TextSettings
 from kgtrain.inference.model_folder import load_model
 
@@ -47,7 +48,7 @@ def _steps(data: Path, size: int) -> tuple[int, int, float]:
     from kgtrain.kernels.cpu.precision import BFLOAT16, fastest, has_amx
 
     encoder, random = Encoder.named(TextSettings.encoder), np.random.default_rng(0)
-    _, texts = read_texts(text_files(data)["entity_text"], None)
+    _, texts = read_texts(named_files(data, TEXTS)["entity_text"], None)
     texts = texts.take(random.choice(len(texts), 2 * _TEXTS, replace=False))
     tokens, seconds = encoder.tokens(texts, TextSettings.max_tokens), []
     for weight in encoder.tunable():

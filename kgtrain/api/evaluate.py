@@ -1,7 +1,7 @@
 """Ranking and classifying held-out triples with a trained model."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
@@ -19,7 +19,7 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut, among
 from kgtrain.data.loading import triples_of, with_descriptions
-from kgtrain.data.sources import negatives_file
+from kgtrain.data.sources import with_other_files
 from kgtrain.inference.baselines import MOST_TRIPLES
 from kgtrain.inference.context import Context
 from kgtrain.inference.evaluator import Ranking
@@ -231,14 +231,14 @@ class Evaluation:
     def _classified(
         self, scorer: Scorer, triples: Triples, data: Graph | None, scope: Scope
     ) -> dict[str, Any] | None:
-        def judged(true: Triples | None, false: Any) -> Judged | None:
+        def judged(true: Triples | None, false: Graph | None) -> Judged | None:
             if true is None or false is None:
                 return None
-            false = triples_of(false, self.reading, "test").renumbered("test", graph, strict=True)
-            both = [scope.within(true), scope.within(false)]
+            false = false.false_triples.get("test", false)  # of a file that has both kinds
+            both = [scope.within(true), scope.within(false.renumbered("test", graph, strict=True))]
             return Judged.of(scorer, *both) if all(map(len, both)) else None
 
-        graph, (false, valid_false) = self.model.graph, self._false_sources()
+        graph, (false, valid_false) = self.model.graph, self._false_triples(data)
         if false is None:
             require(self.valid_false_triples is None, "--valid_false_triples needs --false_triples")
             return None
@@ -256,7 +256,18 @@ class Evaluation:
             )
         return classify(asked, valid)
 
-    def _false_sources(self) -> Iterator[Any]:
-        is_folder = isinstance(self.data, str | os.PathLike) and Path(self.data).is_dir()
-        for split, named in [(self.split, self.false_triples), ("valid", self.valid_false_triples)]:
-            yield negatives_file(Path(self.data), split) if named is None and is_folder else named
+    def _false_triples(self, data: Graph | None) -> list[Graph | None]:
+        """Of the split that is ranked, and of the validation split: those of a flag, or DATA's."""
+        if data and isinstance(self.data, str | os.PathLike):
+            data = with_other_files(data, Path(self.data), self._form, is_for_model=True)
+        own = data.false_triples if data else {}
+        named = [(self.split, self.false_triples), ("valid", self.valid_false_triples)]
+        return [
+            own.get(split) if source is None else triples_of(source, self._form, "test")
+            for split, source in named
+        ]
+
+    @property
+    def _form(self) -> Reading:
+        """Of a table of false triples, which need not have the column that tells them."""
+        return replace(self.reading, **dict.fromkeys([*DESCRIBING, "truth_column"]))

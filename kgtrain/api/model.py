@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Collection, Iterable, Sized
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -24,7 +25,7 @@ from kgtrain.data.descriptions import or_else, read_texts
 from kgtrain.data.graph import SPLITS, Graph, Names, places_of
 from kgtrain.data.loading import OF_ENTITIES, load_data, note_encoding, with_descriptions
 from kgtrain.data.name_lists import as_names, ids_of
-from kgtrain.data.tables import shown
+from kgtrain.data.strings import shown
 from kgtrain.inference.context import Context
 from kgtrain.inference.loaders import open_model, retyped
 from kgtrain.inference.model import StoredModel, require_inductive, with_entities
@@ -98,7 +99,9 @@ class Model:
         is_rows = isinstance(triples, Sized) and not isinstance(triples, str | dict)
         if is_rows and not len(triples):
             return np.empty(0, np.float32)
-        data = load_data(triples, parted(reading, [], "score")[0], Weights.IGNORED, "test")
+        form = parted(reading, [], "score")[0]
+        form = replace(form, truth_column=form.truth_column or "")  # every row gets its score
+        data = load_data(triples, form, Weights.IGNORED, "test")
         ids = data.renumbered("test", self._graph, strict=True)
         require(
             not is_rows or len(ids) == len(triples),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.api import MEASURES, PARTS, PATHS, TOP
-from kgtrain.config.reading import FOR_TEXT, NAMES, Reading, Weights
+from kgtrain.config.reading import FOR_FORMATS, NAMES, Reading, Weights
 from kgtrain.core.arrays import RELATION_COLUMN
 from kgtrain.core.errors import log, require
 from kgtrain.data.loading import (
@@ -94,7 +94,7 @@ class PredictRequest(_ListRequest):
         else:
             questions = pooled(contexts[0].graph, parts)
         if has_none:
-            used = {*OF_ENTITIES, *(*FOR_TEXT, "header", "columns") * has_table}
+            used = {*OF_ENTITIES, *(*FOR_FORMATS, "header", "columns") * has_table}
             reading.note_unused({*NAMES} - used, "a command without --data")
             note_encoding(reading, has_table or self.candidates is not None)
         paths = count_of("paths", self.paths, PATHS) * bool(self.explain or self.paths)

@@ -39,8 +39,9 @@ def train(
 ) -> Model:
     """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
 
-    data: a path or built-in name; a pandas or Arrow table, an array, a list of tuples or a
-        DGLGraph; or a dict of tables or paths under "train", "valid" and "test".
+    data: a path or built-in name; a data frame, an Arrow stream, an array, or a list of tuples or
+        dicts; a graph of networkx, DGL, PyG or PyKEEN; or a dict of those under "train", "valid"
+        and "test".
     output: the run folder. Without it there are no checkpoints, and nothing stays on disk.
     score: your own score function, of (heads, relations, tails) tensors that broadcast.
     progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.

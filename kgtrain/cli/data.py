@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.config.reading import MOST_PARTS, Weights
+from kgtrain.config.reading import FILES, MOST_PARTS, TEXTS, Weights
 from kgtrain.core import atomic
 from kgtrain.core.arrays import Floats, joined
 from kgtrain.core.errors import log, require
-from kgtrain.data.descriptions import read_described
-from kgtrain.data.graph import SPLITS, Graph
+from kgtrain.data.folders import named_files, split_parts
+from kgtrain.data.graph import SPLITS, Graph, Texts
 from kgtrain.data.holdout import first_occurrences, held_out, without
 from kgtrain.data.loading import load_data
 from kgtrain.data.name_lists import ids_of
@@ -29,9 +29,9 @@ from kgtrain.data.partitions import (
     place_by_tail,
     require_metis,
 )
-from kgtrain.data.sources import folder_files, is_path, text_files
+from kgtrain.data.sources import is_path, source_files, with_other_files
 from kgtrain.data.statistics import statistics
-from kgtrain.data.writing import Texts, write_data_folder, write_texts
+from kgtrain.data.writing import write_data_folder, write_texts
 
 _MOST_LISTED = 10
 _ROWS = {
@@ -53,20 +53,21 @@ def _load(arguments: Namespace) -> Graph:
     return load_data(arguments.data, arguments.reading, weights)
 
 
-def _load_texts(arguments: Namespace) -> dict[str, Texts]:
-    """Those of a data folder, for a command that writes another."""
-    path = Path(arguments.data)
-    found = text_files(path) if path.is_dir() and is_path(arguments.data) else {}
-    return {kind: read_described("text", str(at), arguments.encoding) for kind, at in found.items()}
+def _load_with_texts(arguments: Namespace) -> tuple[Graph, Mapping[str, Texts]]:
+    """For a command that writes another data folder."""
+    graph = _load(arguments)
+    if is_path(arguments.data):
+        graph = with_other_files(graph, Path(arguments.data), arguments.reading, is_for_model=False)
+    return graph, graph.texts
 
 
 def data_files(source: str | None) -> list[Path]:
     """Those that DATA stands for on this host."""
     if source is None or not is_path(source):
         return []
-    if not (path := Path(source)).is_dir():
-        return [path]
-    return sorted(path.glob("*.*")) if partition_method(path) else [*folder_files(path).values()]
+    return (
+        sorted(path.glob("*.*")) if partition_method(path := Path(source)) else source_files(source)
+    )
 
 
 def stats(arguments: Namespace) -> None:
@@ -114,7 +115,8 @@ def split(arguments: Namespace) -> None:
     require(any(shares.values()), "--valid_size and --test_size are 0, which holds nothing out")
     require(arguments.seed >= 0, f"--seed must be at least 0, not {arguments.seed}")
     _in_the_way(arguments, ())
-    graph, texts = _pooled(_load(arguments)), _load_texts(arguments)
+    graph, texts = _load_with_texts(arguments)
+    graph = _pooled(graph)
     train = graph.splits["train"]
     is_asked = np.full(len(graph.relations), not (names := arguments.eval_relations))
     if names:
@@ -160,9 +162,12 @@ def _in_the_way(arguments: Namespace, written: Collection[str]) -> dict[str, Pat
     """By kind, the folder's splits, and those of its other files whose kind is to be `written`."""
     folder = arguments.output
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file: choose another --output")
-    earlier = folder_files(folder) | text_files(folder) if folder.exists() else {}
+    earlier = named_files(folder, (*SPLITS, *FILES, *TEXTS)) if folder.exists() else {}
+    for kind, parts in split_parts(folder).items() if folder.exists() else ():
+        is_ours = kind in earlier or parts.root.is_relative_to(folder / "data")
+        require(is_ours, f"{folder} holds the parts of a {kind} split: choose another --output")
     earlier = {kind: path for kind, path in earlier.items() if kind in (*SPLITS, *written)}
-    inputs = [*data_files(arguments.data), arguments.entity_types, arguments.entity_labels]
+    inputs = [*data_files(arguments.data), *(getattr(arguments, name) for name in FILES)]
     read = {Path(path).resolve() for path in inputs if path}
     for path in earlier.values():
         require(path.resolve() not in read, f"{path} is to be read: choose another --output")
@@ -175,7 +180,7 @@ def _save(
     arguments: Namespace,
     graph: Graph,
     weights: dict[str, Floats],
-    texts: dict[str, Texts],
+    texts: Mapping[str, Texts],
 ) -> None:
     """--overwrite is for splits that get a successor. Any other file that must go is backed up."""
 
@@ -199,7 +204,7 @@ def partition(arguments: Namespace) -> None:
         log.warning(f"with --method {method}, --seed only sets the report: training draws its own")
 
     check_free(arguments.output, arguments.overwrite)
-    graph, texts = _load(arguments), _load_texts(arguments)
+    graph, texts = _load_with_texts(arguments)
     placement, report = place_graph(graph, method, parts, seed)
     graph = replace(graph, parts=placement.entities if method == "metis" else None)
     description = {"method": method, "num_parts": parts, "seed": seed, "report": asdict(report)}

@@ -18,10 +18,10 @@ from kgtrain.config.settings import SECTIONS
 from kgtrain.core.errors import log
 from kgtrain.core.terminal import aligned, print_rows
 from kgtrain.data.holdout import left_out_in_words
-from kgtrain.data.name_lists import ids_of
 from kgtrain.inference.loaders import open_model, retyped
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import require_place
+from kgtrain.inference.questions import described, ids_named
 from kgtrain.inference.scope import in_words
 from kgtrain.inference.shortlists import COLUMNS
 
@@ -44,10 +44,8 @@ def predict(arguments: Namespace) -> None:
 
         answers = iter(tqdm(answers, total=len(predictor), unit="query", leave=False, delay=1))
 
-    def labels(names: list[str]) -> dict[str, str]:
-        if graph.labels is None:
-            return {}
-        found = graph.labels.take(ids_of(names, graph.entities, "")).to_pylist()
+    def labels(names: list[str], are_relations: bool) -> dict[str, str]:
+        found = described(graph, ids_named(graph, names, are_relations), are_relations)["label"]
         return dict(zip(names, found, strict=True))
 
     print_rows(chain.from_iterable(answers), predictor.columns, arguments.json, labels)

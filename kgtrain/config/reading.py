@@ -11,8 +11,12 @@ from kgtrain.core.errors import KgtrainError, log, require
 
 # A name, or a position: digits count from 1, as in a shell, and an int from 0, as in Python.
 Column = str | int
-FOR_TEXT = ("encoding", "delimiter", "quoted", "skip_rows")
-FILES = ("entity_types", "entity_labels")
+# Flags that only some formats have a use for.
+FOR_TEXT = ("encoding", "delimiter", "quoted", "comments", "skip_rows")
+FOR_FORMATS = (*FOR_TEXT, "data_format", "table", "query")
+_RDF = "nt", "nq", "ttl", "trig", "rdf", "jsonld"
+FORMATS = ("text", "parquet", "jsonl", "xlsx", "sqlite", "duckdb", *_RDF)
+FILES = ("entity_types", "entity_labels", "relation_labels")
 TEXTS = ("entity_text", "relation_text")
 DESCRIBING = (*FILES, "type_separator")  # which go by names, and so suit any graph
 _COUNTS = {"columns": (2, 3), "type_columns": (2,), "label_columns": (2,)}
@@ -41,16 +45,27 @@ class Reading:
     negated_column: Column | None = option(
         None, "rows that are true here are no facts; '' for none [negated]"
     )
+    truth_column: Column | None = option(
+        None, "1 for a true triple, and -1 or 0 for a false one; '' for none"
+    )
+    keep_literals: bool | None = option(None, "make an entity of each literal of RDF or KGTK")
     scoped_ids: bool | None = option(None, "an id is unique only within its type: name it TYPE::ID")
     entity_types: str | None = option(None, "a file of entities and their types", takes="FILE")
     entity_labels: str | None = option(None, "a file of entities and their labels", takes="FILE")
+    relation_labels: str | None = option(None, "a file of relations and their labels", takes="FILE")
     type_separator: str | None = option(
         None, "a name's type is what comes before this, such as ::", takes="TEXT"
     )
+    data_format: str | None = option(
+        None, f"{', '.join(FORMATS)} [by the file's name]", takes="NAME"
+    )
+    table: str | None = option(None, "of a database, or the sheet of a workbook", takes="NAME")
+    query: str | None = option(None, "a SELECT that gives the rows of a database", takes="SQL")
     header: bool | None = option(None, "the first row names the columns")
     skip_rows: int | None = option(None, "lines to pass over at the top of each file", takes="N")
     delimiter: str | None = option(None, "between fields [a tab, or , ; or |]", takes="MARK")
     quoted: bool | None = option(None, "double quotes enclose fields, and are no part of names")
+    comments: bool | None = option(None, "pass over the lines that begin with #")
     encoding: str | None = option(None, "of text files [UTF-8]", takes="NAME")
 
     def __post_init__(self) -> None:
@@ -60,6 +75,8 @@ class Reading:
             if counts and len(value) not in counts:
                 wanted = " or ".join(map(str, counts))
                 raise KgtrainError(f"--{name} takes {wanted} columns, not {len(value)}")
+        require(self.data_format in (None, *FORMATS), f"--data_format must be one of {FORMATS}")
+        require(not (self.table and self.query), "give --table or --query, not both")
         sources = self.given().keys() & {"entity_types", "type_separator", "type_columns"}
         require(
             len(sources) < 2, f"give one source of types, not --{' and --'.join(sorted(sources))}"
@@ -81,7 +98,7 @@ class Reading:
 
     def note_unused(self, names: Collection[str], source: str) -> None:
         for name, value in self.given().items():
-            if name in names:
+            if name in names and value != "":
                 log.warning(f"--{'no_' * (value is False)}{name} has no effect on {source}")
 
     def note_formless(self, source: str) -> None:
@@ -92,7 +109,7 @@ class Reading:
 
 
 NAMES = tuple(each.name for each in fields(Reading))
-SWITCHES = ("scoped_ids", "header", "quoted")
+SWITCHES = ("keep_literals", "scoped_ids", "header", "quoted", "comments")
 
 
 def _is_valid(name: str, value: Any) -> bool:

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from kgtrain.core.errors import log
@@ -54,6 +54,14 @@ def messages(alone: bool = False) -> Iterator[None]:
         log.propagate = propagates
 
 
+class _Labels(NamedTuple):
+    entities: Mapping[str, str]
+    relations: Mapping[str, str]
+
+
+_NONE = _Labels({}, {})
+
+
 def print_rows(
     rows: Iterable[OutputRow],
     columns: Sequence[str],
@@ -61,7 +69,7 @@ def print_rows(
     labels: Any = None,
     none: str = "No candidate is left.",
 ) -> None:
-    """`labels` gives a dict of those of some names, for the paths of a table."""
+    """`labels` gives a dict of those of some entities or relations, for the paths of a table."""
     if as_json:
         lead = "["
         for row in rows:
@@ -89,21 +97,22 @@ def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> Iterator[st
 def _field(row: OutputRow, column: str) -> str:
     value = row[column]
     if column == "paths":
-        value = " | ".join(_spelled(row["head"], path, {}) for path in value)
+        value = " | ".join(_spelled(row["head"], path, _NONE) for path in value)
     elif column == "rules":
         value = " | ".join(map(_rule, value))
     elif column == "support" and isinstance(value, list):
-        value = " | ".join(_spelled(fact[0], [fact], {}) for fact in value)
+        value = " | ".join(_spelled(fact[0], [fact], _NONE) for fact in value)
     if isinstance(value, str):
         return for_tsv(value)
     return "" if value is None else json.dumps(value)
 
 
-def _spelled(start: str, path: Sequence[Sequence[str]], labels: Mapping[str, str]) -> str:
-    words = [labels.get(start) or start]
-    for head, relation, tail in path:
+def _spelled(start: str, path: Sequence[Sequence[str]], labels: _Labels) -> str:
+    words = [labels.entities.get(start) or start]
+    for head, name, tail in path:
+        relation = labels.relations.get(name) or name
         arrow, start = (f"-[{relation}]->", tail) if head == start else (f"<-[{relation}]-", head)
-        words += [arrow, labels.get(start) or start]
+        words += [arrow, labels.entities.get(start) or start]
     return " ".join(words)
 
 
@@ -129,7 +138,8 @@ def _table(rows: Sequence[OutputRow], labels: Any, none: str) -> Iterator[str]:
     lists = [own for row in explained for own in [*row["paths"], row.get("support", ())]]
     lists += [rule["grounding"] for row in explained for rule in row.get("rules", ())]
     ends = {end for facts in lists for fact in facts for end in fact[::2]}
-    known = labels([*ends]) if ends and labels else {}
+    kinds = {fact[1] for facts in lists for fact in facts}
+    known = _Labels(labels([*ends], False), labels([*kinds], True)) if ends and labels else _NONE
     yield header
     for row, line in zip(rows, lines, strict=True):
         yield line
@@ -137,7 +147,7 @@ def _table(rows: Sequence[OutputRow], labels: Any, none: str) -> Iterator[str]:
             yield from (f"        {for_terminal(each)}" for each in _evidence(row, known))
 
 
-def _evidence(row: OutputRow, labels: Mapping[str, str]) -> Iterator[str]:
+def _evidence(row: OutputRow, labels: _Labels) -> Iterator[str]:
     if "rules" not in row:
         paths = [_spelled(row["head"], path, labels) for path in row["paths"]]
         yield from paths or ["no path of up to 3 facts"]

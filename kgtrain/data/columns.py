@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from kgtrain.config.reading import Column, Reading, Weights
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
-from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted, shown
+from kgtrain.data.strings import shown
+from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted
 
 ONLY_RELATION = "linked_to"  # of an edge list
 _MOST_SHOWN = 40
+_TRUTH_WORDS = "label", "truth", "is_true", "y"
+TRUE, FALSE = ["1", "+1", "1.0", "true"], ["-1", "0", "-1.0", "0.0", "false"]  # of a triple
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,14 @@ class Columns:
     wanted: Wanted
     constants: dict[str, str]  # the roles that no column has, with the value of every row
     is_scoped: bool
+    has_signs: bool  # in a column that is not read, and may tell true triples from false
 
 
-def choose_columns(table: Table, reading: Reading, weights: Weights) -> Columns:
-    """The table has names or rows."""
-    return _Choice(table, reading, weights).columns()
+def choose_columns(
+    table: Table, reading: Reading, weights: Weights, may_have_false: bool = False
+) -> Columns:
+    """The table has names or rows. If it `may_have_false` triples, a fourth column tells them."""
+    return _Choice(table, reading, weights).columns(may_have_false)
 
 
 def is_header(reading: Reading, fields: list[str]) -> bool:
@@ -41,6 +47,7 @@ class _Choice:
         self._table, self._reading, self._weights = table, reading, weights
         self._header = self._first = [name.strip() for name in table.names or ()]
         self._where, self._after, self._most = table.name, -1, len(self._header)
+        self._is_numbered = False  # its header, which no flag has told of
         if self._header:
             return
         rows = table.first_rows
@@ -80,10 +87,14 @@ class _Choice:
     def _find_header(self, rows: list[NumberedRow], width: int) -> NumberedRow | None:
         reading, full = self._reading, [row for row in rows if row.width >= width]
         header = next((row for row in full if is_header(reading, row.fields)), None)
+        has_words = len(rows) > 1 and not any(row.fields[0].isdecimal() for row in rows[1:])
+        is_no_triple = has_words or not rows[0].fields[0]  # as it could be, among ids
+        if not header and is_no_triple and headers.is_numbered(rows[0].fields[: rows[0].width]):
+            header, self._is_numbered = rows[0], not reading.header
         if header is None:
             header = full[0]
-            has_weights = {*_names([reading.weight_column])} & {*header.fields}
-            if not (reading.header or _names_asked(reading) or has_weights):
+            is_named = {*_names([reading.weight_column, reading.truth_column])} & {*header.fields}
+            if not (reading.header or _names_asked(reading) or is_named):
                 if len({*map(headers.role_of, header.fields)} - {None}) < 2:
                     return None
                 require(
@@ -102,15 +113,20 @@ class _Choice:
             log.info(f"{self._at(header)} is a header, below a title: {_title(above[0])}")
         return header
 
-    def columns(self) -> Columns:
+    def columns(self, may_have_false: bool) -> Columns:
         reading, further = self._reading, self._further()
+        is_open = reading.truth_column is None and 3 not in further.values()
+        signs = self._fourth_column() if is_open else set()
+        if may_have_false and signs - {"0"} and signs <= {*TRUE, *FALSE}:
+            further["truth"] = 3
         if reading.columns:
             roles = TRIPLE if len(reading.columns) == 3 else ENDS
             found = (self._place(column, "columns") for column in reading.columns)
             places = dict(zip(roles, found, strict=True))
             require(len({*places.values()}) == len(places), "--columns has one column twice")
         else:
-            places = headers.by_layout(self._header) or self._unaided({*further.values()})
+            places = dict(self._table.triple) or headers.by_layout(self._header)
+            places = places or self._unaided({*further.values()})
         constants = {} if "relation" in places else {"relation": ONLY_RELATION}
         layouts = {end: headers.end_layout(self._header, places[end]) for end in ENDS}
         for end, layout in layouts.items():
@@ -118,7 +134,10 @@ class _Choice:
                 places |= {f"{end}_type": layout.type_place, f"{end}_label": layout.label_place}
             elif any(each.type for each in layouts.values()) and not reading.type_columns:
                 constants[f"{end}_type"] = layout.type
-        places |= further
+        if further.get("truth") in places.values() and reading.truth_column is None:
+            del further["truth"]
+        places |= further | headers.node_places(self._header)
+        has_signs = 3 not in places.values() and signs == {"1", "-1"}
         if self._weights is not Weights.READ:
             places.pop("weight", None)
         elif "weight" not in places:
@@ -131,8 +150,19 @@ class _Choice:
             "--scoped_ids needs --type_columns",
         )
         least = max(len(self._first), 1 + max(places.values()))
-        wanted = Wanted(places, self._after, least, self._most)
-        return Columns(self._header, wanted, constants, is_scoped)
+        is_kgtk = headers.is_kgtk(self._header) and self._header[places["tail"]] == "node2"
+        is_kgtk = is_kgtk and getattr(self._table, "delimiter", "") == "\t"
+        wanted = Wanted(places, self._after, least, self._most, has_literals=is_kgtk)
+        return Columns(self._header, wanted, constants, is_scoped, has_signs)
+
+    def _fourth_column(self) -> set[str]:
+        """Its first values, if it is the last."""
+        if len(self._first) != 4 or any(map(headers.is_no_name, self._header[3:])):
+            return set()
+        if self._table.names:  # whose rows are not looked at ahead
+            return {*TRUE, *FALSE} if self._header[3].lower() in _TRUTH_WORDS else set()
+        rows = [row.fields for row in self._table.first_rows if row.number > self._after]
+        return {"".join(row[3:4]).lower() for row in rows}
 
     def _further(self) -> dict[str, int]:
         """The places of all but the triple, as far as flags give them."""
@@ -144,6 +174,8 @@ class _Choice:
             places["weight"] = self._place(reading.weight_column, "weight_column")
         elif (place := self._find(reading.weight_column)) is not None:
             places["weight"] = place
+        if (place := self._find(reading.truth_column)) is not None:  # which a split may lack
+            places["truth"] = place
         if reading.negated_column not in (None, ""):
             places["negated"] = self._place(reading.negated_column, "negated_column")
         elif reading.negated_column is None and "negated" in names:
@@ -179,6 +211,13 @@ class _Choice:
         first = self._first
         example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
         weights = "; a column of weights is --weight_column" * (len(first) in (3, 4))
+        signs = self._fourth_column()
+        if signs & {*FALSE} and signs & {*TRUE} and signs <= {*TRUE, *FALSE}:
+            return KgtrainError(
+                f"{self._where} {cause}: {_listed(first)}. If the fourth tells true triples from "
+                "false ones, add --truth_column 4. Otherwise say which are head, relation and "
+                f"tail, as in --columns {example}"
+            )
         return KgtrainError(
             f"{self._where} {cause}: {_listed(first)}. Say which are head, relation and tail, or "
             f"just head and tail, as in --columns {example}{weights}"
@@ -194,12 +233,19 @@ class _Choice:
         return left[0]
 
     def _find(self, column: Column | None) -> int | None:
-        if isinstance(column, str) and column in self._header:
+        if isinstance(column, str) and column in self._header and not self._is_position(column):
             require(self._header.count(column) == 1, f"{self._where} has two columns {column!r}")
             return self._header.index(column)
         if isinstance(column, str):
             column = int(column) - 1 if column.isdecimal() and len(column) < 10 else None
         return column if column is not None and 0 <= column < self._most else None
+
+    def _is_position(self, column: str) -> bool:
+        """Where columns are named by numbers, those of --columns are all names or all positions."""
+        numbers = [c for c in self._reading.columns or () if isinstance(c, str) and c.isdecimal()]
+        are_positions = all(len(each) < 10 and 0 < int(each) <= self._most for each in numbers)
+        are_names = {*numbers} <= {*self._header} and not self._is_numbered
+        return column in numbers and are_positions and not are_names
 
     def _place(self, column: Column | None, flag: str) -> int:
         if (place := self._find(column)) is None:
@@ -210,7 +256,7 @@ class _Choice:
 
 
 def _names_asked(reading: Reading) -> list[str]:
-    """But for the weights', which only the training triples need have."""
+    """But for those of weights and of truth, which only some splits need have."""
     lists = reading.columns, reading.type_columns, reading.label_columns, [reading.negated_column]
     return _names(column for columns in lists for column in columns or ())
 

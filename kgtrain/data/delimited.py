@@ -9,45 +9,58 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config.reading import Reading
+from kgtrain.config.reading import FOR_TEXT, Reading
 from kgtrain.core.arrays import first_true
-from kgtrain.core.errors import KgtrainError, log
-from kgtrain.data.strings import may_hold, split_at
+from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.data.strings import may_hold, shown, split_at
 from kgtrain.data.tables import (
     FIRST_ROWS,
-    LONGEST_LINE,
     TRIPLE,
-    Lines,
     NumberedRow,
     Ragged,
     RowBlock,
     Table,
     Wanted,
     ahead,
-    read_lines,
-    shown,
 )
+from kgtrain.data.text_files import ENCODING_REMEDY, LONGEST_LINE, Lines, read_lines
 
 ENCLOSED = r'"(?:[^"]|"")*"'
 QUOTE_REMEDY = "if quotes belong to the names, add --no_quoted"
 _UNCLOSED = f"a quote is never closed; {QUOTE_REMEDY}"
-ENCODING_REMEDY = "save the file as UTF-8, or give its --encoding, such as cp1252 or utf-16"
 _MARKS = ",;|"
+_STATEMENT = r"\s*(<[^>]*>|_:\S+)\s*<[^>]*>\s*[<_\"].*\.\s*$"
+_TUPLE = r"""\s*(\[?[(\[]\s*['"].*,.*[)\]]|\([^()]*,[^()]*\)),?\s*$"""
+# How the first line of another format begins, and what to do with it.
+_OTHER_FORMATS = {
+    r"(?i)@(prefix|base)\s|(prefix\s+\S*:|base)\s*<": "Turtle: add --data_format trig",
+    r"<\?xml|<rdf:RDF": "RDF/XML: add --data_format rdf",
+    r'\[?\s*\{\s*"@': "JSON-LD: add --data_format jsonld",
+    r'\{\s*".*\}$|\[\s*".*\]$': "JSON Lines: add --data_format jsonl",
+    r'\[\s*[\["{]|\{\s*"|[\[{]$': "JSON: save it as JSON Lines, or for JSON-LD add --data_format "
+    "jsonld",
+}
 IsHeader = Callable[[list[str]], bool]
 
 
 class DelimitedText(Table):
     """Where several marks could be the delimiter, one that gives a header wins."""
 
-    is_text = True
+    is_text, uses = True, FOR_TEXT
 
     def __init__(self, path: Path, reading: Reading, is_header: IsHeader) -> None:
-        super().__init__(str(path))
+        super().__init__(str(path), unit="line")
+        self.first_comment, self.comments = 0, 0  # of the lines that are read, and begin with #
+        self._marked: list[np.ndarray] = []  # the numbers of such lines, until they are counted
         self._lines = read_lines(path, reading.encoding, ENCODING_REMEDY)
         blocks: Iterator[Lines] = self._lines
         if skipped := reading.skip_rows:
             blocks = (lines.where(lines.numbers > skipped) for lines in blocks)
+        if reading.comments:
+            blocks = (lines.where(~_are_comments(lines.text)) for lines in blocks)
         blocks, sample = ahead(blocks, lambda lines: lines.text[:FIRST_ROWS].to_pylist())
+        if sample and not reading.data_format:
+            self._refuse_other_formats(sample, reading)
         self.delimiter = reading.delimiter or self._find_delimiter(sample, is_header)
         self._is_quoted = self._has_quotes(sample) if reading.quoted is None else reading.quoted
         self._checks_quotes = reading.quoted is None and not self._is_quoted
@@ -61,25 +74,43 @@ class DelimitedText(Table):
             remedy = " (if quotes enclose a name with the delimiter in it, add --quoted)"
         for rows in self._rows:
             block = rows.block(wanted, remedy)
-            self._warn_of_quotes(block)
+            while self._marked:
+                numbers = self._marked.pop(0)
+                if len(numbers := numbers[numbers > wanted.after]):
+                    self.first_comment = self.first_comment or int(numbers[0])
+                    self.comments += len(numbers)
+            if not wanted.has_literals:
+                self._warn_of_quotes(block)
             yield block
 
     def close(self) -> None:
         """Let go of a file that is not read to its end."""
         self._lines.close()
 
+    def _refuse_other_formats(self, sample: list[str], reading: Reading) -> None:
+        lines = [line.strip() for line in sample if not line.startswith("#")] or sample
+
+        def most_are(pattern: str) -> bool:
+            return 2 * sum(bool(re.match(pattern, line)) for line in lines) > len(lines)
+
+        kind = next((k for mark, k in _OTHER_FORMATS.items() if re.match(mark, lines[0])), "")
+        if not kind and most_are(_TUPLE):
+            kind = "Python's tuples or lists: remove their brackets and quotes"
+        kind = "" if reading.delimiter else kind
+        # --columns passes over a closing dot that is a field of its own.
+        has_own_dot = reading.columns and lines[0].endswith((reading.delimiter or "\t") + ".")
+        if not (kind or has_own_dot) and most_are(_STATEMENT):
+            kind = "N-Triples or N-Quads: add --data_format nq"
+        require(
+            not kind,
+            f"{self.name} looks like {kind}. If it is delimited text, add --data_format text: "
+            + shown(lines[0]),
+        )
+
     def _find_delimiter(self, sample: list[str], is_header: IsHeader) -> str:
         if not sample:
             return "\t"
         first = shown(sample[0])
-        opening = next((line for line in sample if not line.startswith("#")), "")
-        if re.match(r'\s*(\[\s*[\["{]|\{\s*"|<\?xml|@prefix\s|[\[{]\s*$)', opening):
-            raise KgtrainError(
-                f"{self.name} looks like JSON, XML or Turtle: convert it to delimited text, "
-                f"Parquet or N-Triples; if it is delimited, give its --delimiter: {first}"
-            )
-        if re.match(r"\s*(<[^>]*>|_:\S+) <[^>]*> .*\.$", sample[-1].rstrip()):
-            raise KgtrainError(f"{self.name} looks like N-Triples: end its name in .nt")
 
         def parts_most(pattern: str, lines: Iterable[str]) -> bool:
             return 2 * sum(bool(re.search(pattern, line.strip())) for line in lines) >= len(sample)
@@ -92,14 +123,20 @@ class DelimitedText(Table):
                 return mark
         bare = [re.sub(ENCLOSED, "x", line) for line in sample]
         marks = [mark for mark in _MARKS if parts_most(re.escape(mark), bare)]
+        words = [line.split() for line in bare]
+        if marks and all(len(own) == 3 and not {*own[1]} & {*marks} for own in words):
+            marks.insert(0, " ")  # a word between two spaces may be the relation
         if len(marks) == 1:
             return marks[0]
         if marks:
             both = " and ".join(map(repr, marks))
-            raise KgtrainError(f"{self.name} has both {both}: give its --delimiter: {first}")
+            raise KgtrainError(
+                f"{self.name} has both {both}: give its --delimiter, as in --delimiter "
+                f"{marks[0]!r}: {first}"
+            )
         raise KgtrainError(
             f"{self.name}: no tab, comma, semicolon or pipe parts most of its lines; give its "
-            f"--delimiter, such as ' ', or --skip_rows to pass over a title: {first}"
+            f"--delimiter, as in --delimiter ' ', or --skip_rows to pass over a title: {first}"
         )
 
     def _has_quotes(self, sample: list[str]) -> bool:
@@ -124,7 +161,12 @@ class DelimitedText(Table):
 
     def _split(self, lines: Lines) -> Ragged:
         split = _split_quoted if self._is_quoted else split_at
-        rows = split(lines.text, self.delimiter)
+        if may_hold(text := lines.text, "#"):
+            self._marked.append(lines.numbers[_are_comments(text)])
+        if self.delimiter == " ":  # of which aligned columns have runs
+            kept = '"[^"]*"' if self._is_quoted else "$^"
+            text = pc.replace_substring_regex(pc.ascii_ltrim(text, " "), f"({kept})| +( )", r"\1\2")
+        rows = split(text, self.delimiter)
         if self._checks_breaks and may_hold(lines.text, "\n"):
             self._warn_of_joined_rows(lines, pc.list_value_length(rows).to_numpy())
         return Ragged(self.place, lines.numbers, rows)
@@ -141,6 +183,10 @@ class DelimitedText(Table):
                 f"{self.place} {lines.numbers[index]}: quotes make one field of lines that "
                 f"look like rows; {QUOTE_REMEDY}"
             )
+
+
+def _are_comments(text: pa.Array) -> np.ndarray:
+    return np.asarray(pc.starts_with(pc.ascii_ltrim(text, " "), "#"))
 
 
 def _records(blocks: Iterable[Lines], delimiter: str) -> Iterator[Lines]:

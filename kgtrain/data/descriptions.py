@@ -1,4 +1,4 @@
-"""The types, labels and texts of entities, from files of their own or from the entities' names."""
+"""The types, labels and texts of entities and relations, from files of their own or from names."""
 
 import os
 import re
@@ -13,11 +13,12 @@ from kgtrain.config.reading import Reading
 from kgtrain.core.arrays import first_true
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.formats import open_table
-from kgtrain.data.graph import Graph, Names
-from kgtrain.data.tables import Table, Wanted, shown
+from kgtrain.data.graph import Graph, Names, places_of
+from kgtrain.data.strings import shown
+from kgtrain.data.tables import Table, Wanted
 
 # The names of the columns, from the likeliest on.
-_ENTITY = ("id", "entity", "node", "name")
+_ENTITY = ("id", "entity", "node", "relation", "name")
 _WORDS = {
     "type": ("type", "kind", "category", "class"),
     "label": ("label", "name", "title"),
@@ -31,6 +32,9 @@ def described(graph: Graph, reading: Reading) -> Graph:
         graph = replace(graph, types=_from_file(graph.entities, "type", path, reading.encoding))
     if path := reading.entity_labels:
         graph = replace(graph, labels=_from_file(graph.entities, "label", path, reading.encoding))
+    if path := reading.relation_labels:
+        labels = _from_file(graph.relations, "label", path, reading.encoding, "relations")
+        graph = replace(graph, relation_labels=labels)
     if separator := reading.type_separator:
         parts = pc.split_pattern(graph.entities, separator, max_splits=1)
         has_prefix = pc.equal(pc.list_value_length(parts), 2)
@@ -44,11 +48,13 @@ def described(graph: Graph, reading: Reading) -> Graph:
     return graph
 
 
-def _from_file(entities: Names, kind: str, path: str, encoding: str | None) -> pa.Array:
-    listed, values = (own.cast(entities.type) for own in read_described(kind, path, encoding))
-    rows = _rows_of(entities, listed, path, "entities")
-    if unknown := pc.is_in(listed, value_set=entities).false_count:
-        log.info(f"{path}: {unknown:,} rows name no entity of the graph.")
+def _from_file(
+    known: Names, kind: str, path: str, encoding: str | None, of: str = "entities"
+) -> pa.Array:
+    listed, values = (own.cast(known.type) for own in read_described(kind, path, encoding))
+    rows = _rows_of(known, listed, path, of)
+    if unknown := places_of(listed, known).null_count:
+        log.info(f"{path}: {unknown:,} rows name none of the graph's {of}.")
     return values.take(rows).fill_null("")
 
 
@@ -57,7 +63,7 @@ def texts_of(known: Names, source: Any, encoding: str | None, kind: str) -> pa.A
     names, texts = read_texts(source, encoding)
     place = os.fspath(source) if isinstance(source, str | os.PathLike) else f"the texts of {kind}"
     rows = _rows_of(known, names, place, kind)
-    if len(unknown := names.filter(pc.invert(pc.is_in(names, value_set=known.cast(names.type))))):
+    if len(unknown := names.filter(places_of(names.cast(known.type), known).is_null())):
         log.warning(
             f"{place}: {len(unknown):,} texts are for {kind} that no triple has, such as "
             f"{shown(unknown[0].as_py())}" + "; `kgtrain add` adds them" * (kind == "entities")
@@ -90,10 +96,13 @@ def read_texts(source: Any, encoding: str | None) -> tuple[Names, pa.Array]:
 def read_described(kind: str, path: str, encoding: str | None) -> tuple[pa.Array, pa.Array]:
     """The names of a file's rows, and their values of this kind."""
     try:
-        table = open_table(Path(path), Reading(encoding=encoding), lambda r: bool(_places(r, kind)))
-        blocks = [*table.read(_wanted(table, kind))]
+        form = Reading(encoding=encoding)
+        with open_table(Path(path), form, lambda row: bool(_places(row, kind))) as table:
+            blocks = [*table.read(_wanted(table, kind))]
     except KgtrainError as error:
-        if not re.search("--(delimiter|skip_rows|(no_)?quoted)", str(error)):
+        if not re.search(
+            "--(delimiter|skip_rows|(no_)?quoted|comments|data_format|table)", str(error)
+        ):
             raise
         raise KgtrainError(
             f"{error}. Such flags are for the triples alone, so save this file as plain TSV or "
@@ -122,14 +131,14 @@ def _wanted(table: Table, kind: str) -> Wanted:
     places = _places(names, kind)
     require(
         bool(places or len(names) == 2),
-        f"{table.name} must have two columns, of entities and their {kind}s, or a header that "
+        f"{table.name} must have two columns, of names and their {kind}s, or a header that "
         f"calls them id and {kind}; it has {', '.join(shown(name, 30) for name in names[:20])}",
     )
     return Wanted(places or {"entity": 0, kind: 1}, after, len(names), len(names))
 
 
 def _places(header: list[str], kind: str) -> dict[str, int]:
-    names = [name.lower().removeprefix("entity_").removeprefix("node_") for name in header]
+    names = [re.sub("^(entity|node|relation)_", "", name.lower()) for name in header]
     entity = next((names.index(word) for word in _ENTITY if word in names), None)
     words = _WORDS[kind]
     if kind == "text":  # whose names may be of relations, or new, so that none can show a header
@@ -142,7 +151,7 @@ def _places(header: list[str], kind: str) -> dict[str, int]:
 
 def _rows_of(known: Names, listed: pa.Array, source: str, kind: str) -> pa.Array:
     """The row of each known name, or null."""
-    rows = pc.index_in(known, value_set=listed.cast(known.type))
+    rows = places_of(known, listed.cast(known.type))
     require(
         rows.null_count < len(known),
         f"{source} names none of the graph's {kind}, such as {shown(known[0].as_py())}",

@@ -8,12 +8,12 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO
 
 from kgtrain.core.errors import KgtrainError, log
+from kgtrain.data.archives import members
 from kgtrain.data.graph import SPLITS
 from kgtrain.data.mappings import builtin_mappings
 
@@ -91,7 +91,7 @@ def fetch(archive: Archive, folder: Path) -> None:
             pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=60)(url, download, None)
             _check(download, archive.sha256)
             _unpack(download, archive, unpacked)
-        except _FAILURES as error:
+        except (KgtrainError, *_FAILURES) as error:
             raise KgtrainError(f"cannot get {url}: {error}") from error
         try:
             unpacked.rename(folder)
@@ -109,22 +109,11 @@ def _check(path: Path, sha256: str | None) -> None:
 def _unpack(download: Path, archive: Archive, folder: Path) -> None:
     # Only the listed files are written, under our own names, so no path in an archive matters.
     folder.mkdir()
-    for member, content in _members(download):
-        if name := archive.members.get(PurePosixPath(member).name):
+    for member, content in members(download):
+        if content and (name := archive.members.get(PurePosixPath(member).name)):
             with open(folder / name, "wb") as file:
                 shutil.copyfileobj(content, file)
     for member, name in archive.members.items():
         if not (folder / name).exists():
             raise ValueError(f"the archive has no {member}")
         _check(folder / name, archive.member_sha256.get(name))
-
-
-def _members(download: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    if download.suffix == ".zip":
-        with zipfile.ZipFile(download) as zipped:
-            yield from ((name, zipped.open(name)) for name in zipped.namelist())
-    else:
-        with tarfile.open(download) as tar:
-            for member in tar:
-                if member.isfile() and (content := tar.extractfile(member)):
-                    yield member.name, content

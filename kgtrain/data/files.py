@@ -20,6 +20,9 @@ from kgtrain.data.targets import DTYPES, Targets
 WEIGHTS, PARTS = "weights.npy", "entity_parts.npy"
 TARGET_FILES = [f"{name}.npy" for name in DTYPES]
 _ANCESTORS = "ancestor_triples.npy"
+_DESCRIPTION_FILES = {
+    name: f"{'entity_' * (kind == 'entities')}{name}.json" for name, kind in DESCRIPTIONS.items()
+}
 
 
 def table_file(folder: Path, table: str) -> Path:
@@ -33,7 +36,7 @@ def array_files(arrays: Mapping[str, Any]) -> dict[str, Blocks]:
 def graph_files(graph: Graph) -> dict[str, Blocks]:
     triples = {**graph.splits, "ancestor": graph.ancestors}
     texts = {ENTITY_NAMES: graph.entities, RELATION_NAMES: graph.relations}
-    texts |= {f"entity_{name}.json": getattr(graph, name) for name in graph.descriptions}
+    texts |= {_DESCRIPTION_FILES[name]: getattr(graph, name) for name in graph.descriptions}
     arrays = {f"{name}_triples": part for name, part in triples.items() if part is not None}
     return array_files(arrays) | {name: files.name_blocks(text) for name, text in texts.items()}
 
@@ -60,7 +63,7 @@ def graph_file_names(counts: Mapping[str, Any]) -> list[str]:
     descriptions = counts.get("entities_have", ())
     return [
         *(ENTITY_NAMES, RELATION_NAMES),
-        *(f"entity_{name}.json" for name in DESCRIPTIONS if name in descriptions),
+        *(file for name, file in _DESCRIPTION_FILES.items() if name in descriptions),
         *(f"{split}_triples.npy" for split in SPLITS if split in counts["triples"]),
         *[_ANCESTORS] * ("ancestor_triples" in counts),
     ]
@@ -84,7 +87,7 @@ def read_graph_files(folder: Path, counts: Mapping[str, Any]) -> Graph:
         splits,
         has_unknown_ancestor=bool(counts.get("unknown_ancestor")),
         ancestors=ancestors,
-        **{name: _read_names(folder / f"entity_{name}.json", entities) for name in kept},
+        **{n: _read_names(folder / _DESCRIPTION_FILES[n], counts[DESCRIPTIONS[n]]) for n in kept},
     )
 
 

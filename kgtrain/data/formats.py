@@ -1,239 +1,257 @@
-"""A file or an object as a table: Parquet, data frames, arrays, lists of rows and N-Triples."""
+"""A file as a table, in the format that its name or --data_format tells."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import count, islice
+import json
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
+from zipfile import BadZipFile, ZipFile
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kgtrain.config.reading import Reading
-from kgtrain.core.errors import KgtrainError, log
-from kgtrain.data.delimited import ENCODING_REMEDY, DelimitedText, IsHeader
-from kgtrain.data.strings import may_hold
-from kgtrain.data.tables import (
-    FIRST_ROWS,
-    TRIPLE,
-    Lines,
-    NumberedRow,
-    Ragged,
-    RowBlock,
-    Table,
-    Wanted,
-    ahead,
-    read_lines,
-)
+from kgtrain.core.errors import KgtrainError, require
+from kgtrain.data.archives import require_bounded
+from kgtrain.data.delimited import DelimitedText, IsHeader
+from kgtrain.data.frames import Frame, Rows, of_batches
+from kgtrain.data.rdf import Statements
+from kgtrain.data.strings import shown
+from kgtrain.data.tables import ROWS_AT_ONCE, Table
+from kgtrain.data.text_files import COMPRESSIONS, ENCODING_REMEDY, read_lines
 
-_ROWS_AT_ONCE = 1 << 16
-# The columns at some places, in blocks of rows. A column is whatever `pa.array` takes.
-Slices = Callable[[Sequence[int]], Iterable[Sequence[Any]]]
-_IRI = r'<[^<>\s"]+>'
-_NODE = rf'{_IRI}|_:[^\s<"]*[^\s<".]'
-_LITERAL = rf'"(?:[^"\\]|\\.)*"(?:@[a-zA-Z0-9-]+|\^\^{_IRI})?'
-_STATEMENT = (
-    rf"^\s*(?P<head>{_NODE})\s*(?P<relation>{_IRI})\s*(?P<tail>{_NODE}|{_LITERAL})\s*\.\s*(?:#.*)?$"
-)
-_USUAL = rf"^(?:{_NODE}) {_IRI} (?:{_NODE}|{_LITERAL}) \.$"  # which is far faster to split
-_ESCAPE = re.compile(
-    r"\\(?:u|U0000)(?![dD][89a-fA-F])([0-9a-fA-F]{4})|\\U00((?:0[1-9a-fA-F]|10)[0-9a-fA-F]{4})"
-)
+_SUFFIXES = {
+    "text": "tsv txt tab csv psv sif",
+    "parquet": "parquet pq",
+    "jsonl": "jsonl ndjson json",
+    "xlsx": "xlsx xlsm",
+    "sqlite": "sqlite sqlite3 db",
+    "duckdb": "duckdb ddb",
+    "rdf": "rdf owl xml",
+    **{name: name for name in ("nt", "nq", "ttl", "trig", "jsonld")},
+}
+FORMATS = {f".{suffix}": name for name, own in _SUFFIXES.items() for suffix in own.split()}
+_HAVE_TABLES = "xlsx", "sqlite", "duckdb"
+_SELECTING = {
+    getattr(sqlite3, f"SQLITE_{each}") for each in ("SELECT", "READ", "FUNCTION", "RECURSIVE")
+}
+_MOST_LISTED = 20
 
 
-def open_table(path: Path, reading: Reading, is_header: IsHeader) -> Table:
-    name = path.name.lower()
-    if name.removesuffix(".gz").endswith(".nt"):
-        return _NTriples(path, reading.encoding)
-    if name.endswith((".parquet", ".pq")):
-        return _parquet_table(path)
-    return DelimitedText(path, reading, is_header)
+def suffix_of(path: Path) -> str:
+    """The one before any of a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def table_in_memory(name: str, data: Any) -> Table:
-    if hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose index is no column
-        if any(data.index.names) and len(data.columns) < 3:
-            log.warning(f"the index of {name} is no column, unless you call its reset_index()")
-        columns = [data.iloc[:, place].array for place in range(len(data.columns))]
-        return _Frame(name, _names(data.columns), len(columns), _sliced(columns, len(data)))
-    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
-        table = pa.table(data)
-
-        def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
-            return (batch.columns for batch in table.select([*places]).to_batches(_ROWS_AT_ONCE))
-
-        return _Frame(name, _names(table.column_names), table.num_columns, batches)
-    if hasattr(data, "__array__"):
-        array = np.asarray(data)
-        if array.ndim != 2:
-            raise KgtrainError(f"{name} has the shape {array.shape}: give a row for each triple")
-        return _Frame(name, None, array.shape[1], _sliced([*array.T], len(array)))
-    if isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        return _RowList(name, data)
-    raise KgtrainError(
-        f"{name} is of type {type(data).__name__}: give a path, a table, an array, a list of "
-        "triples or a DGLGraph"
-    )
-
-
-def _parquet_table(path: Path) -> Table:
-    import pyarrow.parquet
-
-    with _as_parquet(path):
-        file = pyarrow.parquet.ParquetFile(path)
-    # pandas shows an index first, but stores it last.
-    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-    names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-    names.sort(key=lambda name: name not in index)
-
-    def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
-        wanted = [names[place] for place in places]
-        with _as_parquet(path):
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[*dict.fromkeys(wanted)]):
-                yield [batch[name] for name in wanted]
-
-    return _Frame(str(path), _names(names), len(names), batches)
+def format_of(path: Path, reading: Reading) -> str:
+    if suffix_of(path) == ".db" and not reading.data_format and path.is_file():
+        with open(path, "rb") as file:  # both databases are named so
+            return "duckdb" if file.read(12)[8:] == b"DUCK" else "sqlite"
+    return reading.data_format or FORMATS.get(suffix_of(path), "text")
 
 
 @contextmanager
-def _as_parquet(path: Path) -> Iterator[None]:
+def open_table(
+    path: Path,
+    reading: Reading,
+    is_header: IsHeader,
+    scope: str = "",
+    keys: Mapping[str, str] | None = None,
+) -> Iterator[Table]:
+    """`scope` keeps its blank nodes apart from those of other files.
+
+    `keys` are further columns of Parquet, which have one value throughout the file.
+    """
+    kind = format_of(path, reading)
+    with ExitStack() as stack:
+        if kind == "text":
+            yield stack.enter_context(closing(DelimitedText(path, reading, is_header)))
+        elif kind == "parquet":
+            yield _parquet(path, keys or {}, stack)
+        elif kind == "jsonl":
+            yield _JsonLines(str(path), _json_rows(path, reading.encoding), unit="line")
+        elif kind in _HAVE_TABLES:
+            names, read = stack.enter_context(_opened(path, kind))
+            yield read(_chosen(path, names, reading, kind), reading)
+        else:
+            yield Statements(path, kind, reading, scope)
+
+
+def table_names(path: Path, reading: Reading) -> list[str]:
+    """Of a database's tables or a workbook's sheets, unless a flag has chosen the rows."""
+    if (kind := format_of(path, reading)) not in _HAVE_TABLES or reading.table or reading.query:
+        return []
+    with _opened(path, kind) as (names, _):
+        return names
+
+
+def _chosen(path: Path, names: list[str], reading: Reading, kind: str) -> str:
+    if reading.query and kind != "xlsx":
+        return ""
+    listed = ", ".join(map(shown, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+    if reading.table:
+        require(reading.table in names, f"{path} has no table {reading.table!r}, only {listed}")
+        return reading.table
+    require(bool(names), f"{path} is empty")
+    other = ", or give a --query" * (kind != "xlsx")
+    require(len(names) == 1, f"{path} has {listed}: name one of those in --table{other}")
+    return names[0]
+
+
+@contextmanager
+def _as(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    require(
+        path.suffix.lower() not in COMPRESSIONS,
+        f"{path}: {kind} is not read from start to end, so decompress the file first",
+    )
+    errors = OSError, *errors
     try:
         yield
-    except (OSError, KeyError, pa.ArrowException) as error:
-        raise KgtrainError(f"cannot read {path} as Parquet: {error}") from error
+    except errors as error:
+        raise KgtrainError(f"cannot read {path} as {kind}: {error}") from error
 
 
-def _names(labels: Iterable[Any]) -> list[str] | None:
-    """pandas numbers the columns that have no names."""
-    names = [*map(str, labels)]
-    return None if names == [*map(str, range(len(names)))] else names
-
-
-def _sliced(columns: Sequence[Any], rows: int) -> Slices:
-    return lambda places: (
-        [columns[place][start : start + _ROWS_AT_ONCE] for place in places]
-        for start in range(0, rows, _ROWS_AT_ONCE)
-    )
-
-
-class _Frame(Table):
-    """Columns that have types. Its rows count from 0."""
-
-    def __init__(self, name: str, names: list[str] | None, width: int, slices: Slices) -> None:
-        super().__init__(name, names)
-        self._slices = slices
-        if names is None and (columns := next(iter(slices(range(width))), None)):
-            texts = (self._text(each[:FIRST_ROWS], "", 0).to_pylist() for each in columns)
-            rows = (NumberedRow(n, [*fields]) for n, fields in enumerate(zip(*texts, strict=True)))
-            self.first_rows = [row for row in rows if row.width]
-
-    def read(self, wanted: Wanted) -> Iterator[RowBlock]:
-        first, blank = 0, 0
-        for parts in self._slices([*wanted.places.values()]):
-            pairs = zip(wanted.places, parts, strict=True)
-            columns = {role: self._text(part, role, first) for role, part in pairs}
-            numbers = np.arange(first, first := first + len(parts[0]))
-            is_blank = np.all([np.asarray(pc.equal(c, "")) for c in columns.values()], axis=0)
-            blank += int(is_blank.sum())
-            block = RowBlock(self.place, numbers, columns)
-            yield block.without(is_blank | (numbers <= wanted.after))
-        if blank:
-            log.warning(f"{self.name}: {blank:,} rows with no names are passed over")
-
-    def _text(self, values: Any, role: str, first: int) -> pa.Array:
-        try:
-            column = _as_arrow(values)
-            if pa.types.is_floating(column.type) and role in TRIPLE:
-                column = column.cast(pa.int64())  # 1.10 has lost what was typed, and is refused
-            return pc.utf8_trim_whitespace(column.cast(pa.string())).fill_null("")
-        except (pa.ArrowException, UnicodeError) as error:
-            raise KgtrainError(
-                f"{self.name}: from row {first} on, the {role or 'first'} column holds neither "
-                f"text nor whole numbers ({error})"
-            ) from error
-
-
-def _as_arrow(values: Any) -> pa.Array:
+def _extra(module: str, extra: str, path: Path) -> Any:
     try:
-        column = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # objects of mixed kinds
-        return pa.array(map(_field, values), pa.string())
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        return import_module(module)
+    except ImportError:
+        raise KgtrainError(
+            f"{path} needs the package {module}: install it, or kgtrain's {extra} extra"
+        ) from None
 
 
-def _field(value: Any) -> str:
-    if type(value) is str:
-        return value
-    value = value.item() if hasattr(value, "item") else value
-    if isinstance(value, bytes):
-        return value.decode()
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))  # as in a column of floats
-    # NaN is how pandas leaves a field empty, and <NA> does not compare.
-    return "" if value is None or (value != value) is not False else str(value)
+def _parquet(path: Path, keys: Mapping[str, str], stack: ExitStack) -> Table:
+    import pyarrow.parquet
+
+    stack.enter_context(_as(path, "Parquet", pa.ArrowException))
+    # It would otherwise keep each row group that it has read, until it is closed.
+    file = stack.enter_context(pyarrow.parquet.ParquetFile(path, pre_buffer=False))
+    # pandas shows an index first, but stores it last.
+    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+    own = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+    names = [*dict.fromkeys([*sorted(own, key=lambda name: name not in index), *keys])]
+
+    def batches(places: Sequence[int]) -> Iterator[list[pa.Array]]:
+        wanted = [names[place] for place in places]
+        for batch in file.iter_batches(ROWS_AT_ONCE, columns=[*{*wanted} & {*own}]):
+            yield [batch[n] if n in own else pa.repeat(keys[n], len(batch)) for n in wanted]
+
+    return Frame(str(path), names, batches)
 
 
-class _RowList(Table):
-    """Rows that come one by one. Named tuples name the columns."""
-
-    def __init__(self, name: str, rows: Iterable[Any]) -> None:
-        super().__init__(name)
-        self._blocks, self.first_rows = ahead(self._ragged(iter(rows)), Ragged.first_rows)
-
-    def read(self, wanted: Wanted) -> Iterator[RowBlock]:
-        return (rows.block(wanted) for rows in self._blocks)
-
-    def _ragged(self, rows: Iterator[Any]) -> Iterator[Ragged]:
-        for first in count(0, _ROWS_AT_ONCE):
-            fields = []
-            for number, row in enumerate(islice(rows, _ROWS_AT_ONCE), first):
-                if not isinstance(row, tuple | list | np.ndarray):
-                    raise KgtrainError(
-                        f"{self.name}, row {number}: expected a tuple such as (head, relation, "
-                        f"tail), found {type(row).__name__}"
-                    )
-                if not number and hasattr(row, "_fields"):
-                    self.names = [*row._fields]
-                fields.append([*map(_field, row)] or [""])
-            if not fields:
-                return
-            numbers = np.arange(first, first + len(fields))
-            yield Ragged(self.place, numbers, pa.array(fields, pa.list_(pa.string())))
+class _JsonLines(Rows):
+    uses = ("encoding",)
 
 
-class _NTriples(Table):
-    is_text = True
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        super().__init__(str(path), ["subject", "predicate", "object"])
-        self._lines = read_lines(path, encoding, ENCODING_REMEDY)
-
-    def read(self, wanted: Wanted) -> Iterator[RowBlock]:
-        literals = 0
-        for lines in self._lines:
-            lines = lines.where(pc.invert(pc.match_substring_regex(lines.text, r"^\s*#")))
-            terms = _terms(lines)
-            literals += pc.starts_with(terms[2], '"').true_count
-            columns = {role: _term_names(terms[place]) for role, place in wanted.places.items()}
-            yield RowBlock(self.place, lines.numbers, columns)
-        if literals:
-            log.warning(f"{self.name}: {literals:,} objects are literals, which count as entities")
-
-
-def _terms(lines: Lines) -> list[pa.Array]:
-    if not pc.match_substring_regex(lines.text, _USUAL).false_count:
-        parts = pc.split_pattern(pc.ascii_rtrim(lines.text, ". "), " ", max_splits=2)
-        return [pc.list_element(parts, place) for place in range(3)]
-    found = pc.extract_regex(lines.text, _STATEMENT)
-    lines.refuse(found.is_null(), "not an N-Triples statement, such as `<a> <b> <c> .`")
-    return [found.field(role) for role in TRIPLE]
+def _json_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Numbers stay as they were typed."""
+    decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
+    for lines in read_lines(path, encoding, ENCODING_REMEDY):
+        for index, text in enumerate(lines.text.to_pylist()):
+            try:
+                row = decode(text)
+            except (ValueError, RecursionError):
+                row = None
+            if type(row) is list and not {*map(type, row)} & {dict, list}:
+                yield lines.numbers[index], row
+            elif type(row) is dict and "@context" not in row:
+                yield lines.numbers[index], _flattened(row) if "type" in row else row
+            else:
+                raise lines.error(
+                    index,
+                    "JSON Lines has one whole row on each line (for JSON-LD, add --data_format "
+                    "jsonld)",
+                )
 
 
-def _term_names(terms: pa.Array) -> pa.Array:
-    iris = pc.ascii_trim(terms, "<>")
-    if may_hold(iris, "\\"):
-        plain = (_ESCAPE.sub(lambda m: chr(int(m[1] or m[2], 16)), i) for i in iris.to_pylist())
-        iris = pa.array(plain, pa.string())
-    return pc.if_else(pc.starts_with(terms, "<"), iris, terms)
+def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+    """A line of APOC's JSON export as a row of its CSV export, and any other as it is."""
+    own = row["properties"] if type(row.get("properties")) is dict else {}
+    columns = dict.fromkeys(["_id", "_labels", "_start", "_end", "_type"])
+    match row:
+        case {"type": "node", "id": name} if row.keys() <= {"type", "id", "labels", "properties"}:
+            labels = "".join(f":{label}" for label in row.get("labels") or ())
+            return columns | own | {"_id": name, "_labels": labels}
+        case {"type": "relationship", "label": kind, "start": {"id": head}, "end": {"id": tail}}:
+            return columns | own | {"_start": head, "_end": tail, "_type": kind}
+    return row
+
+
+# The names of the tables, and what reads one of those or else the --query.
+_Tables = tuple[list[str], Callable[[str, Reading], Table]]
+
+
+@contextmanager
+def _opened(path: Path, kind: str) -> Iterator[_Tables]:
+    with ExitStack() as stack:
+        yield {"xlsx": _workbook, "sqlite": _sqlite, "duckdb": _duckdb}[kind](path, stack)
+
+
+class _Sheet(Rows):
+    is_text, uses = True, ("skip_rows", "table")
+
+
+def _workbook(path: Path, stack: ExitStack) -> _Tables:
+    openpyxl = _extra("openpyxl", "excel", path)
+    stack.enter_context(_as(path, "a workbook", BadZipFile, KeyError, SyntaxError, ValueError))
+    file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    require_bounded(path, sum(each.file_size for each in ZipFile(file).infolist()))
+    stack.enter_context(catch_warnings(action="ignore"))  # of styles, which are not read
+    book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+
+    def rows(name: str) -> Iterator[tuple[int, list[Any]]]:
+        book[name].reset_dimensions()  # which some programs state wrongly
+        for number, cells in enumerate(book[name].iter_rows(), 1):
+            # A cell such as #N/A has no value.
+            values = [None if cell.data_type == "e" else cell.value for cell in cells]
+            if any(value is not None for value in values):
+                yield number, values
+
+    def read(name: str, reading: Reading) -> Table:
+        own = (row for row in rows(name) if row[0] > (reading.skip_rows or 0))
+        return _Sheet(f"{path}, sheet {shown(name)}", own, is_padded=True)
+
+    return [sheet.title for sheet in book.worksheets if next(rows(sheet.title), None)], read
+
+
+def _selection(path: Path, name: str, reading: Reading) -> tuple[str, str]:
+    """A name for the rows, and the statement that gives them."""
+    if reading.query:
+        return f"the --query of {path}", reading.query
+    return f"{path}, table {shown(name)}", 'SELECT * FROM "{}"'.format(name.replace('"', '""'))
+
+
+def _sqlite(path: Path, stack: ExitStack) -> _Tables:
+    stack.enter_context(_as(path, "a SQLite database", sqlite3.Error))
+    database = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+    stack.callback(database.close)
+    # Even a read-only connection would write other files, by ATTACH or VACUUM INTO.
+    database.set_authorizer(lambda action, *_: sqlite3.SQLITE_DENY * (action not in _SELECTING))
+
+    def read(name: str, reading: Reading) -> Table:
+        title, statement = _selection(path, name, reading)
+        cursor = database.execute(statement)
+        table = Rows(title, enumerate(cursor, 1), [each[0] for each in cursor.description or ()])
+        table.uses = "table", "query"
+        return table
+
+    listing = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
+    return [name for (name,) in database.execute(listing) if not name.startswith("sqlite_")], read
+
+
+def _duckdb(path: Path, stack: ExitStack) -> _Tables:
+    duckdb = _extra("duckdb", "duckdb", path)
+    stack.enter_context(_as(path, "a DuckDB database", duckdb.Error))
+    # A view or a query could otherwise write files, fetch addresses, or load extensions.
+    config = dict.fromkeys(["enable_external_access", "autoinstall_known_extensions"], False)
+    database = stack.enter_context(duckdb.connect(str(path.absolute()), True, config))
+
+    def read(name: str, reading: Reading) -> Table:
+        title, statement = _selection(path, name, reading)
+        table = of_batches(title, database.execute(statement).to_arrow_reader(ROWS_AT_ONCE))
+        table.uses = "table", "query"
+        return table
+
+    return [name for (name,) in database.execute("SHOW TABLES").fetchall()], read

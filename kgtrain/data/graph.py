@@ -1,6 +1,5 @@
 """A knowledge graph: two vocabularies, splits of triples as ids, and any weights."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,12 +13,14 @@ from numpy.typing import NDArray
 
 from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, Triples, blocks_of, joined, scrambled
 from kgtrain.core.errors import KgtrainError, log
-from kgtrain.data.tables import shown
+from kgtrain.data.strings import composed, is_ascii, shown
 
 SPLITS = ("train", "valid", "test")
-DESCRIPTIONS = ("types", "labels")  # what a graph may have for each entity
+# What a graph may have for each of its entities or relations.
+DESCRIPTIONS = {"types": "entities", "labels": "entities", "relation_labels": "relations"}
 # An Arrow array of distinct strings. A name's position is its id.
 Names: TypeAlias = pa.Array
+Texts: TypeAlias = tuple[pa.Array, pa.Array]  # names, and a text for each
 MOST_IDS = 2**31 - 1
 # A weight counts for at most so many times this quantile of all.
 _MOST, _QUANTILE = 10, 0.9
@@ -34,10 +35,15 @@ class Graph:
     parts: NDArray[np.int16] | None = None  # of the entities, from 0, if the graph has been cut
     types: pa.Array | None = None  # of the entities: a string each, which is empty if it has none
     labels: pa.Array | None = None  # likewise
+    relation_labels: pa.Array | None = None
     # What earlier models were trained on, if this one started from them, and is not itself.
     ancestors: Triples | None = None
     has_unknown_ancestor: bool = False  # one that kept no record of what it was trained on
     held_out: Mapping[str, Triples] = field(default_factory=dict)  # see `to_rank`
+    # What its source has beside the facts, which no model keeps: entity_text and relation_text,
+    # and by split the false triples, each of which is the test split of a graph of its own.
+    texts: Mapping[str, Texts] = field(default_factory=dict)
+    false_triples: Mapping[str, "Graph"] = field(default_factory=dict)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -90,7 +96,7 @@ class Graph:
             kind, part = ("relation", "relations") if column == 1 else ("entity", "entities")
             odd = getattr(self, part)[old[row, column]].as_py()
             raise KgtrainError(
-                f"the {owner} has no {kind} {odd!r}{twin_of(odd, getattr(target, part))}; "
+                f"the {owner} has no {kind} {odd!r}; "
                 f"{np.sum(~is_known):,} of the {len(old):,} triples have such names"
             )
         return new[is_known]
@@ -99,21 +105,22 @@ class Graph:
         """The same triples, with every name of `earlier` at its id there, and new names behind."""
         if self.entities.equals(earlier.entities) and self.relations.equals(earlier.relations):
             return self.described_by(earlier)
-        entities, entity_ids = appended(earlier.entities, self.entities)
-        relations, relation_ids = appended(earlier.relations, self.relations)
+        entities, entity_ids = _joined(earlier.entities, self.entities)
+        relations, relation_ids = _joined(earlier.relations, self.relations)
         splits = {k: _looked_up(part, entity_ids, relation_ids) for k, part in self.splits.items()}
         parts = None
         if self.parts is not None:  # a name that only `earlier` has may go anywhere
             parts = np.resize(np.arange(self.parts.max() + 1, dtype=np.int16), len(entities))
             parts[entity_ids] = self.parts
-        grown = Graph(entities, relations, splits, self.weights, parts)
+        grown = Graph(entities, relations, splits, self.weights, parts, texts=self.texts)
         return grown.described_by(self).described_by(earlier)
 
     def described_by(self, other: "Graph") -> "Graph":
-        """With the types and labels of `other`, for the entities that have none."""
+        """With the types and labels of `other`, for the names that have none."""
         found = {}
         for name in other.descriptions:
-            theirs = getattr(other, name).take(places_of(self.entities, other.entities))
+            both = (getattr(each, DESCRIPTIONS[name]) for each in (self, other))
+            theirs = getattr(other, name).take(places_of(*both))
             if (ours := getattr(self, name)) is not None:
                 theirs = pc.if_else(pc.equal(ours, ""), theirs, ours)
             found[name] = theirs.fill_null("")
@@ -176,7 +183,16 @@ def numbered(count: int) -> Names:
 
 
 def places_of(names: pa.Array, known: Names) -> pa.Array:
-    """The id of each name, or null. Only the shorter list is hashed."""
+    """The id of each name, or else of the same name in another Unicode form, or null."""
+    places = _exact_places(names, known)
+    if not places.null_count or is_ascii(missing := names.filter(places.is_null())):
+        return places
+    others = _exact_places(composed(missing), composed(known)).cast(places.type)
+    return pc.replace_with_mask(places, places.is_null(), others)
+
+
+def _exact_places(names: pa.Array, known: Names) -> pa.Array:
+    """Only the shorter list is hashed."""
     if len(names) == 1:
         place = pc.index(known, names[0].cast(known.type)).as_py()
         return pa.array([place if place >= 0 else None], pa.int64())
@@ -193,12 +209,32 @@ def appended(old: Names, names: pa.Array) -> tuple[Names, np.ndarray]:
     return coded.chunks[-1].dictionary if len(coded) else old, places[len(old) :].to_numpy()
 
 
-def twin_of(name: str, known: Names) -> str:
-    """For a message: the cause, if a name that is missing looks the same as one that is known."""
-    for form in ("NFC", "NFD"):
-        if known.index(unicodedata.normalize(form, name)).as_py() >= 0:
-            return f" (its own has the accents in Unicode's {form} form: convert yours to that)"
-    return ""
+def _joined(old: Names, names: Names) -> tuple[Names, np.ndarray]:
+    """`appended`, where a name that `old` has in another Unicode form is that one."""
+    if not is_ascii(names):
+        names = pc.coalesce(old.take(places_of(names, old)), names)
+    return appended(old, names)
+
+
+def with_one_spelling(graph: Graph) -> Graph:
+    """Names that differ only in their Unicode form become one, which is spelled as the first."""
+    ids: list[Any] = []
+    changes: dict[str, Any] = {}
+    for kind in ("entities", "relations"):
+        names = getattr(graph, kind)
+        if (forms := composed(names)) is names or len(forms.unique()) == len(names):
+            ids.append(range(len(names)))
+            continue
+        ids.append(forms.dictionary_encode().indices.to_numpy())
+        firsts = np.unique(ids[-1], return_index=True)[1]
+        own = [kind, *(name for name in graph.descriptions if DESCRIPTIONS[name] == kind)]
+        changes |= {name: getattr(graph, name).take(firsts) for name in own}
+        log.info(f"{len(names) - len(firsts):,} {kind} have two Unicode forms, and count once.")
+    if not changes:
+        return graph
+    places = [*map(np.asarray, ids)]
+    splits = {name: _looked_up(part, *places) for name, part in graph.splits.items()}
+    return replace(graph, splits=splits, **changes)
 
 
 def degrees_of(triples: Triples, entities: int) -> Ids:

@@ -1,4 +1,4 @@
-"""Header detection: by common words, by the layouts of public graphs, and by names' counts."""
+"""What a table's columns hold: by common words, by public layouts, and by the counts of names."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Triples, blocks_of
-from kgtrain.data.graph import Graph, occurrences
+from kgtrain.data.graph import Graph, Names, occurrences, places_of
 
 SCOPE = "::"  # between a type and an id, as in Hetionet and DRKG
 _WORDS = {
@@ -26,6 +26,10 @@ _LIKE_A_COLUMN = (
 # The columns that mark a layout. Head, relation and tail come first.
 _PRIMEKG = "x_id", "relation", "y_id", "x_type", "x_name", "y_type", "y_name"
 _KGX = "subject", "predicate", "object", "id"
+_KGTK = "node1", "label", "node2"
+_APOC = "_start", "_type", "_end", "_id", "_labels"
+# The properties of a node that describe it, from the best on.
+NODE_WORDS = {"label": ("name", "title", "label"), "text": ("description", "text")}
 _NEO4J = {
     "head": re.compile(r"[^:]*:START_ID(?:\((.*)\))?", re.IGNORECASE),
     "relation": re.compile(r"[^:]*:TYPE"),
@@ -33,6 +37,8 @@ _NEO4J = {
 }
 _RARE = 0.01  # of rows. So a true triple is refused with at most this probability.
 _ROWS_COMPARED = 100_000
+_LEAST_ROWS, _LEAST_NAMES = 8, 5  # that show the order of the columns
+_STRAY = 0.1  # of the relations may be named like an entity by chance
 
 
 def role_of(name: str) -> str | None:
@@ -55,8 +61,8 @@ def by_words(header: list[str]) -> dict[str, int]:
 
 
 def by_layout(header: list[str]) -> dict[str, int]:
-    """The same, if this is the header of PrimeKG, KGX or Neo4j."""
-    for names in (_PRIMEKG, _KGX):
+    """The same, if this is the header of PrimeKG, KGX, KGTK or Neo4j."""
+    for names in (_PRIMEKG, _KGX, _KGTK, _APOC):
         if {*names} <= {*header}:
             return dict(zip(_WORDS, map(header.index, names), strict=False))
     places = {
@@ -66,6 +72,25 @@ def by_layout(header: list[str]) -> dict[str, int]:
         if pattern.fullmatch(name)
     }
     return places if {"head", "tail"} <= places.keys() else {}
+
+
+def is_kgtk(header: list[str]) -> bool:
+    return {*_KGTK} <= {*header}
+
+
+def node_places(header: list[str]) -> dict[str, int]:
+    """By role, the columns that describe nodes, if this is the header of APOC's export."""
+    if not {*_APOC} <= {*header}:
+        return {}
+    names = {"node": "_id", "node_type": "_labels"}
+    names |= {f"node_{kind}_{k}": w for kind, own in NODE_WORDS.items() for k, w in enumerate(own)}
+    return {role: header.index(name) for role, name in names.items() if name in header}
+
+
+def is_numbered(fields: list[str]) -> bool:
+    """As pandas writes the header of columns that have no names, after any index."""
+    numbers = fields[not fields[0] :]
+    return len(numbers) > 1 and numbers == [*map(str, range(len(numbers)))]
 
 
 class EndLayout(NamedTuple):
@@ -109,14 +134,61 @@ def undeclared_headers(graph: Graph, splits: Collection[str]) -> dict[str, bool]
             continue
         copies = int((_with_heads(graph, first[:, 0]) == first).all(axis=1).sum())
         lone, relation = lone_names(first, copies)[0], first[0, 1]
+        is_shared = len(relations) > 1 and relations[relation] > copies
+        if is_shared or all(graph.entities[end].as_py().isdecimal() for end in first[0, ::2]):
+            continue
         is_alone = lone >= (3 if len(relations) > 1 else 2)
         is_rare = lone >= 2 and np.mean(lone_names(rest, copies) >= lone) < _RARE
         is_named = role_of(graph.relations[relation].as_py()) == "relation"
         if is_rare and len(rest) >= (10 if is_alone else 100):
             found[split] = True
-        elif is_alone or (is_named and relations[relation] <= copies):
+        elif is_alone or is_named:
             found[split] = False
     return found
+
+
+def likelier_order(graph: Graph, split: str) -> tuple[int, int, int] | None:
+    """The places of head, relation and tail, if the column of an end looks more like relations.
+
+    It does if it has next to none of the other end's names, and either has far fewer names than
+    both others, or those two share theirs. Ids overlap in any case, so only their number counts.
+    """
+    triples, names = graph.splits[split], (graph.entities, graph.relations, graph.entities)
+    has = [np.zeros(len(own), bool) for own in names]
+    for block in blocks_of(triples):
+        for marks, ids in zip(has, block.T, strict=True):
+            marks[ids] = True
+    counts, are_ids = [int(marks.sum()) for marks in has], not _has_words(graph.relations)
+    for end, order in {2: (0, 2, 1), 0: (1, 0, 2)}.items():
+        if not are_ids and np.count_nonzero(has[0] & has[2]) > _STRAY * counts[end]:
+            continue
+        is_few = 2 * counts[end] <= min(counts[1], counts[2 - end])
+        if is_few and len(triples) >= max(_LEAST_ROWS, 4 * counts[end]):
+            return order
+        if not are_ids and counts[1] >= _LEAST_NAMES:
+            shared = places_of(graph.relations, graph.entities).drop_null().to_numpy()
+            if 2 * np.count_nonzero(has[2 - end][shared]) > counts[1]:
+                return order
+    return None
+
+
+def _has_words(names: Names) -> bool:
+    return bool(pc.utf8_is_decimal(names).false_count)
+
+
+def are_commented_out(graph: Graph) -> bool | None:
+    """Whether the rows whose heads begin with # look so. None if the names do not tell.
+
+    They do not if such a name is a tail too, and do if each is another's with # before it.
+    """
+    is_marked = np.asarray(pc.starts_with(graph.entities, "#"))
+    blocks = (block for triples in graph.splits.values() for block in blocks_of(triples))
+    if any(is_marked[block[:, 2]].any() for block in blocks):
+        return False
+    marked = graph.entities.filter(is_marked)
+    is_known = places_of(pc.ascii_ltrim(marked, "# "), graph.entities).is_valid()
+    is_comment = pc.or_(is_known, pc.starts_with(marked, "# "))
+    return True if len(marked) and not is_comment.false_count else None
 
 
 def header_among_rows(graph: Graph) -> list[str] | None:

@@ -1,10 +1,11 @@
-"""The layout of the built-in data sets: triples in a fixed order of columns, and files of ids.
+"""The layouts of DGL-KE and OpenKE: triples in a fixed order of columns, and files of ids.
 
 A line is trimmed but not its fields, surplus columns are passed over, and there is no header and
 no quoting.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.graph import MOST_IDS, SPLITS, Graph, Names, numbered
 from kgtrain.data.headers import by_words
 from kgtrain.data.strings import split_at, trimmed
-from kgtrain.data.tables import TRIPLE, Lines, RowBlock, read_lines
+from kgtrain.data.tables import TRIPLE, RowBlock
+from kgtrain.data.text_files import Lines, read_lines
 from kgtrain.data.triples import Vocabulary, encode_graph, parse_ids
 from kgtrain.data.writing import in_blocks, write_rows
 
@@ -36,7 +38,7 @@ def read_dglke(
     vocabularies: tuple[Vocabulary, Vocabulary] | None = None,
 ) -> Graph:
     splits = {
-        split: _blocks(path, layout, layout.weighted and split == "train")
+        split: _blocks(read_lines(path), layout, layout.weighted and split == "train")
         for split, path in files.items()
     }
     graph = encode_graph(splits, vocabularies)
@@ -73,17 +75,65 @@ def builtin_mappings(name: str) -> tuple[str, str]:
     return "entities.dict", "relations.dict"
 
 
+def openke_files(folder: Path) -> dict[str, Path]:
+    """By kind, if it is a folder of OpenKE's."""
+    files = {kind: folder / f"{kind}2id.txt" for kind in ("entity", "relation", *SPLITS)}
+    found = {kind: path for kind, path in files.items() if path.is_file()}
+    return found if found.keys() > {"entity", "relation"} else {}
+
+
+def read_openke(files: Mapping[str, Path]) -> Graph:
+    """A row has the ids of head, tail and relation, between tabs or spaces."""
+
+    def vocabulary(path: Path) -> Vocabulary:
+        tabbed = (_replaced(lines, r"\s+(\d+)$", "\t\\1") for lines in _after_count(path))
+        _, names = _paired(path, tabbed, "\t", orders=(True,))
+        if names is None:
+            raise KgtrainError(f"{path} must pair each name with an id of its own, from 0")
+        return Vocabulary(names, path, is_by_id=True)
+
+    def blocks(path: Path) -> Iterator[RowBlock]:
+        lines = (_replaced(each, r"\s+", " ") for each in _after_count(path))
+        return _blocks(lines, TripleLayout("htr", " "), weighted=False, is_exact=True)
+
+    splits = {split: blocks(files[split]) for split in SPLITS if split in files}
+    return encode_graph(splits, (vocabulary(files["entity"]), vocabulary(files["relation"])))
+
+
+def _after_count(path: Path) -> Iterator[Lines]:
+    """The lines after the first, if that counts them."""
+    said, found = None, 0
+    for lines in read_lines(path):
+        if not found and said is None and (first := lines.text[0].as_py().strip()).isdecimal():
+            said, lines = first, lines.where(lines.numbers > lines.numbers[0])
+        found += len(lines)
+        yield from [lines] * bool(len(lines))
+    require(said in (None, str(found)), f"{path} has {found} rows, and its first line says {said}")
+
+
+def _replaced(lines: Lines, pattern: str, replacement: str) -> Lines:
+    return replace(
+        lines, text=pc.replace_substring_regex(trimmed(lines.text), pattern, replacement)
+    )
+
+
 def read_mapping(path: Path, delimiter: str) -> tuple[int, Names | None]:
     """The number of lines, and the names by id if each line pairs one, in either order.
 
     Where the names could be ids too, the ids are the column that counts up, or else the first.
     """
-    blocks = [pc.utf8_trim_whitespace(lines.text) for lines in read_lines(path)]
+    return _paired(path, read_lines(path), delimiter, orders=(False, True))
+
+
+def _paired(
+    path: Path, lines: Iterable[Lines], delimiter: str, orders: tuple[bool, ...]
+) -> tuple[int, Names | None]:
+    blocks = [pc.utf8_trim_whitespace(each.text) for each in lines]
     if not blocks:
         raise KgtrainError(f"{path} is empty")
     text = pa.concat_arrays([block.cast(pa.large_string()) for block in blocks])
     found = []
-    for name_first in (False, True):
+    for name_first in orders:
         parts = pc.split_pattern(text, delimiter, max_splits=1, reverse=name_first)
         if pc.min(pc.list_value_length(parts)).as_py() < 2:
             break
@@ -101,12 +151,18 @@ def write_mapping(path: Path, names: Names, delimiter: str) -> None:
     write_rows(path, in_blocks(numbered(len(names)), names), delimiter)
 
 
-def _blocks(path: Path, layout: TripleLayout, weighted: bool) -> Iterator[RowBlock]:
+def _blocks(
+    blocks: Iterable[Lines], layout: TripleLayout, weighted: bool, is_exact: bool = False
+) -> Iterator[RowBlock]:
+    """`is_exact`: a surplus column is refused."""
     places = {role: layout.order.index(role[0]) for role in TRIPLE}
     places |= {"weight": 3} if weighted else {}
-    for number, lines in enumerate(read_lines(path)):
-        fields = split_at(trimmed(lines.text), layout.delimiter)
-        _check_widths(lines, pc.list_value_length(fields).to_numpy(), layout, len(places))
+    for number, lines in enumerate(blocks):
+        fields, path = split_at(trimmed(lines.text), layout.delimiter), lines.path
+        widths = pc.list_value_length(fields).to_numpy()
+        if is_exact:
+            lines.refuse(widths != len(places), f"expected {len(places)} fields")
+        _check_widths(lines, widths, layout, len(places))
         columns = {role: pc.list_element(fields, place) for role, place in places.items()}
         for column in columns.values():
             lines.refuse(pc.equal(column, ""), "an empty field")

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Ids, first_true
 from kgtrain.core.errors import KgtrainError, log, require
-from kgtrain.data.delimited import ENCLOSED, ENCODING_REMEDY
-from kgtrain.data.graph import Names, places_of, twin_of
-from kgtrain.data.tables import read_lines, shown
+from kgtrain.data.delimited import ENCLOSED
+from kgtrain.data.graph import Names, places_of
+from kgtrain.data.strings import shown
+from kgtrain.data.text_files import ENCODING_REMEDY, read_lines
 
 _COMPARED, _PIECES, _LONG_NAME = 2000, 8, 200  # bound the search for a like spelling
 
@@ -75,16 +76,14 @@ def _ids(names: Sequence[str], known: Names) -> Ids:
 
 
 def _with_nearest(name: str, known: Names, labels: pa.Array | None) -> str:
-    whole = name.encode(errors="replace").decode()
-    text = whole[:_LONG_NAME].lower()
+    text = name.encode(errors="replace").decode()[:_LONG_NAME].lower()
     found = [each for names in (known, labels) if names is not None for each in _like(text, names)]
     near = [
         shown(known[id].as_py()) + f" ({shown(label)})" * bool(label)
         for id in [*dict.fromkeys(id for _, id in sorted(found))][:3]
         for label in [labels[id].as_py() if labels is not None else ""]
     ]
-    others = twin_of(whole, known) or f"; it has {', '.join(near)}" * bool(near)
-    return shown(name, _LONG_NAME) + others
+    return shown(name, _LONG_NAME) + f"; it has {', '.join(near)}" * bool(near)
 
 
 def _like(text: str, names: pa.Array) -> list[tuple[float, int]]:

@@ -18,8 +18,8 @@ from kgtrain.data.files import (
     training_files,
     with_training_files,
 )
-from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph
-from kgtrain.data.writing import Texts, text_contents
+from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, Texts
+from kgtrain.data.writing import text_contents
 
 _GRAPH_FILES = graph_file_names({"triples": SPLITS, "entities_have": DESCRIPTIONS})
 PARTITION = FolderFormat(

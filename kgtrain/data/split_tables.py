@@ -1,28 +1,35 @@
 """A table for each split, to a graph, with the checks that take more than one row or one table."""
 
-import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial, reduce
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config.reading import FILES, FOR_TEXT, Reading, Weights
+from kgtrain.config.reading import FILES, FOR_FORMATS, TEXTS, Reading, Weights
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data import headers
-from kgtrain.data.columns import Columns, choose_columns, is_header
+from kgtrain.data.annotations import Annotations, with_kgtk_literals
+from kgtrain.data.columns import FALSE, TRUE, Columns, choose_columns, is_header
 from kgtrain.data.delimited import QUOTE_REMEDY, DelimitedText
-from kgtrain.data.formats import open_table, table_in_memory
-from kgtrain.data.graph import Graph, places_of
+from kgtrain.data.folders import Parts
+from kgtrain.data.formats import open_table
+from kgtrain.data.frames import Frame, table_in_memory
+from kgtrain.data.graph import Graph, places_of, with_one_spelling
 from kgtrain.data.headers import SCOPE
-from kgtrain.data.strings import are_empty, may_hold
-from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table, shown
+from kgtrain.data.strings import are_empty, may_hold, shown
+from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table
 from kgtrain.data.triples import encode_graph
 
-_TRUE, _FALSE = ["true", "t", "yes", "1"], ["false", "f", "no", "0", "", "na"]
-_FEW_RELATIONS = 5
+_YES, _NO = ["true", "t", "yes", "1"], ["false", "f", "no", "0", "", "na"]
+_PASSED_OVER = {
+    "repeats": "rows repeat the header, and are passed over",
+    "negated": "rows are negated, so no facts, and are passed over",
+    "false": "rows are false triples, and are not trained on",
+}
 
 
 class SplitTables:
@@ -30,48 +37,175 @@ class SplitTables:
 
     def __init__(self, reading: Reading, weights: Weights, main: str) -> None:
         self._reading, self._weights, self._main = reading, weights, main
-        self._read: dict[str, tuple[Table, Columns]] = {}
+        self._read: dict[str, tuple[Table, Columns]] = {}  # of each split's first part
+        self._annotations, self._has_files = Annotations(), False
+        self._false: dict[str, list[RowBlock]] = defaultdict(list)
+        self._commented: tuple[str, bool] | None = None  # a line with #, and if all its file's are
 
     def graph(self, sources: Mapping[str, Any]) -> Graph:
-        """A source is a path, or a table in memory."""
+        """A source is some `Parts`, a `Table`, or a table in memory."""
         names = {s: f"the {s} data" if len(sources) > 1 else "the data" for s in sources}
         graph = encode_graph({s: self._blocks(s, sources[s], names[s]) for s in sources})
-        main, _ = self._read[self._main]
-        require(len(graph.splits[self._main]) > 0, f"{main.name} holds no triples")
-        if self._weights is not Weights.IGNORED:  # it is for a model, which refuses unknown names
+        graph, (main, _) = self._annotated(with_one_spelling(graph)), self._read[self._main]
+        is_for_model = self._weights is Weights.IGNORED  # which refuses unknown names
+        has_rows = len(graph.splits[self._main]) > 0 or (is_for_model and self._main in self._false)
+        require(has_rows, f"{main.name} holds no triples")
+        require(
+            self._reading.truth_column in (None, "")
+            or any("truth" in columns.wanted.places for _, columns in self._read.values()),
+            f"the data has no column {self._reading.truth_column!r}, for --truth_column",
+        )
+        self._check_comments(graph)
+        if not is_for_model:
             self._check_headers(graph)
             self._check_first_rows(graph)
             self._check_later_rows(graph)
-            self._check_relations(graph)
-        return graph
+            self._check_order(graph)
+        false = {split: encode_graph({"test": blocks}) for split, blocks in self._false.items()}
+        return replace(graph, false_triples=false)
+
+    def _tables(self, split: str, source: Any, name: str) -> Iterator[tuple[Table, bool]]:
+        """Each with whether its folders name columns that it lacks."""
+        if not isinstance(source, Parts):
+            yield source if isinstance(source, Table) else table_in_memory(name, source), False
+            return
+        reading = replace(self._reading, table=source.table or self._reading.table)
+        self._has_files = True
+        if len(source.files) > 1:
+            log.info(f"The {len(source.files):,} files of {name} are read as one table.")
+        for number, file in enumerate(source.files):
+            form = partial(is_header, reading), f"{split}{number}", source.keys(file)
+            with open_table(file, reading, *form) as table:
+                yield table, bool(form[2].keys() - {*(table.names or ())})
 
     def _blocks(self, split: str, source: Any, name: str) -> Iterator[RowBlock]:
         """`name` is for a source that has none."""
-        reading, weights = self._reading, self._weights
-        if isinstance(source, str | os.PathLike):
-            table = open_table(Path(source), reading, partial(is_header, reading))
-        else:
-            table = table_in_memory(name, source)
-        if not (table.names or table.first_rows):
+        reading, weights, counts = self._reading, self._weights, Counter[str]()
+        if weights is Weights.READ and split != "train":
+            weights = Weights.IGNORED
+        # A column that the training triples have too is likelier to be a sign or a time.
+        train = self._read.get("train")
+        may_have_false = split != "train" and not (train and train[1].wanted.most > 3)
+        for table, lacks_keys in self._tables(split, source, name):
+            if not (table.names or table.first_rows):
+                continue
+            columns = choose_columns(table, reading, weights, may_have_false)
+            require(
+                not (lacks_keys and "relation" in columns.constants),
+                f"{table.name} has no relations, and only in Parquet are the names of its folders "
+                "read as a column: write the parts as Parquet",
+            )
+            self._admit(split, table, columns)
+            before = counts["facts"]
+            yield from self._facts(split, table, columns, counts)
+            if isinstance(table, DelimitedText) and table.comments and not self._commented:
+                is_whole = table.comments >= counts["facts"] - before
+                self._commented = f"{table.place} {table.first_comment}", is_whole
+        if split not in self._read:
             part = " past --skip_rows" if reading.skip_rows else ""
             require(split != self._main, f"{table.name} is empty{part}, and holds no triples")
             return
-        if split == self._main:
-            self._warn_of_unused_flags(table)
-        if weights is Weights.READ and split != "train":
-            weights = Weights.IGNORED
-        columns = choose_columns(table, reading, weights)
+        name = name if len(getattr(source, "files", ())) > 1 else table.name
+        for kind, outcome in _PASSED_OVER.items():
+            if counts[kind] and (kind != "false" or split == "train"):
+                log.warning(f"{name}: {counts[kind]:,} {outcome}")
+        if split in self._false:
+            log.info(
+                f"{name}: {counts['false']:,} rows are marked as false, for `kgtrain eval MODEL "
+                "DATA` to classify. If the mark means something else, add --truth_column ''."
+            )
+
+    def _admit(self, split: str, table: Table, columns: Columns) -> None:
         for earlier in self._read.values():
             _check_alike(earlier, (table, columns))
+        if first := self._read.get(split):
+            ours, theirs = (_names_read(each) for each in (first[1], columns))
+            require(
+                not (ours and theirs) or ours == theirs or bool(headers.by_words(theirs)),
+                f"the columns of {table.name} ({_shown(theirs)}) are not those of {first[0].name} "
+                f"({_shown(ours)}): give every part the same header",
+            )
+            return
         self._read[split] = table, columns
-        yield from _read_facts(table, columns, logs_first=split == self._main)
+        if split == self._main:
+            self._warn_of_unused_flags(table, columns)
+        if columns.has_signs:
+            log.warning(
+                f"the fourth column of {table.name} has 1 and -1, and every row counts as a fact: "
+                "if -1 marks a false triple, add --truth_column 4, and otherwise --truth_column ''"
+            )
 
-    def _warn_of_unused_flags(self, table: Table) -> None:
-        unused = {"header"} if table.names else set()
-        if not isinstance(table, DelimitedText):
-            has_text = table.is_text or self._reading.given().keys() & FILES
-            unused |= {*FOR_TEXT} - ({"encoding"} if has_text else set())
-        self._reading.note_unused(unused, f"{table.name}, which is not delimited text")
+    def _facts(
+        self, split: str, table: Table, columns: Columns, counts: Counter[str]
+    ) -> Iterator[RowBlock]:
+        def counted(kind: str, rest: RowBlock) -> RowBlock:
+            counts[kind] += len(block) - len(rest)
+            return rest
+
+        for block in table.read(columns.wanted):
+            if columns.header and not table.names:
+                block = counted("repeats", _without_header(block, columns))
+            if columns.wanted.has_literals and not self._reading.keep_literals:
+                block = with_kgtk_literals(block)
+            if not len(block := self._annotations.facts(block)):
+                continue
+            block = counted("negated", _affirmed(block))
+            _check_names(table, block)
+            block = _completed(block, columns)
+            if "truth" in block.columns:
+                is_false = _are_false(block, is_strict=self._reading.truth_column is not None)
+                if split != "train" and is_false.true_count:
+                    self._false[split].append(block.only(*TRIPLE).without(pc.invert(is_false)))
+                block = counted("false", block.without(is_false))
+            if len(block):
+                if split == self._main and not counts["facts"]:
+                    _log_first_triple(columns, block)
+                counts["facts"] += len(block)
+                yield block
+
+    def _annotated(self, graph: Graph) -> Graph:
+        """With the types, labels and texts that other rows gave."""
+        found, texts = self._annotations, {}
+        for kind, names, values in found.lists():
+            for known, flag in zip((graph.entities, graph.relations), TEXTS, strict=True):
+                if (own := values.take(places_of(known, names))).null_count == len(own):
+                    continue
+                if kind == "text":
+                    texts[flag] = known.filter(own.is_valid()), own.drop_null()
+                elif known is graph.entities or kind == "label":
+                    field = f"{kind}s" if known is graph.entities else "relation_labels"
+                    bare = Graph(graph.entities, graph.relations, {})
+                    graph = graph.described_by(replace(bare, **{field: own}))
+        if found.described:
+            log.info(f"{found.described:,} rows give labels, types or texts, and are no triples.")
+        if found.left_out:
+            log.warning(
+                f"{found.left_out:,} triples have a literal for their tail, and are left out; "
+                "--keep_literals makes entities of all literals"
+            )
+        return replace(graph, texts=texts)
+
+    def _warn_of_unused_flags(self, table: Table, columns: Columns) -> None:
+        used = {
+            *table.uses,
+            *["data_format"] * self._has_files,
+            *["keep_literals"] * columns.wanted.has_literals,
+        }
+        used |= {"encoding"} if self._reading.given().keys() & FILES else set()
+        unused = {*FOR_FORMATS, "keep_literals", *["header"] * bool(table.names)} - used
+        self._reading.note_unused(unused, table.name)
+
+    def _check_comments(self, graph: Graph) -> None:
+        if not self._commented or self._reading.comments is not None:
+            return
+        (place, is_whole), are_comments = self._commented, headers.are_commented_out(graph)
+        if are_comments is not False and not is_whole:
+            text = (
+                f"{place} begins with #: if such lines are comments, add --comments, and if they "
+                "are triples, add --no_comments"
+            )
+            require(not are_comments, text)
+            log.warning(text)
 
     def _check_headers(self, graph: Graph) -> None:
         """pandas, for one, takes the first triple of a file for the names of its columns."""
@@ -93,8 +227,8 @@ class SplitTables:
         for split, table in bare.items():
             number, fields = table.first_rows[0]
             if split in is_likely:
-                cause = "no other has its names"
-            elif table.is_text and len(fields) > 2 and fields == [*map(str, range(len(fields)))]:
+                cause = "most of its names are in no other row"
+            elif table.is_text and len(fields) > 2 and headers.is_numbered(fields):
                 cause = "pandas numbers columns so"
             else:
                 continue
@@ -117,37 +251,44 @@ class SplitTables:
             require(bool(self._reading.header), f"{text}; if it is a triple, add {flag}")
             log.warning(text)
 
-    def _check_relations(self, graph: Graph) -> None:
+    def _check_order(self, graph: Graph) -> None:
         table, columns = self._read[self._main]
-        is_told = self._reading.columns or "relation" in map(headers.role_of, columns.header)
-        if not is_told and _has_entities_for_relations(graph):
-            log.warning(
-                f"most relations of {table.name} are entities too: if its second column is an end "
-                "of the edge, say so with --columns"
+        places = [columns.wanted.places.get(role, -1) for role in TRIPLE]
+        is_named = "relation" in map(headers.role_of, columns.header)
+        is_known = table.triple or headers.by_layout(columns.header)
+        if self._reading.columns or is_named or is_known or "relation" in columns.constants:
+            return
+        if order := headers.likelier_order(graph, self._main):
+            likely, usual = (" ".join(str(places[k] + 1) for k in own) for own in (order, range(3)))
+            raise KgtrainError(
+                f"column {places[order[1]] + 1} of {table.name} looks more like relations than "
+                f"column {places[1] + 1} does: if it holds them, add --columns {likely}, and if "
+                f"the order is head, relation, tail, add --columns {usual}"
             )
 
 
-def _read_facts(table: Table, columns: Columns, logs_first: bool) -> Iterator[RowBlock]:
-    repeats = negated = 0
-    for rows in table.read(columns.wanted):
-        data = _without_header(rows, columns) if columns.header and not table.names else rows
-        block = _affirmed(data)
-        repeats, negated = repeats + len(rows) - len(data), negated + len(data) - len(block)
-        _check_names(table, block)
-        block = block.changed(**{r: pa.repeat(v, len(block)) for r, v in columns.constants.items()})
-        for end in ENDS if columns.is_scoped else ():
-            names, types = block.columns[end], block.columns[f"{end}_type"]
-            scoped = pc.binary_join_element_wise(types, names, SCOPE)
-            block = block.changed(**{end: pc.if_else(pc.equal(types, ""), names, scoped)})
-        if len(block):
-            if logs_first:
-                logs_first = False
-                _log_first_triple(columns, block)
-            yield block
-    if repeats:
-        log.warning(f"{table.name}: {repeats:,} rows repeat the header, and are passed over")
-    if negated:
-        log.warning(f"{table.name}: {negated:,} rows are negated, so no facts, and are passed over")
+def _completed(block: RowBlock, columns: Columns) -> RowBlock:
+    """With what no column has, and with the types in the names if ids are scoped."""
+    block = block.changed(**{r: pa.repeat(v, len(block)) for r, v in columns.constants.items()})
+    for end in ENDS if columns.is_scoped else ():
+        names, types = block.columns[end], block.columns[f"{end}_type"]
+        scoped = pc.binary_join_element_wise(types, names, SCOPE)
+        block = block.changed(**{end: pc.if_else(pc.equal(types, ""), names, scoped)})
+    return block
+
+
+def _are_false(block: RowBlock, is_strict: bool) -> pa.Array:
+    """A column that no flag has named may turn out to hold weights."""
+    words = pc.utf8_lower(block.columns["truth"])
+    if is_strict:
+        is_known = pc.is_in(words, pa.array(TRUE + FALSE))
+        block.refuse(pc.invert(is_known), "--truth_column must be 1 or true, or -1, 0 or false")
+    return pc.is_in(words, pa.array(FALSE))
+
+
+def _names_read(columns: Columns) -> list[str]:
+    places = columns.wanted.places
+    return [columns.header[places[role]] for role in TRIPLE if role in places and columns.header]
 
 
 def _without_header(block: RowBlock, columns: Columns) -> RowBlock:
@@ -162,18 +303,18 @@ def _affirmed(block: RowBlock) -> RowBlock:
         return block
     words = pc.utf8_lower(block.columns["negated"])
     block.refuse(
-        pc.invert(pc.is_in(words, pa.array(_TRUE + _FALSE))),
+        pc.invert(pc.is_in(words, pa.array(_YES + _NO))),
         "whether it is negated must be true, false or empty (or add --negated_column '')",
     )
-    return block.without(pc.is_in(words, pa.array(_TRUE)))
+    return block.without(pc.is_in(words, pa.array(_YES)))
 
 
 def _check_names(table: Table, block: RowBlock) -> None:
-    is_text = table.is_text
-    empty = "" if is_text else " (pandas takes NA and null for that, unless keep_default_na=False)"
+    is_text = isinstance(table, DelimitedText)
+    hint = " (pandas takes NA and null for that, unless keep_default_na=False)"
     for role in TRIPLE:
         if (column := block.columns.get(role)) is not None:
-            block.refuse(are_empty(column), f"the {role} is empty{empty}")
+            block.refuse(are_empty(column), f"the {role} is empty{hint * isinstance(table, Frame)}")
             if may_hold(column, "\n\r\0"):
                 block.refuse(
                     pc.match_substring_regex(column, r"[\n\r\x00]"),
@@ -203,15 +344,6 @@ def _check_alike(*both: tuple[Table, Columns]) -> None:
             f"the header of {named.name} changes the order of the columns, and {bare.name} has "
             "none: give every file a header"
         )
-
-
-def _has_entities_for_relations(graph: Graph) -> bool:
-    """As an edge list with a third column has. Ids overlap anyway, so they must be as many."""
-    relations, entities = graph.relations, graph.entities
-    are_ids = not pc.utf8_is_decimal(relations).false_count
-    if len(relations) < _FEW_RELATIONS or (are_ids and 2 * len(relations) < len(entities)):
-        return False
-    return 2 * places_of(relations, entities).null_count < len(relations)
 
 
 def _shown(fields: list[str]) -> str:

@@ -3,15 +3,19 @@
 No array here may hold a null.
 """
 
+import unicodedata
+from itertools import compress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.core.arrays import Mask, scratch_array
+from kgtrain.core.arrays import Mask, blocks_of, scratch_array
 
 Text = NDArray[np.uint8]
 _SPACE = ord(" ")
+_STRINGS_AT_ONCE = 1 << 16
 
 
 def layout_of(strings: pa.Array) -> tuple[np.ndarray, Text]:
@@ -120,3 +124,25 @@ def may_hold(strings: pa.Array, marks: str) -> bool:
     if not len(text) or text.min() > max(codes := marks.encode()):
         return False
     return any(map(text.tobytes().__contains__, codes))
+
+
+def is_ascii(strings: pa.Array) -> bool:
+    return bool(layout_of(strings)[1].max(initial=0) < 128)
+
+
+def composed(strings: pa.Array) -> pa.Array:
+    """In Unicode's form NFC. It is the same object if they all have that."""
+    if is_ascii(strings):
+        return strings
+    is_other, changed = ~np.asarray(pc.string_is_ascii(strings)), []
+    for places in blocks_of(np.flatnonzero(is_other), _STRINGS_AT_ONCE):
+        texts = strings.take(places).to_pylist()
+        is_other[places] = [not unicodedata.is_normalized("NFC", text) for text in texts]
+        changed += [unicodedata.normalize("NFC", t) for t in compress(texts, is_other[places])]
+    if not changed:
+        return strings
+    return pc.replace_with_mask(strings, pa.array(is_other), pa.array(changed, strings.type))
+
+
+def shown(text: str, most: int = 80) -> str:
+    return repr(text if len(text) <= most else f"{text[: most - 3]}...")

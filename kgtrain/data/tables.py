@@ -1,13 +1,9 @@
 """What every format comes to: a table of text, which is read in blocks of numbered rows."""
 
-import codecs
-import gzip
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,30 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Ids, first_true
-from kgtrain.core.errors import KgtrainError, require
-from kgtrain.data.strings import are_empty, split_at, trimmed
+from kgtrain.core.errors import KgtrainError
+from kgtrain.data.strings import are_empty, shown, trimmed
 
-LONGEST_LINE = 1 << 20  # characters
-_WORKBOOK = "a spreadsheet workbook or a zip archive: save the sheet as CSV, or unpack the archive"
-# How the files begin that people give in the place of text.
-_NOT_TEXT = {
-    b"PK\x03\x04": _WORKBOOK,
-    b"\xd0\xcf\x11\xe0": _WORKBOOK,
-    b"\x1f\x8b": "gzipped: end its name in .gz",
-    b"PAR1\x15": "Parquet: end its name in .parquet",
-    b"ARROW1\0": "an Arrow or Feather file: save it as Parquet",
-    **dict.fromkeys(
-        [b"BZh91AY&", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"], "packed, but not by gzip: unpack it"
-    ),
-}
+ROWS_AT_ONCE = 1 << 16
 FIRST_ROWS = 100  # by which a table's form is judged
 TRIPLE = ("head", "relation", "tail")
 ENDS = ("head", "tail")
 B = TypeVar("B")
 R = TypeVar("R")
-
-# Bad bytes are read as NUL, which is no text either, to be refused with their line.
-codecs.register_error("kgtrain", lambda error: ("\0", error.end))
 
 
 class NumberedRow(NamedTuple):
@@ -58,6 +39,7 @@ class Wanted(NamedTuple):
     after: int  # the number of the header's row, or -1
     least: int  # fields that a row must have
     most: int  # past which they must be empty
+    has_literals: bool = False  # whose quotes are their own
 
 
 @dataclass(frozen=True)
@@ -77,6 +59,9 @@ class RowBlock:
         columns = {role: column.filter(keep) for role, column in self.columns.items()}
         return RowBlock(self.place, self.numbers[keep], columns)
 
+    def only(self, *roles: str) -> "RowBlock":
+        return replace(self, columns={r: own for r, own in self.columns.items() if r in roles})
+
     def changed(self, **columns: pa.Array) -> "RowBlock":
         return replace(self, columns={**self.columns, **columns})
 
@@ -87,10 +72,12 @@ class RowBlock:
 
 
 class Table(ABC):
-    is_text = False
+    is_text = False  # whose rows are lines, and may begin with a title
+    uses: tuple[str, ...] = ()  # of the flags that only some formats have a use for
 
-    def __init__(self, name: str, names: list[str] | None = None) -> None:
-        self.name, self.place = name, f"{name}, {'line' if self.is_text else 'row'}"
+    def __init__(self, name: str, names: list[str] | None = None, unit: str = "row") -> None:
+        self.name, self.place = name, f"{name}, {unit}"
+        self.triple: dict[str, int] = {}  # its places, where the source itself tells them
         self.names = names  # of the columns, where the format holds them apart from the rows
         self.first_rows: list[NumberedRow] = []  # where it does not. Blank ones are left out.
 
@@ -113,7 +100,7 @@ class Ragged:
         return [*islice((row for row in bare if row.width), FIRST_ROWS)]
 
     def block(self, wanted: Wanted, remedy: str = "") -> RowBlock:
-        """`remedy` is for a row that is too wide."""
+        """`remedy` is for a line of text that is too wide."""
         fields = trimmed(self.rows.flatten())
         counts = filled = pc.list_value_length(self.rows).to_numpy()
         starts = counts.cumsum() - counts
@@ -123,10 +110,13 @@ class Ragged:
         is_read = (filled > 0) & (self.numbers > wanted.after)
         is_wide = filled > wanted.most
         if (index := first_true(is_read & ((counts < wanted.least) | is_wide))) is not None:
-            row = ", ".join(shown(each, 40) for each in self.rows[index].as_py()[: wanted.most + 1])
+            row = self.rows[index].as_py()[: wanted.most + 1]
+            if is_comment := bool(remedy and row[0].startswith("#")):
+                remedy = " (if it is a comment, add --comments)"
             raise KgtrainError(
                 f"{self.place} {self.numbers[index]}: expected {wanted.most} fields, found "
-                f"{filled[index]}{remedy if is_wide[index] else ''}: {row}"
+                f"{filled[index]}{remedy if is_wide[index] or is_comment else ''}: "
+                + ", ".join(shown(each, 40) for each in row)
             )
         starts = starts[is_read]
         columns = {role: fields.take(starts + place) for role, place in wanted.places.items()}
@@ -142,73 +132,3 @@ def ahead(blocks: Iterator[B], rows_of: Callable[[B], list[R]]) -> tuple[Iterato
             held.append(block)
             rows += found
     return chain(held, blocks), rows[:FIRST_ROWS]
-
-
-@dataclass(frozen=True)
-class Lines:
-    path: Path
-    text: pa.Array
-    numbers: Ids  # from 1
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def where(self, keep: pa.Array | np.ndarray) -> "Lines":
-        return Lines(self.path, self.text.filter(keep), self.numbers[np.asarray(keep)])
-
-    def error(self, index: int, problem: str) -> KgtrainError:
-        text = shown(self.text[index].as_py())
-        return KgtrainError(f"{self.path}, line {self.numbers[index]}: {problem}: {text}")
-
-    def refuse(self, is_bad: pa.Array | np.ndarray, problem: str) -> None:
-        if (index := first_true(is_bad)) is not None:
-            raise self.error(index, problem)
-
-
-def read_lines(
-    path: Path, encoding: str | None = None, remedy: str = "save the file as UTF-8"
-) -> Generator[Lines, None, None]:
-    """The lines of a file, gzipped if it is named so, but for the blank ones.
-
-    `remedy` is for bytes that are not text in the encoding.
-    """
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    first, unfinished = 1, ""
-    try:
-        with opener(path, "rt", encoding=encoding or "utf-8", errors="kgtrain") as file:
-            start = file.buffer.peek(8)  # type: ignore[attr-defined]
-            for magic, kind in _NOT_TEXT.items():
-                require(not start.startswith(magic), f"{path} is {kind}")
-            while block := file.read(LONGEST_LINE):
-                # Files that were joined each bring their byte-order mark.
-                text = (unfinished + block).removeprefix("\ufeff").replace("\n\ufeff", "\n")
-                if (at := text.find("\0")) >= 0:
-                    number = first + text.count("\n", 0, at)
-                    raise KgtrainError(
-                        f"{path}, line {number}: not {encoding or 'UTF-8'} text; {remedy}"
-                    )
-                if len(text) > LONGEST_LINE and text.find("\n", 0, LONGEST_LINE + 1) < 0:
-                    raise KgtrainError(
-                        f"{path}, line {first}: over the limit of {LONGEST_LINE:,} characters"
-                    )
-                lines = split_at(pa.array([text]), "\n").flatten()
-                yield from _filled(path, lines[:-1], first)
-                first, unfinished = first + len(lines) - 1, lines[-1].as_py()
-    except EOFError as error:
-        raise KgtrainError(f"cannot read {path}: the gzip file is cut short") from error
-    except (OSError, zlib.error, LookupError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise KgtrainError(f"cannot read {path}: {reason}") from error
-    yield from _filled(path, pa.array([unfinished]), first)
-
-
-def _filled(path: Path, text: pa.Array, first: int) -> Iterator[Lines]:
-    lines = Lines(path, text, np.arange(first, first + len(text)))
-    if (is_blank := are_empty(trimmed(text))).any():
-        lines = lines.where(~is_blank)
-    if len(lines):
-        yield lines
-
-
-def shown(text: str, most: int = 80) -> str:
-    return repr(text if len(text) <= most else f"{text[: most - 3]}...")

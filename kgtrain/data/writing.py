@@ -17,14 +17,13 @@ from kgtrain.core.atomic import Contents, write_files
 from kgtrain.core.errors import KgtrainError
 from kgtrain.data.columns import choose_columns, is_header
 from kgtrain.data.delimited import DelimitedText
-from kgtrain.data.graph import Graph
-from kgtrain.data.headers import undeclared_headers
+from kgtrain.data.graph import DESCRIPTIONS, Graph, Texts
+from kgtrain.data.headers import are_commented_out, likelier_order, undeclared_headers
 from kgtrain.data.tables import FIRST_ROWS, TRIPLE
 
 _ROWS_AT_ONCE = 1 << 14
 
 Fields = Sequence[pa.Array]  # some rows of each field
-Texts = tuple[pa.Array, pa.Array]  # names, and a text for each
 
 
 def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats]) -> None:
@@ -34,7 +33,12 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
     """
     names = graph.entities, graph.relations, graph.entities
     is_quoted = any(map(_needs_quotes, names[:2]))
-    ambiguous = undeclared_headers(graph, graph.splits)
+    # In quotes, a name that begins with # makes no comment of its line.
+    is_quoted |= (
+        pc.starts_with(graph.entities, "#").true_count > 0 and are_commented_out(graph) is not False
+    )
+    ambiguous = {*undeclared_headers(graph, graph.splits)}
+    ambiguous |= {split for split in graph.splits if likelier_order(graph, split)}
 
     def rows(columns: Iterable[np.ndarray]) -> Iterator[Fields]:
         return ([*map(pc.take, names, ids), *ids[3:]] for ids in in_blocks(*columns))
@@ -47,11 +51,17 @@ def write_data_folder(folder: Path, graph: Graph, weights: Mapping[str, Floats])
             files.write(path, _with_header([*columns], rows(columns.values()), is_quoted))
         else:
             write_rows(path, rows(columns.values()))
-    for kind, values in {"type": graph.types, "label": graph.labels}.items():
-        if values is not None:
-            path, blocks = folder / f"entity_{kind}s.tsv", in_blocks(graph.entities, values)
-            lines = _with_header(["entity", kind], blocks, is_quoted or _needs_quotes(values))
-            files.write(path, lines)
+    for name in graph.descriptions:
+        owner, values = (
+            "entity" if DESCRIPTIONS[name] == "entities" else "relation",
+            getattr(graph, name),
+        )
+        kind, blocks = (
+            name.removeprefix("relation_")[:-1],
+            in_blocks(getattr(graph, DESCRIPTIONS[name]), values),
+        )
+        lines = _with_header([owner, kind], blocks, is_quoted or _needs_quotes(values))
+        files.write(folder / f"{owner}_{kind}s.tsv", lines)
 
 
 def write_texts(folder: Path, texts: Mapping[str, Texts]) -> None:

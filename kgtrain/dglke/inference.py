@@ -18,7 +18,7 @@ from kgtrain.core.scorer import finite
 from kgtrain.data.files import map_array
 from kgtrain.data.graph import Names
 from kgtrain.data.name_lists import ids_of
-from kgtrain.data.tables import read_lines
+from kgtrain.data.text_files import read_lines
 from kgtrain.heads.link.scorer import LinkScorer
 from kgtrain.inference.loaders import open_model, read_names
 from kgtrain.inference.ranks import top_k

@@ -17,7 +17,7 @@ from kgtrain.core.arrays import Ids, Triples
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.graph import Graph
 from kgtrain.data.partitions import Owners, Partitioning
-from kgtrain.data.tables import read_lines
+from kgtrain.data.text_files import read_lines
 from kgtrain.data.triples import parse_ids
 from kgtrain.dglke.data import read_data
 from kgtrain.dglke.flags import check_data

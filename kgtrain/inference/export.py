@@ -105,11 +105,11 @@ def export(
     require(format in _FORMATS, f"--format must be one of {(*_FORMATS,)}")
     write, endings = _FORMATS[format]
     texts = {"name": graph.entities, "label": graph.labels, "type": graph.types}
+    both = texts, {"name": graph.relations, "label": graph.relation_labels}
+    entities, relations = ({k: v for k, v in own.items() if v is not None} for own in both)
     parts = {
-        "entity": _Named({k: v for k, v in texts.items() if v is not None}, tables[ENTITIES]),
-        "relation": _Named(
-            {"name": graph.relations}, np.asarray(tables[RELATIONS][: len(graph.relations)])
-        ),
+        "entity": _Named(entities, tables[ENTITIES]),
+        "relation": _Named(relations, np.asarray(tables[RELATIONS][: len(graph.relations)])),
     }
     paths = [folder / f"{kind}_{ending}" for kind in parts for ending in endings]
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file: --output is a folder")

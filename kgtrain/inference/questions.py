@@ -12,11 +12,13 @@ import pyarrow.compute as pc
 from kgtrain.config.reading import Column, Reading
 from kgtrain.core.arrays import Ids, Triples, first_true
 from kgtrain.core.errors import KgtrainError, log, require
-from kgtrain.data.formats import open_table, table_in_memory
+from kgtrain.data.formats import open_table
+from kgtrain.data.frames import table_in_memory
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import role_of
 from kgtrain.data.name_lists import ids_among, ids_of
-from kgtrain.data.tables import TRIPLE, RowBlock, Table, Wanted, shown
+from kgtrain.data.strings import shown
+from kgtrain.data.tables import TRIPLE, RowBlock, Table, Wanted
 
 WHOLE = 3  # in the place of a missing column: the triple is to be judged
 MOST_POOLED = 1_000_000
@@ -29,7 +31,9 @@ _SAY_HOW = (
 
 def ids_named(graph: Graph, names: Sequence[str], are_relations: bool, place: str = "") -> Ids:
     if are_relations:
-        return ids_of(names, graph.relations, f"{place}the model has no relation")
+        return ids_of(
+            names, graph.relations, f"{place}the model has no relation", graph.relation_labels
+        )
     return ids_of(names, graph.entities, f"{place}the model has no entity", graph.labels)
 
 
@@ -39,7 +43,11 @@ def candidates_of(
     """Sorted, or None for all."""
     if are_relations:
         require(types is None, "--type is for entities, and a relation is asked for")
-        return None if names is None else ids_among(names, graph.relations, "--candidates", None)
+        return (
+            None
+            if names is None
+            else ids_among(names, graph.relations, "--candidates", graph.relation_labels)
+        )
     ids = None if names is None else ids_among(names, graph.entities, "--candidates", graph.labels)
     if types is None:
         return ids
@@ -58,7 +66,7 @@ def described(graph: Graph, ids: np.ndarray, are_relations: bool) -> dict[str, l
     """By column. A relation's degree is its training triples. Without those, there is none."""
     texts = {"name": graph.entities, "label": graph.labels, "type": graph.types}
     if are_relations:
-        texts = {"name": graph.relations, "label": None, "type": None}
+        texts = {"name": graph.relations, "label": graph.relation_labels, "type": None}
     found = {k: [""] * len(ids) if v is None else v.take(ids).to_pylist() for k, v in texts.items()}
     if "train" not in graph.splits:
         return {**found, "degree": [None] * len(ids)}
@@ -101,9 +109,12 @@ def tabled(graph: Graph, source: Any, reading: Reading) -> Questions:
     """A question for each row of a file, or of a table in memory."""
     require(len(reading.columns or TRIPLE) == 3, f"for queries, {_SAY_HOW}")
     if isinstance(source, str | os.PathLike):
-        table = open_table(Path(source), reading, lambda row: _is_header(row, reading))
-    else:
-        table = table_in_memory("the queries", source)
+        with open_table(Path(source), reading, lambda row: _is_header(row, reading)) as table:
+            return _of_table(graph, table, reading)
+    return _of_table(graph, table_in_memory("the queries", source), reading)
+
+
+def _of_table(graph: Graph, table: Table, reading: Reading) -> Questions:
     blocks = []
     for block in filter(len, table.read(_wanted(graph, table, reading))):
         blocks.append(_encoded(graph, block))
@@ -166,7 +177,7 @@ def _wanted(graph: Graph, table: Table, reading: Reading) -> Wanted:
 def _encoded(graph: Graph, block: RowBlock) -> Triples:
     """With -1 for what is asked."""
     triples = np.full((len(block), 3), -1, np.int32)
-    for role, fields in block.columns.items():
+    for role, fields in block.only(*TRIPLE).columns.items():
         column = TRIPLE.index(role)
         known = graph.relations if column == 1 else graph.entities
         ids = places_of(fields.cast(known.type), known).fill_null(-1).to_numpy()

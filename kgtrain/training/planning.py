@@ -113,7 +113,7 @@ def _planned(
     scope = Scope.of(graph, draft.eval, None)
     if validates and not len(graph.splits.get("valid", ())):
         graph = _with_validation(graph, scope)
-    graph = with_held_out(graph)
+    graph = replace(with_held_out(graph), texts={}, false_triples={})  # which have served
     valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), typed.get("valid_size", 0))
     sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
     machine = allowed_cores(), _host_memory(draft, job), nominal_flops(precision_of(draft))

@@ -79,7 +79,7 @@ class Request:
 
         source = os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else None
         source = os.path.abspath(source) if source and is_path(source) else source
-        return {"data": source, "reading": self.reading.given()}
+        return {"data": source, "reading": self.reading.given(), "reader": 2}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from kgtrain.core.atomic import is_stream
 from kgtrain.core.errors import KgtrainError, log, require, warn
 from kgtrain.core.registry import HEADS
 from kgtrain.data.files import map_array
+from kgtrain.data.folders import exists
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import with_held_out
 from kgtrain.heads.base import Values
@@ -73,7 +74,7 @@ def resumed(
             log.warning(f"--{name} has no effect on a run that has its graph")
     if request.data is not None or again:
         require(front_end.is_own, f"a run of {front_end.command} finds its own data: drop DATA")
-        now = request.origin() if request.data is not None else {}
+        now = {"data": request.origin()["data"]} if request.data is not None else {}
         state = replace(state, origin=state.origin | now | {"reading": stored | again})
     _check_data(state, graph, folder.path, request.data)
     if not launched:
@@ -146,14 +147,26 @@ def _check_data(state: RunState, graph: Graph, run: Path, named: Any) -> None:
     origin, weighted = state.origin, state.plan.settings.loss.has_edge_importance
     if (source := origin["data"] if named is None else named) is None:  # it was an object
         return
-    if named is None and os.path.isabs(source) and not os.path.exists(source):
+    if named is None and os.path.isabs(source) and not exists(source):
         log.warning(f"{source} is gone, so the run goes on with its own copy, unchecked")
         return
     front_end = front_end_of(origin)
     if named is None and (stream := next(filter(is_stream, front_end.data_paths(origin)), None)):
         log.info(f"{stream} cannot be read again, so the run goes on with its own copy.")
         return
-    data = front_end.read_data(origin, source, weighted)
+    try:
+        _require_same(front_end.read_data(origin, source, weighted), graph, origin, run)
+    except KgtrainError as error:
+        if "reader" in origin or not front_end.is_own:
+            raise
+        # Literals, false triples, Unicode forms and folders of parts were once read otherwise.
+        log.warning(
+            "the run goes on with its own copy of the data, which an earlier version may have read "
+            f"in another way; this version finds that {error}"
+        )
+
+
+def _require_same(data: Graph, graph: Graph, origin: Values, run: Path) -> None:
     now, then = data.after(graph).fingerprints(), origin["fingerprints"]
     if changed := [split for split in SPLITS if now.get(split) != then.get(split)]:
         raise KgtrainError(

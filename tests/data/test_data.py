@@ -12,13 +12,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kgtrain.config.reading import Reading, Weights
 from kgtrain.core.errors import KgtrainError
-from kgtrain.data import mappings, tables
+from kgtrain.data import mappings, text_files
 from kgtrain.data.mappings import TripleLayout, read_dglke
 from kgtrain.data.sources import load_graph
 from tests.support import named
@@ -52,7 +53,7 @@ names = st.text(letters, min_size=1, max_size=6).filter(lambda name: name == nam
 @given(st.lists(st.tuples(names, names, names), max_size=20), st.sampled_from(["\n", "\r\n", "\r"]))
 def test_any_names_survive_any_block_boundary(facts, newline):
     facts = [FACTS[0], *facts]
-    with tempfile.TemporaryDirectory() as folder, patch.object(tables, "LONGEST_LINE", 23):
+    with tempfile.TemporaryDirectory() as folder, patch.object(text_files, "LONGEST_LINE", 23):
         content = newline.join(map("\t".join, facts))
         assert named(read(folder, content, header=False)) == facts
 
@@ -61,7 +62,7 @@ def test_any_names_survive_any_block_boundary(facts, newline):
 def test_a_bad_line_is_named_wherever_it_stands(before, bad):
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(tables, "LONGEST_LINE", 23),
+        patch.object(text_files, "LONGEST_LINE", 23),
         pytest.raises(KgtrainError, match=rf"train.tsv, line {2 * before + 1}\b"),
     ):
         read(folder, "a\tb\tc\n\n" * before + bad + "\na\tb\tc\n")
@@ -184,13 +185,11 @@ def test_the_headers_of_joined_files_are_not_trained_on(tmp_path, content, messa
     [
         ("0,1,2\n" + "1,1,2\n2,1,0\n0,1,1\n", "pandas numbers columns so"),
         ("e1\trelation\te1\n" + RING, "line 1 may be a header"),
-        ("".join(f"n{k},n{(k + 1) % 9},{k % 2}\n" for k in range(9)), "are entities too"),
-        ("".join(f"{k},{(k + 1) % 9},{k % 2}\n" for k in range(9)), "are entities too"),
         (RING.replace("e", "").replace("r", ""), ""),
         (RING + "start\ttype\tend\nstart\tr1\te1\n", ""),
         ("".join(f"a{k}\tr\tb{k}\n" for k in range(200)) * 2, "line 1 may be a header"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_a_doubtful_reading_gets_a_note_and_a_sound_one_none(tmp_path, caplog, content, note):
     assert len(named(read(tmp_path, content))) == content.count("\n")
@@ -221,7 +220,7 @@ def test_tab_separated_quotes_are_kept_unless_every_name_has_them(tmp_path, capl
 @pytest.mark.parametrize("block", [30, 31, 37, 1000])
 def test_a_quoted_field_may_span_lines_but_a_name_may_not(tmp_path, block):
     rows = 'h,r,t,note\n5" disk,is,b,\n' + 'a,is,b,"x,\n""y"" z\nc,d,e,"\n' * 5
-    with patch.object(tables, "LONGEST_LINE", block):
+    with patch.object(text_files, "LONGEST_LINE", block):
         graph = read(tmp_path, rows, columns=["h", "r", "t"])
         assert named(graph) == [('5" disk', "is", "b")] + [("a", "is", "b")] * 5
         with pytest.raises(KgtrainError, match="line 18: expected 4 fields, found 2"):
@@ -246,22 +245,37 @@ def test_a_quoted_field_may_span_lines_but_a_name_may_not(tmp_path, block):
         ("a.csv", "subject,predicate,object,relation\na,b,c,d\n", "s subject predicate object;"),
         ("a.csv", "a,b,1\n" * 4 + "a,b,2.5e-07\n", "as a weighted edge list does"),
         ("a.tsv", 'a\tb\tc\na\tb\tc\n"a\tz"\tb\tc\n', "line 3: .* add --quoted"),
-        ("a.ttl", "# People\n@prefix a: <b> .\n", "Turtle"),
-        ("a.tsv.xz", lzma.compress(CLEAN.encode()), "not by gzip"),
-        ("a.tsv.bz2", bz2.compress(CLEAN.encode()), "not by gzip"),
+        ("a.tsv", lzma.compress(CLEAN.encode()), r"end its name in \.xz"),
+        ("a.tsv", bz2.compress(CLEAN.encode()), r"end its name in \.bz2"),
+        ("a.tsv.xz", lzma.compress(CLEAN.encode())[:-9], "is cut short"),
+        ("a.tsv.bz2", CLEAN, "Invalid data stream"),
+        ("a.tsv.zst", pa.compress(CLEAN.encode(), "zstd", True)[:-9], "Truncated"),
         ("a.csv", "a,b,0.5\n" * 5, "as a weighted edge list does"),
         ("a.tsv", "a\tb\tc\t0.5\n", r"line 1 has 4 columns: \(1\) 'a'.*--weight_column"),
         ("a.tsv", "a\tb\tc\né\tb\tc\n".encode("latin-1"), "line 2: not UTF-8"),
-        ("a.tsv", "a\tb\tc\n" + "x" * (2 * tables.LONGEST_LINE), "line 2: over the limit"),
-        ("a.xlsx", workbook(), "a spreadsheet workbook"),
-        ("a.csv", workbook(), "a spreadsheet workbook"),
-        ("a.tsv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "the gzip file is cut short"),
+        ("a.tsv", "a\tb\tc\n" + "x" * (2 * text_files.LONGEST_LINE), "line 2: over the limit"),
+        ("a.xlsx", workbook(), "as a workbook"),
+        ("a.csv", workbook(), r"end its name in \.xlsx"),
+        (
+            "a.tsv.gz",
+            gzip.compress(CLEAN.encode(), mtime=0)[:-9],
+            "the compressed file is cut short",
+        ),
         ("a.tsv.gz", CLEAN, "Not a gzipped file"),
         ("a.tsv", gzip.compress(CLEAN.encode(), mtime=0), r"end its name in \.gz"),
         ("a.parquet", CLEAN, "as Parquet"),
-        ("a.jsonl", '{"h": "a", "r": "b", "t": "c"}\n', "looks like JSON"),
-        ("a.txt", "<a> <b> <c> .\n", r"end its name in \.nt"),
-        ("a.nt", "<a> <b> <c> .\n<a> <b> <c> <graph> .\n", "line 2: not an N-Triples statement"),
+        ("a.parquet.gz", CLEAN, "decompress the file first"),
+        ("a.db", CLEAN, "as a SQLite database: file is not a database"),
+        ("a.duckdb", CLEAN, "as a DuckDB database"),
+        ("a.jsonl", '{"h": "a", "r": "b", "t": "c"}\n{"h": \n', "line 2: JSON Lines has one"),
+        ("a.jsonl", '{"h": "a", "r": "b", "t": "c"}\n["a", "b", "c"]', "line 2: expected a dict"),
+        ("a.jsonl", '{"h": "a", "r": "b", "t": ["c", "d"]}\n', "line 1: the tail is nested"),
+        ("a.jsonl", '{"h": "a", "r": "b", "t": "\\ud800"}\n', "line 1 or a later one"),
+        ("a.json", '[{"h": "a", "r": "b", "t": "c"}]', "line 1: JSON Lines has one"),
+        ("a.jsonl", "[" * 100_000, "line 1: JSON Lines has one"),
+        ("a.nt", "<a> <b> <c> .\n<a> <b> c .\n", "as RDF: .* line 2"),
+        ("a.nt", "<a> <b> <c> .\n<a> <b> <é> .\n".encode("latin-1"), "line 2: not UTF-8"),
+        ("a.ttl.gz", gzip.compress(b"<a> <b> <c> .\n" * 99, mtime=0)[:-9], "is cut short"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -283,7 +297,7 @@ def test_an_endless_line_is_refused_before_much_of_it_is_read(tmp_path):
     with pytest.raises(KgtrainError, match="line 1: over the limit of 1,048,576 characters"):
         load_graph(path)
     feeder.join()
-    assert sum(written) < 3 * tables.LONGEST_LINE
+    assert sum(written) < 3 * text_files.LONGEST_LINE
 
 
 def test_weights(tmp_path):

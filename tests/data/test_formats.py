@@ -148,12 +148,13 @@ def test_ntriples(tmp_path, caplog):
         '_:b1 <http://x/p> "a \\"b\\" ."@en .\n'
         '<http://x/\\u00e9> <http://x/p> "1"^^<http://x/int> .\n'
     )
-    assert [fact[::2] for fact in named(load_graph(path))] == [
+    assert named(load_graph(path)) == [("http://x/a", "http://x/p", "_:b1")]
+    assert "2 triples have a literal" in caplog.text
+    assert [fact[::2] for fact in named(load_graph(path, Reading(keep_literals=True)))] == [
         ("http://x/a", "_:b1"),
         ("_:b1", '"a \\"b\\" ."@en'),
         ("http://x/é", '"1"^^<http://x/int>'),
     ]
-    assert "2 objects are literals" in caplog.text
 
 
 @pytest.mark.parametrize(

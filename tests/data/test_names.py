@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from kgtrain.config.reading import Reading
 from kgtrain.core import system
 from kgtrain.core.errors import KgtrainError
-from kgtrain.data import name_table, strings, tables, triples
+from kgtrain.data import name_table, strings, text_files, triples
 from kgtrain.data.graph import numbered
 from kgtrain.data.name_table import NameTable
 from kgtrain.data.sources import load_graph
@@ -100,7 +100,7 @@ def test_hashes_of_like_names_spread_as_random_ones_do(pattern):
 def test_ids_come_in_one_order_whenever_the_table_takes_over(facts, few):
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(tables, "LONGEST_LINE", 23),
+        patch.object(text_files, "LONGEST_LINE", 23),
         patch.multiple(triples, _FEW_NAMES=0, _WORTH_A_KERNEL=few, _FEWEST_ROWS=1, _MOST_ROWS=4),
     ):
         splits = {"train": facts[::2], "test": facts[::-1]}

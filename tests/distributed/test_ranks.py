@@ -37,7 +37,8 @@ def start(cli):
                 each.kill()
 
     def started(line, cwd=".", **variables):
-        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        environment = os.environ | {"PYTHONFAULTHANDLER": "1"}
+        environment |= {name: str(value) for name, value in variables.items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         process = psutil.Popen([sys.executable, *line.split()], cwd=cwd, env=environment, **pipes)
         stack.enter_context(process)
@@ -63,7 +64,11 @@ def wait_for(process, text):
 
 
 def ending(process, status=1):
-    said = process.communicate(timeout=PATIENCE)[0]
+    try:
+        said = process.communicate(timeout=PATIENCE)[0]
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)  # at which it prints the stack of each thread
+        pytest.fail(f"it has not ended:\n{process.communicate(timeout=PATIENCE)[0]}")
     assert process.returncode == status and "Traceback" not in said, said
     return said
 

@@ -25,8 +25,8 @@ from kgtrain.core.arrays import Floats, Ids, SharedArray, blocks_of
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.system import environment
 from kgtrain.data.descriptions import or_else, texts_of
-from kgtrain.data.graph import Graph
-from kgtrain.data.sources import text_files
+from kgtrain.data.folders import named_files
+from kgtrain.data.graph import Graph, places_of
 from kgtrain.heads.base import Sources
 from kgtrain.heads.text.network import ANCHORS, LAYERS, VECTORS, entity_vectors, unit
 from kgtrain.heads.text.recipe import ENCODERS, TextFacts, TextSettings
@@ -363,13 +363,17 @@ def read_corpus(graph: Graph, settings: TextSettings, sources: Sources) -> dict[
 def _texts(graph: Graph, sources: Sources) -> list[pa.Array]:
     """Of the entities, and of the relations."""
     is_folder = isinstance(sources.data, str | os.PathLike) and Path(sources.data).is_dir()
-    given = {**(text_files(Path(sources.data)) if is_folder else {}), **sources.given}
-    if TEXTS[0] not in given:
+    given = {**(named_files(Path(sources.data), TEXTS) if is_folder else {}), **sources.given}
+    if TEXTS[0] not in {*given, *graph.texts}:
         own = "names" if graph.labels is None else "labels"
         log.warning(f"there is no --{TEXTS[0]}, so the entities' {own} are their texts")
-    kinds = {"entities": or_else(graph.labels, graph.entities), "relations": graph.relations}
+    kinds = {"entities": or_else(graph.labels, graph.entities)}
+    kinds["relations"] = or_else(graph.relation_labels, graph.relations)
     for flag, kind in zip(TEXTS, kinds, strict=True):
         if flag in given:
             found = texts_of(getattr(graph, kind), given[flag], sources.encoding, kind)
             kinds[kind] = or_else(found, kinds[kind])
+        elif flag in graph.texts:
+            names, texts = graph.texts[flag]
+            kinds[kind] = or_else(texts.take(places_of(getattr(graph, kind), names)), kinds[kind])
     return [*kinds.values()]

@@ -125,7 +125,8 @@ def _has_answers(lists: list[HeldOutLists]) -> bool:
 def on_graph(model: StoredModel, data: Graph) -> StoredModel:
     """A model with no tables, whose graph is `data` and whose reranker needs no vectors."""
     require(len(data.splits.get("train", ())) > 0, "--graph needs training triples to walk")
-    graph = replace(data, relations=model.graph.relations, weights=None, held_out={})
+    own = {name: getattr(model.graph, name) for name in ("relations", "relation_labels")}
+    graph = replace(data, **own, weights=None, held_out={})
     splits = {name: data.renumbered(name, graph, strict=False) for name in data.splits}
     example = f"the model's are named like {graph.relations[0].as_py()!r}"
     require(len(splits["train"]) > 0, f"--graph has none of the model's relations; {example}")
