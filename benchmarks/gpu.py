@@ -16,13 +16,14 @@ from kgtrain.cli.entry import command
 from kgtrain.config.file import read_settings
 from kgtrain.config.options import ComputeSettings
 from kgtrain.config.settings import Settings
+from kgtrain.core.machine import allowed_cores
 from kgtrain.data.sources import load_graph
 from kgtrain.kernels.cuda.devices import device_of, memory_of
 
 _ENTITIES, _RELATIONS = 14_951, 1_345  # as in FB15k
 _SPLITS = {"train": 483_142, "valid": 50_000, "test": 59_071}
 _MODELS = "ComplEx", "TransE_l2", "TransE_l1", "RotatE"
-_INTERVALS, _EAGER_SHARE = 4, 10
+_INTERVALS, _EAGER_SHARE, _CPU_SHARE = 4, 10, 4
 
 
 def generate(folder: Path) -> Path:
@@ -36,6 +37,15 @@ def generate(folder: Path) -> Path:
     return folder
 
 
+def _step_seconds(data: str, run: Path, flags: str, interval: int, workers: int) -> float:
+    """Of all workers together, after the first interval."""
+    flags += f" --overwrite --no_checkpoints --no_rerank --log_interval {interval}"
+    flags += f" --steps {_INTERVALS * interval * workers}"
+    kgtrain("train", data, "--output", run, *flags.split(), is_pinned=False)
+    warm = [each for each in events(run, "interval") if each["step"] > interval]
+    return median(each["seconds"] / each["steps"] for each in warm) / workers
+
+
 def step_times(data: str, run: Path, gpus: list[int], interval: int) -> Table:
     """Milliseconds a step, with DGL-KE's published settings."""
     yield "Model", "Arrangement", "kgtrain", "Eager PyTorch", "Ratio"
@@ -45,18 +55,25 @@ def step_times(data: str, run: Path, gpus: list[int], interval: int) -> Table:
     graph, place = load_graph(data), device_of(ComputeSettings(gpu=(gpus[0],))).place
     for model, flags in [*((name, one) for name in _MODELS), *(("ComplEx", f) for f in staged)]:
         workers = len(gpus) if flags.startswith(every) else 1
-        line = f"--recipe dglke {flags_of(model)} {flags} --overwrite --no_checkpoints "
-        line += f"--log_interval {interval} --steps {_INTERVALS * interval * workers}"
-        kgtrain("train", data, "--output", run, "--no_rerank", *line.split(), is_pinned=False)
-        warm = [each for each in events(run, "interval") if each["step"] > interval]
-        ours = median(each["seconds"] / each["steps"] for each in warm) / workers
-        compared = "", ""
+        line = f"--recipe dglke {flags_of(model)} {flags}"
+        ours, compared = _step_seconds(data, run, line, interval, workers), ("", "")
         if flags == one:
             settings = Settings.pick(read_settings(run / "settings.toml"))
             eager = eager_step_seconds(settings, graph, place, -(-interval // _EAGER_SHARE))
             torch.cuda.empty_cache()
             compared = f"{1e3 * eager:.2f}", f"{eager / ours:.1f}x"
         yield model, f"`{flags}`", f"{1e3 * ours:.3f}", *compared
+
+
+def cpu_scaling(data: str, run: Path, interval: int) -> Table:
+    """DGL-KE's ComplEx on this host's cores, with no GPU."""
+    yield "Workers", "Triples a second", "Speed-up"
+    rates = []
+    for workers in (2**power for power in range(allowed_cores().bit_length())):
+        line = f"--recipe dglke {flags_of('ComplEx')} --gpu -1 --num_proc {workers}"
+        seconds = _step_seconds(data, run, line, -(-interval // _CPU_SHARE), workers)
+        rates.append(events(run, "started")[0]["triples_per_step"] / seconds)
+        yield str(workers), f"{rates[-1]:,.0f}", f"{rates[-1] / rates[0]:.1f}x"
 
 
 def whole_runs(data: str, run: Path, gpu: int) -> Table:
@@ -77,7 +94,7 @@ def main() -> None:
     parser.add_argument("--data", help="as for kgtrain train [a random graph of FB15k's shape]")
     parser.add_argument("--gpu", type=int, nargs="+", default=[0], help="the GPUs to use [0]")
     parser.add_argument("--interval", type=int, default=1000, help="steps in a timing [1000]")
-    parser.add_argument("--steps_only", action="store_true", help="leave the whole runs out")
+    parser.add_argument("--steps_only", action="store_true", help="time only the GPU's steps")
     parser.add_argument("--check", action="store_true", help="only see that the GPUs are there")
     flags = parser.parse_args()
     if flags.interval < 1 or min(flags.gpu) < 0:
@@ -93,6 +110,7 @@ def main() -> None:
         tables = {step_times.__doc__: step_times(data, run, flags.gpu, flags.interval)}
         if not flags.steps_only:
             tables[whole_runs.__doc__] = whole_runs(data, run, flags.gpu[0])
+            tables[cpu_scaling.__doc__] = cpu_scaling(data, run, flags.interval)
         for title, table in tables.items():
             print_table(title, table)
 

@@ -117,6 +117,8 @@ def split(arguments: Namespace) -> None:
     _in_the_way(arguments, ())
     graph, texts = _load_with_texts(arguments)
     graph = _pooled(graph)
+    if graph.false_triples:
+        log.warning("the false triples are not written, since they belong to the old splits")
     train = graph.splits["train"]
     is_asked = np.full(len(graph.relations), not (names := arguments.eval_relations))
     if names:

@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.data.strings import are_empty
-from kgtrain.data.tables import TRIPLE, RowBlock
+from kgtrain.data.tables import RowBlock
 
+# The further columns of a block that may have literals. The last is null for any other object.
+STATEMENT = "subject", "predicate", "object", "language"
 _SCHEMA = "http://schema.org/", "https://schema.org/"
 _DUBLIN_CORE = "http://purl.org/dc/terms/", "http://purl.org/dc/elements/1.1/"
 _RDFS, _SKOS = "http://www.w3.org/2000/01/rdf-schema#", "http://www.w3.org/2004/02/skos/core#"
@@ -45,15 +47,15 @@ class Annotations:
         if (languages := block.columns.get("language")) is None:
             return block
         is_literal = languages.is_valid()
-        is_kept = pc.and_(is_literal, pc.is_in(block.columns["relation"], pa.array([*_KINDS])))
-        kept = (block.columns[role].filter(is_kept).to_pylist() for role in (*TRIPLE, "language"))
+        is_kept = pc.and_(is_literal, pc.is_in(block.columns["predicate"], pa.array([*_KINDS])))
+        kept = (block.columns[role].filter(is_kept).to_pylist() for role in STATEMENT)
         for name, predicate, value, language in zip(*kept, strict=True):
             kind, rank = _KINDS[predicate]
             is_foreign = language.partition("-")[0] not in ("", "en")
             self._add(kind, name, value, rank + len(_KINDS) * is_foreign)
         self.described += is_kept.true_count
         self.left_out += is_literal.true_count - is_kept.true_count
-        return block.only(*block.columns.keys() - {"language"}).without(is_literal)
+        return block.only(*block.columns.keys() - {*STATEMENT}).without(is_literal)
 
     def _without_nodes(self, block: RowBlock) -> RowBlock:
         roles = sorted(role for role in block.columns if role.startswith("node_"))
@@ -62,7 +64,7 @@ class Annotations:
         for rank, role in enumerate(roles):
             kind, values = role.split("_")[1], block.columns[role].filter(is_node).to_pylist()
             for name, value in zip(names, values, strict=True):
-                self._add(kind, name, value.removeprefix(":" * (kind == "type")), rank)
+                self._add(kind, name, value.lstrip(":") if kind == "type" else value, rank)
         self.described += len(names)
         return block.only(*block.columns.keys() - {"node", *roles}).without(is_node)
 
@@ -90,7 +92,9 @@ def with_kgtk_literals(block: RowBlock) -> RowBlock:
     languages = [(each and each[3]) or "" for each in strings]
     none = pa.nulls(len(block), pa.string())
     return block.changed(
-        tail=pc.replace_with_mask(tails, is_literal, pa.array(values, tails.type)),
+        subject=heads,
+        predicate=block.columns.get("relation", pa.repeat("", len(block))),
+        object=pc.replace_with_mask(tails, is_literal, pa.array(values, tails.type)),
         language=pc.replace_with_mask(none, is_literal, pa.array(languages, pa.string())),
     )
 

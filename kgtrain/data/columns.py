@@ -14,7 +14,6 @@ from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted
 
 ONLY_RELATION = "linked_to"  # of an edge list
 _MOST_SHOWN = 40
-_TRUTH_WORDS = "label", "truth", "is_true", "y"
 TRUE, FALSE = ["1", "+1", "1.0", "true"], ["-1", "0", "-1.0", "0.0", "false"]  # of a triple
 
 
@@ -24,7 +23,6 @@ class Columns:
     wanted: Wanted
     constants: dict[str, str]  # the roles that no column has, with the value of every row
     is_scoped: bool
-    has_signs: bool  # in a column that is not read, and may tell true triples from false
 
 
 def choose_columns(
@@ -115,9 +113,8 @@ class _Choice:
 
     def columns(self, may_have_false: bool) -> Columns:
         reading, further = self._reading, self._further()
-        is_open = reading.truth_column is None and 3 not in further.values()
-        signs = self._fourth_column() if is_open else set()
-        if may_have_false and signs - {"0"} and signs <= {*TRUE, *FALSE}:
+        signs = set() if 3 in further.values() else self._marks()
+        if may_have_false and signs:
             further["truth"] = 3
         if reading.columns:
             roles = TRIPLE if len(reading.columns) == 3 else ENDS
@@ -137,11 +134,12 @@ class _Choice:
         if further.get("truth") in places.values() and reading.truth_column is None:
             del further["truth"]
         places |= further | headers.node_places(self._header)
-        has_signs = 3 not in places.values() and signs == {"1", "-1"}
         if self._weights is not Weights.READ:
             places.pop("weight", None)
         elif "weight" not in places:
             places["weight"] = self._spare({*places.values()})
+        if signs and 3 not in places.values():
+            places["mark"] = 3  # which is only watched
         is_scoped = reading.scoped_ids
         if is_scoped is None:
             is_scoped = any(each.is_scoped for each in layouts.values())
@@ -151,18 +149,20 @@ class _Choice:
         )
         least = max(len(self._first), 1 + max(places.values()))
         is_kgtk = headers.is_kgtk(self._header) and self._header[places["tail"]] == "node2"
-        is_kgtk = is_kgtk and getattr(self._table, "delimiter", "") == "\t"
-        wanted = Wanted(places, self._after, least, self._most, has_literals=is_kgtk)
-        return Columns(self._header, wanted, constants, is_scoped, has_signs)
+        sparse = ("negated",) if reading.negated_column is None else ()
+        wanted = Wanted(places, self._after, least, self._most, is_kgtk, sparse)
+        return Columns(self._header, wanted, constants, is_scoped)
 
-    def _fourth_column(self) -> set[str]:
-        """Its first values, if it is the last."""
-        if len(self._first) != 4 or any(map(headers.is_no_name, self._header[3:])):
+    def _values(self, place: int) -> list[str]:
+        return self._table.first_values(place, self._after)
+
+    def _marks(self) -> set[str]:
+        """The first values of a last, fourth column, if they could mark false triples."""
+        is_open = self._reading.truth_column is None and len(self._first) == 4
+        if not is_open or any(map(headers.is_no_name, self._header[3:])):
             return set()
-        if self._table.names:  # whose rows are not looked at ahead
-            return {*TRUE, *FALSE} if self._header[3].lower() in _TRUTH_WORDS else set()
-        rows = [row.fields for row in self._table.first_rows if row.number > self._after]
-        return {"".join(row[3:4]).lower() for row in rows}
+        found = {value.lower() for value in self._values(3)}
+        return found if found <= {*TRUE, *FALSE} else set()
 
     def _further(self) -> dict[str, int]:
         """The places of all but the triple, as far as flags give them."""
@@ -185,6 +185,8 @@ class _Choice:
     def _unaided(self, taken: set[int]) -> dict[str, int]:
         """Without --columns: those that are left must be just a triple, or just its ends."""
         left = [place for place in range(len(self._first)) if place not in taken]
+        while len(left) > 3 and not (self._first[left[0]] or any(self._values(left[0]))):
+            del left[0]  # a table need not begin at its sheet's edge
         names = [self._first[place] if self._header else "" for place in left]
         named = {role: left[at] for role, at in headers.by_words(names).items()}
         has_spare = self._weights is not Weights.REFUSED and self._reading.weight_column is None
@@ -201,9 +203,8 @@ class _Choice:
             or any(headers.is_no_name(self._header[place]) for place in left)
         ):
             raise self._question("does not name its columns as head, relation and tail")
-        rows = [row.fields for row in self._table.first_rows if row.number > self._after]
-        heads, tails = (["".join(row[k : k + 1]) for row in rows] for k in (left[0], left[-1]))
-        if len(left) == 3 and len(rows) >= 5 and _are_decimals(tails) and not _are_decimals(heads):
+        heads, tails = ([] if self._table.names else self._values(k) for k in (left[0], left[-1]))
+        if len(left) == 3 and len(heads) >= 5 and _are_decimals(tails) and not _are_decimals(heads):
             raise self._question("ends in decimal numbers, as a weighted edge list does")
         return places
 
@@ -211,8 +212,7 @@ class _Choice:
         first = self._first
         example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
         weights = "; a column of weights is --weight_column" * (len(first) in (3, 4))
-        signs = self._fourth_column()
-        if signs & {*FALSE} and signs & {*TRUE} and signs <= {*TRUE, *FALSE}:
+        if self._marks() & {*FALSE}:
             return KgtrainError(
                 f"{self._where} {cause}: {_listed(first)}. If the fourth tells true triples from "
                 "false ones, add --truth_column 4. Otherwise say which are head, relation and "

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -47,29 +47,51 @@ def exists(source: str) -> bool:
 
 
 def _matches(pattern: str) -> list[Path]:
-    found = map(Path, glob.glob(pattern, recursive=True))
-    return _in_order(path for path in found if not (path.is_dir() or _is_hidden(path)))
+    root, found = _root(pattern), map(Path, glob.glob(pattern, recursive=True))
+    shown = (path for path in found if not any(map(_is_hidden, path.relative_to(root).parts)))
+    return _in_order(path for path in shown if not path.is_dir())
+
+
+def _root(pattern: str) -> Path:
+    return Path(*takewhile(lambda part: not is_glob(part), Path(pattern).parts[:-1]))
 
 
 def parts_of(source: str | os.PathLike[str]) -> Parts:
     """Of a file, a glob, or a folder that has nothing but parts."""
     if is_glob(name := os.fspath(source)):
-        files = _matches(name)
-        require(bool(files), f"no file matches {name}")
-        require(
-            len({split_named(path.name.split(".")[0].split("-")[0]) for path in files} - {""}) < 2,
-            f"{name} matches the files of several splits: give their folder",
-        )
-        return Parts(Path(*takewhile(lambda part: not is_glob(part), Path(name).parts[:-1])), files)
+        require(bool(files := _matches(name)), f"no file matches {name}")
+        return _checked(Parts(_root(name), files))
     if not (path := Path(name)).is_dir():
         return Parts(path, [path])
     require(bool(files := _under(path)), f"{path} has no file of a table")
-    return Parts(path, files)
+    return _checked(Parts(path, files))
+
+
+def _checked(parts: Parts) -> Parts:
+    """That they are a whole table, and of one split."""
+    below = [file.relative_to(parts.root) for file in parts.files]
+    for folder in {parts.root / each for path in below for each in path.parents}:
+        require(
+            not (folder / "_delta_log").exists(),
+            f"{folder} is a Delta table, whose files hold deleted rows too: write it as Parquet",
+        )
+    splits = {next(filter(None, map(split_mentioned, path.parts)), ""): path for path in below}
+    for split in splits.keys() - {"", "train"} if len(splits) > 1 else ():
+        raise KgtrainError(
+            f"{parts.root / splits[split]} is named like a {split} split, and would be one table "
+            f"with the other files: leave it out, or give a folder with a train and a {split} split"
+        )
+    return parts
 
 
 def split_named(name: str) -> str:
-    """The split that a table or a sheet of this name holds, if any."""
+    """The split that a table, a sheet or a key of just this name holds, if any."""
     return next((s for s, stems in _STEMS.items() if re.fullmatch(stems, name, re.IGNORECASE)), "")
+
+
+def split_mentioned(name: str) -> str:
+    """The split that a word of this name stands for, if any."""
+    return next(filter(None, map(split_named, re.split(r"[\W\d_]+", name))), "")
 
 
 def split_parts(folder: Path) -> dict[str, Parts]:
@@ -77,7 +99,13 @@ def split_parts(folder: Path) -> dict[str, Parts]:
     found = {split: Parts(path, [path]) for split, path in named_files(folder, SPLITS).items()}
     for split in (split for split in SPLITS if split not in found):
         folders = _named(folder, rf"(split=)?({_STEMS[split]}){_ANY}", are_folders=True)
-        others = [Parts(each, files) for each in folders if (files := _under(each))]
+        # Beside a file of training triples, a folder called test may well be a program's.
+        is_bare = "train" in found and found["train"].root.is_file()
+        others = [
+            _checked(Parts(each, files))
+            for each in folders
+            if (files := _under(each)) and (each.suffix or not is_bare or _are_numbered(files))
+        ]
         if shards := _named(folder, rf"({_STEMS[split]}){_SHARD.pattern}(-[\da-f]+)?{_ANY}"):
             counts = {int(count) for each in shards for count in _SHARD.findall(each.name)}
             require(
@@ -95,10 +123,13 @@ def split_parts(folder: Path) -> dict[str, Parts]:
 def numbered_parts(folder: Path) -> Parts | None:
     """Its files, if their names differ only by their numbers."""
     others = named_files(folder, (*FILES, *TEXTS)).values()
-    files = [path for path in _under(folder, r"[^=]+=.*") if path not in others]
-    kinds = {_NUMBERING.sub("", path.name) for path in files}
-    is_numbered = all(_NUMBERING.search(path.name) or path.parent != folder for path in files)
-    return Parts(folder, files) if len(kinds) == 1 and is_numbered else None
+    files = [path for path in _under(folder) if path not in others]
+    return _checked(Parts(folder, files)) if _are_numbered(files) else None
+
+
+def _are_numbered(files: list[Path]) -> bool:
+    has_numbers = all(_NUMBERING.search(path.name) or "=" in path.parent.name for path in files)
+    return has_numbers and len({_NUMBERING.sub("", path.name) for path in files}) == 1
 
 
 def named_files(folder: Path, kinds: Collection[str]) -> dict[str, Path]:
@@ -119,18 +150,17 @@ def named_files(folder: Path, kinds: Collection[str]) -> dict[str, Path]:
     return files
 
 
-def warn_of_misnamed(folder: Path, found: Mapping[str, object]) -> None:
-    for split in (split for split in SPLITS if split not in found):
-        pattern = re.compile(rf"(.*[-_. ])?({_STEMS[split]})([-_. \d].*)?", re.IGNORECASE)
-        if names := sorted(p.name for p in folder.iterdir() if pattern.fullmatch(p.name)):
-            log.warning(
-                f"{folder / names[0]} is not read: a {split} split is a file named like {split}.tsv"
-            )
+def warn_of_misnamed(place: Path, names: Iterable[str], found: Collection[str]) -> None:
+    """Of the files of a folder, or the tables of a file."""
+    unread = {split_mentioned(name): name for name in sorted(names, reverse=True)}
+    for split in (split for split in SPLITS if split in unread and split not in found):
+        like = f"a file named like {split}.tsv" if place.is_dir() else f"a table named {split}"
+        log.warning(f"{place / unread[split]} is not read: a {split} split is {like}")
 
 
 def within(folder: Path) -> Path:
     """What an archive holds: the innermost of folders that each stand alone, or its one table."""
-    entries = [path for path in folder.iterdir() if not _is_hidden(path)]
+    entries = [path for path in folder.iterdir() if not _is_hidden(path.name)]
     folders = [path for path in entries if path.is_dir()]
     tables = [path for path in entries if path not in folders and _is_table(path)]
     if len(folders) + len(tables) != 1:
@@ -143,24 +173,27 @@ def _named(folder: Path, pattern: str, are_folders: bool = False) -> list[Path]:
     return _in_order(path for path in found if path.is_dir() == are_folders)
 
 
-def _under(folder: Path, entered: str = ".*") -> list[Path]:
-    """Its tables, and those of the folders whose names are `entered`."""
+def _under(folder: Path) -> list[Path]:
+    """Its tables, and those of its folders that are named KEY=VALUE."""
     files = []
-    for path in _in_order(path for path in folder.iterdir() if not _is_hidden(path)):
-        require(
-            path.name != "_delta_log",
-            f"{folder} is a Delta table, whose files hold deleted rows too: write it as Parquet",
-        )
-        if not path.is_dir():
-            files += [path] * _is_table(path)
-        elif re.fullmatch(entered, path.name) and not path.is_symlink():
-            files += _under(path, entered)
+    for path in _in_order(path for path in folder.iterdir() if not _is_hidden(path.name)):
+        if not path.is_dir() and _is_table(path):
+            files.append(path)
+        elif "=" in path.name and path.is_dir() and not path.is_symlink():
+            files += _under(path)
     return files
 
 
-def _is_hidden(path: Path) -> bool:
+def warn_of_subfolders(parts: Parts) -> None:
+    if parts.root.is_dir() and not _SHARD.search(parts.files[0].name):
+        for path in parts.root.iterdir():
+            if path.is_dir() and not (_is_hidden(path.name) or "=" in path.name):
+                log.warning(f"{path} is not read: to read subfolders too, give a glob with **")
+
+
+def _is_hidden(name: str) -> bool:
     """As Spark's _SUCCESS and its checksums are."""
-    return path.name.startswith((".", "_")) and path.name != "_delta_log" and "=" not in path.name
+    return name.startswith((".", "_")) and "=" not in name
 
 
 def _is_table(path: Path) -> bool:

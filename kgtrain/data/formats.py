@@ -5,18 +5,21 @@ import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings
 from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import KgtrainError, require
-from kgtrain.data.archives import require_bounded
+from kgtrain.data.archives import is_archive, require_bounded
 from kgtrain.data.delimited import DelimitedText, IsHeader
 from kgtrain.data.frames import Frame, Rows, of_batches
+from kgtrain.data.headers import NODE_WORDS
 from kgtrain.data.rdf import Statements
 from kgtrain.data.strings import shown
 from kgtrain.data.tables import ROWS_AT_ONCE, Table
@@ -34,9 +37,7 @@ _SUFFIXES = {
 }
 FORMATS = {f".{suffix}": name for name, own in _SUFFIXES.items() for suffix in own.split()}
 _HAVE_TABLES = "xlsx", "sqlite", "duckdb"
-_SELECTING = {
-    getattr(sqlite3, f"SQLITE_{each}") for each in ("SELECT", "READ", "FUNCTION", "RECURSIVE")
-}
+_DENIED = {sqlite3.SQLITE_ATTACH: sqlite3.SQLITE_DENY}
 _MOST_LISTED = 20
 
 
@@ -64,6 +65,7 @@ def open_table(
 
     `keys` are further columns of Parquet, which have one value throughout the file.
     """
+    require(not is_archive(path), f"{path} is an archive: unpack it, or give it alone as DATA")
     kind = format_of(path, reading)
     with ExitStack() as stack:
         if kind == "text":
@@ -159,17 +161,17 @@ def _json_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
             elif type(row) is dict and "@context" not in row:
                 yield lines.numbers[index], _flattened(row) if "type" in row else row
             else:
-                raise lines.error(
-                    index,
-                    "JSON Lines has one whole row on each line (for JSON-LD, add --data_format "
-                    "jsonld)",
-                )
+                is_linked = pc.match_substring(lines.text, '"@').true_count > 0
+                remedy = "for JSON-LD, add --data_format jsonld" if is_linked else "save it so"
+                raise lines.error(index, f"JSON Lines has one whole row on each line; {remedy}")
 
 
 def _flattened(row: dict[str, Any]) -> dict[str, Any]:
     """A line of APOC's JSON export as a row of its CSV export, and any other as it is."""
     own = row["properties"] if type(row.get("properties")) is dict else {}
-    columns = dict.fromkeys(["_id", "_labels", "_start", "_end", "_type"])
+    columns = dict.fromkeys(
+        ["_id", "_labels", "_start", "_end", "_type", *chain(*NODE_WORDS.values())]
+    )
     match row:
         case {"type": "node", "id": name} if row.keys() <= {"type", "id", "labels", "properties"}:
             labels = "".join(f":{label}" for label in row.get("labels") or ())
@@ -201,13 +203,25 @@ def _workbook(path: Path, stack: ExitStack) -> _Tables:
     stack.enter_context(catch_warnings(action="ignore"))  # of styles, which are not read
     book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
-    def rows(name: str) -> Iterator[tuple[int, list[Any]]]:
+    def cells(book: Any, name: str) -> Iterator[tuple[int, Any]]:
         book[name].reset_dimensions()  # which some programs state wrongly
-        for number, cells in enumerate(book[name].iter_rows(), 1):
-            # A cell such as #N/A has no value.
-            values = [None if cell.data_type == "e" else cell.value for cell in cells]
+        return enumerate(book[name].iter_rows(), 1)
+
+    def rows(name: str) -> Iterator[tuple[int, list[Any]]]:
+        """A cell such as #N/A is empty, but its row is not blank. Nor is one of formulas."""
+        blank, place = set(), f"{path}, sheet {shown(name)}, row"
+        for number, row in cells(book, name):
+            values = [None if cell.data_type == "e" else cell.value for cell in row]
             if any(value is not None for value in values):
                 yield number, values
+            elif kinds := {cell.data_type for cell in row}:
+                require("e" not in kinds, f"{place} {number} has only errors, such as #N/A")
+                blank |= {number} if kinds == {"n"} else set()
+        for number, row in cells(openpyxl.load_workbook(file, True), name) if blank else ():
+            require(
+                number not in blank or all(cell.data_type != "f" for cell in row),
+                f"{place} {number} has formulas with no values: open the workbook, and save it",
+            )
 
     def read(name: str, reading: Reading) -> Table:
         own = (row for row in rows(name) if row[0] > (reading.skip_rows or 0))
@@ -228,7 +242,7 @@ def _sqlite(path: Path, stack: ExitStack) -> _Tables:
     database = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
     stack.callback(database.close)
     # Even a read-only connection would write other files, by ATTACH or VACUUM INTO.
-    database.set_authorizer(lambda action, *_: sqlite3.SQLITE_DENY * (action not in _SELECTING))
+    database.set_authorizer(lambda action, *_: _DENIED.get(action, sqlite3.SQLITE_OK))
 
     def read(name: str, reading: Reading) -> Table:
         title, statement = _selection(path, name, reading)

@@ -1,6 +1,8 @@
 """Tables whose values have types: columns, as Arrow and pandas have them, or rows of objects."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, time
 from itertools import chain, islice
 from typing import Any
@@ -101,6 +103,12 @@ class Frame(Table):
 
         return _without_blanks(self.name, blocks())
 
+    def first_values(self, place: int, after: int) -> list[str]:
+        with suppress(KgtrainError):  # it need not be text
+            for (column,) in islice(self._slices([place]), 1):
+                return self._text(column[after + 1 : FIRST_ROWS], "", 0).to_pylist()
+        return []
+
     def _text(self, values: Any, role: str, first: int) -> pa.Array:
         try:
             column = _as_arrow(values)
@@ -173,11 +181,10 @@ class Rows(Table):
         """`is_padded`: a row that ends early has empty fields after that, as in a spreadsheet."""
         self._is_padded, self._width = is_padded, 0
         first = [*islice(rows, FIRST_ROWS)]
+        self._first = first
         self._rows, self._are_dicts = chain(first, rows), _is_dict(first[0][1] if first else ())
         if names is None and self._are_dicts:
             names = [*{key: 0 for _, row in first if _is_dict(row) for key in row}]
-            # KGX has this key only in the rows that it is true of, which may all come later.
-            names += ["negated"] * ("predicate" in names and "negated" not in names)
         self._keys = names = names or getattr(first[0][1] if first else (), "_fields", ())
         super().__init__(name, [*map(str, names)] or None, unit)
         if not names:
@@ -186,7 +193,17 @@ class Rows(Table):
     def read(self, wanted: Wanted) -> Iterator[RowBlock]:
         if self.names:
             return _without_blanks(self.name, self._named(wanted))
+        # A cell further to the right cannot have been split off another.
+        wanted = wanted._replace(most=sys.maxsize) if self._is_padded else wanted
         return (rows.block(wanted) for rows in self._blocks)
+
+    def first_values(self, place: int, after: int) -> list[str]:
+        if not self.names:
+            return super().first_values(place, after)
+        key = self._keys[place] if self._are_dicts else place
+        with suppress(LookupError, TypeError, ValueError):
+            return [field(row[key]) for _, row in self._first]
+        return []
 
     def _batches(self) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
         kinds = Mapping if self._are_dicts else tuple | list | np.ndarray
@@ -209,13 +226,17 @@ class Rows(Table):
             yield Ragged(self.place, numbers, self._text(numbers, fields, pa.list_(pa.string())))
 
     def _named(self, wanted: Wanted) -> Iterator[RowBlock]:
+        keys: dict[str, Any] = {**wanted.places}
+        if self._are_dicts:
+            keys = {role: self._keys[place] for role, place in keys.items()}
+            keys = {role: role for role in wanted.sparse} | keys
         for numbers, rows in self._batches():
             columns = {}
-            for role, place in wanted.places.items():
+            for role, key in keys.items():
                 if self._are_dicts:
-                    values = [row.get(self._keys[place]) for row in rows]
+                    values = [row.get(key) for row in rows]
                 else:
-                    values = [row[place] if place < len(row) else None for row in rows]
+                    values = [row[key] if key < len(row) else None for row in rows]
                 if (kinds := {*map(type, values)}) & {dict, list}:
                     at = next(k for k, each in enumerate(values) if type(each) in (dict, list))
                     raise KgtrainError(
@@ -229,7 +250,9 @@ class Rows(Table):
         try:
             return pa.array(values, kind)
         except UnicodeError as error:
-            raise KgtrainError(f"{self.place} {numbers[0]} or a later one: {error}") from error
+            raise KgtrainError(
+                f"{self.place} {numbers[0]} or a later one is no text: {error}"
+            ) from error
 
 
 def _is_dict(row: Any) -> bool:

@@ -177,6 +177,11 @@ def shown_entity(graph: Graph, entity: int) -> str:
     return label or graph.entities[entity].as_py()
 
 
+def shown_relation(graph: Graph, relation: int) -> str:
+    label = graph.relation_labels[relation].as_py() if graph.relation_labels is not None else ""
+    return label or graph.relations[relation].as_py()
+
+
 def numbered(count: int) -> Names:
     """The vocabulary of things that have ids but no names."""
     return pa.array(np.arange(count)).cast(pa.large_string())

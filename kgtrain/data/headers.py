@@ -14,7 +14,7 @@ SCOPE = "::"  # between a type and an id, as in Hetionet and DRKG
 _WORDS = {
     "head": "h s head subject subj source src from start entity1 node1",
     "relation": "r p relation rel predicate pred property edge metaedge relationship type etype "
-    "interaction",
+    "interaction edgerel",
     "tail": "t o tail object obj target dst destination to end entity2 node2",
 }
 _ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
@@ -38,6 +38,7 @@ _NEO4J = {
 _RARE = 0.01  # of rows. So a true triple is refused with at most this probability.
 _ROWS_COMPARED = 100_000
 _LEAST_ROWS, _LEAST_NAMES = 8, 5  # that show the order of the columns
+_MANY = 20  # relations for each name of an end
 _STRAY = 0.1  # of the relations may be named like an entity by chance
 
 
@@ -89,7 +90,7 @@ def node_places(header: list[str]) -> dict[str, int]:
 
 def is_numbered(fields: list[str]) -> bool:
     """As pandas writes the header of columns that have no names, after any index."""
-    numbers = fields[not fields[0] :]
+    numbers = fields if fields[0] else fields[1:]
     return len(numbers) > 1 and numbers == [*map(str, range(len(numbers)))]
 
 
@@ -147,8 +148,19 @@ def undeclared_headers(graph: Graph, splits: Collection[str]) -> dict[str, bool]
     return found
 
 
-def likelier_order(graph: Graph, split: str) -> tuple[int, int, int] | None:
-    """The places of head, relation and tail, if the column of an end looks more like relations.
+def with_lone_names(graph: Graph, rows: list[Triples]) -> list[int]:
+    """Those of these rows, each (1, 3) or empty, whose three names are in no other."""
+    if not rows:
+        return []
+    entities = occurrences(graph.splits.values(), (0, 2), len(graph.entities))
+    relations = occurrences(graph.splits.values(), (1,), len(graph.relations))
+    counts = ([*entities[row[:, ::2]].flat, *relations[row[:, 1]]] for row in rows)
+    return [number for number, own in enumerate(counts) if own == [1, 1, 1]]
+
+
+def likelier_order(graph: Graph, split: str) -> tuple[tuple[int, int, int], bool] | None:
+    """The places of head, relation and tail, if the column of an end looks more like relations,
+    and whether that is clear.
 
     It does if it has next to none of the other end's names, and either has far fewer names than
     both others, or those two share theirs. Ids overlap in any case, so only their number counts.
@@ -163,12 +175,13 @@ def likelier_order(graph: Graph, split: str) -> tuple[int, int, int] | None:
         if not are_ids and np.count_nonzero(has[0] & has[2]) > _STRAY * counts[end]:
             continue
         is_few = 2 * counts[end] <= min(counts[1], counts[2 - end])
-        if is_few and len(triples) >= max(_LEAST_ROWS, 4 * counts[end]):
-            return order
         if not are_ids and counts[1] >= _LEAST_NAMES:
             shared = places_of(graph.relations, graph.entities).drop_null().to_numpy()
             if 2 * np.count_nonzero(has[2 - end][shared]) > counts[1]:
-                return order
+                return order, True
+        if is_few and len(triples) >= max(_LEAST_ROWS, 4 * counts[end]):
+            # A few attributes with fewer values, or the facts of one entity, are a graph too.
+            return order, 2 * counts[1] >= counts[2 - end] or counts[1] >= _MANY * counts[end]
     return None
 
 

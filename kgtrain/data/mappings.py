@@ -107,7 +107,8 @@ def _after_count(path: Path) -> Iterator[Lines]:
         if not found and said is None and (first := lines.text[0].as_py().strip()).isdecimal():
             said, lines = first, lines.where(lines.numbers > lines.numbers[0])
         found += len(lines)
-        yield from [lines] * bool(len(lines))
+        if len(lines):
+            yield lines
     require(said in (None, str(found)), f"{path} has {found} rows, and its first line says {said}")
 
 

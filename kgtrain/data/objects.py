@@ -84,7 +84,7 @@ def _of_pyg(source: Any) -> _Typed:
     edges = {}
     for kind, store in stores.items():
         require(
-            "edge_label_index" not in store,
+            not any(key.endswith("edge_label_index") for key in store.to_dict()),
             f"the {name} has an edge_label_index, so its edge_index is not its triples: give the "
             "graph as it was before it was split",
         )
@@ -213,8 +213,7 @@ class EdgeTable(Rows):
             words |= {key for key, value in row.items() if isinstance(value, str)}
         super().__init__("the networkx graph", self._edges(), [*names], "edge")
         rest = (self.names or [])[2:]
-        found = [name for name in rest if role_of(name) == "relation"]
-        found = found or [name for name in ("label", "key") if name in words][:1]
+        found = [name for name in rest if role_of(name) == "relation" or name in ("label", "key")]
         # Any other attribute in words could be the relation, so the user is asked.
         if len(found) == 1 or not (found or words - {"source", "target"}):
             self.triple = {"head": 0, "tail": 1}
@@ -241,6 +240,9 @@ class EdgeTable(Rows):
         columns = dict.fromkeys(TRIPLE, [""] * len(nodes)) | {"node": [field(n) for n, _ in nodes]}
         for kind, keys in words.items():
             found = (next((own[key] for key in keys if key in own), "") for _, own in nodes)
-            columns[f"node_{kind}"] = [*map(field, found)]
+            firsts = (
+                next(iter(np.ravel(np.array(each, object))), "") for each in found
+            )  # of a list
+            columns[f"node_{kind}"] = [*map(field, firsts)]
         texts = {role: trimmed(pa.array(own, pa.string())) for role, own in columns.items()}
         yield RowBlock(self.place, np.arange(len(nodes)), texts)

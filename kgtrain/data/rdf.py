@@ -1,6 +1,7 @@
 """RDF in any of its syntaxes, as a table of statements. pyoxigraph parses it."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import KgtrainError, require
+from kgtrain.data.annotations import STATEMENT
 from kgtrain.data.tables import ROWS_AT_ONCE, RowBlock, Table, Wanted
 from kgtrain.data.text_files import ENCODING_REMEDY, read_text
 
@@ -21,7 +23,7 @@ _SYNTAXES = {"nt": "nq", "ttl": "trig"}
 
 
 class Statements(Table):
-    """Those of all its graphs. A block's "language" is null unless the object is a literal."""
+    """Those of all its graphs. Each block has the columns of a `STATEMENT` too."""
 
     uses = "encoding", "keep_literals"
 
@@ -39,7 +41,7 @@ class Statements(Table):
         quads = rdf.parse(file, syntax, lenient=True)  # which takes relative IRIs as they are
         for first in count(1, ROWS_AT_ONCE):
             try:
-                *terms, languages = self._columns(islice(quads, ROWS_AT_ONCE))
+                terms = self._columns(islice(quads, ROWS_AT_ONCE))
             except (SyntaxError, MemoryError, expat.ExpatError) as error:
                 reason = getattr(error, "msg", error)
                 if "remote context" in str(reason):
@@ -47,11 +49,11 @@ class Statements(Table):
                         "its @context is an address, which is not fetched: paste the context in"
                     )
                 raise KgtrainError(f"cannot read {self.name} as RDF: {reason}") from error
-            if not len(languages):
+            if not len(terms[0]):
                 return
             columns = {role: terms[place] for role, place in wanted.places.items()}
-            numbers = np.arange(first, first + len(languages))
-            yield RowBlock(self.place, numbers, columns | {"language": languages})
+            numbers = np.arange(first, first + len(terms[0]))
+            yield RowBlock(self.place, numbers, columns | dict(zip(STATEMENT, terms, strict=True)))
 
     def _columns(self, quads: Iterator[Any]) -> list[pa.Array]:
         from pyoxigraph import BlankNode, Literal, NamedNode
@@ -95,7 +97,7 @@ class Statements(Table):
         parser.EntityDeclHandler = declared
         for block in text:
             parser.Parse(block)
-            yield block
+            yield re.sub(r"^(<\?xml[^>]*?)\s+encoding\s*=\s*\S[\w.-]*\S", r"\1", block)  # now UTF-8
         parser.Parse("", True)
 
 

@@ -35,8 +35,7 @@ def load_graph(
     if not is_path(name := os.fspath(source)):
         return described(_load_builtin(name, reading, weights), reading)
     if (path := Path(source)).is_dir():
-        reading = _with_files(reading, path)
-        return described(_of_folder(path, reading, weights, split), reading)
+        return _of_folder(path, reading, weights, split)
     if is_archive(path) and not folders.is_glob(name):
         return _of_archive(path, reading, weights, split)
     tables = _tables_of(folders.parts_of(name), reading, split)
@@ -78,7 +77,16 @@ def _load_builtin(source: str, reading: Reading, weights: Weights) -> Graph:
     return read_dglke(named_files(folder, SPLITS), TripleLayout())
 
 
-def _of_folder(folder: Path, reading: Reading, weights: Weights, split: str) -> Graph:
+def _of_folder(
+    folder: Path, reading: Reading, weights: Weights, split: str, is_packed: bool = False
+) -> Graph:
+    reading = _with_files(reading, folder)
+    return described(_of_files(folder, reading, weights, split, is_packed), reading)
+
+
+def _of_files(
+    folder: Path, reading: Reading, weights: Weights, split: str, is_packed: bool
+) -> Graph:
     tables = folders.split_parts(folder)
     if not tables and (files := openke_files(folder)):
         require(weights is not Weights.READ, f"{folder} has no weights to read")
@@ -87,12 +95,17 @@ def _of_folder(folder: Path, reading: Reading, weights: Weights, split: str) -> 
         return read_openke(files)
     if not tables and (parts := folders.numbered_parts(folder)):
         tables = {split: parts}
-    require(
-        split in tables,
-        f"{folder} has no {split} file, such as {split}.tsv or {split}.csv.gz; to read one of its "
-        f"files, give that, and to read several as one, give a glob in quotes, such as '*.csv'",
-    )
-    folders.warn_of_misnamed(folder, tables)
+    if split not in tables:
+        inner = (path for path in sorted(folder.iterdir()) if path.is_dir())
+        remedy = next((f"give {path}" for path in inner if split in folders.split_parts(path)), "")
+        remedy = remedy or "give one of its files, or a glob in quotes to read several as one table"
+        raise KgtrainError(
+            f"{folder} has no {split} file, such as {split}.tsv or {split}.csv.gz: "
+            + (f"unpack the archive, and {remedy}" if is_packed else remedy)
+        )
+    folders.warn_of_misnamed(folder, os.listdir(folder), tables)
+    for parts in tables.values():
+        folders.warn_of_subfolders(parts)
     return SplitTables(reading, weights, split).graph(tables)
 
 
@@ -110,7 +123,9 @@ def _with_files(reading: Reading, folder: Path) -> Reading:
 def _of_archive(path: Path, reading: Reading, weights: Weights, split: str) -> Graph:
     """Its texts and false triples are read now, while they are unpacked."""
     with unpacked(path) as folder:
-        graph = load_graph(inner := folders.within(folder), reading, weights, split)
+        if not (inner := folders.within(folder)).is_dir():
+            return load_graph(inner, reading, weights, split)
+        graph = _of_folder(inner, reading, weights, split, is_packed=True)
         return with_other_files(graph, inner, reading, weights is Weights.IGNORED)
 
 
@@ -137,6 +152,7 @@ def _tables_of(parts: Parts, reading: Reading, split: str) -> dict[str, Parts]:
     found = {folders.split_named(name): name for name in names}
     if split not in found:
         return {split: parts}
+    folders.warn_of_misnamed(parts.root, names, found)
     return {each: replace(parts, table=found[each]) for each in SPLITS if each in found}
 
 

@@ -25,6 +25,7 @@ from kgtrain.data.tables import ENDS, TRIPLE, RowBlock, Table
 from kgtrain.data.triples import encode_graph
 
 _YES, _NO = ["true", "t", "yes", "1"], ["false", "f", "no", "0", "", "na"]
+_MARKS = dict.fromkeys(TRUE, "true") | dict.fromkeys(FALSE, "false")
 _PASSED_OVER = {
     "repeats": "rows repeat the header, and are passed over",
     "negated": "rows are negated, so no facts, and are passed over",
@@ -40,6 +41,8 @@ class SplitTables:
         self._read: dict[str, tuple[Table, Columns]] = {}  # of each split's first part
         self._annotations, self._has_files = Annotations(), False
         self._false: dict[str, list[RowBlock]] = defaultdict(list)
+        self._marks: dict[str, set[str]] = defaultdict(set)  # in a fourth column that is not read
+        self._later_parts: list[tuple[str, int, str]] = []  # with no header: split, triple, place
         self._commented: tuple[str, bool] | None = None  # a line with #, and if all its file's are
 
     def graph(self, sources: Mapping[str, Any]) -> Graph:
@@ -72,20 +75,22 @@ class SplitTables:
         reading = replace(self._reading, table=source.table or self._reading.table)
         self._has_files = True
         if len(source.files) > 1:
-            log.info(f"The {len(source.files):,} files of {name} are read as one table.")
+            first, last = source.files[0], source.files[-1]
+            log.info(f"{len(source.files):,} files are read as one table, from {first} to {last}.")
         for number, file in enumerate(source.files):
-            form = partial(is_header, reading), f"{split}{number}", source.keys(file)
-            with open_table(file, reading, *form) as table:
-                yield table, bool(form[2].keys() - {*(table.names or ())})
+            scope, keys = f"{split}{number}", source.keys(file)
+            with open_table(file, reading, partial(is_header, reading), scope, keys) as table:
+                yield table, bool(keys.keys() - {*(table.names or ())})
 
     def _blocks(self, split: str, source: Any, name: str) -> Iterator[RowBlock]:
         """`name` is for a source that has none."""
         reading, weights, counts = self._reading, self._weights, Counter[str]()
         if weights is Weights.READ and split != "train":
             weights = Weights.IGNORED
-        # A column that the training triples have too is likelier to be a sign or a time.
-        train = self._read.get("train")
-        may_have_false = split != "train" and not (train and train[1].wanted.most > 3)
+        # A column that varies among the training triples too is likelier to be a sign or a time.
+        _, train = self._read.get("train", (None, None))
+        is_plain = not train or train.wanted.most < 4 or self._marks.get("train") == {"true"}
+        may_have_false = split != "train" and is_plain
         for table, lacks_keys in self._tables(split, source, name):
             if not (table.names or table.first_rows):
                 continue
@@ -97,6 +102,8 @@ class SplitTables:
             )
             self._admit(split, table, columns)
             before = counts["facts"]
+            if before and not columns.header:
+                self._later_parts.append((split, before, f"{table.place} {table.first_rows[0][0]}"))
             yield from self._facts(split, table, columns, counts)
             if isinstance(table, DelimitedText) and table.comments and not self._commented:
                 is_whole = table.comments >= counts["facts"] - before
@@ -109,6 +116,11 @@ class SplitTables:
         for kind, outcome in _PASSED_OVER.items():
             if counts[kind] and (kind != "false" or split == "train"):
                 log.warning(f"{name}: {counts[kind]:,} {outcome}")
+        if self._marks.get(split) == {"true", "false"}:
+            log.warning(
+                f"the fourth column of {name} may mark false triples, and every row counts as a "
+                "fact: if it does, add --truth_column 4, and otherwise --truth_column ''"
+            )
         if split in self._false:
             log.info(
                 f"{name}: {counts['false']:,} rows are marked as false, for `kgtrain eval MODEL "
@@ -129,11 +141,6 @@ class SplitTables:
         self._read[split] = table, columns
         if split == self._main:
             self._warn_of_unused_flags(table, columns)
-        if columns.has_signs:
-            log.warning(
-                f"the fourth column of {table.name} has 1 and -1, and every row counts as a fact: "
-                "if -1 marks a false triple, add --truth_column 4, and otherwise --truth_column ''"
-            )
 
     def _facts(
         self, split: str, table: Table, columns: Columns, counts: Counter[str]
@@ -152,6 +159,9 @@ class SplitTables:
             block = counted("negated", _affirmed(block))
             _check_names(table, block)
             block = _completed(block, columns)
+            if "mark" in block.columns:
+                words = pc.utf8_lower(block.columns["mark"]).unique().to_pylist()
+                self._marks[split] |= {_MARKS.get(word, "other") for word in words}
             if "truth" in block.columns:
                 is_false = _are_false(block, is_strict=self._reading.truth_column is not None)
                 if split != "train" and is_false.true_count:
@@ -238,6 +248,12 @@ class SplitTables:
             )
             require(not is_likely.get(split), text)
             log.warning(text)
+        starts = [graph.splits[split][at : at + 1] for split, at, _ in self._later_parts]
+        for number in headers.with_lone_names(graph, starts)[:1]:
+            log.warning(
+                f"{self._later_parts[number][2]} may be a header, since no other row has its "
+                "names: give every part a header or none, or add --no_header if it is a triple"
+            )
 
     def _check_later_rows(self, graph: Graph) -> None:
         tables = [table for table, _ in self._read.values() if isinstance(table, DelimitedText)]
@@ -258,13 +274,17 @@ class SplitTables:
         is_known = table.triple or headers.by_layout(columns.header)
         if self._reading.columns or is_named or is_known or "relation" in columns.constants:
             return
-        if order := headers.likelier_order(graph, self._main):
+        if found := headers.likelier_order(graph, self._main):
+            order, is_clear = found
             likely, usual = (" ".join(str(places[k] + 1) for k in own) for own in (order, range(3)))
-            raise KgtrainError(
+            text = (
                 f"column {places[order[1]] + 1} of {table.name} looks more like relations than "
                 f"column {places[1] + 1} does: if it holds them, add --columns {likely}, and if "
-                f"the order is head, relation, tail, add --columns {usual}"
+                f"the order is head, relation, tail, add --columns {usual}; a column of weights is "
+                "--weight_column"
             )
+            require(not is_clear, text)
+            log.warning(text)
 
 
 def _completed(block: RowBlock, columns: Columns) -> RowBlock:

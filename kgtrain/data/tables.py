@@ -40,6 +40,7 @@ class Wanted(NamedTuple):
     least: int  # fields that a row must have
     most: int  # past which they must be empty
     has_literals: bool = False  # whose quotes are their own
+    sparse: tuple[str, ...] = ()  # keys to read from dicts, though none of the first may have them
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Table(ABC):
         self.triple: dict[str, int] = {}  # its places, where the source itself tells them
         self.names = names  # of the columns, where the format holds them apart from the rows
         self.first_rows: list[NumberedRow] = []  # where it does not. Blank ones are left out.
+
+    def first_values(self, place: int, after: int) -> list[str]:
+        """Of a column, in the first rows whose numbers are `after` that."""
+        rows = (row.fields for row in self.first_rows if row.number > after)
+        return ["".join(row[place : place + 1]) for row in rows]
 
     @abstractmethod
     def read(self, wanted: Wanted) -> Iterator[RowBlock]:

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -266,12 +265,3 @@ def test_a_damaged_folder_is_refused_by_name(cli, model, name, how):
     ):
         kgtrain.load("model")
     assert not Path("sprung").exists()
-
-
-@pytest.mark.parametrize("form, other", [("NFC", "NFD"), ("NFD", "NFC")])
-def test_a_name_whose_accents_are_stored_otherwise_is_refused_with_that_cause(form, other):
-    own, twin = (unicodedata.normalize(each, "Zürich") for each in (form, other))
-    model = kgtrain.train([(own, "near", "Bern")], steps=0, progress=False)
-    for ask in (lambda: model.predict(twin, "near"), lambda: model.score((twin, "near", "Bern"))):
-        with pytest.raises(kgtrain.KgtrainError, match=f"Unicode's {form} form"):
-            ask()

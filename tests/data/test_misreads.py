@@ -195,6 +195,11 @@ def test_sound_files_that_look_like_those_need_no_flag(text, caplog):
     assert not [each for each in caplog.records if each.levelname == "WARNING"]
 
 
+def test_an_order_that_is_only_odd_gets_a_note(caplog):
+    facts = [(f"patient{k // 6}", f"test{k % 6}", ("low", "high")[k % 5 > 2]) for k in range(240)]
+    assert named(load_graph(facts)) == facts and "add --columns 1 2 3" in caplog.text
+
+
 def test_a_line_with_a_mark_is_read_either_way_and_never_in_silence(caplog):
     source = put("g.tsv", "a\tr\tb\n#x\tr\tb\n")
     assert load_graph(source).counts["train"] == 2 and "line 2 begins with #" in caplog.text
@@ -218,17 +223,19 @@ def judged(marks=("1", "-1")):
 
 @pytest.mark.parametrize("marks", [("1", "-1"), ("1", "0"), ("True", "False")])
 def test_false_triples_are_no_facts_in_any_source(marks):
-    frame = pd.DataFrame(judged(marks), columns=["head", "relation", "tail", "label"])
+    frame = pd.DataFrame(judged(marks), columns=["head", "relation", "tail", "valid"])
     for test in (put("test.tsv", tsv(judged(marks))), judged(marks), frame):
         graph = load_graph({"train": NAMES, "test": test})
         assert named(graph, "test") == NAMES[80:]
         assert graph.false_triples["test"].counts == {"test": 9}
+    data = {"train": judged(marks)[:120], "test": judged(marks)[:119:-1] * 20 + judged(marks)}
+    assert named(load_graph(data, Reading(columns=[*"123"])), "test") == NAMES[80:]
 
 
 def test_a_fourth_column_that_training_has_too_is_not_taken_for_truth(caplog):
     data = dict.fromkeys(("train", "test"), judged()[::-1])
     assert load_graph(data, Reading(columns=[*"123"])).counts == {"train": 129, "test": 129}
-    assert "if -1 marks a false triple, add --truth_column 4" in caplog.text
+    assert "every row counts as a fact: if it does, add --truth_column 4" in caplog.text
     assert load_graph(data, Reading(truth_column="4")).counts == {"train": 120, "test": 120}
     weighted = [(*fact, 1) for fact in NAMES] + [(*NAMES[0], 0.5)]
     assert load_graph(weighted, Reading(), Weights.IGNORED, "test").counts == {"test": 201}

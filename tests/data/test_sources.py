@@ -251,7 +251,8 @@ TABLES = dict(zip(("Train", "validation", "test"), PARTS, strict=True))
     "make",
     [
         lambda: folder(
-            "g", {"train.parquet": PARTS[0], "dev/a/1.pq": PARTS[1], "test.parquet/p.pq": PARTS[2]}
+            "g",
+            {"train.parquet": PARTS[0], "dev/1.pq": PARTS[1], "test.parquet/p.pq": PARTS[2]},
         ),
         lambda: folder("g", {f"split={name}/0.parquet": own for name, own in SPLITS.items()}),
         lambda: folder(
@@ -271,7 +272,9 @@ def test_splits_are_found_by_their_names(make):
 
 def test_a_plain_file_beats_its_copies_and_a_programs_files_are_no_split():
     files = {"train.tsv": TSV, "train.jsonl": "x", "train/1.csv": "x", "test.json": "{"}
-    assert load_graph(folder("g", files | {"test/a.py": ""})).counts == {"train": len(FACTS)}
+    assert load_graph(folder("g", files | {"test/a.py": "", "dev/notes.txt": "x"})).counts == {
+        "train": len(FACTS)
+    }
 
 
 @pytest.mark.parametrize(
@@ -279,7 +282,13 @@ def test_a_plain_file_beats_its_copies_and_a_programs_files_are_no_split():
     [
         ({"train-00000-of-00002.parquet": FRAME}, "g", "1 train shards, and their names say 2"),
         ({"nodes.parquet": FRAME, "edges.parquet": FRAME}, "g", "has no train file"),
-        ({"train.tsv": TSV, "test.tsv": TSV}, "g/*.tsv", "several splits: give their folder"),
+        ({"train.tsv": TSV, "test.tsv": TSV}, "g/*.tsv", "is named like a test split"),
+        ({"kg_1.tsv": TSV, "kg_dev2.tsv": TSV}, "g/*.tsv", "is named like a valid split"),
+        ({"a/train/0.tsv": TSV, "a/test/0.tsv": TSV}, "g/**/*.tsv", "is named like a test split"),
+        ({f"y=1/split={s}/0.pq": FRAME for s in SPLITS}, "g", "is named like a"),
+        ({"a/part-0.parquet": FRAME, "a/_delta_log/0.json": ""}, "g/*/*.parquet", "deleted rows"),
+        ({"default/train/0.parquet": FRAME}, "g", "give g/default"),
+        ({"a.zip": ""}, "g/*.zip", "is an archive: unpack it"),
         ({"a.tsv": TSV}, "g/*.csv", "no file matches"),
         ({"kind=r/part-0.csv": "a,b\n"}, "g", "has no relations, and only in Parquet"),
         ({"part-0.parquet": FRAME, "_delta_log/0.json": ""}, "g", "deleted rows"),
@@ -292,6 +301,17 @@ def test_parts_that_make_no_whole_are_refused(files, source, message):
     folder("g", files)
     with pytest.raises(KgtrainError, match=message):
         load_graph(source)
+
+
+def test_what_is_not_read_gets_a_note_unless_it_is_hidden(caplog):
+    files = {"train/1.tsv": TSV, "train/old/1.tsv": TSV, "train/_temporary/1.tsv": TSV}
+    assert load_graph(folder("g", files)).counts == {"train": len(FACTS)}
+    assert load_graph("g/train/**/*.tsv").counts == {"train": 2 * len(FACTS)}
+    load_graph(sqlite("g.db", train=FRAME, test_triples=FRAME))
+    load_graph(folder("h", {"1.tsv": TSV, "2.tsv": b"drug\teffect\tdisease\n" + TSV}))
+    notes = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    starts = "g/train/old is not read", "g.db/test_triples is not read", "h/2.tsv, line 1 may be a"
+    assert all(note.startswith(start) for note, start in zip(notes, starts, strict=True))
 
 
 def test_parts_come_in_the_order_of_their_numbers_and_their_keys_stay_text():
@@ -311,7 +331,7 @@ def test_a_uuid_is_named_as_it_is_written():
 
 
 def test_json_keeps_numbers_as_typed_and_sees_a_late_negation():
-    row = '{"subject": 1.10, "predicate": "2020-01-01", "object": 12345678901234567890123'
+    row = '{"head": 1.10, "relation": "2020-01-01", "tail": 12345678901234567890123'
     graph = load_graph(put("g.jsonl", f"{row}}}\n" * 150 + f'{row}, "negated": true}}\n'))
     assert named(graph) == [("1.10", "2020-01-01", "12345678901234567890123")] * 150
 
@@ -320,8 +340,15 @@ def test_a_workbooks_cells():
     rows = [[*HEADER, "note"], [7, "on", datetime(2020, 9, 2)], ["007", "is", 7.0, "x"]]
     graph = load_graph(workbook("g.xlsx", a=rows), Reading(columns=HEADER))
     assert named(graph) == [("7", "on", "2020-09-02"), ("007", "is", "7")]
-    with pytest.raises(KgtrainError, match="sheet 'a', row 2: the tail is empty"):
-        load_graph(workbook("g.xlsx", a=[HEADER, ["a", "b", "#N/A"]]))
+    inset = [[None, *row] for row in [HEADER, *FACTS * 3, [*FACTS[0], None, "a side note"]]]
+    assert named(load_graph(workbook("g.xlsx", a=inset))) == [*FACTS * 3, FACTS[0]]
+    for row, message in {
+        ("a", "b", "#N/A"): "sheet 'a', row 3: the tail is empty",
+        ("#N/A",) * 3: "row 3 has only errors",
+        ("=A2", "=B2", "=A2"): "row 3 has formulas with no values",
+    }.items():
+        with pytest.raises(KgtrainError, match=message):
+            load_graph(workbook("g.xlsx", a=[HEADER, FACTS[0], row]))
 
 
 @pytest.mark.parametrize("make", [sqlite, duck])
@@ -374,6 +401,8 @@ def test_literals_become_labels_and_texts(caplog):
     }
     assert "1 triples have a literal for their tail, and are left out" in caplog.text
     assert named(load_graph("g.ttl")) == named(graph)  # the parser names a blank node at random
+    turned = load_graph("g.ttl", Reading(columns=[*"31"]))
+    assert described(turned, "labels") == described(graph, "labels")
     assert load_graph("g.ttl", Reading(keep_literals=True)).counts == {"train": 12}
 
 
@@ -401,9 +430,9 @@ def test_rdf_that_is_refused(name, content, message):
     with pytest.raises(KgtrainError, match=message):
         load_graph(put(name, content))
     whole = DOCTYPE.format("") + XML + NODE + "</rdf:RDF>"
-    assert named(load_graph(put("h.owl", "\ufeff" + whole))) == [
-        ("http://x/a", "http://x/r", "http://x/b")
-    ]
+    whole = '<?xml version="1.0" encoding="ISO-8859-1"?>' + whole.replace(";b", ";é")
+    graph = load_graph(put("h.owl", whole.encode("latin-1")), Reading(encoding="latin-1"))
+    assert named(graph) == [("http://x/a", "http://x/r", "http://x/é")]
 
 
 def test_kgtks_literals(caplog):
@@ -420,8 +449,14 @@ def test_the_nodes_of_apoc_and_networkx_give_types_and_labels():
     text = "_id,_labels,title,name,_start,_end,_type\n1,:Person:Actor,,Ann,,,\n2,:Film,Up,,,,\n"
     graph = nx.DiGraph([(1, 2, {"type": "IN"})])
     graph.add_nodes_from([(1, {"type": "Person:Actor", "name": "Ann"}), (3, {"name": "Alone"})])
-    graph.add_node(2, kind="Film", title="Up")
-    for source in (put("g.csv", text + ",,,,1,2,IN\n"), graph):
+    graph.add_node(2, category=["Film", "Thing"], title="Up")
+    rows = [{"type": "node", "id": f"x{k}"} for k in range(120)]
+    rows += [
+        {"type": "node", "id": 1, "labels": ["Person", "Actor"], "properties": {"name": "Ann"}}
+    ]
+    rows += [{"type": "node", "id": 2, "labels": ["Film"], "properties": {"title": "Up"}}]
+    rows += [{"type": "relationship", "label": "IN", "start": {"id": 1}, "end": {"id": 2}}]
+    for source in (put("g.csv", text + ",,,,1,2,IN\n"), put("g.json", lines(rows)), graph):
         assert named(found := load_graph(source)) == [("1", "IN", "2")]
         assert found.types.to_pylist() == ["Person:Actor", "Film"]
         assert found.labels.to_pylist() == ["Ann", "Up"]
@@ -433,6 +468,9 @@ def test_networkx_is_asked_about_an_attribute_in_words_and_has_both_directions()
         load_graph(graph)
     found = load_graph(graph, Reading(columns=["source", "effect", "target"]), Weights.READ)
     assert named(found) == [("a", "r", "b"), ("b", "r", "a")] and [*found.weights] == [2, 2]
+    assert named(load_graph(nx.DiGraph([(0, 1, {"label": 7})]))) == [("0", "7", "1")]
+    with pytest.raises(KgtrainError, match="Say which are head"):
+        load_graph(nx.MultiDiGraph([(0, 1, "treats", {"type": "directed"})]))
     assert named(load_graph(nx.DiGraph([(0, 1)]))) == [("0", "linked_to", "1")]
 
 
@@ -457,8 +495,12 @@ def test_pygs_graphs():
     ):
         graph = load_graph(source)
         assert (named(graph, "test"), named(graph)) == (facts[:5], facts[5:])
+    assert (
+        named(load_graph(Data(edge_index=index, edge_reltype=kinds[:, None], num_nodes=12)))
+        == facts
+    )
     with pytest.raises(KgtrainError, match="before it was split"):
-        load_graph(Data(edge_index=index, edge_label_index=index, num_nodes=12))
+        load_graph(Data(edge_index=index, pos_edge_label_index=index, num_nodes=12))
 
     source = HeteroData()
     source["a"].num_nodes = source["b"].num_nodes = 12
@@ -546,6 +588,8 @@ def test_labels_and_texts_go_through_split_a_model_and_its_answers(cli, monkeypa
     put("labels.csv", f"relation,label\n{RELATIONS[1]},likes\n")
     cli("kgtrain export run --output vectors --relation_labels labels.csv")
     assert "likes" in pq.read_table("vectors/relation_vectors.parquet")["label"].to_pylist()
+    cli("kgtrain rerank run")
+    assert "is near(X, Y) <- " in cli(f"kgtrain rules run --relation {RELATIONS[0]}").out
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     said = cli(f"kgtrain predict run --head {head} --relation {RELATIONS[1]} --explain").out
     assert "-[is near]-" in said and f"-[{RELATIONS[0]}]-" not in said

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from kgtrain.config.spec import ENTITIES
 from kgtrain.core.arrays import Floats, Ids, blocks_of
 from kgtrain.core.seeds import Stream, generator
-from kgtrain.data.graph import Graph, shown_entity
+from kgtrain.data.graph import Graph, shown_entity, shown_relation
 from kgtrain.inference.model import StoredModel
 
 _POINTS, _HUBS, _KINDS = 1000, 200, 9
@@ -70,7 +70,7 @@ def _kinds(graph: Graph, ids: Ids) -> tuple[list[str], str]:
             np.add.at(counts, (places[own[:, column]], 2 * own[:, 1] + end), 1)
     roles = (divmod(int(row.argmax()), 2) if row.any() else None for row in counts)
     words = "head", "tail"
-    names = [f"{words[r[1]]} of {graph.relations[r[0]].as_py()}" if r else "" for r in roles]
+    names = [f"{words[r[1]]} of {shown_relation(graph, r[0])}" if r else "" for r in roles]
     return names, "commonest role"
 
 

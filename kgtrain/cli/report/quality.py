@@ -16,7 +16,7 @@ from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, Triple
 from kgtrain.core.machine import allowed_cores
 from kgtrain.core.seeds import Stream, generator
 from kgtrain.data.domains import Domains
-from kgtrain.data.graph import Graph, shown_entity
+from kgtrain.data.graph import Graph, shown_entity, shown_relation
 from kgtrain.data.holdout import HeldOut
 from kgtrain.inference.baselines import MOST_TRIPLES
 from kgtrain.inference.context import Context
@@ -156,7 +156,7 @@ def predictions(model: StoredModel, ranked: RankedQueries, ranks: Ids) -> Iterat
             pool = scope.candidates if len(scope.candidates) else np.arange(scores.shape[1])
             for row, (triple, own) in enumerate(zip(triples, scores[:, pool], strict=True)):
                 facts = known.answers[known.queries == row]
-                relation = graph.relations[triple[1]].as_py()
+                relation = shown_relation(graph, triple[1])
                 words = [shown_entity(graph, triple[0]), relation, shown_entity(graph, triple[2])]
                 answer, words[column] = words[column], "?"
                 yield {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgtrain.core.arrays import Ids, best, find, spans
-from kgtrain.data.graph import Graph, shown_entity
+from kgtrain.data.graph import Graph, shown_entity, shown_relation
 from kgtrain.heads.rules.graph import RuleGraph
 from kgtrain.heads.rules.mining import LEAST_SUPPORT, Rules
 from kgtrain.kernels.cpu.features import PRIOR
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
             steps = [*zip(stops, self.body, stops[1:], strict=False)]
             atoms = [(own, self.relation, other), *steps[:: 1 if own == "X" else -1]]
         facts = (_fact(*atom) for atom in atoms)
-        head, *body = (f"{graph.relations[r].as_py()}({h}, {t})" for h, r, t in facts)
+        head, *body = (f"{shown_relation(graph, r)}({h}, {t})" for h, r, t in facts)
         text, confidence = f"{head} <- {', '.join(body)}", float(f"{self.confidence:.3g}")
         return {"confidence": confidence, "support": self.support, "rule": text}
 
