@@ -21,7 +21,7 @@ from kgtrain.data.delimited import DelimitedText, IsHeader
 from kgtrain.data.frames import Frame, Rows, of_batches
 from kgtrain.data.headers import NODE_WORDS
 from kgtrain.data.rdf import Statements
-from kgtrain.data.strings import shown
+from kgtrain.data.strings import shown, trimmed
 from kgtrain.data.tables import ROWS_AT_ONCE, Table
 from kgtrain.data.text_files import COMPRESSIONS, ENCODING_REMEDY, read_lines
 
@@ -149,17 +149,19 @@ class _JsonLines(Rows):
 
 def _json_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Numbers stay as they were typed."""
-    decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
+    decode = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
     for lines in read_lines(path, encoding, ENCODING_REMEDY):
-        for index, text in enumerate(lines.text.to_pylist()):
+        numbers = lines.numbers.tolist()
+        for index, text in enumerate(trimmed(lines.text).to_pylist()):
             try:
-                row = decode(text)
+                row, end = decode(text)
+                row = row if end == len(text) else None
             except (ValueError, RecursionError):
                 row = None
             if type(row) is list and not {*map(type, row)} & {dict, list}:
-                yield lines.numbers[index], row
+                yield numbers[index], row
             elif type(row) is dict and "@context" not in row:
-                yield lines.numbers[index], _flattened(row) if "type" in row else row
+                yield numbers[index], _flattened(row) if "type" in row else row
             else:
                 is_linked = pc.match_substring(lines.text, '"@').true_count > 0
                 remedy = "for JSON-LD, add --data_format jsonld" if is_linked else "save it so"
@@ -264,7 +266,8 @@ def _duckdb(path: Path, stack: ExitStack) -> _Tables:
 
     def read(name: str, reading: Reading) -> Table:
         title, statement = _selection(path, name, reading)
-        table = of_batches(title, database.execute(statement).to_arrow_reader(ROWS_AT_ONCE))
+        require((rows := database.sql(statement)) is not None, f"{title} is no SELECT")
+        table = of_batches(title, rows.to_arrow_reader(ROWS_AT_ONCE))
         table.uses = "table", "query"
         return table
 

@@ -26,6 +26,7 @@ from kgtrain.data.tables import (
     ahead,
 )
 
+_OBJECTS_AT_ONCE = 1 << 12  # more would live long enough for Python's full collections
 # The columns at some places, in blocks of rows. A column is whatever `pa.array` takes.
 Slices = Callable[[Sequence[int]], Iterable[Sequence[Any]]]
 
@@ -207,7 +208,7 @@ class Rows(Table):
 
     def _batches(self) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
         kinds = Mapping if self._are_dicts else tuple | list | np.ndarray
-        while batch := [*islice(self._rows, ROWS_AT_ONCE)]:
+        while batch := [*islice(self._rows, _OBJECTS_AT_ONCE)]:
             numbers, rows = zip(*batch, strict=True)
             if not all(issubclass(kind, kinds) for kind in {*map(type, rows)}):
                 number, row = next(each for each in batch if not isinstance(each[1], kinds))

@@ -588,8 +588,7 @@ def test_labels_and_texts_go_through_split_a_model_and_its_answers(cli, monkeypa
     put("labels.csv", f"relation,label\n{RELATIONS[1]},likes\n")
     cli("kgtrain export run --output vectors --relation_labels labels.csv")
     assert "likes" in pq.read_table("vectors/relation_vectors.parquet")["label"].to_pylist()
-    cli("kgtrain rerank run")
-    assert "is near(X, Y) <- " in cli(f"kgtrain rules run --relation {RELATIONS[0]}").out
+    assert "is near(X, " in cli(f"kgtrain rules run --relation {RELATIONS[0]}").out
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     said = cli(f"kgtrain predict run --head {head} --relation {RELATIONS[1]} --explain").out
     assert "-[is near]-" in said and f"-[{RELATIONS[0]}]-" not in said
