@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,16 @@ def build_memory(model: StoredModel, request: MemoryRequest) -> None:
             share, probability = coverage(store, knn, splits[split])
             mean = f"a mean probability of {probability:.3f}"
             log.info(f"{split}: {share:.0%} of answers get a vote, at {mean}")
+
+
+def rebuild_memory(model: StoredModel, path: Path) -> None:
+    """From an updated model, with its own settings and its added facts."""
+    with locked(path) as memory:
+        knn, own = memory.knn, replace(memory.graph, splits={"added": memory.added})
+        added = own.renumbered("added", model.graph, strict=False)
+    build_memory(model, MemoryRequest(path, None, Reading(), *knn, exact=False, overwrite=True))
+    with locked(path, to_write=True) as memory:
+        memory.add(added)
 
 
 def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`kgtrain.Model`, `kgtrain.load` and `kgtrain.add_to_memory`."""
 
 import inspect
+import os
 import threading
 from collections.abc import Collection, Iterable, Sized
 from dataclasses import replace
@@ -11,9 +12,16 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from kgtrain.api import DIAGNOSE_FLAGS
+from kgtrain.api import DIAGNOSE_FLAGS, HOST, PORT
 from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
-from kgtrain.api.predict import PredictRequest, SimilarRequest, contexts_of, with_memory
+from kgtrain.api.predict import (
+    ListRequest,
+    PredictRequest,
+    QueryRequest,
+    SimilarRequest,
+    contexts_of,
+    with_memory,
+)
 from kgtrain.config.custom import CUSTOM, ScoreFunction
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.config.reading import NAMES, Reading, Weights
@@ -22,14 +30,15 @@ from kgtrain.config.settings import SECTIONS
 from kgtrain.config.spec import ENTITIES, RELATIONS
 from kgtrain.core.errors import KgtrainError, hint, log, require
 from kgtrain.data.descriptions import or_else, read_texts
-from kgtrain.data.graph import SPLITS, Graph, Names, places_of
+from kgtrain.data.graph import SPLITS, Graph, places_of
 from kgtrain.data.loading import OF_ENTITIES, load_data, note_encoding, with_descriptions
-from kgtrain.data.name_lists import as_names, ids_of
+from kgtrain.data.name_lists import as_names, by_names
 from kgtrain.data.strings import shown
 from kgtrain.inference.context import Context
 from kgtrain.inference.loaders import open_model, retyped
 from kgtrain.inference.model import StoredModel, require_inductive, with_entities
 from kgtrain.inference.model_folder import copy_model
+from kgtrain.inference.questions import ids_named
 from kgtrain.inference.retrievers import version_of
 
 Name = str | int
@@ -76,19 +85,46 @@ class Model:
 
     def entity_vectors(self, names: Name | Iterable[Name] | None = None) -> NDArray[np.float32]:
         """The vector of one name, a row for each of several, or all rows, which are read-only."""
-        return self._vectors(ENTITIES, self._graph.entities, names, "entity")
+        return self._vectors(ENTITIES, names)
 
     def relation_vectors(self, names: Name | Iterable[Name] | None = None) -> NDArray[np.float32]:
         """As `entity_vectors`. The rows of inverse relations are left out."""
-        return self._vectors(RELATIONS, self._graph.relations, names, "relation")
+        return self._vectors(RELATIONS, names)
 
-    def _vectors(self, table: str, known: Names, names: Any, kind: str) -> NDArray[np.float32]:
-        rows, lack = self._stored.vectors[table], f"the model has no {kind}"
+    def _vectors(self, table: str, names: Any) -> NDArray[np.float32]:
+        rows, known = self._stored.vectors[table], getattr(self._graph, table)
         if names is None:
             self._stored.verify()
             return np.lib.stride_tricks.as_strided(rows[: len(known)], writeable=False)
-        found = rows[ids_of(as_names(names), known, lack)]
-        return found[0] if isinstance(names, str) or not isinstance(names, Iterable) else found
+        found = rows[ids_named(self._graph, as_names(names), table == RELATIONS)]
+        return found[0] if _is_one(names) else found
+
+    def query_vectors(
+        self,
+        head: Name | Iterable[Name] | None = None,
+        relation: Name | Iterable[Name] | None = None,
+        tail: Name | Iterable[Name] | None = None,
+    ) -> tuple[NDArray[np.float32], str]:
+        """Vectors for questions, and the measure by which `entity_vectors` rank as their answers.
+
+        Give the relation and one end. Several names give a row for each pair of them, in order.
+        The measure is "dot", where higher is better, or the distance "l2", "l1" or "modulus".
+        """
+        require(
+            relation is not None and (head is None) != (tail is None),
+            "give the relation, and either the head or the tail",
+        )
+        if not (search := (scorer := self._context.scorer).search):
+            raise KgtrainError(
+                "this model's scores are no search among its vectors, as is so for TransR, a score "
+                "function of your own, and two heads together"
+            )
+        ends = tail if head is None else head
+        ids = [ids_named(self._graph, as_names(n), k == 1) for k, n in enumerate([ends, relation])]
+        counts = {len(own) for own in ids} - {1}
+        require(len(counts) < 2, "give one relation, or one for each entity")
+        vectors = scorer.vectors("head" if head is None else "tail", *np.broadcast_arrays(*ids))
+        return vectors[0] if _is_one(ends) and _is_one(relation) else vectors, search[1]
 
     def score(self, triples: Any, **reading: Any) -> NDArray[np.float32]:
         """A score for each of some triples, in any form that `train` takes. Higher is likelier."""
@@ -102,7 +138,7 @@ class Model:
         form = parted(reading, [], "score")[0]
         form = replace(form, truth_column=form.truth_column or "")  # every row gets its score
         data = load_data(triples, form, Weights.IGNORED, "test")
-        ids = data.renumbered("test", self._graph, strict=True)
+        ids = by_names(data, self._graph).renumbered("test", self._graph, strict=True)
         require(
             not is_rows or len(ids) == len(triples),
             "some of the rows are blank, negated or a header, and so can have no score",
@@ -118,6 +154,7 @@ class Model:
         head_text: str | None = None,
         tail_text: str | None = None,
         queries: Any = None,
+        skip_unknown: bool = False,
         top: int | None = None,
         candidates: StrPath | Iterable[Name] | None = None,
         type: str | Iterable[str] | None = None,
@@ -136,7 +173,8 @@ class Model:
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain predict --json`, whose flags are the keywords.
 
-        Leave out the part that you ask for. `together_with` are other models of the same graph.
+        Leave out the part that you ask for, or both ends for a relation's likeliest missing facts.
+        `together_with` are other models of the same graph.
         """
         form = _of_data(reading, "predict", NAMES)
         request = picked(PredictRequest, locals(), reading=form, memory=path_of(memory))
@@ -154,11 +192,32 @@ class Model:
                 self._mixed = state, with_memory(context, memory, weight)
             return self._mixed[1]
 
+    def query(
+        self,
+        where: Iterable[Iterable[Name]],
+        without: Iterable[Iterable[Name]] = (),
+        *,
+        select: str | None = None,
+        top: int | None = None,
+        candidates: StrPath | Iterable[Name] | None = None,
+        type: str | Iterable[str] | None = None,
+        skip_known: bool = False,
+        **reading: Any,
+    ) -> list[dict[str, Any]]:
+        """The rows of `kgtrain query --json`, whose flags are the keywords.
+
+        A condition is a (head, relation, tail) triple, in which a variable begins with "?".
+        """
+        form = _of_data(reading, "query", OF_ENTITIES)
+        request = picked(QueryRequest, locals(), reading=form)
+        return request.rows(*_contexts([self], request))
+
     def similar(
         self,
-        name: Name | None = None,
+        name: Name | Iterable[Name] | None = None,
         *,
         text: str | None = None,
+        vector: Any = None,
         top: int | None = None,
         measure: str = "cosine",
         relations: bool = False,
@@ -193,6 +252,45 @@ class Model:
         )
         described = or_else(given.filter(is_new), or_else(new.labels, new.entities))
         return Model(with_entities(self._stored, new, described))
+
+    def update(
+        self,
+        add: Any = None,
+        remove: Any = None,
+        forget: Name | Iterable[Name] | None = None,
+        *,
+        output: StrPath | None = None,
+        overwrite: bool = False,
+        entity_text: TextSource | None = None,
+        memory: StrPath | Iterable[StrPath] = (),
+        seed: int = 0,
+        **reading: Any,
+    ) -> "Model":
+        """As `kgtrain update`, from any data that `train` takes. It returns the new model.
+
+        That is saved only with an `output`, which may be the folder that this one came from.
+        """
+        from kgtrain.api.update import UpdateRequest
+
+        paths = [*map(as_path, [memory] if isinstance(memory, str | os.PathLike) else memory)]
+        form = _of_data(reading, "update", NAMES)
+        request = picked(
+            UpdateRequest, locals(), reading=form, memory=paths, output=path_of(output)
+        )
+        return Model(request.apply(self._stored))
+
+    def serve(
+        self, port: int = PORT, *, host: str = HOST, allowed_hosts: str | Iterable[str] = ()
+    ) -> None:
+        """As `kgtrain serve`, until it is interrupted."""
+        from kgtrain.api.server import serve
+
+        def opened(path: Path) -> StoredModel:
+            custom = {"custom": stored.settings.custom}
+            return retyped(open_model(path, {}, stored.mappings), custom)
+
+        stored = self._stored
+        serve(stored, stored.folder, opened, host, port, as_names(allowed_hosts))
 
     def with_reranker(self, data: Any = None, **reading: Any) -> "Model":
         """As `kgtrain rerank`. The new model is not saved."""
@@ -280,13 +378,17 @@ class Model:
         copy_model(self._stored, as_path(output), overwrite)
 
 
+def _is_one(names: Any) -> bool:
+    return isinstance(names, str) or not isinstance(names, Iterable)
+
+
 def _models(others: "Model | Iterable[Model]") -> list[Model]:
     models = [*others] if isinstance(others, Iterable) else [others]
     require(all(isinstance(each, Model) for each in models), "together_with takes models")
     return models
 
 
-def _contexts(models: list[Model], request: PredictRequest | SimilarRequest) -> list[Context]:
+def _contexts(models: list[Model], request: ListRequest) -> list[Context]:
     """The models' own, which keep what they work out, unless the request adds to them."""
     has_data = request.data is not None or request.graph is not None
     if request.texts or has_data or request.reading.given():

@@ -2,14 +2,17 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kgtrain.api import MEASURES, PARTS, PATHS, TOP
 from kgtrain.config.reading import FOR_FORMATS, NAMES, Reading, Weights
-from kgtrain.core.arrays import RELATION_COLUMN
-from kgtrain.core.errors import log, require
+from kgtrain.core.arrays import RELATION_COLUMN, Floats
+from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.loading import (
     OF_ENTITIES,
     load_data,
@@ -21,8 +24,9 @@ from kgtrain.data.name_lists import as_names, listed
 from kgtrain.inference.context import Context
 from kgtrain.inference.interpolation import MemoryContext
 from kgtrain.inference.model import StoredModel, with_texts
+from kgtrain.inference.patterns import Pattern, answer_rows
 from kgtrain.inference.predict import Predictor
-from kgtrain.inference.questions import WHOLE, pooled, tabled
+from kgtrain.inference.questions import WHOLE, of_relations, pooled, tabled
 from kgtrain.inference.shortlists import Options, similar
 
 _FOR_LISTS = ("top", "candidates", "type", "include_known")
@@ -30,7 +34,7 @@ _UNSEEN = "<text>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ListRequest:
+class ListRequest:
     """The fields are named as the flags are."""
 
     reading: Reading
@@ -42,6 +46,11 @@ class _ListRequest:
     rerank: bool = True
     graph: Any = None
 
+    @property
+    def texts(self) -> dict[str, str]:
+        """Of entities that the model lacks, by the names that stand for them."""
+        return {}
+
     def options(self, **more: Any) -> Options:
         types = None if self.type is None else as_names(self.type)
         require(types is None or bool(types), "--type has no names")
@@ -51,13 +60,14 @@ class _ListRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictRequest(_ListRequest):
+class PredictRequest(ListRequest):
     head: Any = None
     relation: Any = None
     tail: Any = None
     head_text: str | None = None
     tail_text: str | None = None
     queries: Any = None
+    skip_unknown: bool = False
     include_known: bool = False
     symmetric: bool = False
     explain: bool = False
@@ -67,7 +77,6 @@ class PredictRequest(_ListRequest):
 
     @property
     def texts(self) -> dict[str, str]:
-        """By the names that stand for them."""
         texts = {}
         for part, text in zip(PARTS[::2], (self.head_text, self.tail_text), strict=True):
             if text is not None:
@@ -90,9 +99,13 @@ class PredictRequest(_ListRequest):
             is_alone = parts == [None] * 3
             require(is_alone, "give --queries, or --head, --relation and --tail, not both")
             form = reading if has_none else replace(reading, columns=None)
-            questions = tabled(contexts[0].graph, self.queries, form)
+            questions = tabled(contexts[0].graph, self.queries, form, self.skip_unknown)
+        elif parts[1] and parts[::2] == [None] * 2:
+            questions = of_relations(contexts[0].graph, parts[1])
         else:
             questions = pooled(contexts[0].graph, parts)
+        if self.skip_unknown and not has_table:
+            log.warning("--skip_unknown has no effect without --queries")
         if has_none:
             used = {*OF_ENTITIES, *(*FOR_FORMATS, "header", "columns") * has_table}
             reading.note_unused({*NAMES} - used, "a command without --data")
@@ -101,7 +114,7 @@ class PredictRequest(_ListRequest):
         options = self.options(
             include_known=self.include_known, is_symmetric=self.symmetric, paths=paths
         )
-        for name in _FOR_LISTS if (questions.columns == WHOLE).all() else ():
+        for name in _FOR_LISTS if {*questions.columns.tolist()} == {WHOLE} else ():
             if getattr(self, name) is not None and getattr(self, name) is not False:
                 log.warning(f"--{name} has no effect on whole triples, which each get their row")
         if self.memory is not None and RELATION_COLUMN in questions.columns:
@@ -111,15 +124,45 @@ class PredictRequest(_ListRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimilarRequest(_ListRequest):
+class QueryRequest(ListRequest):
+    where: Any
+    without: Any = ()
+    select: str | None = None
+    skip_known: bool = False
+
+    def pattern(self, context: Context) -> Pattern:
+        def conditions(flag: str) -> list[list[str]]:
+            rows = [*map(as_names, getattr(self, flag) or ())]
+            is_valid = all(len(row) == 3 for row in rows)
+            require(is_valid, f"{flag} takes a list of (head, relation, tail) triples")
+            return rows
+
+        context.model.settings.require_function()
+        note_encoding(self.reading, self.candidates is not None)
+        return Pattern(context.graph, conditions("where"), conditions("without"), self.select)
+
+    def rows(self, context: Context) -> list[dict[str, Any]]:
+        return answer_rows(
+            context, self.pattern(context), self.options(include_known=not self.skip_known)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarRequest(ListRequest):
     name: Any = None
     text: str | None = None
+    vector: Any = None
     measure: str = "cosine"
     relations: bool = False
 
     @property
     def texts(self) -> dict[str, str]:
-        require((self.name is None) != (self.text is None), "give NAME or --text, and not both")
+        given = (
+            self.name is not None and bool(as_names(self.name)),
+            self.text is not None,
+            self.vector is not None,
+        )
+        require(sum(given) == 1, "give one of NAME, --text and --vector")
         if self.text is None:
             return {}
         text = _one_text("text", self.text)
@@ -129,8 +172,18 @@ class SimilarRequest(_ListRequest):
     def rows(self, context: Context) -> list[dict[str, Any]]:
         require(self.measure in MEASURES, f"--measure must be one of {MEASURES}")
         note_encoding(self.reading, self.candidates is not None)
-        name = _UNSEEN if self.name is None else str(self.name)
-        return similar(context, name, self.relations, self.measure, self.options())
+        asked: Any = [_UNSEEN] if self.texts else as_names(self.name)
+        asked = asked if self.vector is None else _as_vector(self.vector)
+        return similar(context, asked, self.relations, self.measure, self.options())
+
+
+def _as_vector(values: Any) -> Floats:
+    """Or its numbers as text, with commas or spaces between them."""
+    values = values.strip("[] ").replace(",", " ").split() if isinstance(values, str) else values
+    with suppress(ValueError, TypeError, OverflowError), np.errstate(over="ignore"):
+        if (vector := np.asarray(values, np.float32)).ndim == 1 and np.isfinite(vector @ vector):
+            return vector
+    raise KgtrainError("--vector must be one list of finite numbers")
 
 
 def _one_text(flag: str, text: str) -> str:
@@ -145,9 +198,7 @@ def count_of(flag: str, count: Any, default: int) -> int:
     return int(count)
 
 
-def contexts_of(
-    models: Sequence[StoredModel], request: PredictRequest | SimilarRequest
-) -> list[Context]:
+def contexts_of(models: Sequence[StoredModel], request: ListRequest) -> list[Context]:
     """With the facts, descriptions and unseen entities that the request brings along."""
     data, reading, texts = request.data, request.reading, request.texts
     if request.graph is not None:

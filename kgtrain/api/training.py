@@ -1,22 +1,35 @@
-"""`kgtrain.train`."""
+"""`kgtrain.train` and `kgtrain.audit`."""
 
 import tempfile
 import time
 from contextlib import ExitStack
 from typing import Any
 
+from kgtrain.api import AUDIT_FLAGS
 from kgtrain.api.arguments import StrPath, TextSource, parted, path_of, with_score
 from kgtrain.api.model import Model, load
 from kgtrain.config.custom import ScoreFunction
+from kgtrain.config.reading import NAMES
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import all_sections
-from kgtrain.core.errors import log, require
+from kgtrain.core.errors import KgtrainError, hint, log, require
 from kgtrain.core.terminal import messages
 from kgtrain.distributed.events import Evaluated, Event, Report, Saved
 from kgtrain.training.progress import Callback, in_a_line
 from kgtrain.training.request import Request
 
 _PATHS = "output", "resume", "init_from", "mappings", "config", "memory"
+
+
+def audit(
+    data: Any, *, top: int | None = None, folds: int | None = None, **settings: Any
+) -> list[dict[str, Any]]:
+    """The rows of `kgtrain audit --json`, whose flags are the keywords."""
+    from kgtrain.api.audit import audit_rows
+
+    for name in settings.keys() - {*AUDIT_FLAGS, *NAMES}:
+        raise KgtrainError(f"audit does not take {name}{hint(name, [*AUDIT_FLAGS, *NAMES])}")
+    return audit_rows(data, *parted(settings, all_sections(), "audit"), top, folds)
 
 
 def train(

@@ -6,7 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.api import DIAGNOSE_FLAGS, FROM_THE_RUN, MEASURES, PARTS, PATHS, TOP
+from kgtrain.api import (
+    AUDIT_FLAGS,
+    AUDITED,
+    DIAGNOSE_FLAGS,
+    FOLDS,
+    FROM_THE_RUN,
+    HOST,
+    MEASURES,
+    PARTS,
+    PATHS,
+    PORT,
+    TOKEN_VARIABLE,
+    TOP,
+)
 from kgtrain.cli.flags import add_data_flags, add_examples, add_flags
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.reading import METHODS, TEXTS
@@ -18,7 +31,8 @@ from kgtrain.data.loading import OF_ENTITIES
 
 _MOST_USED = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "gpu"
 _OWN_DATA = "as for train [the triples kept with the model]"
-_FORMS: dict[Any, str] = {None: "{}", "?": "[{}]", "+": "{0} [{0} ...]"}  # by `nargs`
+# By `nargs`.
+_FORMS: dict[Any, str] = {None: "{}", "?": "[{}]", "+": "{0} [{0} ...]", "*": "[{} ...]"}
 AddFlags = Callable[[ArgumentParser], None]
 GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
 COMMANDS: dict[str, "Command"] = {}
@@ -118,10 +132,13 @@ def _predict(parser: ArgumentParser) -> None:
     add_examples(
         parser,
         "runs/sample --head person_7 --relation lives_with --explain",
+        "runs/sample --relation lives_with --top 20",
         "runs/sample --queries questions.tsv --top 3",
     )
     parser.usage = _usage(
-        "MODEL [MODEL ...] --head H --relation R", "MODEL [MODEL ...] --queries FILE"
+        "MODEL [MODEL ...] --head H --relation R",
+        "MODEL --relation R",
+        "MODEL [MODEL ...] --queries FILE",
     )
     _add_model(parser, several=True)
     title = "Question: leave out the part that you ask for, or none to judge triples"
@@ -131,6 +148,7 @@ def _predict(parser: ArgumentParser) -> None:
     for part in PARTS[::2]:
         add(f"--{part}_text", metavar="TEXT", help=f"describes a {part}, for a retrieval head")
     add("--queries", metavar="FILE", help="instead: rows of head, relation and tail, with one ?")
+    add("--skip_unknown", action="store_true", help="pass over queries with an unknown name")
     add = (group := parser.add_argument_group("Answers")).add_argument
     _add_list_flags(group)
     add("--include_known", action="store_true", help="keep known facts among the answers")
@@ -145,18 +163,82 @@ def _predict(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
-@_command("models:similar", "find the entities that are most like one")
+@_command("models:query", "answer a question of several conditions")
+def _query(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --where '?p' lives_with '?q' --where '?q' lives_in city_7")
+    _add_model(parser)
+    add = parser.add_argument
+    condition = partial(add, nargs=3, action="append", metavar=("HEAD", "RELATION", "TAIL"))
+    condition("--where", required=True, help="a link that must hold; a variable begins with ?")
+    condition("--without", help="a link that must not hold")
+    add("--select", metavar="VARIABLE", help="the one that is the answer [the first]")
+    add("--skip_known", action="store_true", help="leave out answers whose links are all known")
+    _add_list_flags(parser, has_index=False)
+    add_data_flags(parser, only=OF_ENTITIES)
+    _add_model_flags(parser)
+    parser.usage = _usage("MODEL --where HEAD RELATION TAIL [--where ...]")
+
+
+@_command("models:similar", "find the entities that are most like some")
 def _similar(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample city_7 --top 5")
     _add_model(parser)
     add = parser.add_argument
-    add("name", metavar="NAME", nargs="?", help="an entity")
+    add("name", metavar="NAME", nargs="*", help="an entity, or several, whose mean is taken")
+    add("--vector", metavar="NUMBERS", help="instead: its numbers, as in --vector=0.1,-2")
     add("--text", help="instead: describes one, for a retrieval head")
     add("--relations", action="store_true", help="NAME is a relation: find like relations")
     add("--measure", choices=MEASURES, default="cosine", help="distances are negated [cosine]")
     _add_list_flags(parser)
     add_data_flags(parser, only=OF_ENTITIES)
     _add_model_flags(parser)
+
+
+@_command("models:update", "add or remove facts, or forget entities, with little training")
+def _update(parser: ArgumentParser) -> None:
+    add_examples(
+        parser,
+        "runs/sample --add new_facts.tsv --output runs/sample",
+        "runs/sample --forget person_7 --output models/sample",
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=Path, help="a run or model folder")
+    add("--add", metavar="DATA", help="new facts, which may have new entities and relations")
+    add("--remove", metavar="DATA", help="facts that no longer hold")
+    text = "entities to delete, with their labels, vectors and facts"
+    add("--forget", metavar="NAME", nargs="+", action="extend", help=text)
+    _add_output(parser, "the new model folder, or MODEL itself", "another model that is there")
+    add("--entity_text", metavar="FILE", type=Path, help="of new entities, for a retrieval head")
+    text = "memories of this model to build again, beside any within --output"
+    add("--memory", metavar="DIR", type=Path, nargs="+", default=[], help=text)
+    add("--seed", metavar="N", type=int, default=0, help="of the training [0]")
+    add_data_flags(parser)
+
+
+@_command("models:serve", "answer questions over HTTP, with a page to explore the model")
+def _serve(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample --port 8000")
+    _add_model(parser)
+    add = parser.add_argument
+    add("--port", metavar="N", type=int, default=PORT, help=f"0 for any that is free [{PORT}]")
+    text = f"to listen on; any but loopback needs a token in {TOKEN_VARIABLE} [{HOST}]"
+    add("--host", metavar="ADDRESS", default=HOST, help=text)
+    text = "further names by which clients reach it, such as a proxy's; these need the token too"
+    add("--allowed_hosts", metavar="NAME", nargs="+", default=[], help=text)
+    _add_model_flags(parser, has_heads=False)
+
+
+@_command("models:audit", "list the facts that are likeliest to be wrong")
+def _audit(parser: ArgumentParser) -> None:
+    add_examples(parser, "edges.csv --top 50 --time_limit 600")
+    add = parser.add_argument
+    add("data", metavar="DATA", help="as for train; its splits are pooled")
+    add("--top", metavar="N", type=int, help=f"rows to give [{AUDITED}]")
+    text = f"models to train, each without a part of the facts [{FOLDS}]"
+    add("--folds", metavar="K", type=int, help=text)
+    add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
+    add_flags(parser, SECTIONS, AUDIT_FLAGS, {*AUDIT_FLAGS} - {"seed", "time_limit"})
+    add_data_flags(parser)
 
 
 @_command("models:rules", "list the rules that hold in a model's graph")
@@ -340,12 +422,13 @@ def _add_memory_flags(parser: ArgumentParser) -> None:
     add("--memory_weight", metavar="X", type=float, help=text)
 
 
-def _add_list_flags(parser: _ActionsContainer) -> None:
+def _add_list_flags(parser: _ActionsContainer, has_index: bool = True) -> None:
     add = parser.add_argument
     add("--top", metavar="N", type=int, help=f"rows to give [{TOP}]")
     add("--candidates", metavar="FILE", type=Path, help="only the names that this lists")
     add("--type", metavar="TYPE", nargs="+", action="extend", help="only entities of these types")
-    add("--exact", action="store_true", help="do not use the model's index")
+    if has_index:
+        add("--exact", action="store_true", help="do not use the model's index")
     add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
 
 

@@ -4,13 +4,14 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from kgtrain.api import DIAGNOSE_FLAGS
 from kgtrain.api.model import Model, add_to_memory
-from kgtrain.api.predict import PredictRequest, SimilarRequest, contexts_of
+from kgtrain.api.predict import PredictRequest, QueryRequest, SimilarRequest, contexts_of
 from kgtrain.cli.flags import given
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.config.sections import picked
@@ -21,7 +22,7 @@ from kgtrain.data.holdout import left_out_in_words
 from kgtrain.inference.loaders import open_model, retyped
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import require_place
-from kgtrain.inference.questions import described, ids_named
+from kgtrain.inference.questions import labels_of
 from kgtrain.inference.scope import in_words
 from kgtrain.inference.shortlists import COLUMNS
 
@@ -44,11 +45,39 @@ def predict(arguments: Namespace) -> None:
 
         answers = iter(tqdm(answers, total=len(predictor), unit="query", leave=False, delay=1))
 
-    def labels(names: list[str], are_relations: bool) -> dict[str, str]:
-        found = described(graph, ids_named(graph, names, are_relations), are_relations)["label"]
-        return dict(zip(names, found, strict=True))
+    rows = chain.from_iterable(answers)
+    print_rows(rows, predictor.columns, arguments.json, partial(labels_of, graph))
 
-    print_rows(chain.from_iterable(answers), predictor.columns, arguments.json, labels)
+
+def query(arguments: Namespace) -> None:
+    request = picked(QueryRequest, vars(arguments))
+    (context,) = contexts_of([_opened(arguments.model, arguments)], request)
+    columns, none = request.pattern(context).columns, "No entity meets the conditions."
+    print_rows(
+        request.rows(context), columns, arguments.json, partial(labels_of, context.graph), none
+    )
+
+
+def update(arguments: Namespace) -> None:
+    from kgtrain.api.update import UpdateRequest
+
+    picked(UpdateRequest, vars(arguments)).apply(open_model(arguments.model, {}))
+
+
+def serve(arguments: Namespace) -> None:
+    from kgtrain.api import server
+
+    path, opened = arguments.model, partial(_opened, arguments=arguments)
+    where = arguments.host, arguments.port, arguments.allowed_hosts
+    server.serve(opened(path), path, opened, *where)
+
+
+def audit(arguments: Namespace) -> None:
+    from kgtrain.api.audit import COLUMNS, audit_rows
+
+    asked = arguments.data, arguments.reading, given(arguments, SECTIONS)
+    rows = audit_rows(*asked, arguments.top, arguments.folds)
+    print_rows(rows, COLUMNS, arguments.json, none="No fact could be judged.")
 
 
 def similar(arguments: Namespace) -> None:

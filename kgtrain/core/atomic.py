@@ -244,7 +244,7 @@ class FolderFormat:
         require(self.is_at(folder), f"{folder} exists, and is not a {kind} folder: {remedy}")
         if not self.keeps_users_files:
             names = {path.name for path in folder.iterdir() if not is_staging(path)}
-            if others := names - self._own_files(folder):
+            if others := names - self.own_files(folder):
                 raise KgtrainError(
                     f"{folder} holds {min(others)}, which is no part of a {kind}: move it, or "
                     f"{remedy}"
@@ -262,7 +262,7 @@ class FolderFormat:
         """
 
         def own_files() -> set[str]:
-            return self._own_files(folder, successor=new)
+            return self.own_files(folder, successor=new)
 
         with files.writing(folder):
             (place := folder.resolve()).parent.mkdir(parents=True, exist_ok=True)
@@ -284,7 +284,7 @@ class FolderFormat:
     def _index_blocks(self, values: Mapping[str, Any]) -> files.Blocks:
         return files.json_blocks({"format_version": self.version, **values})
 
-    def _own_files(self, folder: Path, successor: Path | None = None) -> set[str]:
+    def own_files(self, folder: Path, successor: Path | None = None) -> set[str]:
         """With their inner folders. If its index is damaged, its successor's stands in."""
         names = {self.index, *self.unlisted(folder)}
         for each in filter(None, (folder, successor)):

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 log = logging.getLogger("kgtrain")
 # Other programs' words for ours.
@@ -21,6 +21,14 @@ _WORDS = {
 
 class KgtrainError(Exception):
     """A failure that the user can act on. Commands print its message, and no traceback."""
+
+
+class UnknownName(KgtrainError):
+    """`suggestions` are the names that may have been meant."""
+
+    def __init__(self, message: str, suggestions: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.suggestions = [*suggestions]
 
 
 class Interrupted(KeyboardInterrupt):

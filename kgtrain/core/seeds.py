@@ -23,6 +23,7 @@ class Stream(IntEnum):
     RULES = 14
     RERANKER = 15
     BUCKETS = 16
+    FOLDS = 17
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

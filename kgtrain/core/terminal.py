@@ -16,7 +16,7 @@ _LETTERS = {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 # A spreadsheet would run it as a formula, or a CSV reader take it for a quoted field.
 _ACTIVE = re.compile(r'[=@"]|[-+](?!\d*\.?\d+$)')
 OutputRow = Mapping[str, Any]
-_TEXTS = ("name", "label", "type", "note", "head", "relation", "tail", "rule")
+_FIGURES = "query", "rank", "score", "probability", "degree", "confidence", "support"
 
 
 def for_tsv(text: str) -> str:
@@ -98,6 +98,8 @@ def _field(row: OutputRow, column: str) -> str:
     value = row[column]
     if column == "paths":
         value = " | ".join(_spelled(row["head"], path, _NONE) for path in value)
+    elif column == "links":
+        value = " | ".join(_link(link, _NONE) for link in value)
     elif column == "rules":
         value = " | ".join(map(_rule, value))
     elif column == "support" and isinstance(value, list):
@@ -116,6 +118,12 @@ def _spelled(start: str, path: Sequence[Sequence[str]], labels: _Labels) -> str:
     return " ".join(words)
 
 
+def _link(link: OutputRow, labels: _Labels) -> str:
+    fact = link["head"], link["relation"], link["tail"]
+    kind = f"known, {link['known']}" if link["known"] else f"predicted, {link['score']:.2g}"
+    return f"{_spelled(fact[0], [fact], labels)}  [{kind}]"
+
+
 def _rule(rule: OutputRow) -> str:
     return f"{rule['rule']}  [confidence {rule['confidence']:.2g}, support {rule['support']:,}]"
 
@@ -132,19 +140,24 @@ def _table(rows: Sequence[OutputRow], labels: Any, none: str) -> Iterator[str]:
         if len({*columns[name]}) == 1 or columns[name] == columns.get("name"):
             unused.add(name)
     names = [name for name in columns if name not in unused]
-    left = {place for place, name in enumerate(names) if name in _TEXTS}
+    left = {place for place, name in enumerate(names) if not name.endswith(_FIGURES)}
     header, *lines = aligned([names, *([each[name] for name in names] for each in cells)], left)
     explained = [row for row in rows if "paths" in row]
     lists = [own for row in explained for own in [*row["paths"], row.get("support", ())]]
     lists += [rule["grounding"] for row in explained for rule in row.get("rules", ())]
+    lists += [[(k["head"], k["relation"], k["tail"]) for k in row.get("links", ())] for row in rows]
     ends = {end for facts in lists for fact in facts for end in fact[::2]}
     kinds = {fact[1] for facts in lists for fact in facts}
     known = _Labels(labels([*ends], False), labels([*kinds], True)) if ends and labels else _NONE
     yield header
     for row, line in zip(rows, lines, strict=True):
         yield line
-        if "paths" in row:
-            yield from (f"        {for_terminal(each)}" for each in _evidence(row, known))
+        below = (
+            _evidence(row, known)
+            if "paths" in row
+            else (_link(k, known) for k in row.get("links", ()))
+        )
+        yield from (f"        {for_terminal(each)}" for each in below)
 
 
 def _evidence(row: OutputRow, labels: _Labels) -> Iterator[str]:
@@ -164,7 +177,8 @@ def _evidence(row: OutputRow, labels: _Labels) -> Iterator[str]:
 
 
 def _cells(row: OutputRow) -> dict[str, str]:
-    notes = [f"known ({row['known']})"] if row.get("known") else []
+    split = row.get("known")
+    notes = ["known" if split is True else f"known ({split})"] if split else []
     if row.get("known_reversed") and not notes:
         notes.append(f"known reversed ({row['known_reversed']})")
     notes += ["no training facts"] if row.get("untrained") else []

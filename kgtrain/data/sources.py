@@ -157,6 +157,8 @@ def _tables_of(parts: Parts, reading: Reading, split: str) -> dict[str, Parts]:
 
 
 def _of_object(source: Any, reading: Reading, weights: Weights, split: str) -> Graph:
+    if isinstance(source, Graph):
+        return source
     if hasattr(source, "training") and hasattr(source, "testing"):  # a data set of PyKEEN's
         own = source.training, source.validation, source.testing
         source = {name: each for name, each in zip(SPLITS, own, strict=True) if each is not None}

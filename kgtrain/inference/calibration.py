@@ -175,7 +175,7 @@ class Calibration:
             return
         fitted = {TRIPLE[column]: vars(each) for column, each in self._calibrators.items() if each}
         model.calibration.update(sidecars.with_fingerprint(fitted, model.arrays))
-        if model.folder and model.is_in_folder:
+        if model.folder and model.is_in_folder and not model.is_read_only:
             try:
                 sidecars.write_sidecar(model.folder / model.calibration_file, model.calibration)
             except (KgtrainError, OSError) as error:

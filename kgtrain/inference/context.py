@@ -142,6 +142,10 @@ class Context:
         found = calibrator.probabilities(relations, scores, ranks)
         return found if column == RELATION_COLUMN else found * self._open.factors(column, triples)
 
+    def most_probable(self, column: int, queries: Triples) -> np.ndarray:
+        """What no answer's probability exceeds."""
+        return self._open.factors(column, queries)
+
     @cached_property
     def _open(self) -> Completeness:
         return Completeness([facts for _, facts in self._facts], len(self.graph.relations))

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from kgtrain.inference.model import StoredModel
 from kgtrain.kernels.index import AnnIndex, library
 from kgtrain.kernels.scan import Scan
 
-_FEWEST_ENTITIES, _TOP = 1000, 10
+FEWEST_ENTITIES, _TOP = 1000, 10
 _QUERIES = 200  # that tune an index, and as many others that measure it
 
 
@@ -56,33 +57,45 @@ class Indexes:
             log.info(f"The search is by an index, with a recall@{_TOP} of {own['recall']:.3f}.")
             return AnnIndex(lists, own["measure"], int(own["probes"]), int(own["depth"]))
 
+    @property
+    def are_there(self) -> bool:
+        folder = self._model.folder
+        return bool(folder and sidecars.own_files(folder) & {*sidecars.INDEX_FILES.values()})
+
     def build(self) -> dict[str, float]:
         """Returns the recall of each."""
-        model, faiss, rows = self._model, library(), self._model.vectors[ENTITIES]
+        model = self._model
+        library()
         if not (model.folder and model.is_in_folder):
             raise KgtrainError(
                 "an index is kept in the model's folder: save the model, and load that"
             )
         require(
-            len(rows) >= _FEWEST_ENTITIES,
-            f"an index takes {_FEWEST_ENTITIES:,} entities or more; exact search is quick on fewer",
+            len(model.vectors[ENTITIES]) >= FEWEST_ENTITIES,
+            f"an index takes {FEWEST_ENTITIES:,} entities or more; exact search is quick on fewer",
         )
         sidecars.require_own(model.folder, sidecars.INDEX, *sidecars.INDEX_FILES.values())
         model.verify()
-        random, sidecar = generator(0, Stream.INDEX), dict[str, Any]()
         with atomic.new_files(model.folder) as new:
-            for use, measure, vectors in self._uses(random):
-                log.info(f"Building the index for {use}.")
-                found = _best(Scan(rows, measure), vectors, use == "similar")
-                index = AnnIndex.of(rows, measure, random).tuned(vectors[::2], found[::2])
-                content = faiss.serialize_index(index.lists)
-                crc = files.write(new / sidecars.INDEX_FILES[use], [content])
-                sidecar[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
-                sidecar[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
-            whole = sidecars.with_fingerprint(sidecar, model.arrays)
-            files.write(new / sidecars.INDEX, files.json_blocks(whole))
+            recalls = self.write(new)
         with self._lock:
             self._open.clear()
+        return recalls
+
+    def write(self, folder: Path) -> dict[str, float]:
+        """Into one that is not yet in use."""
+        faiss, rows = library(), self._model.vectors[ENTITIES]
+        random, sidecar = generator(0, Stream.INDEX), dict[str, Any]()
+        for use, measure, vectors in self._uses(random):
+            log.info(f"Building the index for {use}.")
+            found = _best(Scan(rows, measure), vectors, use == "similar")
+            index = AnnIndex.of(rows, measure, random).tuned(vectors[::2], found[::2])
+            content = faiss.serialize_index(index.lists)
+            crc = files.write(folder / sidecars.INDEX_FILES[use], [content])
+            sidecar[use] = {"measure": measure, "probes": index.probes, "depth": index.depth}
+            sidecar[use] |= {"recall": index.recall(vectors[1::2], found[1::2]), "crc": crc}
+        whole = sidecars.with_fingerprint(sidecar, self._model.arrays)
+        files.write(folder / sidecars.INDEX, files.json_blocks(whole))
         return {use: own["recall"] for use, own in sidecar.items()}
 
     def _uses(self, random: np.random.Generator) -> Iterator[tuple[str, str, Floats]]:

@@ -66,6 +66,7 @@ class StoredModel:
     sample_scores: Sequence[float] = ()  # of a user's function, to know it again by
     reranker: Any = None  # the bytes of its file, which are read only to rank
     inductive: dict[str, Any] = field(default_factory=dict)  # one for other graphs, once it is used
+    is_read_only: bool = False  # so what is fitted for it is not kept in its folder
 
     def found_in(self, folder: Path) -> "StoredModel":
         return replace(self, folder=folder.resolve(), version=_version(folder))

@@ -1,7 +1,7 @@
 """The model folder: self-contained, free of pickles, and never seen half written."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -102,10 +102,13 @@ def save_reranker(model: StoredModel) -> None:
     _write(folder, replace(model, tables={}), shared, stamp, overwrite=None)
 
 
-def copy_model(model: StoredModel, folder: Path, overwrite: bool) -> None:
+def copy_model(
+    model: StoredModel, folder: Path, overwrite: bool, finish: Callable[[Path], object] = bool
+) -> None:
+    """`finish` is given the new folder when that is whole, before it takes its place."""
     require_place(folder, overwrite)
     model.verify()  # or the damage would get a checksum of its own
-    _write(folder, model, {}, sidecars.fingerprint(model.arrays), overwrite)
+    _write(folder, model, {}, sidecars.fingerprint(model.arrays), overwrite, finish)
 
 
 def _write(
@@ -114,6 +117,7 @@ def _write(
     shared: Mapping[Path, int],
     fingerprint: str,
     overwrite: bool | None,
+    finish: Callable[[Path], object] = bool,
 ) -> None:
     contents = graph_files(model.graph) | array_files(model.arrays)
     for part, own in model.folders.items():
@@ -138,6 +142,7 @@ def _write(
         MODEL.write_index(new, config)
         if model.calibration:
             files.write(new / sidecars.CALIBRATION, files.json_blocks(model.calibration))
+        finish(new)
 
 
 def find_model(path: Path) -> Path | None:
@@ -148,18 +153,22 @@ def find_model(path: Path) -> Path | None:
     return None
 
 
+def version_at(path: Path) -> list[tuple[int, ...]]:
+    """It changes when the model of that run or model folder is replaced."""
+    return [_version(path / MODEL_FOLDER), _version(path)]
+
+
 def load_model(path: Path) -> StoredModel:
     """Open a model or run folder of ours, as it was at one moment. The tables stay on disk."""
-    folders = path / MODEL_FOLDER, path
     for _ in range(_OPENINGS):
-        before = [*map(_version, folders)]
+        before = version_at(path)
         try:
             model = _opened(path)
         except (KgtrainError, OSError):
-            if before == [*map(_version, folders)]:
+            if before == version_at(path):
                 raise
         else:
-            if before == [*map(_version, folders)]:
+            if before == version_at(path):
                 return model
     raise KgtrainError(f"{path} is replaced each time that it is opened: try again")
 

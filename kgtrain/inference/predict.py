@@ -1,6 +1,7 @@
 """Answers as rows, each with the evidence for it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,26 +29,34 @@ from kgtrain.inference.questions import (
     described,
     shortest,
 )
-from kgtrain.inference.shortlists import AnswerSearch, Component, Options, Shortlist, known_splits
+from kgtrain.inference.shortlists import (
+    AnswerSearch,
+    Component,
+    KnownSplits,
+    Options,
+    Shortlist,
+    known_splits,
+)
 
 if TYPE_CHECKING:
     from kgtrain.heads.rules.readable import RuleReader
 
 Row = dict[str, Any]
+Listed = tuple[Ids, Floats] | None  # the ranks of some answers, and the ranker's scores
 _ROWS_AT_ONCE = 1 << 16
 _MOST_UNVERIFIED = 16  # queries. To verify a large table would take longer than so few do.
 
 
 def warnings(context: Context, questions: Questions) -> Iterator[str]:
     """What in a question makes its answers worth less than they seem."""
-    graph, (pools, columns) = context.graph, questions
+    graph, (pools, columns, *_) = context.graph, questions
     lack = "no training fact" + " of --graph" * (not context.model.tables)
     for column, side in SIDE_OF.items():
         ids = np.unique(pools[columns != column, :, column])
         names = _some(graph.entities, ids[graph.degrees[ids] == 0])
         if names and not context.model.settings.is_inductive:
             yield f"{lack} has the {side} {names}, so the model can only guess"
-        if domains := context.types_taken:
+        if (domains := context.types_taken) and not questions.is_whole_graph:
             given = pools[(columns != column) & (columns != RELATION_COLUMN)].reshape(-1, 3)
             given = given[given[:, column] < len(graph.entities) - context.unseen]
             ids = given[:, column]
@@ -70,7 +79,7 @@ def _some(names: Names, ids: np.ndarray) -> str:
 
 
 def _scored(
-    model: Component, column: int, triples: Triples, listed: tuple[Ids, Floats] | None
+    model: Component, column: int, triples: Triples, listed: Listed
 ) -> tuple[np.ndarray, Ids, np.ndarray]:
     """The scores, the ranks, and the probabilities or NaN. `listed` is as `Context.ranks` gives."""
     context, own = model.context, model.triples(triples)
@@ -86,7 +95,7 @@ class Predictor:
     def __init__(self, contexts: Sequence[Context], questions: Questions, options: Options) -> None:
         self._graph = graph = contexts[0].graph
         self._models = [Component(context, graph, context.ranker) for context in contexts]
-        self._questions, self._options = questions, options
+        self.questions, self.options = questions, options
         if questions.pools.size > 3 * _MOST_UNVERIFIED:
             for context in contexts:
                 context.model.verify()
@@ -99,6 +108,9 @@ class Predictor:
             kind: candidates_of(graph, options.candidates, options.types, kind) for kind in kinds
         }
         self._has_facts = "train" in graph.splits
+        require(
+            len(contexts) == 1 or not questions.is_whole_graph, "--relation alone takes one model"
+        )
         self._support = contexts[0].support if options.paths else None
         self._rules = contexts[0].rules if options.paths else None
         if not self._has_facts:
@@ -108,49 +120,107 @@ class Predictor:
             log.warning(warning)
 
     def __len__(self) -> int:
-        return len(self._questions.columns)
+        return len(self.questions.columns)
 
     @property
     def columns(self) -> list[str]:
         ranges = ["best_rank", "worst_rank"] * (len(self._models) > 1)
-        explained = ["paths"] * bool(self._options.paths) + ["rules"] * bool(self._rules)
+        labels = ["head_label"] * self.questions.is_whole_graph
+        explained = ["paths"] * bool(self.options.paths) + ["rules"] * bool(self._rules)
         explained += ["support"] * bool(self._support)
         return [
             *("query", "rank", "name", "label", "type", "score", "probability", *ranges, "degree"),
-            *("untrained", "known", "known_reversed", *TRIPLE, *explained),
+            *("untrained", "known", "known_reversed", *TRIPLE, *labels, *explained),
         ]
 
     def answers(self) -> Iterator[list[Row]]:
-        """The rows of each question in turn."""
-        pools, columns = self._questions
+        """The rows of each question in turn. Those of the whole graph all come with the last."""
+        pools, columns, *_ = self.questions
         size = rows_at_once(max(len(self._graph.entities), len(self._graph.relations)))
-        size = max(1, min(size // len(self._models), _ROWS_AT_ONCE // self._options.top))
+        size = max(1, min(size // len(self._models), _ROWS_AT_ONCE // self.options.top))
+        if self.questions.is_whole_graph:
+            yield from self._likeliest(size)
+            return
         for numbers in blocks_of(np.arange(len(pools)), size):
             found: dict[int, list[Row]] = {}
             for column in np.unique(columns[numbers]).tolist():
                 own = numbers[columns[numbers] == column]
-                found |= zip(own.tolist(), self._rows(column, own), strict=True)
+                given = self.questions.numbers
+                rows = self._rows(column, pools[own], own + 1 if given is None else given[own])
+                found |= zip(own.tolist(), rows, strict=True)
             yield from (found[number] for number in numbers.tolist())
 
-    def _rows(self, column: int, numbers: Ids) -> Iterator[list[Row]]:
-        pools, options, graph = self._questions.pools[numbers], self._options, self._graph
+    def _likeliest(self, size: int) -> Iterator[list[Row]]:
+        """The heads come in the order of the most that their answers' probabilities can be."""
+        (model,), options, queries = self._models, self.options, self.questions.pools[:, 0]
+        context, search = model.context, AnswerSearch(self._models, options, 2)
+        if domains := context.types_taken:
+            queries = queries[
+                domains.sets[domains.asked("head", queries[:, 1]), domains.types[queries[:, 0]]]
+            ]
+        bounds = context.most_probable(2, queries)
+        order = np.argsort(-bounds, kind="stable")
+        best, merits = NO_TRIPLES, np.empty((2, 0))  # by probability, and then by score
+        for numbers in blocks_of(order, size):
+            if len(best) == options.top and bounds[numbers[0]] < merits[0, -1]:
+                break
+            known = known_splits(
+                self._models, 2, pools := queries[numbers, None], options.is_symmetric
+            )
+            lists = [*search.shortlists(pools, known, self._candidates[False])]
+            triples = np.concatenate([each.triples for each in lists])
+            scores, _, probabilities = _scored(model, 2, triples, self._listed(2, pools, lists))
+            best = np.concatenate([best, triples])
+            merits = np.hstack([merits, [np.nan_to_num(probabilities), scores]])
+            kept = np.lexsort(-merits[::-1])
+            if options.is_symmetric:  # the likelier direction stands for both
+                pairs = np.column_stack([best[kept, 1], np.sort(best[kept, ::2])])
+                kept = kept[np.sort(np.unique(pairs, axis=0, return_index=True)[1])]
+            best, merits = best[kept[: options.top]], merits[:, kept[: options.top]]
+            yield from [[]] * len(numbers)
+        rows: list[Row] = []
+        for triples in blocks_of(best, size):
+            known = known_splits(self._models, 2, triples[:, None], options.is_symmetric)
+            lists = [*map(Shortlist, triples[:, None])]
+            rows += chain(*self._described(2, np.ones(len(triples), int), lists, known, None))
+        labels = described(self._graph, best[:, 0], False)["label"]
+        yield [row | {"rank": k + 1, "head_label": labels[k]} for k, row in enumerate(rows)]
+
+    def _rows(self, column: int, pools: Triples, numbers: Ids) -> Iterator[list[Row]]:
         candidates = self._candidates.get(column == RELATION_COLUMN)
         column = 2 if (is_whole := column == WHOLE) else column  # scored as the tail of its query
-        known = known_splits(self._models, column, pools, options.is_symmetric)
-        search = AnswerSearch(self._models, options, column)
-        lists = [
-            *(map(Shortlist, pools) if is_whole else search.shortlists(pools, known, candidates))
-        ]
+        known = known_splits(self._models, column, pools, self.options.is_symmetric)
+        if is_whole:
+            return self._described(column, numbers, [*map(Shortlist, pools)], known, None, True)
+        search = AnswerSearch(self._models, self.options, column)
+        lists = [*search.shortlists(pools, known, candidates)]
+        return self._described(column, numbers, lists, known, self._listed(column, pools, lists))
+
+    def _listed(self, column: int, pools: Triples, lists: list[Shortlist]) -> Listed:
+        """A plain list's places are its answers' ranks, which spares a second scan."""
+        options, candidates = self.options, self._candidates.get(column == RELATION_COLUMN)
+        is_plain = pools.shape[1] == len(self._models) == 1 and candidates is None
+        if not is_plain or options.include_known or options.is_symmetric:
+            return None
+        places = np.concatenate([np.arange(len(each.triples)) + 1 for each in lists])
+        return places, np.concatenate([each.scores for each in lists])
+
+    def _described(
+        self,
+        column: int,
+        numbers: Ids,
+        lists: list[Shortlist],
+        known: list[KnownSplits],
+        listed: Listed,
+        is_whole: bool = False,
+    ) -> Iterator[list[Row]]:
+        options, graph = self.options, self._graph
         triples = np.concatenate([each.triples for each in lists])
         sizes = [len(each.triples) for each in lists]
         places = np.concatenate([*map(np.arange, sizes)]) + 1
         pairs = zip(known, lists, strict=True)
         answers = [(own, a) for own, each in pairs for a in each.triples[:, column].tolist()]
         splits = [own.splits.get(answer, "") for own, answer in answers]
-        # A plain list's places are its answers' ranks, which spares a second scan.
-        is_plain = not is_whole and pools.shape[1] == len(self._models) == 1 and candidates is None
-        is_plain = is_plain and not (options.include_known or options.is_symmetric)
-        listed = (places, np.concatenate([each.scores for each in lists])) if is_plain else None
         scored = [_scored(model, column, triples, listed) for model in self._models]
         scores, ranks, probabilities = (np.array(part) for part in zip(*scored, strict=True))
         if is_whole:
@@ -160,7 +230,7 @@ class Predictor:
             ranks = np.concatenate([each.ranks for each in lists], axis=1)
         found = described(graph, triples[:, column], column == RELATION_COLUMN)
         found |= {
-            "query": (numbers + 1).repeat(sizes).tolist(),
+            "query": numbers.repeat(sizes).tolist(),
             "rank": places.tolist(),
             "score": shortest(scores.mean(axis=0)),
             "probability": [
@@ -182,7 +252,7 @@ class Predictor:
             is_relation, none = column == RELATION_COLUMN, [NO_TRIPLES] * len(triples)
             facts = none if is_relation else self._support(column, triples, options.paths)
             found["support"] = [[*map(list, zip(*self._named(own), strict=True))] for own in facts]
-        rows = as_rows({name: found[name] for name in self.columns})
+        rows = as_rows({name: found[name] for name in self.columns if name in found})
         for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
             yield rows[start : start + size]
 
@@ -200,7 +270,7 @@ class Predictor:
         self, reader: "RuleReader", column: int, triples: Triples
     ) -> tuple[list[list[Row]], list[list[Any]]]:
         """The rules that support each triple, and the groundings of those that are paths."""
-        rules, paths, count = [], [], self._options.paths
+        rules, paths, count = [], [], self.options.paths
         is_back = column == 0
         for anchor, relation, answer in triples[:, :: -1 if is_back else 1].tolist():
             rows, own = [], []
@@ -215,7 +285,7 @@ class Predictor:
 
     def _paths(self, triples: Triples) -> list[list[list[list[str]]]]:
         paths = Paths(self._graph, triples)
-        found = [paths.of(triple, self._options.paths) for triple in triples]
+        found = [paths.of(triple, self.options.paths) for triple in triples]
         facts = np.array([fact for each in found for path in each for fact in path], np.int32)
         named = zip(*self._named(facts.reshape(-1, 3)), strict=True)
         return [[[[*next(named)] for _ in path] for path in each] for each in found]

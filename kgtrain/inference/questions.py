@@ -16,25 +16,23 @@ from kgtrain.data.formats import open_table
 from kgtrain.data.frames import table_in_memory
 from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.headers import role_of
-from kgtrain.data.name_lists import ids_among, ids_of
+from kgtrain.data.name_lists import ids_among, ids_of, looked_up
 from kgtrain.data.strings import shown
 from kgtrain.data.tables import TRIPLE, RowBlock, Table, Wanted
 
 WHOLE = 3  # in the place of a missing column: the triple is to be judged
 MOST_POOLED = 1_000_000
-_MISSING = "?"
+_MISSING, _UNKNOWN = "?", -2
 _SAY_HOW = (
     "give --columns HEAD RELATION TAIL, by name or position and with ? for one that is not there, "
     "or call the columns so"
 )
 
 
-def ids_named(graph: Graph, names: Sequence[str], are_relations: bool, place: str = "") -> Ids:
+def ids_named(graph: Graph, names: Sequence[str], are_relations: bool) -> Ids:
     if are_relations:
-        return ids_of(
-            names, graph.relations, f"{place}the model has no relation", graph.relation_labels
-        )
-    return ids_of(names, graph.entities, f"{place}the model has no entity", graph.labels)
+        return ids_of(names, graph.relations, "the model has no relation", graph.relation_labels)
+    return ids_of(names, graph.entities, "the model has no entity", graph.labels)
 
 
 def candidates_of(
@@ -73,6 +71,15 @@ def described(graph: Graph, ids: np.ndarray, are_relations: bool) -> dict[str, l
     return found | {"degree": (graph.sizes if are_relations else graph.degrees)[ids].tolist()}
 
 
+def labels_of(graph: Graph, names: Sequence[str], are_relations: bool) -> dict[str, str]:
+    """Of those that have one."""
+    labels = graph.relation_labels if are_relations else graph.labels
+    if labels is None or not names:
+        return {}
+    found = labels.take(ids_named(graph, names, are_relations)).to_pylist()
+    return {name: label for name, label in zip(names, found, strict=True) if label}
+
+
 def as_rows(columns: dict[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -87,12 +94,17 @@ class Questions(NamedTuple):
 
     pools: Triples  # (questions, queries of each, 3)
     columns: Ids
+    numbers: Ids | None = None  # of their rows, from 1, if some of those were passed over
+    is_whole_graph: bool = False  # so there is one list, of the likeliest answers to any of them
 
 
 def pooled(graph: Graph, parts: Sequence[Sequence[str] | None]) -> Questions:
     """Every combination of these heads, relations and tails, of which one may be None."""
     missing = [column for column, names in enumerate(parts) if names is None]
-    require(len(missing) < 2, "give two or three of --head, --relation and --tail, or --queries")
+    require(
+        len(missing) < 2,
+        "give two or three of --head, --relation and --tail, or --relation alone, or --queries",
+    )
     ids = [
         [0] if names is None else ids_named(graph, [*dict.fromkeys(names)], column == 1)
         for column, names in enumerate(parts)
@@ -105,27 +117,48 @@ def pooled(graph: Graph, parts: Sequence[Sequence[str] | None]) -> Questions:
     return Questions(triples[:, None], np.full(count, WHOLE))
 
 
-def tabled(graph: Graph, source: Any, reading: Reading) -> Questions:
+def whole_triples(graph: Graph, rows: Sequence[Sequence[str]]) -> Questions:
+    ids = [ids_named(graph, names, k == 1) for k, names in enumerate(zip(*rows, strict=True))]
+    return Questions(np.stack(ids, -1, dtype=np.int32)[:, None], np.full(len(rows), WHOLE))
+
+
+def of_relations(graph: Graph, names: Sequence[str]) -> Questions:
+    """Those of every head that training has met."""
+    require("train" in graph.splits, "--relation alone needs the known facts: give them as --data")
+    relations = np.unique(ids_named(graph, names, are_relations=True))
+    heads = np.flatnonzero(graph.degrees)
+    triples = np.stack(np.broadcast_arrays(heads, relations[:, None], 0), -1, dtype=np.int32)
+    return Questions(triples.reshape(-1, 1, 3), np.full(triples.size // 3, 2), is_whole_graph=True)
+
+
+def tabled(graph: Graph, source: Any, reading: Reading, skips_unknown: bool = False) -> Questions:
     """A question for each row of a file, or of a table in memory."""
     require(len(reading.columns or TRIPLE) == 3, f"for queries, {_SAY_HOW}")
     if isinstance(source, str | os.PathLike):
         with open_table(Path(source), reading, lambda row: _is_header(row, reading)) as table:
-            return _of_table(graph, table, reading)
-    return _of_table(graph, table_in_memory("the queries", source), reading)
+            return _of_table(graph, table, reading, skips_unknown)
+    return _of_table(graph, table_in_memory("the queries", source), reading, skips_unknown)
 
 
-def _of_table(graph: Graph, table: Table, reading: Reading) -> Questions:
+def _of_table(graph: Graph, table: Table, reading: Reading, skips_unknown: bool) -> Questions:
     blocks = []
     for block in filter(len, table.read(_wanted(graph, table, reading))):
-        blocks.append(_encoded(graph, block))
+        blocks.append(_encoded(graph, block, skips_unknown))
         if len(blocks) == 1:
             first = {role: fields[0].as_py() for role, fields in block.columns.items()}
             parts = (f"{role} {shown(first.get(role) or _MISSING, 50)}" for role in TRIPLE)
             log.info(f"{block.place} {block.numbers[0]} is read as {', '.join(parts)}.")
     require(bool(blocks), f"{table.name} holds no queries")
     triples = np.concatenate(blocks)
+    numbers = 1 + np.flatnonzero(is_known := triples.min(axis=1) > _UNKNOWN)
+    if (first_unknown := first_true(~is_known)) is not None:
+        log.warning(
+            f"{np.sum(~is_known):,} of the {len(triples):,} queries have a name that the model "
+            f"lacks, and get no rows; the first is query {first_unknown + 1:,}"
+        )
+        triples = triples[is_known]
     columns = np.where((triples < 0).any(axis=1), triples.argmin(axis=1), WHOLE)
-    return Questions(triples.clip(min=0)[:, None], columns)
+    return Questions(triples.clip(min=0)[:, None], columns, numbers)
 
 
 def _by_words(header: list[str]) -> dict[str, int]:
@@ -174,17 +207,24 @@ def _wanted(graph: Graph, table: Table, reading: Reading) -> Wanted:
     return Wanted(places, after, max(places.values()) + 1, len(fields))
 
 
-def _encoded(graph: Graph, block: RowBlock) -> Triples:
+def _encoded(graph: Graph, block: RowBlock, skips_unknown: bool) -> Triples:
     """With -1 for what is asked."""
     triples = np.full((len(block), 3), -1, np.int32)
     for role, fields in block.only(*TRIPLE).columns.items():
         column = TRIPLE.index(role)
-        known = graph.relations if column == 1 else graph.entities
-        ids = places_of(fields.cast(known.type), known).fill_null(-1).to_numpy()
-        is_asked = np.asarray(pc.is_in(fields, pa.array(["", _MISSING])))
-        if (index := first_true((ids < 0) & ~is_asked)) is not None:
-            place = f"{block.place} {block.numbers[index]}: "
-            ids_named(graph, [fields[index].as_py()], column == 1, place)  # which refuses it
-        triples[:, column] = ids
-    block.refuse((triples < 0).sum(axis=1) > 1, "only one part of a query can be missing")
+        known = (
+            (graph.entities, graph.labels)
+            if column != 1
+            else (graph.relations, graph.relation_labels)
+        )
+        ids = looked_up(fields, *known)
+        is_unknown = (ids < 0) & ~np.asarray(pc.is_in(fields, pa.array(["", _MISSING])))
+        if (index := first_true(is_unknown)) is not None and not skips_unknown:
+            try:
+                ids_named(graph, [fields[index].as_py()], column == 1)
+            except KgtrainError as error:
+                place = f"{block.place} {block.numbers[index]}"
+                raise KgtrainError(f"{place}: {error}. --skip_unknown passes over it") from None
+        triples[:, column] = np.where(is_unknown, _UNKNOWN, ids)
+    block.refuse((triples == -1).sum(axis=1) > 1, "only one part of a query can be missing")
     return triples

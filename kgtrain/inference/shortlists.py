@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgtrain.core.arrays import (
+    NO_IDS,
     RELATION_COLUMN,
     SIDE_OF,
     Floats,
@@ -18,7 +19,7 @@ from kgtrain.core.arrays import (
     blocks_of,
     find,
 )
-from kgtrain.core.errors import log
+from kgtrain.core.errors import log, require
 from kgtrain.core.scorer import Scorer, finite, queries_of
 from kgtrain.data.graph import Graph, Renaming
 from kgtrain.inference.context import Context
@@ -173,22 +174,32 @@ class AnswerSearch:
 
 
 def similar(
-    context: Context, name: str, of_relations: bool, measure: str, options: Options
+    context: Context, asked: list[str] | Floats, of_relations: bool, measure: str, options: Options
 ) -> list[dict[str, Any]]:
-    """It is itself left out."""
+    """To a vector, or to the mean of some names' own. Those are left out."""
     graph, scan = context.graph, context.vectors(of_relations, measure)
-    own = ids_named(graph, [name], of_relations)
-    is_inductive = context.model.settings.is_inductive and not of_relations
-    if described(graph, own, of_relations)["degree"] == [0] and not is_inductive:
-        log.warning(f"no training fact has {name!r}, so its vector says nothing")
-    vector = scan.rows[own]
+    if isinstance(asked, list):
+        own = np.unique(ids_named(graph, asked, of_relations))
+        is_inductive = context.model.settings.is_inductive and not of_relations
+        for row in [] if is_inductive else as_rows(described(graph, own, of_relations)):
+            if row["degree"] == 0:
+                log.warning(f"no training fact has {row['name']!r}, so its vector says nothing")
+        rows = scan.rows[own]
+        if measure == "cosine" and len(own) > 1:  # so that each counts alike
+            rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
+        vector = rows.mean(axis=0, keepdims=True)
+    else:
+        own, vector, width = NO_IDS, asked[None], scan.rows.shape[1]
+        require(
+            len(asked) == width, f"--vector has {len(asked):,} numbers, and the model's {width:,}"
+        )
     listed = candidates_of(graph, options.candidates, options.types, of_relations)
     is_open = listed is None and measure == "cosine" and not (of_relations or options.is_exact)
     if is_open and (index := context.indexes["similar"]):
-        listed = index.near(vector, options.top + 1)
+        listed = index.near(vector, options.top + len(own))
     scores = finite(scan.scores(vector, listed))
     ids = np.arange(len(scan.rows)) if listed is None else listed
-    scores[:, ids == own] = -np.inf
+    scores[:, np.isin(ids, own)] = -np.inf
 
     def exact(_: Ids, places: Ids) -> Floats:
         return exactly(measure, vector, scan.rows[ids[places]]).astype(np.float32)

@@ -135,6 +135,19 @@ class RunFolder:
         self._is_resumed = True
         return replace(self.checkpoints.load(), inputs=self.checkpoints.read_inputs())
 
+    def claim(self) -> None:
+        """For another model than its run's own."""
+        _require_writable(self.path, "choose another --output")
+        self._lock()
+
+    def disown(self, settings: Settings | None) -> None:
+        """Nothing may bring the run's own model back. With `settings`, its names go too."""
+        self.checkpoints.clear()
+        if settings:
+            self.revise(settings)
+            for name in self._files:
+                (self.path / (name + _NEW)).unlink(missing_ok=True)
+
     def require_room(self, size: int, settings: Settings) -> None:
         if size > (free := shutil.disk_usage(self._nearest_existing).free + self.checkpoints.size):
             can_do_without = settings.saving.checkpoints and not self._is_resumed

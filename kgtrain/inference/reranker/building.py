@@ -89,8 +89,7 @@ def with_reranker(
             network, gain = fit(lists, threads, period)
             reranker = replace(reranker, network=network)
     elif earlier and earlier.network:
-        projections = reranker.projections if earlier.projections else []
-        reranker = Reranker(reranker.rules, projections, earlier.network)
+        reranker = _with_network(reranker, earlier)
     elif len(context.held_out) >= LEAST_JUDGED:
         lists = _lists_without_vectors(model, [], threads, period.share(0.6))
         if _has_answers(lists):
@@ -107,6 +106,20 @@ def with_reranker(
     outcome = bool(reranker.network), time.perf_counter() - began
     found = Reranked(len(reranker.rules.keys), *figures, *outcome)
     return replace(model, reranker=reranker.to_bytes()), found
+
+
+def with_new_rules(model: StoredModel, earlier: StoredModel) -> StoredModel:
+    """Those of its own graph, beside any network of the `earlier` model's."""
+    require_room(model, 0)
+    graph = graph_of(model, [training_triples(model)])
+    with all_threads() as threads, Period() as period:
+        reranker = Reranker(mine(graph, threads, period), projections_of(model, graph))
+    return replace(model, reranker=_with_network(reranker, Reranker.of(earlier)).to_bytes())
+
+
+def _with_network(reranker: Reranker, earlier: Reranker) -> Reranker:
+    projections = reranker.projections if earlier.projections else []
+    return Reranker(reranker.rules, projections, earlier.network)
 
 
 def _gain(context: Context) -> Gain:

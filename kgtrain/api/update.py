@@ -1,0 +1,175 @@
+"""`kgtrain update`: the changes are read, and the model that follows from them is saved."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kgtrain.api.memory import rebuild_memory
+from kgtrain.config.reading import DESCRIBING, NAMES, Reading, Weights
+from kgtrain.config.settings import Settings
+from kgtrain.core.errors import log, require
+from kgtrain.core.files import CHECKPOINTS, METRICS, MODEL_FOLDER, SETTINGS
+from kgtrain.core.system import LOCK
+from kgtrain.data.changes import Changes, changed
+from kgtrain.data.descriptions import read_texts
+from kgtrain.data.graph import Graph
+from kgtrain.data.loading import load_data, triples_of, with_descriptions
+from kgtrain.data.name_lists import as_names
+from kgtrain.data.sources import with_other_files
+from kgtrain.heads.memory.folder import INDEX, is_memory
+from kgtrain.inference.indexes import FEWEST_ENTITIES, Indexes
+from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model_folder import MODEL, copy_model, find_model, load_model, require_place
+from kgtrain.inference.questions import ids_named
+from kgtrain.training.run_folder import RunFolder
+from kgtrain.training.updating import updated
+
+
+@dataclass(frozen=True)
+class UpdateRequest:
+    """The fields are named as the flags are."""
+
+    add: Any
+    remove: Any
+    forget: Any
+    entity_text: Any
+    memory: Sequence[Path]
+    output: Path | None
+    overwrite: bool
+    seed: int
+    reading: Reading
+
+    def apply(self, model: StoredModel) -> StoredModel:
+        names = [] if self.forget is None else as_names(self.forget)
+        is_given = self.add is not None or self.remove is not None or names
+        require(bool(is_given), "give --add, --remove or --forget")
+        require(self.seed >= 0, f"--seed must be at least 0, not {self.seed}")
+        require(
+            "train" in model.graph.splits,
+            "the model keeps no triples: train on the whole graph, with --init_from",
+        )
+        model.settings.require_function()
+        for path in self.memory:
+            require(is_memory(path), f"{path} is not a memory: it has no {INDEX}")
+        with ExitStack() as stack:
+            folder, run = self._place(model, stack)
+            forget = np.unique(ids_named(model.graph, names, are_relations=False))
+            changes = self._changes(model, forget)
+            new = updated(model, changes, forget, self.seed)
+            if folder:
+                self._save(new, model, folder, run, bool(names))
+            else:
+                self._rebuild(new, self.memory)
+        _tell(model.graph, changes, len(forget))
+        if not folder:
+            return new
+        log.info(f"Saved the model in {self.output}")
+        return replace(load_model(folder), settings=model.settings)
+
+    def _place(self, model: StoredModel, stack: ExitStack) -> tuple[Path | None, RunFolder | None]:
+        """Of the new model, and the run folder around it, which is locked from here on."""
+        if not (output := self.output):
+            require(not self.overwrite, "overwrite needs an output folder")
+            return None, None
+        found = find_model(output) if output.is_dir() else None
+        if found and found.resolve() == model.folder:
+            require(model.is_in_folder, _REPLACED.format(output))
+        else:
+            require_place(found := output, self.overwrite)
+        around = found.resolve().parent
+        if found.resolve().name != MODEL_FOLDER or not (around / SETTINGS).exists():
+            return found, None
+        require(model.is_finished, f"{around} is unfinished: resume it, or choose another --output")
+        (run := stack.enter_context(closing(RunFolder(around)))).claim()
+        return found, run
+
+    def _changes(self, model: StoredModel, forget: np.ndarray) -> Changes:
+        reading, add, remove = self.reading, None, None
+        if self.add is None and self.remove is None:
+            used = {*DESCRIBING, "encoding"}
+            reading.note_unused({*NAMES} - used, "a command without --add or --remove")
+        if self.add is not None:
+            form = replace(reading, **dict.fromkeys(DESCRIBING))
+            add = load_data(self.add, form, Weights.REFUSED)
+            if model.settings.is_inductive and isinstance(self.add, str | os.PathLike):
+                add = with_other_files(add, Path(self.add), reading, is_for_model=False)
+        if self.remove is not None:
+            remove = triples_of(self.remove, reading, "train")
+        changes = changed(model.graph, add, remove, forget)
+        graph = with_descriptions(changes.graph, reading).described_by(changes.graph)
+        if self.entity_text is not None and model.settings.is_inductive:
+            graph = replace(
+                graph, texts={"entity_text": read_texts(self.entity_text, reading.encoding)}
+            )
+        elif self.entity_text is not None:
+            log.warning("--entity_text has no effect on a model without a retrieval head")
+        if graph.types is not None and model.trained_with.get("typed_eval"):
+            require(
+                "" not in graph.types[len(model.graph.entities) :].to_pylist(),
+                "the model ranks by type, so a new entity without one would be no answer: give "
+                "--entity_types or --type_separator",
+            )
+        return changes._replace(graph=graph)
+
+    def _save(
+        self, new: StoredModel, old: StoredModel, folder: Path, run: RunFolder | None, forgets: bool
+    ) -> None:
+        """The model comes last, so that a command which is killed can be given again."""
+        whole, is_in_place = run.path if run else folder, folder.resolve() == old.folder
+        inner = [path.parent for path in whole.rglob(INDEX) if is_memory(path.parent)]
+
+        def finish(staged: Path) -> None:
+            if Indexes(old).are_there and len(new.graph.entities) >= FEWEST_ENTITIES:
+                Indexes(new).write(staged)
+            require(not is_in_place or old.is_in_folder, _REPLACED.format(self.output))
+            self._rebuild(new, [*inner, *self.memory])
+            if run:
+                if run.has_checkpoint:
+                    log.info("The run's checkpoint is of the earlier model, and is deleted.")
+                lists_names = forgets and old.trained_with.get("eval_candidates")
+                run.disown(Settings.pick(new.trained_with) if lists_names else None)
+
+        copy_model(new, folder, self.overwrite or is_in_place, finish)
+        if forgets and (others := [*_other_files(whole, folder, inner)]):
+            log.warning(
+                f"{others[0]}{f' and {len(others) - 1:,} more' * (len(others) > 1)} may still hold "
+                "what was forgotten, being no part of the model"
+            )
+
+    @staticmethod
+    def _rebuild(model: StoredModel, memories: Sequence[Path]) -> None:
+        for path in dict.fromkeys(path.resolve() for path in memories):
+            rebuild_memory(model, path)
+
+
+_REPLACED = "the model in {} has been replaced meanwhile, and stays: update that one"
+
+
+def _other_files(whole: Path, model: Path, memories: Sequence[Path]) -> Iterator[Path]:
+    own = {model.resolve() / name for name in MODEL.own_files(model)}
+    own |= {whole.resolve() / name for name in (SETTINGS, METRICS, LOCK, CHECKPOINTS)}
+    for path in sorted(whole.resolve().rglob("*")):
+        is_memorys = any(path.is_relative_to(each.resolve()) for each in memories)
+        if path.is_file() and path not in own and not is_memorys:
+            yield path
+
+
+def _tell(old: Graph, changes: Changes, forgotten: int) -> None:
+    graph = changes.graph
+    entities, relations = (
+        len(getattr(graph, k)) - len(getattr(old, k)) for k in ("entities", "relations")
+    )
+    log.info(
+        f"Training facts: {len(changes.added):,} added, {len(changes.removed):,} removed. "
+        f"New entities: {entities:,}. New relations: {relations:,}."
+    )
+    if forgotten:
+        log.info(
+            f"Entities forgotten, with their labels, vectors and facts: {forgotten:,}. The "
+            "vectors of other entities were once shaped by them: only a new training undoes that."
+        )
