@@ -30,7 +30,7 @@ from kgtrain.inference.context import Context
 from kgtrain.inference.model_folder import load_model
 from kgtrain.inference.questions import ids_named
 
-_UPDATES, _QUERIES, _MOST_HARD = 10, 300, 100
+_UPDATES, _QUERIES, _MOST_HARD = 10, 500, 100
 _CLIENTS, _REQUESTS, _REPLACEMENTS = 16, 20_000, 10
 # Of each shape: for each branch from the answer, the number of links.
 _SHAPES = {"2p": [2], "3p": [3], "2i": [1, 1], "3i": [1, 1, 1]}

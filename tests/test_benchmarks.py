@@ -3,15 +3,18 @@
 import json
 import sys
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
 
+from benchmarks import daily
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import best_by, drive, rank_copies, rank_last, with_sample
 from benchmarks.runs import Bench, Run
 from kgtrain.data.sources import load_graph
 from kgtrain.dglke.train import parse
+from tests.support import named
 
 
 def test_rates_leave_out_the_first_interval_and_add_up_over_workers():
@@ -63,3 +66,21 @@ def test_the_race_ranks_the_reranked_model_after_the_last_copy(shared, tmp_path)
     (copied, plain), (ready, reranked) = rank_copies(graph, folder)[-1], rank_last(graph, folder)
     assert copied <= ready
     assert min(plain, reranked) > 0.8
+
+
+def test_each_triple_arrives_once_and_with_a_new_entity(tmp_path):
+    graph = load_graph("sample")
+    first, *days = (load_graph(str(path)) for path in daily.arrivals(graph, tmp_path))
+    for split in graph.splits:
+        parts = (named(own, split) for own in [first, *days] if split in own.splits)
+        assert sorted(chain(*parts)) == sorted(named(graph, split))
+    early = {*first.entities.to_pylist()}
+    assert len(early) == pytest.approx(0.9 * len(graph.entities), 0.01)
+    assert all({h, t} - early for day in days for h, _, t in named(day))
+
+
+def test_generated_queries_are_answered_by_a_model_that_can(cli, tmp_path, monkeypatch):
+    cli("kgtrain train sample --output run --hidden_dim 32 --epochs 15 --seed 0 --num_proc 1")
+    monkeypatch.setattr(daily, "_QUERIES", 8)
+    _, *rows = daily.queries(tmp_path / "run", tmp_path, "test")
+    assert len(rows) == 4 and min(float(row[1]) for row in rows) > 0.5

@@ -49,18 +49,21 @@ def audit_rows(
 
 
 def _judged(context: Context, triples: Triples, column: int) -> np.ndarray:
-    """(triples, 3): each answer's log probability and its rank, and the answer that is expected."""
+    """(triples, 3): each answer's score and its rank, and the answer that is expected.
+
+    A softmax shares 1 among all of a query's answers, so it is multiplied by their number.
+    """
     found = np.empty((len(triples), 3))
     for part, scores in context.scans(column, triples, context.ranker):
         places = np.arange(len(part)), triples[part, column]
-        own = scores[places]
-        context.mask(column, triples[part], scores)
-        scores[context.known(column, triples[part])[:2]] = -np.inf
-        scores[places] = own
-        highest = scores.max(axis=1)
+        own, highest = scores[places], scores.max(axis=1)
         total = np.exp((scores - highest[:, None]).clip(-50)).sum(axis=1)
+        rows, answers, _ = context.known(column, triples[part])
+        logs = own - highest + np.log((1 + np.bincount(rows, minlength=len(part))) / total)
+        context.mask(column, triples[part], scores)
+        scores[rows, answers], scores[places] = -np.inf, own
         ranks = 1 + (scores > own[:, None]).sum(axis=1)
-        found[part] = np.stack([own - highest - np.log(total), ranks, scores.argmax(axis=1)], 1)
+        found[part] = np.stack([logs, ranks, scores.argmax(axis=1)], 1)
     return found
 
 

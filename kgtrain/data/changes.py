@@ -9,6 +9,7 @@ from kgtrain.core.arrays import NO_TRIPLES, Ids, Triples, blocks_of, joined
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, places_of
 from kgtrain.data.holdout import among, first_occurrences, with_ancestor
+from kgtrain.data.name_lists import by_names
 from kgtrain.data.strings import shown
 
 
@@ -22,11 +23,12 @@ def changed(old: Graph, add: Graph | None, remove: Graph | None, forget: Ids) ->
     """A fact that the graph has stays in its split, so one that is held out is never trained on."""
     graph, new = old, {}
     if add:
-        _require_in_order(add, old)
+        _require_in_order(add := by_names(add, old), old)
         graph = add.after(old)
         new, graph = graph.splits, replace(graph, splits=old.splits, weights=None)
     gone = NO_TRIPLES
     if remove:
+        remove = by_names(remove, old)
         gone = joined(remove.renumbered(split, graph, strict=False) for split in remove.splits)
         found, given = among(graph, gone, *old.splits.values()).sum(), sum(remove.counts.values())
         require(found > 0, "the model has none of the facts of --remove")

@@ -1,8 +1,8 @@
 """Questions of several conditions, over known and predicted facts.
 
-The search is QTO's (Bai et al., 2023). A link's score is 1 if it is known, and otherwise the
-probability that `predict` gives it. A binding's score is the product over its links, and an answer
-has that of its best binding. On a tree, one pass finds those.
+The search is QTO's (Bai et al., 2023). A link's score is 1 if it is known, and otherwise the mean
+of the probabilities that `predict` gives it from its two ends. A binding's score is the product
+over its links, and an answer has that of its best binding. On a tree, one pass finds those.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from kgtrain.inference.shortlists import Options
 MOST_CONDITIONS = 16
 LEAST_SCORE, MOST_SCORE = 1e-9, 0.999  # of a predicted link
 # Links are predicted from so many of a variable's best values. Known ones are followed from all.
-_BEAM, _LEAST_BEAM, _WORK = 256, 32, 1e9
+_BEAM, _LEAST_BEAM, _WORK = 256, 32, 5e8
 _PREDICTED = 1 << 14  # links for a condition, and at least `_BEAM` from each value
 
 
@@ -121,24 +121,50 @@ class Search:
 
     def scores(self, node: _Node, prior: Floats | None = None) -> Floats:
         """Of each entity, as that node's value. `prior` tells which are worth a prediction."""
-        found = np.ones(self._count, np.float32)
         if node.entity is not None:
             return (np.arange(self._count) == node.entity).astype(np.float32)
+        worth = np.ones(self._count, np.float32) if prior is None else prior.copy()
+        reached = []
         # Links are predicted away from an entity, and so a branch without one waits for the others.
         for branch in sorted(node.branches, key=lambda b: (not b.node.is_anchored, b.is_negated)):
             if branch.node.is_anchored:
                 below = self.scores(branch.node)
                 theirs, ours, scores = self._links(below, branch.relation, 2 - branch.column)
             else:
-                worth = found if prior is None else found * prior
                 ours, theirs, scores = self._links(worth, branch.relation, branch.column)
                 below = self.scores(branch.node, self._best(theirs, worth[ours] * scores)[0])
+            reached.append((branch, below, ours, theirs, scores))
+            if not branch.is_negated:
+                worth *= self._best(ours, below[theirs] * scores)[0]
+        found = np.ones(self._count, np.float32)
+        for branch, below, ours, theirs, scores in reached:
+            if branch.node.is_anchored:
+                is_open = self._best(ours, below[theirs] * (scores == 1))[0] < 1
+                links, merits, column = _Links(theirs, ours, scores), worth * is_open, branch.column
+            else:
+                merits = self._best(theirs, worth[ours] * below[theirs] * scores * (scores < 1))[0]
+                links, column = _Links(ours, theirs, scores), 2 - branch.column
+            self._ask_back(links, merits, branch.relation, column)
             through, places = self._best(ours, below[theirs] * scores)
             self._choices[id(branch.node)] = _Choice(
                 *(np.append(each, each[:0].sum())[places] for each in (theirs, scores))
             )
             found *= 1 - through if branch.is_negated else through
         return found
+
+    def _ask_back(self, links: _Links, merits: Floats, relation: int, column: int) -> None:
+        """Predicted links to the best answers get the mean with their probability from there."""
+        context, (anchors, answers, scores) = self._context, links
+        beam = best(np.where(merits > 0, merits, -np.inf), self._beam)
+        if len(own := np.flatnonzero(np.isin(answers, beam) & (scores < 1))):
+            queries = as_queries(SIDE_OF[column], answers[own], np.full(len(own), relation))
+            ranks, ranked = context.ranks(
+                column, triples := answered(queries, column, anchors[own])
+            )
+            back = context.probabilities(column, triples, ranked, ranks).clip(
+                LEAST_SCORE, MOST_SCORE
+            )
+            scores[own] = np.nanmean([scores[own], back], axis=0)
 
     def _best(self, owners: Ids, values: Floats) -> tuple[Floats, Ids]:
         """Each entity's highest value, or 0, and the place of that, or -1."""

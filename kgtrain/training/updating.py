@@ -1,6 +1,7 @@
 """A model after some changes to its graph, for a small part of the training."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +22,11 @@ from kgtrain.inference.mixtures import HAS_ROW
 from kgtrain.inference.model import StoredModel, with_entities
 from kgtrain.training.inner import trained
 
-# A pass is over all facts alike. If new ones were repeated, their entities would outrank the rest.
-_VISITS, _VISITS_IF_ALL_NEW, _LEAST_STEPS = 2, 20, 100  # of each fact, in a pass
+# All facts are visited alike. If new ones were repeated, their entities would outrank the rest.
+_VISITS, _VISITS_IF_ALL_NEW, _LEAST_STEPS = 3, 20, 100
 # Learning rates, in units of the root mean square of the entities' values. A model has no optimiser
-# state, so Adagrad's first step moves every float by the whole rate.
-_NEW_RATE, _KNOWN_RATE, _MOST_RATE = 0.3, 0.03, 0.5
+# state, so Adagrad's first step moves every float by the whole rate, which takes steps to settle.
+_NEW_RATE, _LEAST_RATE, _MOST_RATE, _SETTLING_STEPS = 0.3, 0.03, 0.5, 600
 
 
 def updated(model: StoredModel, changes: Changes, forget: Ids, seed: int) -> StoredModel:
@@ -61,28 +62,36 @@ def _with_texts(model: StoredModel, graph: Graph) -> StoredModel:
     return with_entities(model, Graph(names, old.relations, {}), texts)
 
 
+def _passes(known: Graph, changes: Changes) -> Iterator[tuple[bool, float, float]]:
+    """For each: whether the known rows stay, its rate, and how often it visits a fact."""
+    (graph, added, removed), count = changes, len(changes.graph.splits["train"])
+    sizes = len(known.entities), len(known.relations)
+    of_new = int(np.sum((added[:, ::2].max(axis=1) >= sizes[0]) | (added[:, 1] >= sizes[1])))
+    share = min((len(added) + len(removed)) / count, 1)
+    rate = min(max(_LEAST_RATE + share, 2 * math.sqrt(of_new / count)), _MOST_RATE)
+    # A rate that is high enough for a few new rows would cost the known ones more than they gain.
+    if sizes != (len(graph.entities), len(graph.relations)) and rate < _NEW_RATE / 2:
+        yield True, _NEW_RATE, _VISITS / 2
+        yield False, _LEAST_RATE + share, _VISITS / 2
+    elif share:
+        yield False, rate, max(_VISITS, _VISITS_IF_ALL_NEW * share)
+
+
 def _learned(model: StoredModel, changes: Changes, seed: int) -> StoredModel:
-    """The link head, after a pass for its new rows, and one for all if known ones have news."""
-    link, (graph, added, removed) = model.only("link"), changes
+    """The link head, trained a little further."""
+    link, train = model.only("link"), changes.graph.splits["train"]
     settings = Settings.pick({**model.trained_with, **link.settings.stored()})
-    train, known = graph.splits["train"], (len(link.graph.entities), len(link.graph.relations))
-    is_of_known = (added[:, ::2].max(axis=1) < known[0]) & (added[:, 1] < known[1])
-    shares = {}  # of the facts that are news, by whether the known rows stay
-    if known != (len(graph.entities), len(graph.relations)):
-        shares[True] = int(np.sum(~is_of_known)) / len(train)
-    if count := int(is_of_known.sum()) + len(removed):
-        shares[False] = min(count / len(train), 1)
-    if shares and settings.loss.has_edge_importance:
+    passes, rows = [*_passes(link.graph, changes)], link.arrays[ENTITIES]
+    if passes and settings.loss.has_edge_importance:
         log.warning("a model does not keep its triples' weights, so all count alike in an update")
-    rows = link.arrays[ENTITIES]
     size = float(np.sqrt(np.mean(np.square(rows[:: 1 + len(rows) // 1000]))))
-    data = replace(graph, splits={"train": train}, ancestors=None)
-    for is_frozen, share in shares.items():
-        log.info("Training the new rows." if is_frozen else "Adjusting all rows.")
-        visits = max(_VISITS, _VISITS_IF_ALL_NEW * share) * len(train)
-        flags: dict[str, Any] = {"seed": seed, "valid": False, "rerank": False}
-        flags["steps"] = max(math.ceil(visits / settings.batch.triples), _LEAST_STEPS)
-        flags["lr"] = size * (_NEW_RATE if is_frozen else min(_KNOWN_RATE + share, _MOST_RATE))
+    data = replace(changes.graph, splits={"train": train}, ancestors=None)
+    settling = min(_SETTLING_STEPS, model.trained_with.get("steps", 0) // 4)
+    for is_frozen, rate, visits in passes:
+        log.info("Training the new rows." if is_frozen else "Training all rows.")
+        steps = math.ceil(visits * len(train) / settings.batch.triples)
+        flags: dict[str, Any] = {"seed": seed, "valid": False, "rerank": False, "lr": size * rate}
+        flags["steps"] = max(steps, _LEAST_STEPS, 0 if is_frozen else settling)
         flags |= {"freeze_known": is_frozen, "num_proc": 1, "num_thread": allowed_cores()}
         flags |= {"custom": custom} if (custom := model.settings.custom) else {}
         names = replace(link.graph, splits={}, ancestors=None)

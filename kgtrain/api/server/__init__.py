@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from kgtrain.api import TOKEN_VARIABLE
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.inference.model import StoredModel
@@ -42,7 +44,8 @@ def serve(
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise KgtrainError(f"cannot listen on --host {host!r} --port {port}: {reason}") from None
-    with listener, closing(Service(model, path, opened)) as service:
+    # Requests share the cores, which BLAS's own threads would take up while they wait.
+    with listener, threadpool_limits(1, "blas"), closing(Service(model, path, opened)) as service:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         names = [host, *allowed_hosts, *([] if is_local else [socket.gethostname()])]
         config = uvicorn.Config(

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgtrain.api.predict import PredictRequest
+from kgtrain.core.arrays import SIDES
 from kgtrain.core.errors import log
 from kgtrain.data.graph import Graph
 from kgtrain.inference import sidecars
@@ -28,6 +29,7 @@ from kgtrain.inference.questions import Questions, labels_of
 from kgtrain.inference.shortlists import Options
 
 Answer = dict[str, Any]
+_Asked = tuple[PredictRequest, Future[Answer]]
 _LOOKS_AFTER = 0.5  # seconds, for another model
 
 
@@ -47,9 +49,9 @@ class Service(logging.Filter):
         self, model: StoredModel, path: Path | None, opened: Callable[[Path], StoredModel]
     ) -> None:
         self._local, self._is_closed = threading.local(), threading.Event()
-        self._waiting: deque[tuple[PredictRequest, Future[Answer]]] = deque()
-        # One thread for each, so that memory is bounded and a slow kind holds up no other.
-        self._predictions, self._lookups, self._others = (ThreadPoolExecutor(1) for _ in range(3))
+        # One thread for each kind, so that memory is bounded and a slow kind holds up no other.
+        self._threads = {kind: ThreadPoolExecutor(1) for kind in (*SIDES, "lookup", "other")}
+        self._waiting: dict[str, deque[_Asked]] = {side: deque() for side in SIDES}
         self._served = _ready(model)
         log.addFilter(self)
         if path:
@@ -63,7 +65,7 @@ class Service(logging.Filter):
 
     def close(self) -> None:
         self._is_closed.set()
-        for threads in (self._predictions, self._lookups, self._others):
+        for threads in self._threads.values():
             threads.shutdown(cancel_futures=True)
         log.removeFilter(self)
 
@@ -99,7 +101,8 @@ class Service(logging.Filter):
             with self._noting() as notes:
                 return served.answer(work(served.context), notes)
 
-        return await asyncio.wrap_future((self._lookups if is_lookup else self._others).submit(run))
+        threads = self._threads["lookup" if is_lookup else "other"]
+        return await asyncio.wrap_future(threads.submit(run))
 
     async def predict(self, request: PredictRequest) -> Answer:
         """Single questions that wait together are answered together, in one pass over the table."""
@@ -108,13 +111,14 @@ class Service(logging.Filter):
             return await self.answer(
                 lambda context: {"rows": [*chain(*request.predictor([context]).answers())]}
             )
-        self._waiting.append((request, future := Future[Answer]()))
-        self._predictions.submit(self._predict_waiting)
+        side = "head" if request.tail else "tail"
+        self._waiting[side].append((request, future := Future[Answer]()))
+        self._threads[side].submit(self._predict_waiting, self._waiting[side])
         return await asyncio.wrap_future(future)
 
-    def _predict_waiting(self) -> None:
+    def _predict_waiting(self, waiting: deque[_Asked]) -> None:
         served, groups = self._served, defaultdict(list)
-        for request, future in (self._waiting.popleft() for _ in range(len(self._waiting))):
+        for request, future in (waiting.popleft() for _ in range(len(waiting))):
             if future.set_running_or_notify_cancel():
                 with _failing([future]), self._noting() as notes:
                     own = request.predictor([served.context])
