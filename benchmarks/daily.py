@@ -148,6 +148,7 @@ def audit(data: Path, work: Path, split: str) -> Table:
     facts, start = [*_named(load_graph(str(data)), "train"), *false], time.perf_counter()
     rows, planted = api.audit(facts, top=len(facts)), {*false}
     seconds = time.perf_counter() - start
+    rows = [row for row in rows if row["rank"]]
     is_false = [(row["head"], row["relation"], row["tail"]) in planted for row in rows]
     auc = roc_auc_score(is_false, [-row["score"] for row in rows])
     counts = f"{len(rows):,}", f"{sum(is_false):,}"

@@ -33,13 +33,13 @@ def audit_rows(
     facts = facts[first_occurrences(graph, facts)]
     require(len(facts) >= folds, f"the data has {len(facts)} facts, which is fewer than --folds")
     flags = {"seed": 0, "rerank": False, **flags}
-    end = time.monotonic() + flags.get("time_limit", 0)
+    deadline = time.monotonic() + flags.get("time_limit", 0)
     order = generator(flags["seed"], Stream.FOLDS).permutation(len(facts))
     judged = np.full((len(facts), 2, 3), np.nan)
     for number, fold in enumerate(np.array_split(order, folds)):
         log.info(f"Training model {number + 1} of {folds}, without {len(fold):,} of the facts.")
         if "time_limit" in flags:
-            flags["time_limit"] = max((end - time.monotonic()) / (folds - number), 1.0)
+            flags["time_limit"] = max((deadline - time.monotonic()) / (folds - number), 1.0)
         own = replace(graph, splits={"train": without(facts, fold)}, weights=None, parts=None)
         model = trained(own, flags)
         flags.setdefault("regularization_coef", model.trained_with["regularization_coef"])
@@ -72,21 +72,24 @@ def _rows(graph: Graph, facts: Triples, judged: np.ndarray, top: int) -> list[di
     if lone := np.isnan(scores).sum():
         log.warning(
             f"{lone:,} facts are not judged, since the model that lacked them had no other fact "
-            "of one of their names"
+            "of one of their names, as with a misspelled one. They come last, without scores"
         )
     worst: Ids = np.argsort(scores, kind="stable")[: min(top, len(facts) - lone)]
+    worst = np.append(worst, np.flatnonzero(np.isnan(scores))[:top])
     found: dict[str, Any] = {"rank": [*range(1, len(worst) + 1)]}
     for column, role in enumerate(TRIPLE):
         own = described(graph, facts[worst, column], column == 1)
         found |= {role: own["name"], f"{role}_label": own["label"]}
     found["score"] = shortest(scores[worst])
     for side, (_, ranks, expected) in zip(
-        TRIPLE[::2], judged[worst].transpose(1, 2, 0), strict=True
+        TRIPLE[::2], np.nan_to_num(judged[worst]).transpose(1, 2, 0), strict=True
     ):
         own = described(graph, expected.astype(int), False)
         found |= {f"{side}_rank": ranks.astype(int).tolist(), f"expected_{side}": own["name"]}
         found[f"expected_{side}_label"] = own["label"]
-    return as_rows({column: found[column] for column in COLUMNS})
+    rows = as_rows({column: found[column] for column in COLUMNS})
+    blank = dict.fromkeys(["rank", *COLUMNS[COLUMNS.index("score") :]])
+    return [row | blank if np.isnan(row["score"]) else row for row in rows]
 
 
 COLUMNS = [

@@ -2,6 +2,8 @@
 
 import math
 import numbers
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,20 @@ from tqdm import tqdm
 from kgtrain.api.predict import count_of
 from kgtrain.config.reading import DESCRIBING, NAMES, Reading
 from kgtrain.core import files
+from kgtrain.core.arrays import NO_TRIPLES
 from kgtrain.core.errors import log, require
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.holdout import among, with_ancestor
 from kgtrain.data.loading import triples_of
 from kgtrain.heads.memory.building import coverage, target_arrays
 from kgtrain.heads.memory.datastore import Datastore, Keys, KnnSettings, in_order
-from kgtrain.heads.memory.folder import locked, require_overlap, require_place, write_memory
+from kgtrain.heads.memory.folder import (
+    MemoryFolder,
+    locked,
+    new_memory,
+    require_overlap,
+    require_place,
+)
 from kgtrain.inference.model import StoredModel
 from kgtrain.inference.model_folder import find_model
 
@@ -59,6 +68,13 @@ class MemoryRequest:
 
 
 def build_memory(model: StoredModel, request: MemoryRequest) -> None:
+    with _built(model, request):
+        pass
+
+
+@contextmanager
+def _built(model: StoredModel, request: MemoryRequest) -> Iterator[Path]:
+    """The new folder, which takes its place afterwards."""
     output, overwrite, usual = request.output, request.overwrite, KnnSettings()
     count = count_of("neighbours", request.neighbours, usual.neighbours)
     require(count <= _MOST_NEIGHBOURS, f"--neighbours must be at most {_MOST_NEIGHBOURS}")
@@ -76,7 +92,8 @@ def build_memory(model: StoredModel, request: MemoryRequest) -> None:
             targets = target_arrays(store, knn, request.exact, folder.parent, bar.update)
     graph = Graph(model.graph.entities, model.graph.relations, {"train": train})
     graph = with_ancestor(graph, model.graph) if model.graph.trained else graph  # in the keys
-    write_memory(folder, graph, store.keys, knn, targets, overwrite)
+    with new_memory(folder, graph, store.keys, knn, targets, overwrite) as new:
+        yield new
     log.info(
         f"Saved the {len(targets['queries']):,} queries of {len(train):,} triples in "
         f"{output}. Their targets drop {targets['dropped'].mean():.0%} of the probability."
@@ -88,14 +105,24 @@ def build_memory(model: StoredModel, request: MemoryRequest) -> None:
             log.info(f"{split}: {share:.0%} of answers get a vote, at {mean}")
 
 
-def rebuild_memory(model: StoredModel, path: Path) -> None:
-    """From an updated model, with its own settings and its added facts."""
+def is_memory_of(model: StoredModel, path: Path) -> bool:
+    """Whether most of its facts are the model's. A killed update may have changed some."""
     with locked(path) as memory:
-        knn, own = memory.knn, replace(memory.graph, splits={"added": memory.added})
-        added = own.renumbered("added", model.graph, strict=False)
-    build_memory(model, MemoryRequest(path, None, Reading(), *knn, exact=False, overwrite=True))
-    with locked(path, to_write=True) as memory:
-        memory.add(added)
+        own, graph = memory.graph, model.graph
+    shared = among(graph, own.renumbered("train", graph, strict=False), *graph.splits.values())
+    return bool(2 * shared.sum() >= own.counts["train"])
+
+
+def rebuild_memories(model: StoredModel, paths: Iterable[Path], removed: Graph | None) -> None:
+    """From an updated model, each with its settings and its added facts. All change, or none."""
+    graph, gone = model.graph, removed.in_ids_of(model.graph) if removed else NO_TRIPLES
+    with ExitStack() as stack:
+        for path in sorted({path.resolve() for path in paths}):
+            request = MemoryRequest(path, None, Reading(), *MemoryFolder(path).knn, False, True)
+            new = MemoryFolder(stack.enter_context(_built(model, request)))
+            old = MemoryFolder(path)  # which is locked by now
+            added = replace(old.graph, splits={"added": old.added}).in_ids_of(graph)
+            new.add(added[~among(graph, added, gone)])
 
 
 def _splits(model: StoredModel, source: Any, reading: Reading) -> dict[str, Any]:

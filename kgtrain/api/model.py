@@ -272,7 +272,8 @@ class Model:
         """
         from kgtrain.api.update import UpdateRequest
 
-        paths = [*map(as_path, [memory] if isinstance(memory, str | os.PathLike) else memory)]
+        add, remove = (None if isinstance(own, list) and not own else own for own in (add, remove))
+        paths = [*map(as_path, [memory] if isinstance(memory, str | os.PathLike) else memory or ())]
         form = _of_data(reading, "update", NAMES)
         request = picked(
             UpdateRequest, locals(), reading=form, memory=paths, output=path_of(output)

@@ -203,8 +203,9 @@ def _update(parser: ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a run or model folder")
-    add("--add", metavar="DATA", help="new facts, which may have new entities and relations")
-    add("--remove", metavar="DATA", help="facts that no longer hold")
+    changes = partial(add, metavar="DATA", action="append", default=[])  # to refuse a second
+    changes("--add", help="new facts, which may have new entities and relations")
+    changes("--remove", help="facts that no longer hold")
     text = "entities to delete, with their labels, vectors and facts"
     add("--forget", metavar="NAME", nargs="+", action="extend", help=text)
     _add_output(parser, "the new model folder, or MODEL itself", "another model that is there")

@@ -16,7 +16,7 @@ from kgtrain.cli.flags import given
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import SECTIONS
-from kgtrain.core.errors import log
+from kgtrain.core.errors import log, require
 from kgtrain.core.terminal import aligned, print_rows
 from kgtrain.data.holdout import left_out_in_words
 from kgtrain.inference.loaders import open_model, retyped
@@ -61,7 +61,11 @@ def query(arguments: Namespace) -> None:
 def update(arguments: Namespace) -> None:
     from kgtrain.api.update import UpdateRequest
 
-    picked(UpdateRequest, vars(arguments)).apply(open_model(arguments.model, {}))
+    once = {}
+    for flag in ("add", "remove"):
+        once[flag], *more = getattr(arguments, flag) or [None]
+        require(not more, f"give --{flag} once: for several files, a pattern such as 'new/*.csv'")
+    picked(UpdateRequest, vars(arguments) | once).apply(open_model(arguments.model, {}))
 
 
 def serve(arguments: Namespace) -> None:

@@ -140,6 +140,8 @@ def _table(rows: Sequence[OutputRow], labels: Any, none: str) -> Iterator[str]:
         if len({*columns[name]}) == 1 or columns[name] == columns.get("name"):
             unused.add(name)
     names = [name for name in columns if name not in unused]
+    if "head_label" in columns:  # so that a fact reads from left to right
+        names.sort(key=lambda name: name not in ("rank", "head", "head_label", "relation"))
     left = {place for place, name in enumerate(names) if not name.endswith(_FIGURES)}
     header, *lines = aligned([names, *([each[name] for name in names] for each in cells)], left)
     explained = [row for row in rows if "paths" in row]

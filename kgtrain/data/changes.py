@@ -9,7 +9,6 @@ from kgtrain.core.arrays import NO_TRIPLES, Ids, Triples, blocks_of, joined
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, places_of
 from kgtrain.data.holdout import among, first_occurrences, with_ancestor
-from kgtrain.data.name_lists import by_names
 from kgtrain.data.strings import shown
 
 
@@ -23,15 +22,14 @@ def changed(old: Graph, add: Graph | None, remove: Graph | None, forget: Ids) ->
     """A fact that the graph has stays in its split, so one that is held out is never trained on."""
     graph, new = old, {}
     if add:
-        _require_in_order(add := by_names(add, old), old)
+        _require_in_order(add, old)
         graph = add.after(old)
         new, graph = graph.splits, replace(graph, splits=old.splits, weights=None)
     gone = NO_TRIPLES
     if remove:
-        remove = by_names(remove, old)
-        gone = joined(remove.renumbered(split, graph, strict=False) for split in remove.splits)
+        gone = remove.in_ids_of(graph)
         found, given = among(graph, gone, *old.splits.values()).sum(), sum(remove.counts.values())
-        require(found > 0, "the model has none of the facts of --remove")
+        require(len(gone) > 0, "the model lacks a name of every fact of --remove")
         if found < given:
             log.warning(f"the model lacks {given - found:,} of the {given:,} facts of --remove")
     for triples in new.values():
@@ -69,7 +67,21 @@ def _require_in_order(add: Graph, old: Graph) -> None:
         )
 
 
-def _has(triples: Triples, entities: Ids) -> np.ndarray:
+def require_no_header(add: Graph, old: Graph) -> None:
+    """Nor does such a file show whether its first row is a header."""
+    first, rest = np.split(add.splits.get("train", NO_TRIPLES), [1])
+    if not len(rest) or first[0, 1] in rest[:, 1] or _has(rest, first[0, ::2]).any():
+        return
+    ends, relation = add.entities.take(first[0, ::2]), add.relations.take(first[:, 1])
+    require(
+        places_of(ends, old.entities).null_count + places_of(relation, old.relations).null_count
+        < 3,
+        f"the first row of --add, with {shown(relation[0].as_py())} for its relation, has no name "
+        "of the model or of another row: add --header if the file has one, or else --no_header",
+    )
+
+
+def _has(triples: Triples, entities: np.ndarray) -> np.ndarray:
     return np.isin(triples[:, 0], entities) | np.isin(triples[:, 2], entities)
 
 

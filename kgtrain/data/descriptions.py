@@ -26,8 +26,9 @@ _WORDS = {
 }
 
 
-def described(graph: Graph, reading: Reading) -> Graph:
+def described(graph: Graph, reading: Reading, keeps_others: bool = False) -> Graph:
     """With the types and labels that `reading` gives, in the place of any that it has."""
+    before = graph
     if path := reading.entity_types:
         graph = replace(graph, types=_from_file(graph.entities, "type", path, reading.encoding))
     if path := reading.entity_labels:
@@ -43,6 +44,7 @@ def described(graph: Graph, reading: Reading) -> Graph:
             f"no name has the --type_separator {separator!r}: {shown(graph.entities[0].as_py())}",
         )
         graph = replace(graph, types=pc.if_else(has_prefix, pc.list_element(parts, 0), ""))
+    graph = graph.described_by(before) if keeps_others else graph
     if graph.types is not None and (count := pc.equal(graph.types, "").true_count):
         log.warning(f"{count:,} entities have no type, and together count as one more")
     return graph

@@ -101,6 +101,10 @@ class Graph:
             )
         return new[is_known]
 
+    def in_ids_of(self, other: "Graph") -> Triples:
+        """The triples of all splits, but for those with a name that `other` lacks."""
+        return joined(self.renumbered(split, other, strict=False) for split in self.splits)
+
     def after(self, earlier: "Graph") -> "Graph":
         """The same triples, with every name of `earlier` at its id there, and new names behind."""
         if self.entities.equals(earlier.entities) and self.relations.equals(earlier.relations):

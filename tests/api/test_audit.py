@@ -17,10 +17,10 @@ def test_planted_errors_come_first_with_the_answers_that_were_expected():
     wrong = {f"person_{k}": f"city_{(k + 7) % 60}" for k in range(20)}
     facts = [(h, r, wrong.get(h, t) if r == "lives_in" else t) for h, r, t in facts]
     rows = kgtrain.audit(facts, top=60, num_proc=1)
-    found = [row for row in rows if row["relation"] == "lives_in" and row["head"] in wrong]
+    found = [row for row in rows[:60] if row["relation"] == "lives_in" and row["head"] in wrong]
     assert len(found) >= 18 and all(row["tail_rank"] > 1 for row in found)
     assert sum(row["expected_tail"] == row["head"].replace("person", "city") for row in found) >= 16
-    assert [row["score"] for row in rows] == sorted(row["score"] for row in rows)
+    assert (scores := [row["score"] for row in rows[:60]]) == sorted(scores)
 
 
 def test_each_fact_is_judged_once_by_a_model_that_lacks_it(cli, monkeypatch):
@@ -38,11 +38,12 @@ def test_each_fact_is_judged_once_by_a_model_that_lacks_it(cli, monkeypatch):
     result = cli("kgtrain audit data --folds 3 --top 999 --epochs 2 --hidden_dim 8 --json")
     assert len(judged) == len({*judged}) == 2 * 400
     assert "1 facts are not judged" in result.err and {*Path().rglob("*")} == before
-    rows = json.loads(result.out)
+    *rows, lone = json.loads(result.out)
+    assert (lone["head"], lone["rank"], lone["score"]) == ("e20", None, None)
     assert sorted((row["head"], row["relation"], row["tail"]) for row in rows) == sorted(
         (f"e{h}", f"r{r}", f"e{t}") for h, r, t in triples
     )
-    assert rows == kgtrain.audit("data", folds=3, top=999, epochs=2, hidden_dim=8)
+    assert [*rows, lone] == kgtrain.audit("data", folds=3, top=999, epochs=2, hidden_dim=8)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,15 @@ def test_the_keyboard_leads_from_a_label_to_a_missing_fact_and_its_reasons(page,
     expect(page.get_by_role("heading", level=1)).to_have_text("Ada Lovelace")
 
 
+@pytest.mark.parametrize("asked", ["head=person_7", "tail=city_7"])
+def test_the_reasons_have_the_probability_of_the_list(page, asked):
+    page.goto(f"/#/predict?relation=lives_in&{asked}")
+    first = card(page, "Likely missing facts").get_by_role("listitem").first
+    shown = first.locator(".share").inner_text().strip()
+    first.get_by_role("link", name="Why?").click()
+    expect(page.get_by_role("main")).to_contain_text(f"a probability of {shown}.")
+
+
 def test_a_question_is_built_answered_shared_and_downloaded(page, run):
     page.goto("/#/ask")
     conditions = page.get_by_role("group", name="Condition")
@@ -87,6 +96,7 @@ def test_a_question_is_built_answered_shared_and_downloaded(page, run):
     second = conditions.nth(1)
     second.get_by_role("combobox", name="Kind of condition").select_option("without")
     choose(second.get_by_role("combobox", name="Relation"), "works", "works_for")
+    second.get_by_role("combobox", name="Head").fill("the answer")
     second.get_by_role("combobox", name="Tail").fill("firm_67")
     page.get_by_role("button", name="Find answers").click()
     asked = [("?x", "lives_in", "city_7")], [("?x", "works_for", "firm_67")]

@@ -3,13 +3,18 @@
 import json
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import kgtrain
+from kgtrain.api import memory, update
 from kgtrain.core import files
 from kgtrain.data.sample import sample_graph
 from kgtrain.inference.model_folder import load_model
@@ -51,7 +56,7 @@ def test_new_entities_are_learned_and_nothing_earlier_is_lost(cli, run, trained)
     write("new.tsv", new := {*trained[1]} - {*hidden})
     before, old = contents(run), kgtrain.load(run)
     assert (
-        f"{len(new)} added, 0 removed. New entities: 30"
+        f"{len(new)} added, 0 removed.\nNew entities: 30 ('person_1"
         in cli("kgtrain update run --add new.tsv --output new").err
     )
     assert contents(run) == before
@@ -191,6 +196,60 @@ def test_an_update_does_not_undo_one_that_came_between(run):
     assert {"person_1", "person_2"} & {*kgtrain.load(run).entities} == {"person_2"}
 
 
+def test_two_updates_of_a_model_folder_at_once_do_not_both_succeed(run):
+    models, rebuild = (
+        [kgtrain.load(shutil.copytree(run / "model", "own")), kgtrain.load("own")],
+        update.rebuild_memories,
+    )
+    barrier = threading.Barrier(2)
+
+    def meeting(*arguments):  # where both would be past the check, if nothing kept them apart
+        with suppress(threading.BrokenBarrierError):
+            barrier.wait(3)
+        rebuild(*arguments)
+
+    with patch.object(update, "rebuild_memories", meeting), ThreadPoolExecutor(2) as threads:
+        held = min(facts(run)["test"]), max(facts(run)["test"])
+        jobs = [
+            threads.submit(m.update, remove=[f], output="own")
+            for m, f in zip(models, held, strict=True)
+        ]
+    assert sum("replaced meanwhile" in str(job.exception()) for job in jobs) == 1
+    assert facts(run)["test"] - facts("own")["test"] == {held[bool(jobs[0].exception())]}
+
+
+def test_memories_change_together_and_only_if_they_are_the_models(cli, run):
+    model, fact = kgtrain.load(run), ("person_2", "lives_in", "city_3")
+    model.build_memory("run/a")
+    model.build_memory("z")
+    kgtrain.add_to_memory("run/a", [fact])
+    other = kgtrain.train([("a", "r", "b"), ("b", "r", "c")], steps=2, rerank=False, **SMALL)
+    other.build_memory("run/other")
+    before = contents(".")
+    with pytest.raises(kgtrain.KgtrainError, match="another graph"):
+        model.update(forget="person_1", memory="run/other", output=run)
+    with pytest.raises(kgtrain.KgtrainError, match="need an output"):
+        model.update(forget="person_1", memory="z")
+    with at_call(2, memory, "target_arrays", disk_full):
+        assert "No space" in cli.refusal(
+            "kgtrain update run --forget person_1 --memory z --output run"
+        )
+    assert contents(".") == before
+    foreign, model = contents("run/other"), model.update(remove=[fact], output=run)
+    assert model.predict(*fact, memory="run/a")[0]["known"] == ""
+    assert contents("run/other") == foreign
+
+
+def test_labels_alone_change_nothing_else(run):
+    write("labels.tsv", [("city_7", "Shelbyville"), ("city_8", "Ogden")])
+    old = kgtrain.load(run)
+    model = old.update(entity_labels="labels.tsv")
+    np.testing.assert_array_equal(
+        model.entity_vectors(["Shelbyville", "Ogden", LABEL]),
+        old.entity_vectors(["city_7", "city_8", SECRET]),
+    )
+
+
 def test_an_unfinished_run_keeps_its_checkpoint(cli):
     stopped(cli, "kgtrain train sample --output run --hidden_dim 8 --steps 90 --num_proc 1", 20)
     before = contents("run")
@@ -203,7 +262,9 @@ def test_an_unfinished_run_keeps_its_checkpoint(cli):
     [
         ("", "give --add, --remove or --forget"),
         ("--forget persn_1", "no entity 'persn_1'; it has 'person_1'"),
-        ("--remove new.tsv", "has none of the facts"),
+        ("--remove new.tsv", "lacks a name of every fact"),
+        ("--add new.tsv --add known.tsv", "give --add once"),
+        ("--add titled.tsv", "add --header"),
         ("--add known.tsv --remove known.tsv", "in both"),
         ("--add new.tsv --forget city_1", "an entity of --forget"),
         ("--add swapped.tsv", "--columns 1 3 2"),
@@ -214,6 +275,7 @@ def test_an_unfinished_run_keeps_its_checkpoint(cli):
 )
 def test_a_mistake_is_named_and_changes_nothing(cli, run, flags, message):
     write("new.tsv", [("ann", "lives_in", "city_1")])
+    write("titled.tsv", [("Person", "Link", "Town"), ("ann", "lives_in", "city_1")])
     write("swapped.tsv", [("ann", "city_1", "lives_in")])
     write("known.tsv", [min(facts(run)["train"])])
     shutil.copytree(run / "model", "other")
@@ -224,7 +286,7 @@ def test_a_mistake_is_named_and_changes_nothing(cli, run, flags, message):
 
 def test_a_label_in_the_changes_stands_for_its_entity(cli, run):
     write("new.tsv", [(LABEL, "lives_in", "Springfield"), (SECRET, "lives_in", "city_8")])
-    assert "New entities: 0" in cli("kgtrain update run --add new.tsv --output run").err
+    assert "New entities" not in cli("kgtrain update run --add new.tsv --output run").err
     assert (SECRET, "lives_in", "city_7") in facts(run)["train"]
     cli("kgtrain update run --remove new.tsv --output run")
     asked = f"kgtrain predict run --json --head {SECRET} --relation lives_in --tail city_7"

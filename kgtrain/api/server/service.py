@@ -154,7 +154,9 @@ def _ready(model: StoredModel) -> _Served:
     ).answers():
         pass
     graph = model.graph
-    parts = sidecars.fingerprint(model.arrays), graph.counts, model.reranker is None
+    texts = (getattr(graph, name) for name in ("entities", "relations", *graph.descriptions))
+    sums = [zlib.crc32(own.buffers()[2] or b"") for own in texts]
+    parts = sidecars.fingerprint(model.arrays), graph.counts, model.reranker is None, sums
     return _Served(context, f"{zlib.crc32(repr(parts).encode()):08x}")
 
 

@@ -60,15 +60,16 @@ MEMORY = FolderFormat(
 is_memory, require_place = MEMORY.is_at, MEMORY.require_place
 
 
-def write_memory(
+@contextmanager
+def new_memory(
     folder: Path,
     graph: Graph,
     keys: Keys,
     knn: KnnSettings,
     targets: Mapping[str, np.ndarray],
     overwrite: bool,
-) -> None:
-    """`graph` has the names, and the training triples `in_order`."""
+) -> Iterator[Path]:
+    """It is whole in here, and then takes its place. `graph` has the triples `in_order`."""
     tables = {_KEY_FILES[name]: files.array_blocks(table) for name, table in keys.tables.items()}
     with ExitStack() as stack, MEMORY.replacing(folder, overwrite) as new:
         index = {
@@ -82,6 +83,7 @@ def write_memory(
         MEMORY.write_index(new, _sealed(index))
         if is_memory(folder) and not IS_WINDOWS:  # which could not rename it then
             stack.enter_context(folder_locked(folder, to_write=True))  # facts may be on their way
+        yield new
 
 
 @contextmanager

@@ -28,7 +28,7 @@ function predictions(title, load, spelled) {
       h("div", null, spelled(row, answer)),
       row.probability === null ? h("span.faint", null, `score ${row.score.toFixed(2)}`) : bar(row.probability),
       why(row)));
-    const text = "These are the model's guesses, each with its probability of being true.";
+    const text = "These are the model's guesses. The higher the percentage, the likelier a guess is to be a missing fact.";
     return {
       content: items.length ? [h("p.faint.small", null, text), h("ol.rows.wide", null, items)] : h("p", null, "The model has no guess."),
       rows: answer.rows.map((row) => ({ ...factRow(row, answer), probability: row.probability, score: row.score })),
@@ -130,10 +130,11 @@ const VIEWS = {
   },
 
   async why(values) {
-    const answer = await post("predict", { ...Object.fromEntries(values), paths: 10 }), [row] = answer.rows;
+    const { side, head, ...rest } = Object.fromEntries(values);
+    const ends = side === "head" ? { candidates: [head], include_known: true } : { head };
+    const answer = await post("predict", { ...rest, ...ends, paths: 10 }), [row] = answer.rows;
     [row.paths, row.rules] = [row.paths.slice(0, 3), row.rules?.slice(0, 5)];
-    const guess = row.probability === null ? `It ranks ${row.rank} among the guesses for its head and relation.`
-      : `The model gives it a probability of ${percent(row.probability)}.`;
+    const guess = row.probability === null ? "" : `The model gives it a probability of ${percent(row.probability)}.`;
     const facts = (own) => own.map(([head, relation, tail]) => ({ head, relation, tail }));
     const paths = card("Supporting paths", async () => ({
       content: [

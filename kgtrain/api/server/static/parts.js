@@ -47,7 +47,9 @@ export const fact = (row, answer) => [
   entity(row.tail, answer.labels.get(row.tail)),
 ];
 
-export const why = ({ head, relation, tail }) => h("a", { href: link("why", { head, relation, tail }) }, "Why?");
+// A fact's probability depends on the end that was asked for, which is the row's `name`.
+export const why = ({ head, relation, tail, name }) =>
+  h("a", { href: link("why", { head, relation, tail, side: name === head ? "head" : "tail" }) }, "Why?");
 export const percent = (share) => (share < 0.01 ? "<1%" : share > 0.99 ? ">99%" : `${Math.round(100 * share)}%`);
 
 export function bar(share, text = percent(share)) {
@@ -158,7 +160,8 @@ export function picker({ label, relations = false, first = [], chosen = null, on
     event.preventDefault();
   });
   set(chosen);
-  return { element: h("div.picker", null, input, list), input, set, get name() { return chosen?.name ?? input.value.trim(); } };
+  const typed = () => first.find((each) => each.label === input.value.trim())?.name ?? input.value.trim();
+  return { element: h("div.picker", null, input, list), input, set, get name() { return chosen?.name ?? typed(); } };
 }
 
 export const about = (row) =>
