@@ -72,8 +72,9 @@ def serve(arguments: Namespace) -> None:
     from kgtrain.api import server
 
     path, opened = arguments.model, partial(_opened, arguments=arguments)
-    where = arguments.host, arguments.port, arguments.allowed_hosts
-    server.serve(opened(path), path, opened, *where)
+    server.serve(
+        opened(path), path, opened, arguments.host, arguments.port, arguments.allowed_hosts
+    )
 
 
 def audit(arguments: Namespace) -> None:

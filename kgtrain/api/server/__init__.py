@@ -46,6 +46,7 @@ def serve(
         raise KgtrainError(f"cannot listen on --host {host!r} --port {port}: {reason}") from None
     # Requests share the cores, which BLAS's own threads would take up while they wait.
     with listener, threadpool_limits(1, "blas"), closing(Service(model, path, opened)) as service:
+        del model  # which must be freed when it is replaced
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         names = [host, *allowed_hosts, *([] if is_local else [socket.gethostname()])]
         config = uvicorn.Config(

@@ -52,8 +52,13 @@ class Service(logging.Filter):
         # One thread for each kind, so that memory is bounded and a slow kind holds up no other.
         self._threads = {kind: ThreadPoolExecutor(1) for kind in (*SIDES, "lookup", "other")}
         self._waiting: dict[str, deque[_Asked]] = {side: deque() for side in SIDES}
-        self._served = _ready(model)
+        _ready(model)
+        # The libraries are loaded now. To search them at each replacement would stall all requests.
+        gc.collect()
+        gc.freeze()
         log.addFilter(self)
+        with self._noting():  # or its notes would come twice
+            self._served = _ready(model)
         if path:
             # It may have been replaced while the first one was made ready.
             seen = version_at(path) if model.is_in_folder or not model.folder else None
@@ -68,6 +73,7 @@ class Service(logging.Filter):
         for threads in self._threads.values():
             threads.shutdown(cancel_futures=True)
         log.removeFilter(self)
+        gc.unfreeze()
 
     def _watch(self, path: Path, seen: Any, opened: Callable[[Path], StoredModel]) -> None:
         while not self._is_closed.wait(_LOOKS_AFTER):
