@@ -1,5 +1,6 @@
 """`kgtrain serve`: its answers are those of the commands, and it refuses the rest."""
 
+import asyncio
 import http.client
 import shutil
 import socket
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kgtrain
+from kgtrain.api.server import guard
 from kgtrain.inference.model_folder import load_model
 from tests.server.support import FORMULA, MISSING, TOKEN, serving
 from tests.support import contents, named
@@ -138,6 +140,24 @@ def test_a_large_request_is_refused_before_it_has_been_sent(server):
         connection.endheaders(start)
         assert connection.getresponse().status == 413
         connection.close()
+
+
+def test_slow_requests_time_out_and_too_many_are_turned_away(monkeypatch):
+    monkeypatch.setattr(guard, "_SECONDS_TO_SEND", 0.01)
+    scope = {"type": "http", "path": "/", "headers": [(b"host", b"localhost")], "server": ("", 1)}
+    guarded, statuses = guard.Guard(None, [], ""), []
+
+    async def send(message):
+        statuses.extend([message["status"]] if "status" in message else [])
+
+    async def crowd():
+        never = asyncio.Event().wait
+        await asyncio.gather(*(guarded(scope, never, send) for _ in range(guard.MOST_AT_ONCE + 2)))
+        await guarded(scope, never, send)
+
+    with ThreadPoolExecutor(1) as thread:  # since a browser's test may have left a loop in this one
+        thread.submit(asyncio.run, crowd()).result()
+    assert statuses == [503] * 2 + [408] * (guard.MOST_AT_ONCE + 1)
 
 
 def test_a_foreign_host_is_refused(server):
