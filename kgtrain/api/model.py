@@ -36,7 +36,7 @@ from kgtrain.data.name_lists import as_names, by_names
 from kgtrain.data.strings import shown
 from kgtrain.inference.context import Context
 from kgtrain.inference.loaders import open_model, retyped
-from kgtrain.inference.model import StoredModel, require_inductive, with_entities
+from kgtrain.inference.model import StoredModel, require_inductive, require_types, with_entities
 from kgtrain.inference.model_folder import copy_model
 from kgtrain.inference.questions import ids_named
 from kgtrain.inference.retrievers import version_of
@@ -245,11 +245,7 @@ class Model:
                 "and they keep their vectors"
             )
         new = with_descriptions(Graph(names.filter(is_new), graph.relations, {}), form)
-        require(
-            not self._stored.trained_with.get("typed_eval") or new.types is not None,
-            "the model ranks by type, so an entity without one would be no answer: give "
-            "--entity_types or --type_separator",
-        )
+        require_types(self._stored, new.types is not None)
         described = or_else(given.filter(is_new), or_else(new.labels, new.entities))
         return Model(with_entities(self._stored, new, described))
 

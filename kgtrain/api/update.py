@@ -25,7 +25,7 @@ from kgtrain.data.sources import with_other_files
 from kgtrain.data.strings import shown
 from kgtrain.heads.memory.folder import INDEX, is_memory
 from kgtrain.inference.indexes import FEWEST_ENTITIES, Indexes
-from kgtrain.inference.model import StoredModel
+from kgtrain.inference.model import StoredModel, require_types
 from kgtrain.inference.model_folder import MODEL, copy_model, find_model, load_model, require_place
 from kgtrain.inference.questions import ids_named
 from kgtrain.training.run_folder import RunFolder
@@ -112,12 +112,8 @@ class UpdateRequest:
             )
         elif self.entity_text is not None:
             log.warning("--entity_text has no effect on a model without a retrieval head")
-        if graph.types is not None and model.trained_with.get("typed_eval"):
-            require(
-                "" not in graph.types[len(model.graph.entities) :].to_pylist(),
-                "the model ranks by type, so a new entity without one would be no answer: give "
-                "--entity_types or --type_separator",
-            )
+        if graph.types is not None:
+            require_types(model, "" not in graph.types[len(model.graph.entities) :].to_pylist())
         return changes._replace(graph=graph)
 
     def _save(

@@ -36,8 +36,10 @@ def changed(old: Graph, add: Graph | None, remove: Graph | None, forget: Ids) ->
         require(not among(graph, gone, triples).any(), "a fact is in both --add and --remove")
         require(not _has(triples, forget).any(), "--add has a fact of an entity of --forget")
 
+    gone_keys = graph.keys(gone)
+
     def is_lost(triples: Triples) -> np.ndarray:
-        return _has(triples, forget) | np.isin(graph.keys(triples), graph.keys(gone))
+        return _has(triples, forget) | np.isin(graph.keys(triples), gone_keys)
 
     splits = {n: joined(b[~is_lost(b)] for b in blocks_of(own)) for n, own in old.splits.items()}
     removed = joined(block[is_lost(block)] for block in blocks_of(old.splits["train"]))

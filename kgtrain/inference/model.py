@@ -152,6 +152,15 @@ def _version(folder: Path) -> tuple[int, ...]:
     return ()
 
 
+def require_types(model: StoredModel, are_typed: bool) -> None:
+    """Of entities that are to be added."""
+    require(
+        are_typed or not model.trained_with.get("typed_eval"),
+        "the model ranks by type, so an entity without one would be no answer: give "
+        "--entity_types or --type_separator",
+    )
+
+
 def require_inductive(model: StoredModel, wanted_by: str) -> None:
     require(
         model.settings.is_inductive,

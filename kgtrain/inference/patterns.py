@@ -17,7 +17,14 @@ from kgtrain.core.scorer import as_queries
 from kgtrain.data.graph import Graph
 from kgtrain.data.tables import TRIPLE
 from kgtrain.inference.context import Context
-from kgtrain.inference.questions import as_rows, candidates_of, described, ids_named, shortest
+from kgtrain.inference.questions import (
+    as_rows,
+    candidates_of,
+    described,
+    ids_named,
+    names_of,
+    shortest,
+)
 from kgtrain.inference.shortlists import Options
 
 MOST_CONDITIONS = 16
@@ -230,8 +237,7 @@ def answer_rows(context: Context, pattern: Pattern, options: Options) -> list[di
         rows, answers, splits = context.known(2, triples)
         is_it = answers == triples[rows, 2]
         split_of = dict(zip(rows[is_it][::-1].tolist(), splits[is_it][::-1], strict=True))
-        names = graph.entities, graph.relations, graph.entities
-        parts = {role: names[k].take(triples[:, k]).to_pylist() for k, role in enumerate(TRIPLE)}
+        parts = dict(zip(TRIPLE, names_of(graph, triples), strict=True))
         known = [split_of.get(row, "") for row in range(len(ids))]
         links.append(as_rows(parts | {"known": known, "score": shortest(own)}))
     found["links"] = [*map(list, zip(*links, strict=True))]

@@ -27,6 +27,7 @@ from kgtrain.inference.questions import (
     as_rows,
     candidates_of,
     described,
+    names_of,
     shortest,
 )
 from kgtrain.inference.shortlists import (
@@ -242,7 +243,7 @@ class Predictor:
             "untrained": self._untrained(triples),
             "known": splits,
             "known_reversed": [own.reversals.get(answer, "") for own, answer in answers],
-            **dict(zip(TRIPLE, self._named(triples), strict=True)),
+            **dict(zip(TRIPLE, names_of(graph, triples), strict=True)),
         }
         if self._rules:
             found["rules"], found["paths"] = self._explained(self._rules, column, triples)
@@ -251,7 +252,9 @@ class Predictor:
         if self._support:
             is_relation, none = column == RELATION_COLUMN, [NO_TRIPLES] * len(triples)
             facts = none if is_relation else self._support(column, triples, options.paths)
-            found["support"] = [[*map(list, zip(*self._named(own), strict=True))] for own in facts]
+            found["support"] = [
+                [*map(list, zip(*names_of(graph, own), strict=True))] for own in facts
+            ]
         rows = as_rows({name: found[name] for name in self.columns if name in found})
         for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
             yield rows[start : start + size]
@@ -261,10 +264,6 @@ class Predictor:
             return [None] * len(triples)
         fewest = self._graph.degrees[triples[:, ::2]].min(axis=1)
         return ((fewest == 0) | (self._graph.sizes[triples[:, 1]] == 0)).tolist()
-
-    def _named(self, triples: Triples) -> list[list[str]]:
-        names = self._graph.entities, self._graph.relations, self._graph.entities
-        return [known.take(ids).to_pylist() for known, ids in zip(names, triples.T, strict=True)]
 
     def _explained(
         self, reader: "RuleReader", column: int, triples: Triples
@@ -276,7 +275,7 @@ class Predictor:
             rows, own = [], []
             for rule in reader.supporting(anchor, 2 * relation + is_back, answer, count):
                 facts = np.array(rule.grounding[:: -1 if is_back else 1], np.int32)
-                named = [*map(list, zip(*self._named(facts), strict=True))]
+                named = [*map(list, zip(*names_of(self._graph, facts), strict=True))]
                 rows.append(rule.row(self._graph) | {"grounding": named})
                 own += [] if rule.constants else [named]
             rules.append(rows)
@@ -287,5 +286,5 @@ class Predictor:
         paths = Paths(self._graph, triples)
         found = [paths.of(triple, self.options.paths) for triple in triples]
         facts = np.array([fact for each in found for path in each for fact in path], np.int32)
-        named = zip(*self._named(facts.reshape(-1, 3)), strict=True)
+        named = zip(*names_of(self._graph, facts.reshape(-1, 3)), strict=True)
         return [[[[*next(named)] for _ in path] for path in each] for each in found]

@@ -71,6 +71,12 @@ def described(graph: Graph, ids: np.ndarray, are_relations: bool) -> dict[str, l
     return found | {"degree": (graph.sizes if are_relations else graph.degrees)[ids].tolist()}
 
 
+def names_of(graph: Graph, triples: Triples) -> list[list[str]]:
+    """Of the heads, of the relations, and of the tails."""
+    names = graph.entities, graph.relations, graph.entities
+    return [known.take(ids).to_pylist() for known, ids in zip(names, triples.T, strict=True)]
+
+
 def labels_of(graph: Graph, names: Sequence[str], are_relations: bool) -> dict[str, str]:
     """Of those that have one."""
     labels = graph.relation_labels if are_relations else graph.labels
