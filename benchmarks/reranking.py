@@ -73,7 +73,7 @@ def hub(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
         train = [*steps, *skips[1000:], *((f"a{k}", "in", "hub") for k in range(edges))]
         small = {"hidden_dim": 16, "steps": 200, "regularization_coef": 0.01, "rerank": True}
         data, run, seconds = {"train": train, "valid": skips[:1000]}, work / "hub", []
-        model = api.train(data, output=run, overwrite=True, **small)  # type: ignore[arg-type]
+        model = api.train(data, output=run, overwrite=True, **small)  # type: ignore[call-overload]
         for question in [("a1", "skip"), (None, "in", "hub"), ("a2", "skip")]:  # the first loads
             start = time.perf_counter()
             model.predict(*question, explain=True)

@@ -7,11 +7,12 @@ from kgtrain.core import registry
 from kgtrain.core.errors import KgtrainError
 
 if TYPE_CHECKING:
-    from kgtrain.api.model import Model, add_to_memory, load
-    from kgtrain.api.training import audit, train
+    from kgtrain.api.model import Model, add_to_memory, compare, load
+    from kgtrain.api.training import audit, train, tune
 
 __version__ = "0.1.0"
-__all__ = ["KgtrainError", "Model", "__version__", "add_to_memory", "audit", "load", "train"]
+__all__ = ["KgtrainError", "Model", "__version__", "add_to_memory", "audit", "compare"]
+__all__ += ["load", "train", "tune"]
 
 # A head that is registered later has the last word in a model of two.
 registry.HEADS["link"] = "kgtrain.heads.link.head:LINK"
@@ -20,8 +21,8 @@ registry.HEADS["memory"] = "kgtrain.heads.memory.head:DECODER"
 registry.LOADERS["dglke"] = "kgtrain.dglke.folder:find_tables"
 registry.FRONT_ENDS["dglke"] = "kgtrain.dglke.outputs:FRONT_END"
 
-_HOMES = {"Model": "model", "load": "model", "add_to_memory": "model"}
-_HOMES |= {"train": "training", "audit": "training"}
+_HOMES = {"Model": "model", "load": "model", "add_to_memory": "model", "compare": "model"}
+_HOMES |= {"train": "training", "audit": "training", "tune": "training"}
 
 if not TYPE_CHECKING:
 

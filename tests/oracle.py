@@ -30,9 +30,37 @@ def score(model, h, r, t, projection=None):
         case "RotatE":
             turn = torch.exp(1j * math.pi * r / ((gamma + 2) / model.hidden_dim))
             return gamma - (_complex(h) * turn - _complex(t)).abs().sum(-1)
+        case (
+            "QuatE"
+        ):  # a quaternion is two complex numbers: a + bi + cj + dk = (a + bi) + (c + di)j
+            (h1, h2), (r1, r2), (t1, t2) = ([*map(_complex, x.chunk(2, -1))] for x in (h, r, t))
+            turned = h1 * r1 - h2 * r2.conj(), h1 * r2 + h2 * r1.conj()
+            inner = (turned[0] * t1.conj() + turned[1] * t2.conj()).real
+            return (inner / torch.hypot(r1.abs(), r2.abs())).sum(-1)
+        case "PairRE":
+            (of_head, of_tail), (h, t) = r.chunk(2, -1), (x / x.norm(2, -1, True) for x in (h, t))
+            return gamma - (h * of_head - t * of_tail).norm(1, -1)
         case "SimplE":
             (h1, h2), (r1, r2), (t1, t2) = (x.chunk(2, -1) for x in (h, r, t))
             return ((h1 * r1 * t2 + t1 * r2 * h2).sum(-1) / 2).clamp(-20, 20)
+
+
+def module_query(name, state, h, r, training):
+    """TuckER's or ConvE's, for a batch (n, d), without dropout. Training changes the `state`."""
+
+    def normalised(x, layer):
+        names = "running_mean", "running_var", "weight", "bias"
+        return torch.nn.functional.batch_norm(x, *(state[f"{layer}.{n}"] for n in names), training)
+
+    if name == "TuckER":
+        product = torch.einsum("rij,nr,ni->nj", state["core"], r, normalised(h, "before"))
+        return normalised(product, "after")
+    width = {24: 6, 200: 20}[r.shape[1]]  # the second is the published shape
+    image = torch.cat([x.reshape(len(h), 1, -1, width) for x in (h[:, :-1], r)], 2)
+    x = torch.nn.functional.conv2d(normalised(image, "of_image"), state["convolution.weight"])
+    x = normalised(x, "of_features").relu().permute(0, 2, 3, 1).flatten(1)
+    x = normalised(x @ state["linear.weight"].T, "of_query").relu()
+    return torch.cat([x, torch.ones(len(h), 1)], 1)  # which meets the entity's bias
 
 
 def likeness(measure, x, y):

@@ -37,12 +37,16 @@ from kgtrain.training.graph_shard import GraphShard
 from tests.commands import entry_point
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
+MODELS += ["QuatE", "PairRE"]  # TuckER and ConvE, which have weights, are in test_modules.py
+WIDENED = {"RotatE": " -de", "PairRE": " -dr"}
 
 
 def settings_for(model, **values):
     small = {"hidden_dim": 22, "gamma": 4.0, "batch_size": 39, "neg_sample_size": 13}
     exact = {"precision": "float32", "double_ent": model == "RotatE"}
-    return Settings.pick({"model_name": model, **small, **exact, **values})
+    values = {"model_name": model, "double_rel": model == "PairRE", **small, **exact, **values}
+    values["hidden_dim"] += -values["hidden_dim"] % 4 * (model == "QuatE")
+    return Settings.pick(values)
 
 
 def random_tables(settings, entities=30, relations=4, seed=0, scale=0.5):

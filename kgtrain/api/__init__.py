@@ -4,6 +4,7 @@ from kgtrain.config.options import BatchSettings, LossSettings
 
 TOP, PATHS = 10, 3
 FOLDS, AUDITED = 5, 100
+TUNE_SECONDS = 600
 AUDIT_FLAGS = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "num_proc", "gpu"
 HOST, PORT, TOKEN_VARIABLE = "127.0.0.1", 8000, "KGTRAIN_TOKEN"
 PARTS = "head", "relation", "tail"

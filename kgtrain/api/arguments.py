@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.config.custom import CUSTOM, CustomScore, ScoreFunction
+from kgtrain.config.custom import CustomScore, ScoreFunction
 from kgtrain.config.file import check_keywords
 from kgtrain.config.reading import NAMES, Reading
 from kgtrain.config.sections import Section
@@ -50,9 +50,11 @@ def _plain(value: Any) -> Any:
 def with_score(settings: Mapping[str, Any], score: ScoreFunction | None) -> dict[str, Any]:
     if score is None:
         return dict(settings)
-    require(callable(score), "score must be a function of heads, relations and tails")
+    require(callable(score), "score must be a function of heads, relations and tails, or a module")
+    require(not isinstance(score, type), "score is a class: give an instance of it")
     require("model_name" not in settings, "give score or model_name, not both")
-    return {**settings, "model_name": CUSTOM, "custom": CustomScore(score)}
+    custom = CustomScore(score)
+    return {**settings, "model_name": custom.model_name, "custom": custom}
 
 
 def path_of(path: StrPath | None) -> Path | None:

@@ -5,20 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kgtrain.api.predict import on_other_graph, with_memory
-from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ComputeSettings, EvalSettings
-from kgtrain.config.reading import DESCRIBING, Reading
+from kgtrain.config.reading import DESCRIBING, NAMES, Reading
 from kgtrain.config.recipes import workers_for
-from kgtrain.core.arrays import Triples
+from kgtrain.core import atomic
+from kgtrain.core.arrays import SIDES, Ids, Triples
 from kgtrain.core.errors import KgtrainError, log, require, warn
 from kgtrain.core.scorer import Scorer
+from kgtrain.core.terminal import for_tsv
 from kgtrain.data.domains import Domains
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import Graph, places_of
 from kgtrain.data.holdout import HeldOut, among
 from kgtrain.data.loading import triples_of, with_descriptions
+from kgtrain.data.negatives import read_negatives
 from kgtrain.data.sources import with_other_files
 from kgtrain.inference.baselines import MOST_TRIPLES
 from kgtrain.inference.context import Context
@@ -27,11 +31,42 @@ from kgtrain.inference.interpolation import MemoryContext
 from kgtrain.inference.metrics import Judged, classify, metrics_of, report
 from kgtrain.inference.mixtures import Ensemble
 from kgtrain.inference.model import StoredModel
-from kgtrain.inference.ranking import is_sampled, note_loss, rank_model, rank_reranked
+from kgtrain.inference.ranking import is_sampled, note_loss, rank_against, rank_model, rank_reranked
 from kgtrain.inference.scope import Scope, protocol_of
 from kgtrain.inference.shortlists import Component
 
 _FEW = 0.05
+_RANKS_HEADER = "head\trelation\ttail\tside\trank\n"
+_WITH_NEGATIVES = "eval_side", "eval_relations"
+
+
+class Evaluated(NamedTuple):
+    report: dict[str, Any]
+    graph: Graph
+    triples: Triples
+    ranks: Any  # (2, n), with 0 for what was not asked
+    baselines: dict[str, Ids]
+
+    def write_ranks(self, path: Path) -> None:
+        names = self.graph.entities, self.graph.relations, self.graph.entities
+        columns = (
+            own.take(ids).to_pylist() for own, ids in zip(names, self.triples.T, strict=True)
+        )
+        with atomic.new_file(path) as new, open(new, "w", encoding="utf-8", newline="") as file:
+            file.write(_RANKS_HEADER)
+            for *triple, ranks in zip(*columns, self.ranks.T.tolist(), strict=True):
+                start = "\t".join(map(for_tsv, triple))
+                asked = ((side, rank) for side, rank in zip(SIDES, ranks, strict=True) if rank)
+                file.writelines(f"{start}\t{side}\t{rank:.15g}\n" for side, rank in asked)
+
+
+def _require_place(ranks: Path) -> None:
+    require(not ranks.is_dir(), f"{ranks} is a folder: --ranks names the file to write")
+    require(ranks.absolute().parent.is_dir(), f"there is no folder {ranks.parent} for --ranks")
+    if ranks.is_file() and not atomic.is_stream(ranks):
+        with open(ranks, "rb") as file:
+            is_ours = file.read(len(_RANKS_HEADER)) in (b"", _RANKS_HEADER.encode())
+        require(is_ours, f"{ranks} exists, and holds no ranks: choose another file for --ranks")
 
 
 @dataclass(frozen=True)
@@ -43,23 +78,39 @@ class Evaluation:
     reading: Reading
     split: str
     baselines: bool
-    false_triples: Any
-    valid_false_triples: Any
-    memory: Path | None
-    memory_weight: Any
+    false_triples: Any = None
+    valid_false_triples: Any = None
+    memory: Path | None = None
+    memory_weight: Any = None
     rerank: bool = True
     graph: Any = None
+    negatives: Any = None
+    ranks: Path | None = None
 
     @property
     def model(self) -> StoredModel:
         return self.models[0]
 
     def report(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        if self.ranks:
+            _require_place(self.ranks)
+        found = self.ranked(typed)
+        if self.ranks:
+            found.write_ranks(self.ranks)
+        return found.report
+
+    def ranked(self, typed: Mapping[str, Any]) -> Evaluated:
+        if self.negatives is not None:
+            require(self.data is None, "--negatives has the triples to rank: drop it, or DATA")
+            self.reading.note_unused(NAMES, "--negatives")
+            return self._against_negatives(read_negatives(self.negatives, self.split), typed)
         if self.graph is not None:
             return self._on_graph(typed)
         model, split = self.model, self.split
         settings, compute = self._settings(typed)
         data = None if self.data is None else triples_of(self.data, self.reading, split)
+        if data and split in data.negatives:
+            return self._against_negatives(data, typed)
         if data is None and self.false_triples is None:
             used = {"encoding": None} if settings.eval_candidates else {}
             replace(self.reading, **used).note_formless("the triples that are kept with the model")
@@ -104,9 +155,41 @@ class Evaluation:
             found["memory"] = memory.comparison(ranked.triples, ranks, unmixed)
         baselines = {name: own["MRR"] for name, own in found["baselines"].items()}
         note_loss(found["MRR"], baselines, split)
-        return found | ({"classification": classes} if classes else {})
+        found |= {"classification": classes} if classes else {}
+        return Evaluated(found, model.graph, ranked.triples, ranks, ranked.baselines)
 
-    def _on_graph(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+    def _against_negatives(self, data: Graph, typed: Mapping[str, Any]) -> Evaluated:
+        model, graph, split = self.model, self.model.graph, self.split
+        others = "false_triples", "valid_false_triples", "memory", "memory_weight", "graph"
+        flags = [name for name in others if getattr(self, name) is not None]
+        flags += typed.keys() & vars(EvalSettings()).keys() - {*_WITH_NEGATIVES}
+        for flag in flags + ["together_with"] * (len(self.models) > 1):
+            raise KgtrainError(f"--{flag} does not go with given negatives, as OGB's folders have")
+        require(bool(model.tables), "a model of rules alone cannot rank given negatives")
+        if model.reranker is not None and self.rerank:
+            log.warning("the embeddings rank alone, since the reranker chooses among all entities")
+        settings, compute = EvalSettings.pick(typed), ComputeSettings.pick(workers_for(typed))
+        self._require_device(compute)
+        triples, scope = data.renumbered(split, graph, strict=True), Scope.of(graph, settings, None)
+        ids, negatives = places_of(data.entities, graph.entities).fill_null(-1).to_numpy(), {}
+        for side, own in data.negatives[split].items():
+            negatives[side] = own._replace(ids=(new := ids.astype(np.int32)[own.ids]))
+            if new.min(initial=0) < 0:
+                name = data.entities[own.ids[new.argmin()]].as_py()
+                raise KgtrainError(
+                    f"the model has no entity {name!r}, which is among the negatives"
+                )
+        start = perf_counter()
+        ranks = rank_against(model, triples, negatives, scope.asks(triples), compute)
+        require(bool(ranks.any()), "no triple that is asked for has any negatives")
+        triples, ranks = triples[ranks.any(axis=0)], ranks[:, ranks.any(axis=0)]
+        log.info(f"Ranked {len(triples):,} triples in {perf_counter() - start:.1f} s:")
+        protocol = {"given_negatives": True, **protocol_of(settings, graph, scope, triples)}
+        found = report(ranks, {}, triples[:, 1], graph.relations)
+        found |= {"split": split, "protocol": protocol, "left_out": HeldOut(triples, 0, 0).left_out}
+        return Evaluated(found, graph, triples, ranks, {})
+
+    def _on_graph(self, typed: Mapping[str, Any]) -> Evaluated:
         require(self.data is None, "give DATA or --graph, not both")
         require(self.split != "train", "--graph walks the training triples, so it cannot rank them")
         require(not ComputeSettings.pick(typed).gpus, "--graph is ranked on the CPU: drop --gpu")
@@ -119,7 +202,7 @@ class Evaluation:
         reading = Reading(encoding=self.reading.encoding if "eval_candidates" in typed else None)
         if self.false_triples is not None:
             reading = replace(self.reading, **dict.fromkeys(DESCRIBING))
-        return replace(self, models=[model], graph=None, reading=reading).report(typed)
+        return replace(self, models=[model], graph=None, reading=reading).ranked(typed)
 
     def _components(self, data: Graph | None, settings: EvalSettings) -> list[Component]:
         found, why = [], "has walked the training triples" * (self.split == "train")
@@ -196,9 +279,13 @@ class Evaluation:
             implied["typed_eval"] = True
         settings, compute = EvalSettings.pick(typed | implied), ComputeSettings.pick(typed)
         warn(settings.unused_flags(typed) + compute.unused_in_ranking(typed))
-        if self.model.settings.model_name == CUSTOM:
-            require(not compute.gpus, "a score function of your own runs on the CPU: drop --gpu")
+        self._require_device(compute)
         return settings, compute
+
+    def _require_device(self, compute: ComputeSettings) -> None:
+        if (score := self.model.settings.score).is_custom or score.module:
+            name = "a score function of your own" if score.is_custom else score.name
+            require(not compute.gpus, f"{name} runs on the CPU: drop --gpu")
 
     def _kept(self, split: str, data: Graph | None) -> Triples | None:
         """The model's own split, or else DATA's."""

@@ -3,7 +3,7 @@
 import inspect
 import os
 import threading
-from collections.abc import Collection, Iterable, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,12 +22,13 @@ from kgtrain.api.predict import (
     contexts_of,
     with_memory,
 )
-from kgtrain.config.custom import CUSTOM, ScoreFunction
+from kgtrain.config.custom import ScoreFunction
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
 from kgtrain.config.reading import NAMES, Reading, Weights
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import SECTIONS
-from kgtrain.config.spec import ENTITIES, RELATIONS
+from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec
+from kgtrain.config.weights import unpacked
 from kgtrain.core.errors import KgtrainError, hint, log, require
 from kgtrain.data.descriptions import or_else, read_texts
 from kgtrain.data.graph import SPLITS, Graph, places_of
@@ -91,6 +92,11 @@ class Model:
         """As `entity_vectors`. The rows of inverse relations are left out."""
         return self._vectors(RELATIONS, names)
 
+    @property
+    def weights(self) -> dict[str, NDArray[Any]]:
+        """A copy of the state of TuckER's, ConvE's or your own module, under its own names."""
+        return unpacked(ScoreSpec.of(self._stored.settings).layout, self._stored.arrays)
+
     def _vectors(self, table: str, names: Any) -> NDArray[np.float32]:
         rows, known = self._stored.vectors[table], getattr(self._graph, table)
         if names is None:
@@ -116,8 +122,8 @@ class Model:
         )
         if not (search := (scorer := self._context.scorer).search):
             raise KgtrainError(
-                "this model's scores are no search among its vectors, as is so for TransR, a score "
-                "function of your own, and two heads together"
+                "this model's scores are no search among its vectors, as is so for TransR, PairRE, "
+                "a score function of your own, and two heads together"
             )
         ends = tail if head is None else head
         ids = [ids_named(self._graph, as_names(n), k == 1) for k, n in enumerate([ends, relation])]
@@ -350,6 +356,8 @@ class Model:
         together_with: "Model | Iterable[Model]" = (),
         rerank: bool = True,
         graph: Any = None,
+        negatives: Any = None,
+        ranks: StrPath | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
         """The figures of `kgtrain eval --json`, whose flags are the keywords.
@@ -361,7 +369,8 @@ class Model:
         require(split in SPLITS, f"split must be one of {SPLITS}")
         reading, flags = parted(settings, [EvalSettings, ComputeSettings], "evaluate")
         models = [model._stored for model in [self, *_models(together_with)]]
-        return picked(Evaluation, locals(), memory=path_of(memory)).report(flags)
+        paths = {"memory": path_of(memory), "ranks": path_of(ranks)}
+        return picked(Evaluation, locals(), **paths).report(flags)
 
     def diagnose(self, data: Any = None, **settings: Any) -> list[dict[str, Any]]:
         """The figures of `kgtrain diagnose --json`, whose flags are the keywords."""
@@ -412,6 +421,36 @@ def add_to_memory(memory: StrPath, data: Any, **reading: Any) -> int:
     return add_facts(as_path(memory), data, parted(reading, [], "add_to_memory")[0])
 
 
+def compare(
+    runs: "Iterable[Model | StrPath] | Mapping[str, Model | StrPath] | StrPath",
+    *,
+    data: Any = None,
+    split: Literal["train", "valid", "test"] = "test",
+    baselines: bool = True,
+    rerank: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The figures of `kgtrain compare --json`, whose flags are the keywords.
+
+    runs: models or their folders, or a dict of those by the names that they are to have.
+    """
+    from kgtrain.api.compare import comparison, run_folders
+
+    require(split in SPLITS, f"split must be one of {SPLITS}")
+    reading, flags = parted(settings, [EvalSettings, ComputeSettings], "compare")
+    runs = [runs] if isinstance(runs, str | os.PathLike | Model) else runs
+    named = runs.items() if isinstance(runs, Mapping) else (("", each) for each in runs)
+    models: dict[str, StoredModel] = {}
+    for name, run in named:
+        if isinstance(run, Model):
+            models[str(name) or f"model {len(models) + 1}"] = run._stored
+            continue
+        for path in run_folders([as_path(run)]):
+            own = os.path.normpath(Path(str(name), path.relative_to(run))) if name else str(path)
+            models[own] = load(path)._stored
+    return comparison(models, data, reading, split, baselines, rerank, flags)
+
+
 def load(
     path: StrPath,
     *,
@@ -423,7 +462,7 @@ def load(
 ) -> Model:
     """Open a run or model folder, one of DGL-KE's, or one of bare .npy tables. No code is run.
 
-    score: the function that the model was trained with, if that was your own.
+    score: the function or module that the model was trained with, if that was your own.
     mappings: the folder of entities.tsv and relations.tsv, for tables that have no names.
     model_name, gamma: for bare tables, where their file names do not say, or it is RotatE.
     objective: "link" or "retrieval", to use only that head of a model that has both.
@@ -431,5 +470,9 @@ def load(
     _, flags = parted({"model_name": model_name, "gamma": gamma}, [ModelSettings], "load")
     stored = open_model(as_path(path), given := with_score(flags, score), path_of(mappings))
     name = stored.settings.model_name
-    require(score is None or name == CUSTOM, f"{path} holds a {name} model, which takes no score")
+    if score is not None:
+        require(
+            stored.settings.score.is_custom, f"{path} holds a {name} model, which takes no score"
+        )
+        require(given["model_name"] == name, f"score is not what {path} was trained with")
     return Model(retyped(stored, given).only(objective))

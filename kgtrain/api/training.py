@@ -1,17 +1,19 @@
-"""`kgtrain.train` and `kgtrain.audit`."""
+"""`kgtrain.train`, `kgtrain.tune` and `kgtrain.audit`."""
 
 import tempfile
 import time
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any, overload
 
-from kgtrain.api import AUDIT_FLAGS
-from kgtrain.api.arguments import StrPath, TextSource, parted, path_of, with_score
+from kgtrain.api import AUDIT_FLAGS, TUNE_SECONDS
+from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
 from kgtrain.api.model import Model, load
 from kgtrain.config.custom import ScoreFunction
 from kgtrain.config.reading import NAMES
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import all_sections
+from kgtrain.config.space import TUNE_FLAGS, read_space, space_of
 from kgtrain.core.errors import KgtrainError, hint, log, require
 from kgtrain.core.terminal import messages
 from kgtrain.distributed.events import Evaluated, Event, Report, Saved
@@ -32,6 +34,41 @@ def audit(
     return audit_rows(data, *parted(settings, all_sections(), "audit"), top, folds)
 
 
+def tune(
+    data: Any,
+    *,
+    output: StrPath,
+    time_limit: float = TUNE_SECONDS,
+    trials: int | None = None,
+    space: StrPath | Mapping[str, Any] | None = None,
+    score: ScoreFunction | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Model:
+    """Search for good settings, as `kgtrain tune` does, and return the best model.
+
+    space: a TOML file, or a dict of the same form. The other keywords hold settings fixed.
+    """
+    from kgtrain.api.tune import TuneRequest, search
+
+    began, taken = time.monotonic(), [*TUNE_FLAGS, *NAMES]
+    for name in settings.keys() - {*taken}:
+        raise KgtrainError(f"tune does not take {name}{hint(name, taken)}")
+    reading, flags = parted(settings, all_sections(), "tune")
+    own = None
+    if space is not None:
+        own = space_of(space) if isinstance(space, Mapping) else read_space(as_path(space))
+    asked = data, reading, with_score(flags, score), as_path(output), time_limit, trials
+    with messages(alone=True) if progress else nullcontext():
+        search(TuneRequest(*asked, own, overwrite), began)
+    return load(output, score=score)
+
+
+@overload
+def train(data: Any = None, *, repeats: None = None, **keywords: Any) -> Model: ...
+@overload
+def train(data: Any = None, *, repeats: int, **keywords: Any) -> list[Model]: ...
 def train(
     data: Any = None,
     *,
@@ -48,19 +85,21 @@ def train(
     relation_text: TextSource | None = None,
     memory: StrPath | None = None,
     callback: Callback | None = None,
+    repeats: int | None = None,
     **settings: Any,
-) -> Model:
+) -> Any:
     """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
 
     data: a path or built-in name; a data frame, an Arrow stream, an array, or a list of tuples or
         dicts; a graph of networkx, DGL, PyG or PyKEEN; or a dict of those under "train", "valid"
         and "test".
     output: the run folder. Without it there are no checkpoints, and nothing stays on disk.
-    score: your own score function, of (heads, relations, tails) tensors that broadcast.
+    score: your own score function of (heads, relations, tails) tensors, or a torch.nn.Module.
     progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
     entity_text, relation_text: for the retrieval head, a file or a dict of texts by name.
     memory: for objective="memory", the folder that the decoder learns from.
     callback: is called with a step and a dict of measurements, as they come.
+    repeats: train so many models, which differ only in their seeds, and return them in a list.
     """
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")
@@ -86,6 +125,10 @@ def train(
                 log.info(f"test  {in_a_line(event.metrics, event.protocol)}")
 
         from kgtrain.training import trainer
+        from kgtrain.training.repeats import repeated
 
-        trainer.train(request, request.typed(), began, show, None)
-        return load(resume or output or "", score=score)
+        models = []
+        for own, start in [(request, began)] if repeats is None else repeated(request, repeats):
+            trainer.train(own, own.typed(), start, show, None)
+            models.append(load(own.path or "", score=score))
+        return models[0] if repeats is None else models

@@ -19,12 +19,14 @@ from kgtrain.api import (
     PORT,
     TOKEN_VARIABLE,
     TOP,
+    TUNE_SECONDS,
 )
 from kgtrain.cli.flags import add_data_flags, add_examples, add_flags
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.reading import METHODS, TEXTS
 from kgtrain.config.recipes import RECIPES
 from kgtrain.config.settings import SECTIONS, all_sections
+from kgtrain.config.space import TUNE_FLAGS
 from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import MODEL_NAMES
 from kgtrain.data.loading import OF_ENTITIES
@@ -80,6 +82,8 @@ def _train(parser: ArgumentParser) -> None:
     add("--resume", metavar="DIR", type=Path, help=text)
     text = "print the settings, the memory of a rank and the bytes that it sends, and stop"
     add("--dry_run", action="store_true", help=text)
+    text = "train so many runs, which differ only in their seeds, in DIR/run-1 and so on"
+    add("--repeats", metavar="N", type=int, help=text)
     text = "use only as many of --gpu as the tables need, or as make the run faster"
     add("--choose_gpus", action="store_true", help=text)
     add = (group := parser.add_argument_group("What else a run may start from")).add_argument
@@ -102,6 +106,23 @@ def _train(parser: ArgumentParser) -> None:
     add_flags(parser, all_sections(), overridden=chosen, leading=_MOST_USED)
 
 
+@_command("train:tune", "search for the settings that do best on the validation split")
+def _tune(parser: ArgumentParser) -> None:
+    add_examples(parser, "sample --output runs/tuned --model_name TransE --time_limit 60")
+    add = parser.add_argument
+    add("data", metavar="DATA", help="as for train")
+    _add_output(parser, "the folder of the search, which goes on if it is there", "that search")
+    text = f"seconds by which it ends [{TUNE_SECONDS}]"
+    add("--time_limit", metavar="X", type=float, default=TUNE_SECONDS, help=text)
+    add("--trials", metavar="N", type=int, help="end after so many trials")
+    text = (
+        "the settings to search, in TOML; any flag below holds one fixed [the model's usual ones]"
+    )
+    add("--space", metavar="FILE", type=Path, help=text)
+    add_flags(parser, all_sections(), TUNE_FLAGS, {*HEADS["link"].chosen()}, leading=_MOST_USED)
+    add_data_flags(parser)
+
+
 @_command("models:evaluate", "rank held-out triples with a trained model")
 def _eval(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample --by_relation", "runs/sample new_triples.tsv --json")
@@ -109,11 +130,11 @@ def _eval(parser: ArgumentParser) -> None:
     add = parser.add_argument
     text = "as for train; a lone file is ranked whole [the splits kept with the model]"
     add("data", metavar="DATA", nargs="?", help=text)
-    add("--split", choices=("train", "valid", "test"), default="test", help="what to rank [test]")
-    add("--json", action="store_true", help="print it all as a JSON object")
+    _add_split_flags(parser)
     add("--by_relation", action="store_true", help="show each relation's figures too")
-    text = "leave the untrained baselines out"
-    add("--no_baselines", dest="baselines", action="store_false", help=text)
+    add("--ranks", metavar="FILE", type=Path, help="write each query's rank there, as TSV")
+    text = "instead of DATA: triples, each with the false heads and tails to rank it against"
+    add("--negatives", metavar="FILE", help=text)
     text = "also tell the split from these [DATA's test_negatives file]"
     add("--false_triples", metavar="FILE", help=text)
     text = "to fit the thresholds on [DATA's valid_negatives file]"
@@ -122,6 +143,20 @@ def _eval(parser: ArgumentParser) -> None:
     add("--together_with", metavar="MODEL", nargs="+", type=Path, default=[], help=text)
     _add_reranker_flags(parser)
     _add_memory_flags(parser)
+    add_flags(parser, [EvalSettings, ComputeSettings])
+    add_data_flags(parser)
+    _add_model_flags(parser)
+
+
+@_command("models:compare", "rank the same queries with several models, and test their differences")
+def _compare(parser: ArgumentParser) -> None:
+    add_examples(parser, "runs/sample runs/tuned --split valid")
+    add = parser.add_argument
+    text = "run or model folders, or those of train --repeats; differences are from the first"
+    add("runs", metavar="RUN", type=Path, nargs="+", help=text)
+    add("--data", metavar="DATA", help=_OWN_DATA)
+    _add_split_flags(parser)
+    add("--no_rerank", dest="rerank", action="store_false", help="rank by the embeddings alone")
     add_flags(parser, [EvalSettings, ComputeSettings])
     add_data_flags(parser)
     _add_model_flags(parser)
@@ -407,6 +442,14 @@ def _add_model_flags(parser: ArgumentParser, has_heads: bool = True) -> None:
 def _add_mappings(group: _ActionsContainer) -> None:
     text = "where entities.tsv and relations.tsv are, for a model that has no names"
     group.add_argument("--mappings", metavar="DIR", type=Path, help=text)
+
+
+def _add_split_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--split", choices=("train", "valid", "test"), default="test", help="what to rank [test]")
+    add("--json", action="store_true", help="print it all as a JSON object")
+    text = "leave the untrained baselines out"
+    add("--no_baselines", dest="baselines", action="store_false", help=text)
 
 
 def _add_reranker_flags(parser: ArgumentParser) -> None:

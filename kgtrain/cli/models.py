@@ -155,6 +155,21 @@ def evaluate(arguments: Namespace) -> None:
     print(json.dumps(found) if arguments.json else "\n".join(_table(found, arguments.by_relation)))
 
 
+def compare(arguments: Namespace) -> None:
+    from kgtrain.api.compare import comparison, run_folders
+    from kgtrain.inference.comparison import as_table
+
+    models = {str(path): _opened(path, arguments) for path in run_folders(arguments.runs)}
+    asked = arguments.data, arguments.reading, arguments.split, arguments.baselines
+    flags = given(arguments, [EvalSettings, ComputeSettings])
+    found = comparison(models, *asked, arguments.rerank, flags)
+    if arguments.json:
+        return print(json.dumps(found))
+    print(f"{found['queries']:,} {found['split']} queries {in_words(found['protocol'])}".rstrip())
+    table = as_table(found["rows"], [*found["rows"][0]["intervals"]])
+    print(*aligned([*table], left={0, 1, 2}), sep="\n")
+
+
 def _table(found: Mapping[str, Any], by_relation: bool) -> Iterator[str]:
     sides, baselines = found["sides"], found["baselines"]
     if "embeddings" in found:

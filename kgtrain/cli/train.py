@@ -1,6 +1,7 @@
-"""`kgtrain train`."""
+"""`kgtrain train` and `kgtrain tune`."""
 
 import argparse
+import shlex
 import time
 from functools import partial
 
@@ -9,6 +10,7 @@ from kgtrain.cli.flags import given
 from kgtrain.config.reading import FILES, TEXTS
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import all_sections
+from kgtrain.config.space import read_space
 from kgtrain.core.errors import log
 from kgtrain.core.launcher import is_rank
 from kgtrain.distributed.events import Evaluated, Event, Report
@@ -26,6 +28,15 @@ def run(arguments: argparse.Namespace) -> None:
     typed = request.typed()
     from kgtrain.training.trainer import train
 
+    if arguments.repeats is not None:
+        from kgtrain.training.repeats import repeated
+
+        for own, start in repeated(request, arguments.repeats):
+            train(own, own.typed(), start, _show, None)
+        if not request.dry_run:
+            command = shlex.join(["kgtrain", "compare", str(request.path)])
+            log.info(f"For their mean and standard deviation: {command}")
+        return
     if not is_rank():
         train(request, typed, began, _show, None)
         return
@@ -43,6 +54,15 @@ def run(arguments: argparse.Namespace) -> None:
     # A partition's index has the checksums of its other files, so no rank need read them all.
     data = [each for each in found if each.name == PARTITION.index] or found or request.data
     as_rank("kgtrain", common, data, checkpoint, partial(train, request, typed, began, _show))
+
+
+def tune(arguments: argparse.Namespace) -> None:
+    from kgtrain.api.tune import TuneRequest, search
+
+    began, flags = time.monotonic(), given(arguments, all_sections())
+    flags.pop("time_limit")  # which is the whole search's
+    space = read_space(arguments.space) if arguments.space else None
+    search(picked(TuneRequest, vars(arguments), flags=flags, space=space), began)
 
 
 def _show(event: Event, lines: Report) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import BRIEF_SNAPSHOT
 from kgtrain.core.errors import require
 from kgtrain.core.launcher import is_rank, ranks_on_host
@@ -19,7 +18,8 @@ _FEATURES: dict[str, Callable[["Settings"], object]] = {
     "diagnostics": lambda s: s.watching.diagnostics,
     "sharded": lambda s: s.shards.sharded,
     "gpu": lambda s: s.compute.gpus,
-    "custom score": lambda s: s.model.model_name == CUSTOM,
+    "custom score": lambda s: s.model.score.is_custom,
+    "module": lambda s: s.model.has_embeddings and s.model.score.module,
     "time limit": lambda s: s.train.time_limit,
     "refit": lambda s: s.validation.refit,
     "frozen rows": lambda s: s.train.freeze_known,
@@ -46,6 +46,7 @@ REFUSED = {
     "model, which no rank has: drop it, or --sharded",
     ("scsg", "gpu"): "--variance_reduction sums over all the rows of a megabatch, whose number "
     "varies, and a GPU's step has fixed shapes: drop it, or --gpu",
+    ("module", "gpu"): "TuckER and ConvE run on the CPU: drop --gpu",
     ("integers", "gpu"): "--precision int8 and int16 are for the CPU: drop that, or --gpu",
     ("int8", "distances"): "--precision int8 is for models whose score is a product: take int16",
     ("diagnostics", "sharded"): "--diagnostics needs whole tables, to take steps on a copy of "
@@ -119,7 +120,11 @@ def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
     score = settings.model.score
     if settings.train.init_size and score.is_product:
         unused["gamma"] = f"on {score.name} with --init_size"
-    if score.comparator == "l1" and not (
+    if not (score.module or (settings.model.custom and settings.model.custom.layout)):
+        unused["module_lr"] = f"on {score.name}, which has no weights but its rows"
+    if not score.module:
+        unused["dropout"] = "on your own score" if score.is_custom else f"on {score.name}"
+    if score.comparator in ("l1", "scaled_l1") and not (
         score.is_projected or settings.shards.sharded or len(settings.heads) > 1
     ):
         unused["precision"] = f"on {score.name}, which has no products"
@@ -160,7 +165,7 @@ def _by_objective(settings: "Settings") -> dict[str, str]:
     if not settings.model.has_embeddings:
         names = [*settings.model.stored(), *vars(settings.loss), "chunk_size", "neg_deg_sample"]
         names += ["optimizer", "init_size", "async_update", "force_sync_interval", "mix_cpu_gpu"]
-        names += ["buffer_rows"]
+        names += ["buffer_rows", "module_lr", "dropout"]
         names = [name for name in names if name not in ("objective", "has_edge_importance")]
         names += ["precision"] * settings.numerics.precision.startswith("int")
         unused |= dict.fromkeys(names, "without --objective link")
@@ -174,7 +179,7 @@ def _on_gpus(settings: "Settings") -> dict[str, str]:
     if (score := settings.model.score).is_projected:
         if settings.numerics.precision == "bfloat16":
             unused["precision"] = f"beyond auto's on {score.name} on a GPU"
-    elif score.comparator in ("l1", "modulus"):
+    elif score.comparator not in ("dot", "l2"):
         unused["precision"] = f"on {score.name} on a GPU, which has no products"
     if 0 < (ranks := ranks_on_host()) < len(settings.compute.gpus):
         unused["gpu"] = f"past its first {ranks}: a host has only so many ranks"

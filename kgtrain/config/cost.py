@@ -1,5 +1,6 @@
 """What a run will take. The times are nominal, never measured, so that a seeded run repeats."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from kgtrain.config.buffer import BufferLayout
 from kgtrain.config.compatibility import against_disk
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, ScoreSpec, TableSpec
+from kgtrain.config.weights import WEIGHTS
 
 # With fewer, the standard error of an MRR is above 0.03, which exceeds what there is to decide.
 LEAST_VALID = 100
@@ -30,6 +32,8 @@ _SHARE_FOR_BUFFER = 0.95  # of the memory, with the workers. The rest is for fil
 _STAGE_BYTES = 70_000_000  # that a worker takes to sort edges, and to hold those of a stage
 SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
 _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
+_AUTOGRAD_ROWS = 4  # whose updates take as long as a query without a kernel does
+_WEIGHT_SECONDS = 1.5e-10  # for one use of a module's weight, forward and backward
 _AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
 # The same for a recent GPU. These are estimates from its published rates.
@@ -76,8 +80,10 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
         scores += 2 * facts.relations
     # A distance gains less from a low precision, and takes more operations than a product.
     flops = (2 if loss.gradient_samples else 6 if model.score.is_product else 20) * width
-    if not model.score.fused:
+    if not model.score.query:
         flops *= _AUTOGRAD_SLOWDOWN
+    elif not model.score.fused:
+        rows += _AUTOGRAD_ROWS * triples
     if model.score.has_matrices or model.score.is_projected:
         rows += (triples // 4 + min(triples, facts.relations)) * width
     if settings.compute.gpus:
@@ -86,6 +92,7 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     by_triple = scores * (flops / facts.flops + _SCORE_SECONDS) + draws * width * _DRAW_SECONDS
     seconds = max(triples // batch.chunk, 2) * _CHUNK_SECONDS
     seconds += rows * width * _ROW_SECONDS + triples * by_triple
+    seconds += _module_seconds(settings, facts)
     if settings.shards.sharded:
         sent = wire_bytes(settings, *pulled_rows(settings, facts.entities, facts.relations))
         seconds = round_seconds(settings, seconds, sent, leaving=sent, on_host=1)
@@ -93,6 +100,18 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
         moved = swapped_bytes(settings, facts.entities) / settings.epoch_steps(facts.train)
         seconds = max(seconds, moved * _DISK_SECONDS * settings.compute.num_proc)
     return seconds * (SCSG_SLOWDOWN if settings.variance.is_on else 1)
+
+
+def _module_seconds(settings: Settings, facts: RunFacts) -> float:
+    """As if each of its weights multiplied once in each use."""
+    uses, weights = settings.batch.triples, _module_weights(settings)
+    if settings.model.score.weights_by_relation:
+        uses = min(uses, facts.relations)
+    return weights * (_ROW_SECONDS + uses * _WEIGHT_SECONDS)
+
+
+def _module_weights(settings: Settings) -> int:
+    return math.prod(ScoreSpec.of(settings.model).module_shapes.get(WEIGHTS, (0,)))
 
 
 def target_rows(settings: Settings) -> int:
@@ -175,6 +194,9 @@ def worker_bytes(settings: Settings, entities: int, relations: int) -> int:
     else:
         pairs = scores * (1 if model.score.is_product else width)
         working = 6 * (pairs + (batch.chunk * (1 + matrices * width) + negatives) * width)
+    gradients += 3 * (weights := _module_weights(settings))
+    # A module's layers keep their outputs, which are about its weights over its width.
+    working += 4 * weights // width * (batch.triples if model.score.is_one_way else batch.chunk)
     drawn = 200 * batch.triples + 50 * chunks * negatives
     held = 4 * (gradients * (1 + settings.train.async_update) + working) + drawn
     return PROCESS_BYTES + held + _snapshot_bytes(settings, entities, relations, 4 * gradients)
@@ -196,7 +218,7 @@ def _snapshot_bytes(settings: Settings, entities: int, relations: int, step: int
 def _relation_width(settings: Settings) -> int:
     """The dimension of one relation, over all tables."""
     specs = ScoreSpec.of(settings.model).tables(0, 0)
-    return sum(spec.width for name, spec in specs.items() if name != ENTITIES)
+    return sum(spec.width for name, spec in specs.items() if name not in (ENTITIES, WEIGHTS))
 
 
 def table_specs(settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
@@ -269,6 +291,7 @@ def within_memory(settings: Settings, facts: RunFacts) -> Settings:
 def wire_bytes(settings: Settings, entities: float, relations: float) -> float:
     """What a rank sends in a step that has so many distinct rows which may be any rank's."""
     values = entities * settings.model.entity_dim + relations * _relation_width(settings)
+    values += _module_weights(settings)
     # A row goes out and its gradient comes back. Three words go with them.
     sent = 2 * values * (2 if settings.halves_rows else 4) + 12 * (entities + relations)
     return sent * (1 - 1 / settings.compute.num_proc)

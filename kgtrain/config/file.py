@@ -2,10 +2,10 @@
 
 import json
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kgtrain.config import reading
 from kgtrain.config.sections import ITEMS, Numbers, Strings, check
@@ -21,6 +21,7 @@ _KINDS = {
     Strings: "a list of names in quotes",
 }
 _FLAGS_ONLY = "data", "output", "overwrite", "recipe", "config", "resume", "init_from", "mappings"
+T = TypeVar("T")
 _MOST_BYTES = 50_000_000  # a list of candidates may be long
 
 
@@ -31,23 +32,30 @@ def to_toml(settings: Settings) -> str:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    return read_toml(path, _checked)
+
+
+def _checked(values: dict[str, Any]) -> dict[str, Any]:
+    for key, value in values.items():
+        check_setting(key, value)
+    if values.get("epochs") and "steps" in values:
+        raise KgtrainError("steps and epochs both give the length: remove one")
+    return values
+
+
+def read_toml(path: Path, checked: Callable[[dict[str, Any]], T]) -> T:
     try:
         with open(path, "rb") as file:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise KgtrainError(f"a settings file has at most {_MOST_BYTES:,} bytes")
-        values = tomllib.loads(content.decode("utf-8-sig"))
-        for key, value in values.items():
-            _check(key, value)
-        if values.get("epochs") and "steps" in values:
-            raise KgtrainError("steps and epochs both give the length: remove one")
+        return checked(tomllib.loads(content.decode("utf-8-sig")))
     except UnicodeDecodeError:
         raise KgtrainError(f"{path} is not UTF-8 text: save it as that") from None
     except tomllib.TOMLDecodeError as error:
         raise KgtrainError(f"{path} is not TOML, with lines like `lr = 0.1`: {error}") from None
     except KgtrainError as error:
         raise KgtrainError(f"{path}: {error}") from None
-    return values
 
 
 def check_keywords(values: Mapping[str, Any], others: Iterable[str]) -> None:
@@ -68,7 +76,8 @@ def _setting(name: str, others: Iterable[str] = ()) -> "Field[Any]":
     raise KgtrainError(f"there is no setting {name!r}; the nearest is {meant}")
 
 
-def _check(key: str, value: Any) -> None:
+def check_setting(key: str, value: Any) -> Any:
+    """As a file gives it. Returns the setting's type."""
     if key in (*_FLAGS_ONLY, *reading.TEXTS, *reading.NAMES):
         raise KgtrainError(f"{key} belongs on the command line")
     if isinstance(value, dict):
@@ -86,6 +95,7 @@ def _check(key: str, value: Any) -> None:
             hint = f"its meaning: {setting.metadata['help']}"
         raise KgtrainError(f"{key} must be {_KINDS[kind]}, not {value!r}; {hint}")
     check(setting, value, key)
+    return kind
 
 
 def _recast(value: Any, kind: type) -> Any:

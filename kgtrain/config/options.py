@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL, CustomScore
+from kgtrain.config.custom import CUSTOM_MODELS, CustomScore
 from kgtrain.config.sections import Numbers, Section, Strings, option
+from kgtrain.config.weights import Layout
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import BY_NAME, MODEL_NAMES
@@ -32,7 +33,7 @@ class ModelSettings(Section):
         ("link",), "the heads: of tables, of text, both, or a decoder of --memory", choices=HEADS
     )
     model_name: str = option(
-        "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=[CUSTOM]
+        "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=CUSTOM_MODELS
     )
     hidden_dim: int = option(400, "floats in a row", least=1)
     gamma: float = option(
@@ -41,7 +42,8 @@ class ModelSettings(Section):
     double_ent: bool = option(False, "make entity rows twice as wide", "-de")
     double_rel: bool = option(False, "make relation rows twice as wide", "-dr")
     inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
-    custom: CustomScore | None = field(default=None, compare=False)  # if the name is CUSTOM
+    custom: CustomScore | None = field(default=None, compare=False)  # if the score is_custom
+    stored_layout: Layout = field(default=(), compare=False)  # of a module, as its file gives it
 
     def __getstate__(self) -> tuple[dict[str, Any], list["Head"]]:
         return vars(self), self.heads
@@ -58,7 +60,7 @@ class ModelSettings(Section):
 
     @property
     def score(self) -> ScoreModel:
-        return BY_NAME.get(self.model_name, CUSTOM_MODEL)
+        return BY_NAME.get(self.model_name) or CUSTOM_MODELS[self.model_name]
 
     @property
     def has_embeddings(self) -> bool:
@@ -76,7 +78,7 @@ class ModelSettings(Section):
 
     @property
     def entity_dim(self) -> int:
-        return self.hidden_dim * (1 + self.double_ent)
+        return self.hidden_dim * (1 + self.double_ent) + self.score.has_bias
 
     @property
     def relation_dim(self) -> int:
@@ -91,7 +93,7 @@ class ModelSettings(Section):
 
     def require_function(self) -> None:
         require(
-            self.model_name != CUSTOM or self.custom is not None,
+            not self.score.is_custom or self.custom is not None,
             "the model scores by a function of its user's, which no folder holds: in Python, give "
             "it as score= to kgtrain.load or kgtrain.train",
         )
@@ -99,6 +101,10 @@ class ModelSettings(Section):
     def check_function(self, stored: Sequence[float] = (), owner: object = "") -> None:
         """That any function of the user's works, and gives the `sample_scores` that were stored."""
         if self.custom:
+            require(
+                self.stored_layout in ((), self.custom.layout),
+                f"score is not the module that {owner} was trained with: it has other tensors",
+            )
             self.custom.check(self.entity_dim, self.relation_dim)
             require(
                 not stored or self.custom.gives(stored, self.entity_dim, self.relation_dim),
@@ -115,14 +121,22 @@ class ModelSettings(Section):
         if self.score.has_angles:
             require(self.double_ent, f"{name} needs --double_ent: its entities are complex")
             require(not self.double_rel, f"{name}'s relations are angles: drop --double_rel")
-        elif not (self.score.is_projected or name == CUSTOM):
+        elif self.score.is_scaled:
+            require(self.double_rel, f"{name} needs --double_rel: its relations are two vectors")
+            require(not self.double_ent, f"{name}'s entities are one vector: drop --double_ent")
+        elif not (self.score.is_projected or self.score.is_custom or self.score.module):
             require(
                 self.double_ent == self.double_rel,
                 f"{name} needs rows of one width: give both --double_ent and --double_rel, "
                 "or neither",
             )
-        if self.score.has_halves:
-            require(self.entity_dim % 2 == 0, f"{name} halves its rows: make --hidden_dim even")
+        if self.entity_dim % (parts := self.score.parts):
+            wanted = "even" if parts == 2 else f"a multiple of {parts}"
+            raise KgtrainError(f"{name}'s rows have {parts} parts: make --hidden_dim {wanted}")
+        require(
+            self.inverse_relations or not self.score.is_one_way,
+            f"{name} needs --inverse_relations: its queries ask only for tails",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +261,8 @@ class TrainSettings(Section):
         choices=("RowAdagrad", "Adagrad"),
     )
     lr: float = option(0.01, "the learning rate", least=0)
+    module_lr: float = option(0.01, "that of the weights of TuckER, ConvE or a module", least=0)
+    dropout: float = option(0.0, "the rate of TuckER's and ConvE's dropout", least=0, most=0.99)
     lr_decay: float = option(0.0, "share of --lr that is lost, evenly, by the end", least=0, most=1)
     init_size: float = option(0.0, "rows start within this; 0 to go by --gamma", least=0)
     freeze_known: bool = option(False, "with --init_from, train the rows of new names only")
@@ -431,8 +447,8 @@ class ComputeSettings(Section):
         return tuple(number for number in self.gpu if number >= 0)
 
     def for_score(self, score: ScoreModel) -> Self:
-        """On the CPU, one that has no kernel takes the plain formulas."""
-        return self if self.gpus or score.fused else replace(self, fused=False)
+        """On the CPU, one that makes no query takes the plain formulas."""
+        return self if self.gpus or score.query else replace(self, fused=False)
 
     def _check_together(self) -> None:
         require(self.gpus in ((), self.gpu), "--gpu -1 is the CPU, which cannot join the GPUs")

@@ -101,6 +101,11 @@ class Reading:
             if name in names and value != "":
                 log.warning(f"--{'no_' * (value is False)}{name} has no effect on {source}")
 
+    @property
+    def of_entities(self) -> "Reading":
+        """Only the flags that need no DATA."""
+        return Reading(**{name: getattr(self, name) for name in (*DESCRIBING, "encoding")})
+
     def note_formless(self, source: str) -> None:
         """For a graph that does not come in tables."""
         used = {*DESCRIBING, "weight_column"}

@@ -106,6 +106,11 @@ class Search:
             offset = (above - below) / (2 * at - below - above) / 2
             weight *= math.sqrt(WEIGHTS[best + 1] / WEIGHTS[best - 1]) ** offset
         weight = min(max(weight * self.widening**_WIDTH_POWER, WEIGHTS[0]), WEIGHTS[-1])
+        return self.values(weight)
+
+    def values(self, weight: float) -> dict[str, float]:
+        """For one of WEIGHTS, or one between them."""
+        weight *= self.trial.model.score.penalty_scale
         return {"regularization_coef": float(f"{weight:.2g}")}
 
 
@@ -126,7 +131,9 @@ def resolve(recipe: str, given: Mapping[str, Any], facts: RunFacts | None = None
     given.setdefault("typed_eval", given.get("typed_negatives", False))
     if recipe == "auto" and given.get("has_edge_importance"):
         given.setdefault("normalize_weights", True)
-    if given.get("model_name") == CUSTOM:
+    if (custom := given.get("custom")) and custom.layout:
+        require("hidden_dim" in given, "give hidden_dim, the width of rows that score is built for")
+    if given.get("model_name") == CUSTOM:  # which makes no query
         require(not given.setdefault("fused", False), "your own score has no fused kernels")
     first, *others = heads_of(given)
     plan = first.plan(recipe, given | {"objective": [first.name]}, facts)

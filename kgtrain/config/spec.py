@@ -1,11 +1,14 @@
-"""What each model is made of: a query operator, a comparator and its tables. Free of PyTorch."""
+"""What each model is made of: a query operator, a comparator and its tables."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
 
 from kgtrain.config.custom import CustomScore
 from kgtrain.config.options import ModelSettings
-from kgtrain.core.score_models.parts import Comparator, ScoreModel
+from kgtrain.config.weights import WEIGHTS, Layout, layout_of, shapes_of
+from kgtrain.core.score_models.parts import Comparator, NewModule, ScoreModel
 
 if TYPE_CHECKING:
     from kgtrain.core.arrays import Ids, Side
@@ -34,9 +37,16 @@ class ScoreSpec:
     init_range: float  # also the stored value that stands for half a turn in a rotation
     offset: float
     own: CustomScore | None = field(default=None, compare=False)  # in the place of all that
+    layout: Layout = ()  # of its module's tensors
+    module: Any = field(default=None, compare=False)  # a user's, as it came
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
+        custom, layout = model.custom, model.stored_layout
+        if custom:
+            layout = custom.layout
+        elif model.score.module and not layout:
+            layout = _layout(model.score.module, model.entity_dim, model.relation_dim)
         return cls(
             model.score,
             inverse=model.inverse_relations,
@@ -44,8 +54,23 @@ class ScoreSpec:
             relation_dim=model.relation_dim,
             init_range=model.init_range,
             offset=0.0 if model.score.is_product else float(model.gamma),
-            own=model.custom,
+            own=None if model.score.query else custom,
+            layout=layout,
+            module=custom.function if custom and custom.is_module else None,
         )
+
+    @property
+    def has_module(self) -> bool:
+        return bool(self.model.module) or self.module is not None
+
+    @property
+    def module_shapes(self) -> dict[str, tuple[int, int]]:
+        return shapes_of(self.layout)
+
+    def new_module(self, dropout: float = 0.0, seed: int = 0) -> Any:
+        if self.model.module:
+            return _made(self.model.module, self.entity_dim, self.relation_dim, dropout, seed)
+        return deepcopy(self.module)
 
     @property
     def comparator(self) -> Comparator:
@@ -57,7 +82,7 @@ class ScoreSpec:
 
     @property
     def query_dim(self) -> int:
-        return self.relation_dim if self.projected else self.entity_dim
+        return self.relation_dim if self.projected or self.model.is_scaled else self.entity_dim
 
     @property
     def dura_weights(self) -> tuple[float, float]:
@@ -83,4 +108,23 @@ class ScoreSpec:
         }
         if self.projected:
             tables[PROJECTIONS] = TableSpec(relations, matrix, 1.0)
+        if shape := self.module_shapes.get(WEIGHTS):
+            tables[WEIGHTS] = TableSpec(*shape, 0.0)
         return tables
+
+
+def _made(new: NewModule, entity_dim: int, relation_dim: int, dropout: float, seed: int) -> Any:
+    import torch
+
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return new(entity_dim, relation_dim, dropout)
+
+
+@cache
+def _layout(new: NewModule, entity_dim: int, relation_dim: int) -> Layout:
+    """It takes no memory, so that too large a module can still be refused in words."""
+    import torch
+
+    with torch.device("meta"):
+        return layout_of(_made(new, entity_dim, relation_dim, 0.0, 0))

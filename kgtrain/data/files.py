@@ -1,5 +1,6 @@
 """A graph's files and tables, as models, checkpoints, memories and partitions hold them."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kgtrain.config import weights as tensors
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core import files
@@ -19,6 +21,7 @@ from kgtrain.data.targets import DTYPES, Targets
 
 WEIGHTS, PARTS = "weights.npy", "entity_parts.npy"
 TARGET_FILES = [f"{name}.npy" for name in DTYPES]
+MODULE_FILE = "weights.safetensors"
 _ANCESTORS = "ancestor_triples.npy"
 _DESCRIPTION_FILES = {
     name: f"{'entity_' * (kind == 'entities')}{name}.json" for name, kind in DESCRIPTIONS.items()
@@ -31,6 +34,31 @@ def table_file(folder: Path, table: str) -> Path:
 
 def array_files(arrays: Mapping[str, Any]) -> dict[str, Blocks]:
     return {f"{name}.npy": files.array_blocks(array) for name, array in arrays.items()}
+
+
+def module_file(layout: tensors.Layout, tables: Mapping[str, Any]) -> bytes:
+    """A score module's state, under its own names."""
+    from safetensors.numpy import save
+
+    trained = [entry.name for entry in layout if entry.table == tensors.WEIGHTS]
+    return save(tensors.unpacked(layout, tables), {"trained": json.dumps(trained)})
+
+
+def read_module_file(path: Path) -> tuple[tensors.Layout, dict[str, SharedArray]]:
+    from safetensors import SafetensorError, safe_open
+
+    with reading(path):
+        try:
+            with safe_open(path, "numpy") as file:
+                named = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                tables = dict.fromkeys(json.loads(file.metadata()["trained"]), tensors.WEIGHTS)
+        except SafetensorError as error:
+            raise ValueError(error) from error
+    layout = tuple(
+        tensors.Entry(name, each.shape, each.dtype.name, tables.get(name, tensors.BUFFERS))
+        for name, each in sorted(named.items())
+    )
+    return layout, {n: SharedArray.copy_of(t) for n, t in tensors.packed(layout, named).items()}
 
 
 def graph_files(graph: Graph) -> dict[str, Blocks]:

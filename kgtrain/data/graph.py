@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, Triples, blocks_of, joined, scrambled
+from kgtrain.core.arrays import NO_TRIPLES, Floats, Ids, Side, Triples, blocks_of, joined, scrambled
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.data.strings import composed, is_ascii, shown
 
@@ -24,6 +24,13 @@ Texts: TypeAlias = tuple[pa.Array, pa.Array]  # names, and a text for each
 MOST_IDS = 2**31 - 1
 # A weight counts for at most so many times this quantile of all.
 _MOST, _QUANTILE = 10, 0.9
+
+
+class Negatives(NamedTuple):
+    """The false answers that each of some triples is ranked against, on one side."""
+
+    bounds: Ids  # of each triple's, among the ids
+    ids: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Graph:
     # and by split the false triples, each of which is the test split of a graph of its own.
     texts: Mapping[str, Texts] = field(default_factory=dict)
     false_triples: Mapping[str, "Graph"] = field(default_factory=dict)
+    negatives: Mapping[str, Mapping[Side, Negatives]] = field(default_factory=dict)  # by split
 
     @property
     def counts(self) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """DATA as a graph: any source of triples, or a partition folder."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,8 +48,8 @@ def triples_of(source: Any, reading: Reading, split: str) -> "Graph":
 def with_descriptions(graph: "Graph", reading: Reading) -> "Graph":
     from kgtrain.data.descriptions import described
 
-    own: Mapping[str, Any] = {name: getattr(reading, name) for name in OF_ENTITIES}
-    return described(graph, Reading(**own)) if any(own[name] for name in DESCRIBING) else graph
+    is_described = any(getattr(reading, name) for name in DESCRIBING)
+    return described(graph, reading.of_entities) if is_described else graph
 
 
 def note_encoding(reading: Reading, has_file: bool) -> None:

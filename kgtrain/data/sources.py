@@ -17,6 +17,7 @@ from kgtrain.data.formats import table_names
 from kgtrain.data.graph import SPLITS, Graph
 from kgtrain.data.mappings import TripleLayout, openke_files, read_builtin, read_dglke, read_openke
 from kgtrain.data.objects import EdgeTable, is_networkx, is_numbered_graph, numbered_graph
+from kgtrain.data.ogb import ogb_files, read_ogb
 from kgtrain.data.sample import sample_graph
 from kgtrain.data.split_tables import SplitTables
 
@@ -59,7 +60,10 @@ def source_files(source: str) -> list[Path]:
         return folders.parts_of(source).files if folders.exists(source) else []
     parts = [*folders.split_parts(path).values()] or filter(None, [folders.numbered_parts(path)])
     files = [file for each in parts for file in each.files]
-    return [*(files or openke_files(path).values()), *named_files(path, FILES).values()]
+    return [
+        *(files or (openke_files(path) or ogb_files(path)).values()),
+        *named_files(path, FILES).values(),
+    ]
 
 
 def _load_builtin(source: str, reading: Reading, weights: Weights) -> Graph:
@@ -93,6 +97,11 @@ def _of_files(
         require(split in files, f"{folder} has no {split}2id.txt")
         reading.note_formless("a folder of OpenKE's")
         return read_openke(files)
+    if not tables and (files := ogb_files(folder)):
+        require(weights is not Weights.READ, f"{folder} has no weights to read")
+        require(split in files, f"{folder} has no {split}.pt")
+        reading.note_formless("a folder of OGB's")
+        return read_ogb(folder, split)
     if not tables and (parts := folders.numbered_parts(folder)):
         tables = {split: parts}
     if split not in tables:

@@ -7,6 +7,7 @@ from kgtrain.cli.flags import add_examples, add_flags
 from kgtrain.config.options import TrainSettings
 from kgtrain.config.sections import Section
 from kgtrain.core.errors import require
+from kgtrain.core.score_models import BY_NAME
 
 EVAL_HIDDEN_DIM = 256  # DGL-KE's default, which is not dglke_train's
 # Flags that DGL-KE lacks. They must be spelled out, so they never make an old prefix ambiguous.
@@ -41,6 +42,8 @@ class Parser(argparse.ArgumentParser):
         add("--data_files", nargs="+", help="[entities relations] train [valid test]")
         add("--delimiter", default="\t", help="between the columns [a tab]")
         add_flags(self, sections, only=OFFERED)
+        if model := self._option_string_actions.get("--model_name"):  # its folders hold only tables
+            model.choices = [name for name, score in BY_NAME.items() if not score.module]
 
     def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
         matches = super()._get_option_tuples(option_string)

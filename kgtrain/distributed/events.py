@@ -205,6 +205,28 @@ class Kept(Event):
 
 
 @dataclass(frozen=True)
+class TrialValidated(Event):
+    """A worker of `kgtrain tune` asks whether its trial is to be pruned."""
+
+    is_awaited = True
+    worker: int
+    number: int  # of the validation
+    mrr: float
+
+
+@dataclass(frozen=True)
+class TrialEnded(Event):
+    """It asks for its next trial. The last has `metrics`, unless it was pruned or has failed."""
+
+    is_awaited = True
+    worker: int
+    seconds: float = 0.0
+    steps: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    fault: str = ""
+
+
+@dataclass(frozen=True)
 class Failed(Event):
     """A worker's last word. `expected` marks a KgtrainError; anything else has its traceback."""
 

@@ -150,8 +150,8 @@ class Head(ABC):
         """Of what else a checkpoint must keep for those, such as an optimiser's moments."""
         return {}
 
-    def initialise(self, values: Arrays, seed: int) -> None:  # noqa: B027
-        """Give its `arrays`, which are zeros, their first values."""
+    def initialise(self, settings: Settings, values: Arrays) -> None:  # noqa: B027
+        """Set first values: its `arrays` are zeros, and its `tables` are noise."""
 
     def grow(self, values: Arrays, earlier: StoredModel, graph: Graph) -> None:
         """Start from a model whose names come first in the graph."""

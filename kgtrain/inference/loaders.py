@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL
+from kgtrain.config.custom import CUSTOM, CUSTOM_MODELS
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.core.errors import KgtrainError, log, require
@@ -114,7 +114,8 @@ def _bare_tables(folder: Path, given: Mapping[str, Any]) -> ForeignTables:
     named = re.search(f"(?:^|_)({'|'.join(MODEL_NAMES)})_entit", files[ENTITIES].name)
     name = named[1] if named else given.get("model_name")
     require(bool(name), f"{files[ENTITIES]} does not say what model it is: give --model_name")
-    score = BY_NAME.get(str(name), CUSTOM_MODEL)
+    score = {**BY_NAME, **CUSTOM_MODELS}[str(name)]
+    require(not score.is_one_way, f"{folder} has bare tables, and {name} needs more than those")
     files |= {PROJECTIONS: only(PROJECTIONS)} if score.is_projected else {}
     shapes = [map_array(files[table]).shape for table in (ENTITIES, RELATIONS)]
     require(all(len(shape) == 2 for shape in shapes), f"{folder}: its tables must have two axes")

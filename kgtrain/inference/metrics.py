@@ -34,14 +34,58 @@ def _variance(values: np.ndarray, ranks: Ids) -> float:
     return float(gaps @ gaps) / len(values) ** 2 * count / max(count - 1, 1)
 
 
+def summary_of_runs(runs: Sequence[Ids]) -> dict[str, Any]:
+    """The mean metrics of runs that differ in their seeds, with standard deviations if they can."""
+    each = [metrics_of(ranks) for ranks in runs]
+    means = {name: float(np.mean([own[name] for own in each])) for name in each[0]}
+    if len(runs) == 1:
+        return means | {"intervals": _intervals(runs[0]), "deviations": None}
+    deviations = {name: float(np.std([own[name] for own in each], ddof=1)) for name in means}
+    intervals = {
+        name: np.clip(ends, *((1, np.inf) if name == "MR" else (0, 1))).tolist()
+        for name, ends in difference(runs, [])["intervals"].items()
+    }
+    return means | {"intervals": intervals, "deviations": deviations}
+
+
+def difference(runs: Sequence[Ids], others: Sequence[Ids]) -> dict[str, Any]:
+    """Of the mean metrics of two groups of runs, or of one from nothing, paired by query.
+
+    An interval allows for other queries of the same kind and, given several runs, for other seeds.
+    """
+    found: dict[str, Any] = {"intervals": {}}
+    groups = [[_values(ranks[ranks > 0]) for ranks in group] for group in (runs, others) if group]
+    for name in groups[0][0]:
+        values = [np.array([each[name] for each in group], float) for group in groups]
+        gaps = values[0].mean(axis=0) - sum(own.mean(axis=0) for own in values[1:])
+        half = _Z**2 * _variance(gaps, runs[0]) + sum(_of_seeds(own, runs[0]) for own in values)
+        found[name] = mean = float(gaps.mean())
+        found["intervals"][name] = [mean - half**0.5, mean + half**0.5]
+    return found
+
+
+def _of_seeds(values: np.ndarray, ranks: Ids) -> float:
+    """What the seeds add to an interval's squared half width, from (runs, queries) values.
+
+    That is the spread of the runs' means, less the part that the queries' variance has already.
+    """
+    from scipy.special import stdtrit
+
+    if (count := len(values)) == 1:
+        return 0.0
+    by_queries = sum(_variance(own, ranks) for own in values - values.mean(axis=0)) / (count - 1)
+    spread = max(float(values.mean(axis=1).var(ddof=1)) - by_queries, 0.0)
+    return float(stdtrit(count - 1, 0.975)) ** 2 * spread / count
+
+
 def paired(ranks: Ids, base: Ids) -> dict[str, Any] | None:
     """Two rankings of the same queries, with the interval of their difference in MRR."""
     if not ranks.any():
         return None
     own, theirs = 1 / ranks[ranks > 0], 1 / base[ranks > 0]
-    gain, half = float(np.mean(own - theirs)), _Z * _variance(own - theirs, ranks) ** 0.5
+    gain = difference([ranks], [base * (ranks > 0)])
     both = {"queries": len(own), "base_MRR": float(theirs.mean()), "MRR": float(own.mean())}
-    return both | {"gain": gain, "interval": [gain - half, gain + half]}
+    return both | {"gain": gain["MRR"], "interval": gain["intervals"]["MRR"]}
 
 
 def sparse_only(graph: Graph, triples: Triples, ranks: Ids) -> Ids:

@@ -10,19 +10,24 @@ from typing import Any
 
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.settings import Settings
+from kgtrain.config.spec import ScoreSpec
+from kgtrain.config.weights import BUFFERS, WEIGHTS
 from kgtrain.core import files
 from kgtrain.core.arrays import SharedArray, mapped
 from kgtrain.core.atomic import FolderFormat, write_files
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import CONFIG, MODEL_FOLDER, reading
 from kgtrain.data.files import (
+    MODULE_FILE,
     array_files,
     graph_counts,
     graph_file_names,
     graph_files,
     map_array,
+    module_file,
     open_table,
     read_graph_files,
+    read_module_file,
     table_file,
 )
 from kgtrain.data.graph import Graph
@@ -35,6 +40,15 @@ _OPENINGS = 20  # of a folder that is replaced each time
 _SUFFIXES = ".json", ".safetensors", ".txt", ".model", ".jinja"  # of the files in a head's folder
 
 
+def _own_files(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that have a file each. A module's share one."""
+    return {name: each for name, each in arrays.items() if name not in (WEIGHTS, BUFFERS)}
+
+
+def _of_module(model: StoredModel) -> dict[str, SharedArray]:
+    return {name: each for name, each in model.tables.items() if name in (WEIGHTS, BUFFERS)}
+
+
 def _unlisted_files(folder: Path) -> set[str]:
     """Its sidecars and, if it has no checksums, the files that follow from its settings."""
     names = sidecars.own_files(folder)
@@ -42,7 +56,8 @@ def _unlisted_files(folder: Path) -> set[str]:
         if not (config := read_config(folder)).get("checksums"):
             settings = ModelSettings(**config["model"])
             tables = stored_shapes(settings, 0, 0, lambda _: (0, 0))
-            names |= {*graph_file_names(config), *(f"{table}.npy" for table in tables)}
+            names |= {*graph_file_names(config), *(f"{table}.npy" for table in _own_files(tables))}
+            names |= {MODULE_FILE} if config.get("module") else set()
             names |= {RERANKER} if config.get("reranker") else set()
             for part in _head_folders(settings, config.get("trained_with", {})):
                 found = (file for file in folder.glob(f"{part}/*.*") if file.suffix in _SUFFIXES)
@@ -77,13 +92,13 @@ def save_model(
     values = {path.stem: map_array(path) for path in tables}
     sizes = len(graph.entities), len(graph.relations)
     kept = stored_shapes(settings.model, *sizes, lambda name: values[name].shape)
-    shared = {path: checksum for path, checksum in tables.items() if path.stem in kept}
+    shared = {path: checksum for path, checksum in tables.items() if path.stem in _own_files(kept)}
     arrays = {name: values[name] for name in kept}
     folders = [head.files(settings, values, inputs) for head in settings.heads]
     model = StoredModel(
         settings.model,
         graph,
-        {},
+        {name: SharedArray.copy_of(arrays[name]) for name in kept.keys() - _own_files(kept).keys()},
         settings.flat(),
         is_finished=is_finished,
         calibration=sidecars.with_fingerprint(calibration, arrays) if calibration else {},
@@ -97,9 +112,10 @@ def save_model(
 def save_reranker(model: StoredModel) -> None:
     """Put a run's model back in its folder, with the reranker that it has gained."""
     folder = Path(model.folder or "")
-    checksums, names = read_config(folder)["checksums"], (f"{name}.npy" for name in model.tables)
+    checksums = read_config(folder)["checksums"]
+    names = (f"{name}.npy" for name in _own_files(model.tables))
     shared, stamp = {folder / name: checksums[name] for name in names}, read_config(folder)["stamp"]
-    _write(folder, replace(model, tables={}), shared, stamp, overwrite=None)
+    _write(folder, replace(model, tables=_of_module(model)), shared, stamp, overwrite=None)
 
 
 def copy_model(
@@ -119,7 +135,9 @@ def _write(
     overwrite: bool | None,
     finish: Callable[[Path], object] = bool,
 ) -> None:
-    contents = graph_files(model.graph) | array_files(model.arrays)
+    contents = graph_files(model.graph) | array_files(_own_files(model.arrays))
+    if _of_module(model):
+        contents[MODULE_FILE] = [module_file(ScoreSpec.of(model.settings).layout, model.arrays)]
     for part, own in model.folders.items():
         contents |= {f"{part}/{name}": [content] for name, content in own.items()}
     if model.reranker is not None:
@@ -138,6 +156,7 @@ def _write(
             "stamp": fingerprint,
             **({"sample_scores": model.sample_scores} if model.sample_scores else {}),
             **({"reranker": True} if RERANKER in contents else {}),
+            **({"module": True} if MODULE_FILE in contents else {}),
         }
         MODEL.write_index(new, config)
         if model.calibration:
@@ -184,12 +203,17 @@ def _opened(path: Path) -> StoredModel:
         checksums, scores = dict(config.get("checksums", {})), [*config.get("sample_scores", ())]
         read_whole = checksums.keys() & graph_file_names(config)
     graph = read_graph_files(folder, config)
+    of_module: dict[str, SharedArray] = {}
+    if config.get("module"):
+        MODEL.verify(folder, checksums, sorted(checksums.keys() & {MODULE_FILE}))
+        layout, of_module = read_module_file(folder / MODULE_FILE)
+        settings = replace(settings, stored_layout=layout)
     with reading(folder / RERANKER):
         reranker = mapped(folder / RERANKER, is_raw=True) if config.get("reranker") else None
     model = StoredModel(
         settings,
         graph,
-        open_arrays(folder, settings, graph),
+        open_arrays(folder, settings, graph, of_module),
         trained_with,
         is_finished=config.get("finished", True),
         folders={n: _mapped_files(folder / n) for n in _head_folders(settings, trained_with)},
@@ -208,10 +232,12 @@ def _opened(path: Path) -> StoredModel:
     return model
 
 
-def open_arrays(folder: Path, settings: ModelSettings, graph: Graph) -> dict[str, SharedArray]:
+def open_arrays(
+    folder: Path, settings: ModelSettings, graph: Graph, at_hand: Mapping[str, SharedArray]
+) -> dict[str, SharedArray]:
     path_of, sizes = partial(table_file, folder), (len(graph.entities), len(graph.relations))
     shapes = stored_shapes(settings, *sizes, lambda name: map_array(path_of(name)).shape)
-    return {name: open_table(path_of(name), shape) for name, shape in shapes.items()}
+    return {n: at_hand.get(n) or open_table(path_of(n), shape) for n, shape in shapes.items()}
 
 
 def _head_folders(settings: ModelSettings, trained_with: Mapping[str, Any]) -> list[str]:

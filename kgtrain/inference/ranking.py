@@ -11,19 +11,30 @@ from threadpoolctl import threadpool_limits
 
 from kgtrain.config import cost
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
-from kgtrain.core.arrays import NO_TRIPLES, SIDES, Ids, SharedArray, Triples
+from kgtrain.core.arrays import (
+    ANSWER_COLUMN,
+    NO_TRIPLES,
+    SIDES,
+    Ids,
+    Mask,
+    SharedArray,
+    Side,
+    Triples,
+)
 from kgtrain.core.errors import log, require
 from kgtrain.core.launcher import is_rank
 from kgtrain.core.machine import allowed_cores, require_memory, shared_bytes
 from kgtrain.core.numerics import torch_threads
-from kgtrain.core.scorer import PartialTable, Scorer
+from kgtrain.core.scorer import PartialTable, Scorer, finite, queries_of
 from kgtrain.core.timers import Period
+from kgtrain.data.graph import Negatives
 from kgtrain.distributed.events import Finished, Report
 from kgtrain.distributed.group import Group
 from kgtrain.distributed.supervisor import run_job
 from kgtrain.inference.baselines import BASELINES, baseline_scorers
 from kgtrain.inference.evaluator import Evaluator, Ranking
 from kgtrain.inference.model import StoredModel, scorer_of
+from kgtrain.kernels.buffers import Threads
 from kgtrain.kernels.cpu.ranking import all_finite
 
 
@@ -72,6 +83,37 @@ def rank_reranked(scorer: Scorer, ranking: Ranking, threads: int = 0) -> Ids:
     compute = replace(ranking.compute, num_thread=threads or allowed_cores())
     with threadpool_limits(1, "blas"), Period() as period:
         return Evaluator(replace(ranking, compute=compute), None, period.is_cancelled).ranks(scorer)
+
+
+def rank_against(
+    model: StoredModel,
+    triples: Triples,
+    negatives: Mapping[Side, Negatives],
+    asked: Mask,
+    compute: ComputeSettings,
+) -> np.ndarray:
+    """(2, n), as OGB ranks: no negative is filtered, and one that ties counts as a half."""
+    model.settings.require_function()
+    model.verify()
+    check_gpus(compute)
+    scorer, ranks = ranking_scorer(model.settings, model.arrays, compute), np.zeros(asked.shape)
+    threads = Threads(1 if scorer.has_threads else compute.num_proc * compute.num_thread)
+
+    def rank(thread: int) -> None:
+        for turn, side in ((k, side) for k, side in enumerate(SIDES) if side in negatives):
+            (bounds, ids), (anchors, relations) = negatives[side], queries_of(triples, side)
+            for i in np.flatnonzero(asked[turn] & (np.diff(bounds) > 0))[thread :: threads.count]:
+                if period.is_cancelled():
+                    return
+                listed = np.append(triples[i, ANSWER_COLUMN[side]], ids[bounds[i] : bounds[i + 1]])
+                candidates, places = np.unique(listed.astype(np.int64), return_inverse=True)
+                prepared = scorer.prepare(side, anchors[i : i + 1], relations[i : i + 1])
+                own = (scores := finite(prepared.scores(candidates))[0, places])[0]
+                ranks[turn, i] = 1 + (np.sum(scores[1:] > own) + np.sum(scores[1:] >= own)) / 2
+
+    with threadpool_limits(1, "blas"), Period() as period:
+        threads.map(rank, threads.numbers)
+    return ranks
 
 
 def is_sampled(settings: EvalSettings, entities: int) -> bool:

@@ -99,6 +99,7 @@ def in_words(protocol: Mapping[str, Any]) -> str:
         "trained_on": lambda _: "with triples that were trained on",
         "unknown_training": lambda _: "maybe with triples that were trained on",
         "sampled_candidates": "among {:,} sampled entities".format,
+        "given_negatives": lambda _: "against the given negatives, unfiltered",
         "typed": lambda _: "among the relation's types",
         "listed_candidates": "among {:,} listed entities".format,
         "relations": lambda names: (

@@ -17,7 +17,7 @@ _BY_NORMS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "cosine": lambda xy, xx, yy: xy / (np.sqrt(xx) * np.sqrt(yy)).clip(min=1e-30),
     "ext_jaccard": lambda xy, xx, yy: xy / (xx + yy - xy).clip(min=1e-30),
 }
-_BY_COORDINATES = ("l1", "modulus")
+_BY_COORDINATES = ("l1", "modulus", "scaled_l1")
 _FLOATS_AT_ONCE, _FLOATS_IN_CACHE = 1 << 22, 1 << 16
 _WORTH_A_KERNEL = 1 << 29  # terms, which take NumPy about as long as numba takes to load
 
@@ -81,9 +81,9 @@ class Scan:
 
     def _by_coordinates(self) -> Callable[[Floats, Floats, Floats], None]:
         if self._terms > _WORTH_A_KERNEL:
-            from kgtrain.kernels.cpu.comparators import TERMS, Distance
+            from kgtrain.kernels.cpu.comparators import distance
 
-            return Distance(TERMS[self.measure], 0.0).forward
+            return distance(self.measure, 0.0).forward
 
         def compare(queries: Floats, rows: Floats, out: Floats) -> None:
             for part in _parts(len(queries), max(1, _FLOATS_IN_CACHE // rows.size)):

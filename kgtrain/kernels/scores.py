@@ -4,9 +4,7 @@ import math
 
 from kgtrain.config.spec import ScoreSpec
 from kgtrain.core.arrays import Side
-from kgtrain.core.score_models.parts import Array, halves, library, matrices
-
-_TINY = 1e-30  # keeps the gradient of a root finite at zero
+from kgtrain.core.score_models.parts import TINY, Array, halves, library, matrices, unit
 
 
 def project(entities: Array, projections: Array) -> Array:
@@ -16,6 +14,7 @@ def project(entities: Array, projections: Array) -> Array:
 
 def query(spec: ScoreSpec, anchors: Array, relations: Array, side: Side) -> Array:
     """The vector with which candidates for `side` are compared."""
+    assert spec.model.query
     if spec.model.has_angles:
         relations = relations * (math.pi / spec.init_range)
     return spec.model.query(anchors, relations, 1 if side == "tail" else -1)
@@ -25,13 +24,16 @@ def matched(comparator: str, queries: Array, candidates: Array) -> Array:
     """Each query (..., d) compared with its own candidate (..., d)."""
     if comparator == "dot":
         return (queries * candidates).sum(-1)
+    if comparator == "scaled_l1":
+        queries, scales = halves(queries)
+        return matched("l1", queries, scales * unit(candidates))
     gaps, on = queries - candidates, library(queries)
     if comparator == "l1":
         return -abs(gaps).sum(-1)
     if comparator == "l2":
-        return -on.sqrt(on.square(gaps).sum(-1).clip(min=_TINY))
+        return -on.sqrt(on.square(gaps).sum(-1).clip(min=TINY))
     real, imaginary = halves(gaps)
-    return -on.sqrt(on.square(real) + on.square(imaginary) + _TINY).sum(-1)
+    return -on.sqrt(on.square(real) + on.square(imaginary) + TINY).sum(-1)
 
 
 def pairwise(comparator: str, queries: Array, candidates: Array) -> Array:

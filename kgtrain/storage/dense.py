@@ -9,13 +9,8 @@ from torch.optim.adam import adam
 from kgtrain.core.arrays import Floats
 from kgtrain.distributed.group import Group
 
-_WIDTH = 1024  # of the rows in which flat weights are kept, so that files are written in blocks
 _RAMP = 10  # steps over which the rate rises, while Adam's moments are rough
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
-
-
-def rows_for(weights: int) -> tuple[int, int]:
-    return -(-weights // _WIDTH), _WIDTH
 
 
 def moments_for(shape: tuple[int, ...]) -> tuple[int, ...]:

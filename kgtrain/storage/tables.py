@@ -36,6 +36,7 @@ class GradientSpec:
     # Row-wise Adagrad sees a row once, not once for each time that it occurs.
     once: bool = False
     damping: float = 0.0  # of row-wise Adagrad's steps, where other workers' come at the same time
+    rate: float = 1.0  # in units of the run's learning rate
 
 
 class GradientBlock:
@@ -243,8 +244,8 @@ class LocalStore(Store):
 
     def _update(self, updates: Gradients, lr: float) -> None:
         for b in updates.values():
-            spec = b.spec
-            self._tables[spec.table].update(b.ids, b.sums, b.squares, spec.once, spec.damping, lr)
+            spec, table = b.spec, self._tables[b.spec.table]
+            table.update(b.ids, b.sums, b.squares, spec.once, spec.damping, lr * spec.rate)
 
 
 class AsyncStore(LocalStore):

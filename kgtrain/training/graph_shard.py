@@ -9,6 +9,7 @@ import numpy as np
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES
+from kgtrain.config.weights import WEIGHTS
 from kgtrain.core.arrays import (
     ANSWER_COLUMN,
     NO_TRIPLES,
@@ -100,6 +101,8 @@ class GraphShard:
         """A table with a row for each relation, or for its inverse too, follows the relations."""
         if table == ENTITIES:
             return self.by_entity
+        if table == WEIGHTS:
+            return Placement(rows, self.group.size)
         return self._placed(np.tile(self._by_relation, rows // self.relations), rows)
 
     def _placed(self, owners: Owners, rows: int) -> Placement:

@@ -112,13 +112,10 @@ def _planned(
     validates = draft.validation.valid and (may_cut or len(graph.splits.get("valid", ())) > 0)
     scope = Scope.of(graph, draft.eval, None)
     if validates and not len(graph.splits.get("valid", ())):
-        graph = _with_validation(graph, scope)
+        graph = with_validation(graph, scope)
     graph = replace(with_held_out(graph), texts={}, false_triples={})  # which have served
-    valid = draft.eval.ranked(len(scope.within(graph.to_rank("valid"))), typed.get("valid_size", 0))
-    sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
-    machine = allowed_cores(), _host_memory(draft, job), nominal_flops(precision_of(draft))
-    linked = linked_share(graph.to_rank("valid"), graph.splits["train"])
-    facts = RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, inputs, linked, gpu_memory)
+    facts = facts_of(graph, draft, typed.get("valid_size", 0), job)
+    facts = replace(facts, inputs=inputs, gpu_memory=gpu_memory)
 
     def plan_for(given: Values) -> Plan:
         memory = min(facts.memory, _device_memory(ComputeSettings.pick(given), gpu_memory))
@@ -147,6 +144,17 @@ def _planned(
     return graph, RunState(plan, origin, base.growth if base else None, inputs=inputs)
 
 
+def facts_of(
+    graph: Graph, draft: Settings, valid_size: int, job: LaunchedJob | None = None
+) -> RunFacts:
+    asked = Scope.of(graph, draft.eval, None).within(graph.to_rank("valid"))
+    valid = draft.eval.ranked(len(asked), valid_size)
+    sizes = len(graph.entities), len(graph.relations), len(graph.splits["train"]), valid
+    machine = allowed_cores(), _host_memory(draft, job), nominal_flops(precision_of(draft))
+    linked = linked_share(graph.to_rank("valid"), graph.splits["train"])
+    return RunFacts(*sizes, len(graph.to_rank("test")) > 0, *machine, linked=linked)
+
+
 def _say_if_not_local(settings: Settings, graph: Graph) -> None:
     """For the causes that lie in the data."""
     if against_local(settings) or not settings.shards.local_negatives:
@@ -157,7 +165,7 @@ def _say_if_not_local(settings: Settings, graph: Graph) -> None:
         log.warning("--local_negatives has no effect where a rank has so few entities")
 
 
-def _with_validation(graph: Graph, scope: Scope) -> Graph:
+def with_validation(graph: Graph, scope: Scope) -> Graph:
     among = None if scope.is_whole else scope.positions(graph.splits["train"])
     graph = cut_validation(graph, LEAST_VALID, among)
     if count := len(first_occurrences(graph, graph.to_rank("valid"))):

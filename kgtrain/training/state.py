@@ -135,7 +135,7 @@ class TrainingState:
     def initialise(self) -> None:
         self.tables.randomise()
         for head in self.settings.heads:
-            head.initialise(self.arrays, self.settings.compute.seed)
+            head.initialise(self.settings, self.values)
         if HAS_ROW in self.arrays:
             is_trained = degrees_of(self.graph.train, self.graph.entities) > 0
             self.arrays[HAS_ROW][:, 0] = is_trained | (not self.settings.model.is_inductive)

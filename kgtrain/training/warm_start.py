@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.recipes import heads_of
 from kgtrain.config.spec import ENTITIES, ScoreSpec
+from kgtrain.config.weights import WEIGHTS
 from kgtrain.core.arrays import Ids
 from kgtrain.core.errors import log, require
 from kgtrain.core.files import MODEL_FOLDER
@@ -49,6 +50,8 @@ class Growth:
         """Which of these rows the earlier model has, in a graph of so many relations."""
         if table == ENTITIES:
             return rows < self.entities
+        if table == WEIGHTS:
+            return np.ones(len(rows), np.bool_)
         return rows % relations < self.relations  # inverses come behind
 
 

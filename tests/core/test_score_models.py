@@ -13,7 +13,7 @@ def query(anchors, relations, sign):
     return joined(b * u, a * v) if sign > 0 else joined(b * v, a * u)
 
 
-MODELS = [ScoreModel("Paired", query, "dot", StartingPoint(32, 12, 0.1, 1e-6), has_halves=True)]
+MODELS = [ScoreModel("Paired", query, "dot", StartingPoint(32, 12, 0.1, 1e-6), parts=2)]
 """
 USE = """
 from kgtrain.cli.main import main

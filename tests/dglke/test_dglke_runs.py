@@ -13,7 +13,7 @@ from kgtrain.core.arrays import SIDES
 from kgtrain.dglke import folder as dglke_folder
 from tests.support import MODELS, Trainer, assert_close, batch_of
 
-RELEASED = [model for model in MODELS if model != "SimplE"]
+RELEASED = [model for model in MODELS if model not in ("SimplE", "QuatE", "PairRE")]
 
 
 @pytest.mark.parametrize("fused", [True, False])

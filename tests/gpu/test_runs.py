@@ -22,6 +22,7 @@ from tests import threads
 from tests.gpu.support import small_graph
 from tests.support import (
     MODELS,
+    WIDENED,
     assert_close,
     at_call,
     change_table,
@@ -38,7 +39,7 @@ SMALL = "--hidden_dim 10 --batch_size 20 --neg_sample_size 5 --seed 0 --precisio
 TRAIN = f"kgtrain train graph {SMALL} --no_valid --no_test --lr 0.05 --init_size 0.3 --overwrite"
 MARGINS = "--recipe dglke -adv -g 3 -rc 1e-3"
 RECIPES = [
-    *(f"{MARGINS} --model_name {name}{' -de' * (name == 'RotatE')}" for name in MODELS),
+    *(f"{MARGINS} --model_name {name}{WIDENED.get(name, '')}" for name in MODELS),
     "-rc 0.05",
     "-rc 0.05 --relation_prediction 0.5 --neg_sample_size -1",
 ]

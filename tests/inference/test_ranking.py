@@ -58,7 +58,9 @@ def test_heads_are_ranked_by_the_inverse_relation(model, fused):
     assert (ranks_of(settings, tables, known[:25], known) == expected).all()
 
 
-@pytest.mark.parametrize("model", [name for name in MODELS if name != "TransR"])
+@pytest.mark.parametrize(
+    "model", [name for name in MODELS if name not in ("TransR", "QuatE", "PairRE")]
+)
 def test_a_positive_has_that_score_too(model):
     settings = settings_for(model)
     spec, tables = ScoreSpec.of(settings.model), random_tables(settings)

@@ -26,6 +26,7 @@ from kgtrain.training.loop import Meter
 from tests import threads
 from tests.support import (
     MODELS,
+    WIDENED,
     Trainer,
     assert_close,
     at_call,
@@ -107,7 +108,7 @@ def test_real_ranks_give_the_tables_of_one_process_on_the_joined_batches(cli, sh
 @pytest.mark.parametrize(
     "flags",
     [
-        *(f"{MARGINS} --model_name {name}{' -de' * (name == 'RotatE')}" for name in MODELS),
+        *(f"{MARGINS} --model_name {name}{WIDENED.get(name, '')}" for name in MODELS),
         f"{MARGINS} --rel_part --neg_deg_sample --no_fused",
         "-rc 0.05 --model_name RESCAL --rel_part --num_thread 2",
         "-rc 0.05 --relation_prediction 0.5 --rel_part --neg_sample_size -1",

@@ -13,18 +13,22 @@ import jinja2
 import numpy as np
 
 from kgtrain import __version__
+from kgtrain.api.compare import run_folders
 from kgtrain.cli.report import plots, quality
 from kgtrain.cli.report.entity_map import entity_map
 from kgtrain.cli.report.plots import COLOURS, GREY, Line, Plot
 from kgtrain.cli.report.quality import RankedQueries
 from kgtrain.cli.report.runs import Record, RunRecord, Training, open_runs
+from kgtrain.config.options import LossSettings
 from kgtrain.core import atomic, files
 from kgtrain.core.arrays import Ids
 from kgtrain.core.errors import log, require
 from kgtrain.data.holdout import left_out_in_words
 from kgtrain.diagnostics import tables
 from kgtrain.inference.baselines import BASELINES
+from kgtrain.inference.comparison import as_table, compared
 from kgtrain.inference.metrics import metrics_of
+from kgtrain.inference.model import StoredModel
 from kgtrain.inference.scope import in_words
 
 _MARK = '<meta name="generator" content="kgtrain'
@@ -45,7 +49,8 @@ class _Diagnoses(NamedTuple):
 
 
 def run(arguments: argparse.Namespace) -> None:
-    paths, output = [*{path.resolve(): path for path in arguments.runs}.values()], arguments.output
+    paths = [*{path.resolve(): path for path in run_folders(arguments.runs)}.values()]
+    output = arguments.output
     require(len(paths) <= len(COLOURS), f"a report takes at most {len(COLOURS)} runs")
     require(not output.is_dir(), f"{output} is a folder: --output names the file to write")
     require(
@@ -82,7 +87,7 @@ def page(runs: Sequence[RunRecord], split: str | None) -> str:
         overview=[*_overview(runs)],
         curves=_curves(runs, colours),
         times=[*_times(runs)],
-        comparisons=[_comparison(each, colours) for each in rankings],
+        comparisons=[_comparison(each, models, colours) for each in rankings],
         unranked=unranked,
         maps={name: entity_map(model) for name, model in models.items()},
         predictions={
@@ -114,19 +119,31 @@ def _overview(runs: Sequence[RunRecord]) -> Iterator[list[str]]:
 
 
 def _curves(runs: Sequence[RunRecord], colours: Colours) -> list[Plot]:
-    losses, by_triples, by_seconds = [], [], []
+    losses, by_triples, by_seconds = defaultdict(list), [], []
     for run, name, style, own in _trainings(runs):
         line = partial(Line, name, colours[run.name], style=style)
         millions, mrrs = own.triples / 1e6, own.mrrs("valid")
-        losses.append(line([(at * millions, loss) for at, loss in own.losses]))
+        losses[_loss_of(run.settings)].append(
+            line([(at * millions, loss) for at, loss in own.losses])
+        )
         by_triples.append(line([(at * millions, mrr) for at, mrr in mrrs]))
         timed = [(own.seconds(at), mrr) for at, mrr in mrrs]
         by_seconds.append(line([each for each in timed if np.isfinite(each[0])]))
     return [
-        *plots.curves("Loss", _TRIPLES, losses),
+        *(plot for kind, own in losses.items() for plot in plots.curves(kind, _TRIPLES, own)),
         *plots.curves("Validation MRR", _TRIPLES, by_triples),
         *plots.curves("Validation MRR against time", "seconds of training", by_seconds),
     ]
+
+
+def _loss_of(values: Mapping[str, Any]) -> str:
+    """A title, which only losses on one scale share."""
+    if (heads := [*values.get("objective", ["link"])]) != ["link"]:
+        return f"Loss of the {' and '.join(heads)} head{'s' * (len(heads) > 1)}"
+    loss = LossSettings.pick(values)
+    name = "softmax" if loss.softmax else "hinge" if loss.hinge else "logistic"
+    kinds = "pairwise " * loss.pairwise + "self-adversarial " * loss.neg_adversarial_sampling
+    return f"Loss: {kinds}{name}" + f", margin {loss.margin:g}" * loss.hinge
 
 
 def _times(runs: Sequence[RunRecord]) -> Iterator[Plot]:
@@ -137,7 +154,9 @@ def _times(runs: Sequence[RunRecord]) -> Iterator[Plot]:
             yield plots.stacks(name + cut, "seconds", rows)
 
 
-def _comparison(ranked: RankedQueries, colours: Colours) -> dict[str, Any]:
+def _comparison(
+    ranked: RankedQueries, stored: Mapping[str, StoredModel], colours: Colours
+) -> dict[str, Any]:
     """Of the runs and the baselines that have ranked the same queries."""
     models = [(Line(name, colours[name], []), own) for name, own in ranked.ranks.items()]
     for (name, own), style in zip(ranked.baselines.items(), _STYLES[1:], strict=False):
@@ -157,17 +176,18 @@ def _comparison(ranked: RankedQueries, colours: Colours) -> dict[str, Any]:
     degrees = dict(ranked.by_degree())
     relations = dict(islice(ranked.by_relation(), _RELATIONS_LISTED))
     drawn = dict(islice(relations.items(), _RELATIONS_DRAWN))
-    whole = [["", *metrics_of(models[0][1])]]
-    for line, ranks in models:
-        figures = (f"{v:,.{1 if k == 'MR' else 4}f}" for k, v in metrics_of(ranks).items())
-        whole.append([line.name, *figures])
+    rows, graph = compared(stored, ranked.ranks, ranked.baselines), ranked.graph
+    counts = ", ".join(f"{count:,} {split}" for split, count in graph.counts.items())
     return {
         "split": ranked.split,
         "ranked": len(ranked.triples),
         "of": len(ranked.graph.splits[ranked.split]),
         "protocol": in_words(ranked.protocol),
         "left_out": left_out_in_words(**ranked.left_out),
-        "whole": whole,
+        "data": f"{len(graph.entities):,} entities and {len(graph.relations):,} relations",
+        "triples": counts,
+        "headline": [*as_table(rows, ["MRR"])],
+        "whole": [*as_table(rows, [name for name in rows[0]["intervals"] if name != "MRR"])],
         "plots": [
             *plots.curves("MRR by degree", _DEGREE, lines(degrees), ticks=[*degrees]),
             plots.dots("MRR of the commonest relations", "MRR", [*drawn], lines(drawn)),

@@ -9,7 +9,6 @@ import numpy as np
 from kgtrain.cli.report.runs import RunRecord
 from kgtrain.config import cost
 from kgtrain.config.cost import RunFacts
-from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.settings import Settings
 from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, Triples, best
@@ -79,7 +78,7 @@ def _task(model: StoredModel | None, wanted: str | None) -> _Task | str:
     """Or why there is none."""
     if not model:
         return "there is no model yet"
-    if model.settings.model_name == CUSTOM:
+    if model.settings.score.is_custom:
         return "it scores by a function that no folder holds"
     graph = model.graph
     # Runs are compared in order to choose one, which is no job for the test split.

@@ -173,6 +173,6 @@ def _checkpointed(checkpoints: Checkpoints) -> tuple[StoredModel, int] | None:
     graph = checkpoints.read_graph()
     graph = without_validation(graph) if state.is_refitting else graph
     with checkpoints.whole(kind, Path(tempfile.gettempdir())) as paths:
-        tables = open_arrays(min(paths).parent, settings.model, graph)
+        tables = open_arrays(min(paths).parent, settings.model, graph, {})
     model = StoredModel(settings.model, graph, tables, settings.flat(), is_finished=False)
     return model, position.best_step if is_best else position.steps

@@ -14,7 +14,6 @@ BY_NAME: dict[str, ScoreModel] = {
 }
 MODEL_NAMES = tuple(BY_NAME)
 PRODUCTS = tuple(name for name, model in BY_NAME.items() if model.is_product)
-VECTOR_PRODUCTS = tuple(name for name in PRODUCTS if not BY_NAME[name].has_matrices)
 
 
 def are_one(name: object, other: object) -> bool:

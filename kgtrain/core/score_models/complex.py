@@ -9,7 +9,5 @@ def _query(anchors: Array, relations: Array, sign: int) -> Array:
 
 
 MODELS = [
-    ScoreModel(
-        "ComplEx", _query, "dot", StartingPoint(400, 143.0, 0.1, 2e-6), "complex", has_halves=True
-    )
+    ScoreModel("ComplEx", _query, "dot", StartingPoint(400, 143.0, 0.1, 2e-6), "complex", parts=2)
 ]

@@ -17,7 +17,7 @@ MODELS = [
         "dot",
         StartingPoint(400, 143.0, 0.1, 2e-6),
         "simple",
-        has_halves=True,
+        parts=2,
         limit=20.0,
     )
 ]

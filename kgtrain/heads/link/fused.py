@@ -129,9 +129,15 @@ class FusedLinkLoss(LinkLoss):
         # A chunk for each thread stays in cache. RESCAL's matrices never do, so there it is better
         # to read each of them once for the whole batch.
         self._threads = threads = Threads(min(settings.compute.num_thread, triples // size))
-        self._span = triples if spec.model.has_matrices else threads.count * size
+        is_whole = spec.model.has_matrices or spec.has_module  # which may normalise by the batch
+        self._span = triples if is_whole else threads.count * size
+        self._operator = None
+        if not spec.model.fused:
+            from kgtrain.heads.link.operators import AutogradOperator
+
+            self._operator = AutogradOperator(spec)
         self._losses = [ChunkLoss(spec, self._loss, precision) for _ in threads.numbers]
-        self._queries, self._d_queries = (matrix(self._span, spec.entity_dim) for _ in range(2))
+        self._queries, self._d_queries = (matrix(self._span, spec.query_dim) for _ in range(2))
         # A chunk's anchors, answers and negatives, so in-chunk negatives are just a longer run.
         shape = 2 * size + self._negatives, spec.entity_dim
         self._entities = [matrix(*shape) for _ in threads.numbers]
@@ -145,12 +151,16 @@ class FusedLinkLoss(LinkLoss):
     def _compute(self, span: TripleRows, shared: Chunks, out: Gradients) -> Losses:
         self._timers.enter("forward")
         queries = self._queries[: len(span)]
-        make_queries(self._spec, span.side, span.anchors, span.relations, queries)
+        self._make_queries(span, queries)
         size = self._chunk
         chunks = [span.part(slice(start, start + size)) for start in range(0, len(span), size)]
         compare = partial(self._compare, chunks, shared)
         losses = summed(self._threads.map(compare, self._threads.numbers))
         return Losses(*losses, self._merge_span(span, chunks, shared, out))
+
+    def _make_queries(self, span: TripleRows, out: Floats) -> None:
+        make = self._operator.forward if self._operator else partial(make_queries, self._spec)
+        make(span.side, span.anchors, span.relations, out)
 
     def _merge_span(
         self, span: TripleRows, chunks: list[TripleRows], shared: Chunks, out: Gradients
@@ -202,6 +212,9 @@ class FusedLinkLoss(LinkLoss):
         """Merge the relations' gradients. Returns the anchors', and the relations' penalty."""
         side, anchors, relations = span.side, span.anchors, span.relations
         block = out[RELATION_ROWS]
+        if self._operator:
+            d_anchors, d_relations = self._operator.backward(d_queries)
+            return d_anchors, block.add(relations, d_relations, penalty)
         if not self._spec.model.has_matrices:
             d_relations = spare[:, : self._spec.relation_dim]
             vector_queries_backward(self._spec, side, anchors, relations, d_queries, d_relations)
@@ -223,7 +236,7 @@ class FusedLinkLoss(LinkLoss):
         queries, spare = (each(len(batch), self._spec.entity_dim) for each in self._by_triple[:2])
         penalty = 0.0
         for each in batch, replace(batch, side=OTHER_SIDE[batch.side], anchors=batch.answers):
-            make_queries(self._spec, each.side, each.anchors, each.relations, queries)
+            self._make_queries(each, queries)
             penalty += weight * scale(queries, 2 * weight)
             d_anchors, _ = self._queries_backward(each, queries, spare, NO_PENALTY, out)
             out[self._ends].add(each.anchors, d_anchors)

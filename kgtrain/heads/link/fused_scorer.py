@@ -68,13 +68,16 @@ class FusedScorer(LinkScorer):
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
         spec, work, limit = self._spec, self._buffers, self._spec.model.limit
-        side, relations = self._directed(side, relations)
-        queries, first = work.queries(len(anchors), spec.query_dim), relations[0]
-        if spec.projected:
-            own = Rows(self._gathered(anchors, first), np.arange(len(anchors)))
+        turn, rows = self._directed(side, relations)
+        queries, first = work.queries(len(anchors), spec.query_dim), rows[0]
+        if spec.model.fused:
+            if spec.projected:
+                own = Rows(self._gathered(anchors, first), np.arange(len(anchors)))
+            else:
+                own = located(self._tables[ENTITIES], anchors)
+            make_queries(spec, turn, own, Rows(self._tables[RELATIONS], rows), queries)
         else:
-            own = located(self._tables[ENTITIES], anchors)
-        make_queries(spec, side, own, Rows(self._tables[RELATIONS], relations), queries)
+            queries[...] = self.vectors(side, anchors, relations)
 
         def scores(candidates: Ids | None) -> Floats:
             ids = np.arange(self.entities) if candidates is None else candidates

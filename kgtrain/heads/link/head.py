@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from kgtrain.config.cost import RunFacts
@@ -12,9 +12,11 @@ from kgtrain.config.recipes import Plan
 from kgtrain.config.sections import Section
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec, TableSpec
-from kgtrain.core.errors import require
-from kgtrain.core.score_models import PRODUCTS, VECTOR_PRODUCTS
-from kgtrain.heads.base import Arrays, Found, Head, Shapes, Values, Worker
+from kgtrain.config.weights import BUFFERS, WEIGHTS
+from kgtrain.core.errors import KgtrainError, require
+from kgtrain.core.score_models import BY_NAME
+from kgtrain.core.score_models.parts import ScoreModel
+from kgtrain.heads.base import Arrays, Found, Head, Inputs, Shapes, Values, Worker
 from kgtrain.heads.link import recipe as auto
 
 if TYPE_CHECKING:
@@ -27,6 +29,13 @@ if TYPE_CHECKING:
 _ROWS_MEASURED = 1000
 # Adagrad starts with no history, so its first step moves every float by the whole rate.
 _RATE_BY_SCALE = 0.5
+_SHARE_OF_MODULE_RATE = 0.05
+_SUITS: dict[str, Callable[[ScoreModel], bool]] = {
+    "regularizer N3": lambda score: score.is_product,
+    "regularizer DURA": lambda score: score.is_product and not score.is_one_way,
+    "relation_prediction": lambda score: score.is_linear,
+    "gradient_samples": lambda score: score.is_product,
+}
 
 
 class LinkHead(Head):
@@ -36,15 +45,23 @@ class LinkHead(Head):
     support_width = 0  # as in its `Objective`
 
     def check(self, settings: Settings) -> None:
-        name, loss, batch = settings.model.model_name, settings.loss, settings.batch
-        for flag, is_given, models in [
-            (f"regularizer {loss.regularizer}", loss.regularizer != "Lp", PRODUCTS),
-            ("relation_prediction", loss.relation_prediction, VECTOR_PRODUCTS),
-            ("gradient_samples", loss.gradient_samples, PRODUCTS),
+        score, loss, batch = settings.model.score, settings.loss, settings.batch
+        for flag, is_given in [
+            (f"regularizer {loss.regularizer}", loss.regularizer != "Lp"),
+            ("relation_prediction", loss.relation_prediction),
+            ("gradient_samples", loss.gradient_samples),
         ]:
-            require(
-                not is_given or name in models, f"--{flag} suits {', '.join(models)}, not {name}"
-            )
+            if is_given and not _SUITS[flag](score):
+                models = ", ".join(name for name, each in BY_NAME.items() if _SUITS[flag](each))
+                raise KgtrainError(f"--{flag} suits {models}, not {settings.model.model_name}")
+        require(
+            batch.triples > 1 or not score.module,
+            f"{score.name} normalises by the batch, so --batch_size must be 2 or more",
+        )
+        require(
+            settings.train.lr > 0 or not (score.module or score.is_one_way),
+            "a module's rate follows --lr as that decays, so --lr must be above 0",
+        )
         require(
             batch.neg_sample_size != 0 or (batch.neg_deg_sample and batch.chunk > 1),
             "--neg_sample_size 0 leaves no negatives: add --neg_deg_sample, in chunks of 2 or more",
@@ -72,6 +89,9 @@ class LinkHead(Head):
         require(math.isfinite(scale), "the model of --init_from holds values that are not finite")
         rate = float(f"{_RATE_BY_SCALE * scale:.2g}")
         values = auto.inherited(earlier.settings, earlier.trained_with, given) | {"lr": rate}
+        if WEIGHTS in earlier.tables:
+            weights = np.sqrt(np.mean(np.square(earlier.arrays[WEIGHTS], dtype=float)))
+            values["module_lr"] = float(f"{_SHARE_OF_MODULE_RATE * weights:.2g}")
         return values | ({} if earlier.reranker is None else {"rerank": True})
 
     def tables(self, settings: Settings, entities: int, relations: int) -> dict[str, TableSpec]:
@@ -81,6 +101,17 @@ class LinkHead(Head):
         from kgtrain.heads.link.loss import NEGATIVES, gradient_blocks
 
         return gradient_blocks(tables, settings, self.support_width)[NEGATIVES].capacity
+
+    def arrays(self, settings: Settings, entities: int, relations: int, inputs: Inputs) -> Shapes:
+        shapes = ScoreSpec.of(settings.model).module_shapes
+        return {BUFFERS: shapes[BUFFERS]} if BUFFERS in shapes else {}
+
+    def initialise(self, settings: Settings, values: Arrays) -> None:
+        if (spec := ScoreSpec.of(settings.model)).layout:
+            from kgtrain.heads.link.modules import first_values
+
+            for name, first in first_values(spec, settings.compute.seed).items():
+                values[name][:] = first
 
     def grow(self, values: Arrays, earlier: StoredModel, graph: Graph) -> None:
         from kgtrain.heads.link.new_rows import start_rows
@@ -94,10 +125,11 @@ class LinkHead(Head):
 
     def probe(self, worker: Worker) -> Probe:
         from kgtrain.data.edges import ArrayEdgeSampler
-        from kgtrain.heads.link.steps import LinkProbe
+        from kgtrain.heads.link.steps import LinkProbe, buffers_of
 
         parts = ArrayEdgeSampler(*worker.edges), worker.domains, self.name, self._objective(worker)
-        return LinkProbe(worker.settings, worker.tables.tables, *parts)  # type: ignore[attr-defined]
+        tables = worker.tables.tables  # type: ignore[attr-defined]
+        return LinkProbe(worker.settings, tables, *parts, buffers_of(worker))
 
     def _objective(self, worker: Worker) -> Objective:
         from kgtrain.heads.link.steps import LINKS
@@ -108,8 +140,11 @@ class LinkHead(Head):
         return model.model_name
 
     def shapes(self, model: ModelSettings, entities: int, relations: int, found: Found) -> Shapes:
-        specs = ScoreSpec.of(model).tables(entities, relations)
-        return {name: (spec.rows, spec.width) for name, spec in specs.items()}
+        tables = (spec := ScoreSpec.of(model)).tables(entities, relations)
+        return {
+            **{name: (own.rows, own.width) for name, own in tables.items()},
+            **spec.module_shapes,
+        }
 
     def scorer(
         self, model: ModelSettings, arrays: Arrays, compute: ComputeSettings | None

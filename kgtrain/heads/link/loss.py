@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from kgtrain.config.options import LossSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.config.weights import WEIGHTS
 from kgtrain.core.arrays import Floats, Ids, Mask, Rows, Side
 from kgtrain.core.timers import Timers
 from kgtrain.heads.link.sampler import Batch, Support
@@ -56,6 +58,9 @@ def gradient_blocks(
     if PROJECTIONS in tables:
         for name in (POSITIVE_PROJECTIONS, NEGATIVE_PROJECTIONS):
             blocks[name] = block(PROJECTIONS, triples)
+    if WEIGHTS in tables:
+        rate = settings.train.module_lr / (settings.train.lr or math.inf)
+        blocks[WEIGHTS] = replace(block(WEIGHTS, tables[WEIGHTS].rows), rate=rate)
     return blocks
 
 
@@ -138,6 +143,13 @@ class LinkLoss(ABC):
         is_apart = settings.train.row_wise or self._penalties[POSITIVES].once
         self._ends = POSITIVES if is_apart else NEGATIVES  # the block of the triples' own entities
         self._span = self._chunk  # triples computed at a time: whole chunks
+        self._weights = {WEIGHTS: np.arange(tables[WEIGHTS].rows)} if WEIGHTS in tables else {}
+        self.module = None
+        if self._spec.has_module:
+            from kgtrain.heads.link.modules import TrainedModule
+
+            self.module = TrainedModule(self._spec, settings.train.dropout)
+            self._spec = self.module.spec
 
     def needs(self, batch: Batch) -> dict[str, Ids]:
         own = [batch.support.entities] if batch.support else []
@@ -145,16 +157,18 @@ class LinkLoss(ABC):
         _, relations = self._spec.directed(batch.side, batch.relations, self._relation_rows)
         if self._loss.relation_prediction:
             relations = np.concatenate([relations, np.arange(self._relation_rows)])
-        needs = {ENTITIES: entities, RELATIONS: relations}
+        needs = {ENTITIES: entities, RELATIONS: relations, **self._weights}
         return needs | {PROJECTIONS: relations} if self._spec.projected else needs
 
     def step(self, batch: Batch, rows: Mapping[str, Rows], out: Gradients) -> dict[str, float]:
-        loss, size = self._loss, len(batch.weights)
+        loss, size, module = self._loss, len(batch.weights), self.module
         whole, shared = self._split(batch, rows)
         parts = []
-        for start in range(0, size, self._span):
-            span, first = whole.part(slice(start, start + self._span)), start // self._chunk
-            parts.append(self._compute(span, shared[first : first + len(span) // self._chunk], out))
+        with module.stepping(rows.get(WEIGHTS), batch.dither, out) if module else nullcontext():
+            for start in range(0, size, self._span):
+                span, first = whole.part(slice(start, start + self._span)), start // self._chunk
+                chunks = shared[first : first + len(span) // self._chunk]
+                parts.append(self._compute(span, chunks, out))
         positive, negative, penalty = map(math.fsum, zip(*parts, strict=True))
 
         relation = 0.0

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
+from kgtrain.config.weights import WEIGHTS
 from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, runs
 from kgtrain.core.score_models.parts import translated
 from kgtrain.data.graph import Graph
@@ -26,7 +27,9 @@ _SHARE_OF_NORM = 0.4
 def start_rows(spec: ScoreSpec, values: Arrays, old: Arrays, graph: Graph, known: Graph) -> None:
     """Give the `known` names, which come first, their `old` rows. Move the others near them."""
     entities, relations = len(known.entities), len(known.relations)
-    tables = {name: values[name] for name in spec.tables(0, 0)}
+    tables = {name: values[name] for name in spec.tables(0, 0) if name != WEIGHTS}
+    for name in spec.module_shapes:
+        values[name][...] = old[name]
     tables[ENTITIES][:entities] = old[ENTITIES]
     for name in tables.keys() - {ENTITIES}:  # inverses come behind
         tables[name][np.arange(len(tables[name])) % len(graph.relations) < relations] = old[name]
@@ -72,7 +75,8 @@ def _start_entities(
     for side in SIDES:
         for relation, group in _by_relation(asked[side]):
             guesses = entities[group[:, ANCHOR_COLUMN[side]]]
-            if not (spec.projected or spec.own):  # with no query among the entities, neighbours do
+            # With no query among the entities, or none without its weights, neighbours do.
+            if not (spec.projected or spec.model.is_scaled or spec.model.is_custom or spec.layout):
                 turn, (row,) = spec.directed(side, np.array([relation]), len(relations))
                 guesses = query(spec, guesses, relations[row], turn)
             entities.index_add_(0, torch.from_numpy(group[:, ANSWER_COLUMN[side]]), guesses)
@@ -102,7 +106,7 @@ def _start_relation(
         elif spec.model.has_angles:
             starts, ends = (torch.complex(*each.chunk(2, -1)) for each in (anchors, answers))
             best = (ends * starts.conj()).sum(0).angle() * (spec.init_range / math.pi)
-        elif not spec.model.is_product:
+        elif not (spec.model.is_product and spec.model.fused):
             return
         else:  # the score is linear in the relation, so its gradient is the same everywhere
             point = rows[RELATIONS][row].clone().requires_grad_()

@@ -13,12 +13,14 @@ from kgtrain.heads.link.loss import (
     POSITIVE_PROJECTIONS,
     POSITIVES,
     RELATION_ROWS,
+    ChunkRows,
     Chunks,
     LinkLoss,
     Losses,
     SupportLosses,
     TripleRows,
 )
+from kgtrain.heads.link.operators import gradient_of
 from kgtrain.heads.link.sampler import ANCHOR_TYPE
 from kgtrain.kernels.cpu.rows import NO_PENALTY, Penalty
 from kgtrain.kernels.losses import power_sum, sampled_softmax_losses, softmax_losses, triple_losses
@@ -43,13 +45,12 @@ class _Leaves:
         for _, _, leaf, (coefficient, norm, once, is_complex) in self._leaves:
             if coefficient and not once:
                 penalties = penalties + coefficient * power_sum(leaf, norm, is_complex)
-        leaves = [leaf[2] for leaf in self._leaves]
-        gradients = torch.autograd.grad(loss + penalties, leaves, materialize_grads=True)
+        (loss + penalties).backward()
         total = penalties.item()
-        for (block, rows, _, penalty), gradient in zip(self._leaves, gradients, strict=True):
+        for block, rows, leaf, penalty in self._leaves:
             # Only the block can tell a row's first occurrence in the batch.
             rest = penalty if penalty.once else NO_PENALTY
-            total += out[block].add(rows, gradient.contiguous().numpy(), rest)
+            total += out[block].add(rows, gradient_of(leaf), rest)
         return total
 
 
@@ -59,17 +60,36 @@ class PlainLinkLoss(LinkLoss):
     ) -> None:
         super().__init__(settings, tables, timers)
         self._support_losses = support_losses
+        if settings.model.score.is_one_way:  # whose module may normalise by the batch
+            self._span = settings.batch.triples
 
     def _compute(self, span: TripleRows, shared: Chunks, out: Gradients) -> Losses:
         self._timers.enter("forward")
-        spec, leaves, (chunk,) = self._spec, _Leaves(), shared
-        on_ends = self._penalties[POSITIVES]
-        anchors, answers = (leaves(POSITIVES, e, on_ends) for e in (span.anchors, span.answers))
+        spec, leaves, on_ends = self._spec, _Leaves(), self._penalties[POSITIVES]
+        rows = [leaves(POSITIVES, each, on_ends) for each in (span.anchors, span.answers)]
+        rows.append(leaves(RELATION_ROWS, span.relations, self._penalties[RELATION_ROWS]))
+        if not (spec.own or spec.projected):
+            rows.append(query(spec, rows[0], rows[2], span.side))
+        losses = torch.zeros(2)
+        for number, chunk in enumerate(shared):
+            at = slice(number * self._chunk, (number + 1) * self._chunk)
+            losses = losses + self._losses(span.part(at), chunk, [r[at] for r in rows], leaves)
+
+        self._timers.enter("backward")
+        positive, negative = losses.tolist()
+        return Losses(positive, negative, leaves.backward(losses.mean(), out))
+
+    def _losses(
+        self, span: TripleRows, chunk: ChunkRows, own_rows: list[Tensor], leaves: _Leaves
+    ) -> Tensor:
+        """A chunk's positive and negative loss."""
+        spec, (anchors, answers, relations, *queries) = self._spec, own_rows
         negatives = leaves(NEGATIVES, chunk.negatives, self._penalties[NEGATIVES])
-        relations = leaves(RELATION_ROWS, span.relations, self._penalties[RELATION_ROWS])
 
         def score(candidates: Tensor, projection_block: str) -> Tensor:
             """(size, m) scores of candidates (m, d), or of each triple's own (size, m, d)."""
+            if queries:
+                return compare(spec, queries[0].unsqueeze(1), candidates).squeeze(1)
             own = anchors.unsqueeze(1)
             if spec.projected:
                 matrices = leaves(projection_block, span.projections)
@@ -99,11 +119,7 @@ class PlainLinkLoss(LinkLoss):
         else:
             is_own = torch.eye(len(span), len(candidates), dtype=torch.bool) & self._in_chunk
             parts = triple_losses(self._loss, positive, negative, ~is_own & admitted[:, 1:])
-        positive_loss, negative_loss = (torch.from_numpy(span.weights) @ part for part in parts)
-
-        self._timers.enter("backward")
-        penalty = leaves.backward((positive_loss + negative_loss) / 2, out)
-        return Losses(positive_loss.item(), negative_loss.item(), penalty)
+        return torch.stack(parts) @ torch.from_numpy(span.weights)
 
     def _penalise_queries(self, batch: TripleRows, weight: float, out: Gradients) -> float:
         leaves, penalty = _Leaves(), torch.zeros(())

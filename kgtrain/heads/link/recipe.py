@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kgtrain.config import cost
 from kgtrain.config.compatibility import against_disk
 from kgtrain.config.cost import LEAST_VALID, RunFacts
-from kgtrain.config.custom import CUSTOM, CUSTOM_MODEL
+from kgtrain.config.custom import CUSTOM, CUSTOM_MODELS
 from kgtrain.config.options import (
     BatchSettings,
     ComputeSettings,
@@ -29,6 +29,7 @@ from kgtrain.config.recipes import (
 )
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import BY_NAME, PRODUCTS
+from kgtrain.core.score_models.parts import ScoreModel
 from kgtrain.heads.base import Values
 
 Choices = dict[str, Any]
@@ -37,6 +38,7 @@ _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and
 _TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
 _LEAST_BATCH = 125
+_BY_RELATION, _MANY_TRIPLES = 4, 200_000  # a larger batch shares the work on its relations
 _MOST_GPU_FACTOR, _GPU_UPDATES = 8, 4000
 _WORKERS_SHARE = 0.35  # of the memory, where they would take it from a buffer
 _SECONDS_A_WORKER = 10  # less work than this does not pay for starting one
@@ -194,6 +196,7 @@ def _as_given(size: Size, given: Values, facts: RunFacts) -> Settings:
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
     family = _own if name == CUSTOM else _softmax if softmax and name in PRODUCTS else _margins
+    family = _module if _model(name).is_one_way else family
     values = {"model_name": name, "lr_decay": 1.0, **family(name, size, given, facts)}
     is_asked = any(given.get(name) for name in vars(ValidationSettings()))
     values |= {"test": facts.has_test, "valid": facts.valid >= (1 if is_asked else LEAST_VALID)}
@@ -218,11 +221,17 @@ def _as_given(size: Size, given: Values, facts: RunFacts) -> Settings:
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
 
 
+def _model(name: str) -> ScoreModel:
+    return BY_NAME.get(name) or CUSTOM_MODELS[name]
+
+
 def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
-    (width, negatives, epochs), has_matrices = size, BY_NAME[name].has_matrices
+    (width, negatives, epochs), score = size, _model(name)
+    has_matrices = score.has_matrices
     # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
     width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
     usual = _batch(facts) * (1 if has_matrices else _gpu_factor(size, given, facts))
+    usual *= _BY_RELATION if score.weights_by_relation and facts.train >= _MANY_TRIPLES else 1
     batch = given.get("batch_size", max(given.get("chunk_size", 0), usual))
     is_whole = not 0 <= given.get("neg_sample_size", 2 * negatives) < facts.entities
     # A chunk's own answers are candidates too, so a chunk follows the number that is sampled.
@@ -238,7 +247,7 @@ def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
         "loss_genre": "Softmax",
         "gradient_samples": 8 * (candidates >= 250 and not ComputeSettings.pick(given).gpus),
         "regularizer": "Lp" if is_lp else "DURA" if has_matrices else "N3",
-        "regularization_coef": 2e-6 if is_lp else _penalty(facts),
+        "regularization_coef": 2e-6 if is_lp else _penalty(facts) * score.penalty_scale,
         "batch_size": batch,
         "neg_sample_size": negatives,
         "chunk_size": chunk,
@@ -246,13 +255,13 @@ def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
         "epochs": epochs,
         # Where memory is short, a second copy of the tables is better spent on wider rows.
         "optimizer": "Adagrad" if 3 * row_bytes < facts.memory else "RowAdagrad",
-        "lr": 0.3,
+        "lr": score.softmax_lr,
         "init_size": 0.0 if "gamma" in given else 0.002,
     }
 
 
 def _margins(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
-    usual, gamma, lr, coefficient = BY_NAME[name].starting_point
+    usual, gamma, lr, coefficient, others = BY_NAME[name].starting_point
     width = min(usual, size.width)
     # Rows start within (gamma + 2) / hidden_dim, and a step must keep its size beside them. A
     # product has no other use for gamma. A distance has, so there the rate gives way instead.
@@ -267,12 +276,37 @@ def _margins(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
         "hidden_dim": width,
         "gamma": gamma,
         "double_ent": BY_NAME[name].has_angles,
+        "double_rel": BY_NAME[name].is_scaled,
         "neg_adversarial_sampling": not (given.get("pairwise") or is_softmax),
         "regularization_coef": coefficient if given.get("regularizer", "Lp") == "Lp" else 0.01,
         "batch_size": batch,
         "neg_sample_size": 200,
         "epochs": size.epochs,
         "lr": lr,
+        **others,
+    }
+
+
+def _module(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
+    """A softmax as for a product, where dropout stands for the penalty."""
+    score, values = _model(name), _softmax(name, size, given, facts)
+    asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
+    genre = given.get("loss_genre", "Logistic" if asks_for_margins else "Softmax")
+    if genre != "Softmax":
+        values |= {"neg_sample_size": _NEGATIVES, "chunk_size": 0, "neg_deg_sample": False}
+    usual, _, lr, _, others = score.starting_point
+    width = given.get("hidden_dim", min(values["hidden_dim"], usual))
+    return values | {
+        "hidden_dim": width,
+        "loss_genre": genre,
+        "gradient_samples": values["gradient_samples"] * (score.is_product and genre == "Softmax"),
+        "regularizer": "Lp",
+        "regularization_coef": 0.0 if given.get("regularizer", "Lp") == "Lp" else 0.01,
+        "lr": lr,
+        "init_size": 0.0 if "gamma" in given else 0.02 if score.module else 0.1,
+        **others,
+        # Narrow rows have no floats to spare.
+        "dropout": others.get("dropout", 0.0) * min(max(width / usual, 0), 1),
     }
 
 
@@ -280,13 +314,13 @@ def _own(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     return {
-        "hidden_dim": min(size.width, CUSTOM_MODEL.starting_point.hidden_dim),
+        "hidden_dim": min(size.width, _model(name).starting_point.hidden_dim),
         "loss_genre": "Logistic" if asks_for_margins else "Softmax",
         "batch_size": max(_batch(facts), given.get("chunk_size", 0)),
         "neg_sample_size": 50,
         "epochs": size.epochs,
         "optimizer": "Adagrad",
-        "lr": CUSTOM_MODEL.starting_point.lr,
+        "lr": _model(name).starting_point.lr,
         "init_size": 0.0 if "gamma" in given else 0.1,
     }
 
@@ -384,6 +418,7 @@ def chosen() -> set[str]:
     return {
         *("model_name", "lr_decay", "test", "valid", "steps", "num_proc", "force_sync_interval"),
         *("normalize_weights", "rerank", "buffer_rows", "async_update"),
+        *("dropout", "module_lr", "adversarial_temperature"),
         *(*_pacing(valid, facts), *_validation(valid, {}, facts)),
     } | {*softmax, *margins}
 
@@ -393,7 +428,7 @@ def inherited(model: ModelSettings, trained_with: Values, given: Values) -> Choi
     own = {name: value for name, value in model.stored().items() if name != "objective"}
     require_unchanged(own, given)
     earlier = Settings.pick({**trained_with, **model.stored()}).flat()
-    names = [*vars(LossSettings()), *vars(BatchSettings()), "optimizer"]
+    names = [*vars(LossSettings()), *vars(BatchSettings()), "optimizer", "dropout"]
     names.remove("has_edge_importance")  # which describes the data
     is_weighted = earlier["has_edge_importance"] and given.get("has_edge_importance")
     if not (is_weighted and "normalize_weights" in trained_with):

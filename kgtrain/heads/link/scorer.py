@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 
-from kgtrain.config.custom import CUSTOM
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, ScoreSpec
 from kgtrain.core.arrays import (
     ANSWER_COLUMN,
@@ -31,13 +30,26 @@ _FLOATS_AT_ONCE = 1 << 17
 class LinkScorer(Scorer):
     def __init__(self, spec: ScoreSpec, tables: Arrays) -> None:
         super().__init__(len(tables[ENTITIES]), len(tables[RELATIONS]) // (1 + spec.inverse))
-        self._spec, self._tables, self._scan = spec, tables, Scan(tables[ENTITIES], spec.comparator)
+        self._given, self._tables, self._scan = (
+            spec,
+            tables,
+            Scan(tables[ENTITIES], spec.comparator),
+        )
         # With inverse relations the two ends have their own scores.
         self.sides, self.by_relation = SIDES[: 1 + spec.inverse], spec.projected
-        if not (spec.projected or spec.model.name == CUSTOM):
+        if spec.model.query and not (spec.projected or spec.model.is_scaled):
             self.search = tables[ENTITIES], spec.comparator
         slowness = 1000 if spec.own else 1 if spec.comparator in ("dot", "l2") else 8
         self.dimension, self.slowness = spec.query_dim, slowness + spec.entity_dim * spec.projected
+
+    @cached_property
+    def _spec(self) -> ScoreSpec:
+        """With its module's weights. That loads PyTorch, so it waits until there is a question."""
+        if not self._given.has_module:
+            return self._given
+        from kgtrain.heads.link.modules import for_scoring
+
+        return for_scoring(self._given, self._tables)
 
     def prepare(self, side: Side, anchors: Ids, relations: Ids) -> Prepared:
         spec = self._spec
@@ -59,8 +71,9 @@ class LinkScorer(Scorer):
         return Prepared(scores)
 
     def others(self) -> list[Scorer]:
-        spec = self._spec
-        return [_FromOtherEnd(spec, self._tables)] if spec.inverse and not spec.own else []
+        spec = self._given
+        is_two_way = spec.model.query and not spec.model.is_one_way
+        return [_FromOtherEnd(spec, self._tables)] if spec.inverse and is_two_way else []
 
     def _operator(self, side: Side, relations: Ids) -> tuple[Side, Ids]:
         """The operator's side, and the relations' rows."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import numpy as np
 
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS, TableSpec
+from kgtrain.config.weights import BUFFERS, WEIGHTS
 from kgtrain.core.arrays import SIDES, Floats, Ids, Mask
 from kgtrain.core.errors import log
 from kgtrain.core.timers import Timers
@@ -16,7 +17,7 @@ from kgtrain.data.domains import Domains
 from kgtrain.data.edges import ArrayEdgeSampler, EdgeSampler, edge_sampler
 from kgtrain.heads.base import Worker
 from kgtrain.heads.link.fused import FusedLinkLoss
-from kgtrain.heads.link.loss import gradient_blocks
+from kgtrain.heads.link.loss import LinkLoss, gradient_blocks
 from kgtrain.heads.link.projected import ProjectedLinkLoss
 from kgtrain.heads.link.sampler import Batch, Sampler
 from kgtrain.heads.link.scsg import Scsg, ScsgSteps
@@ -25,6 +26,8 @@ from kgtrain.kernels.cpu.precision import precision_of
 from kgtrain.storage.buckets import Buckets
 from kgtrain.storage.disk import BufferedStore
 from kgtrain.storage.tables import EmbeddingTable, Gradients, LocalStore, Specs
+
+_PARTS = {ENTITIES: ENTITIES, WEIGHTS: "dense"}  # of a measurement, by table
 
 
 class Objective:
@@ -36,7 +39,7 @@ class Objective:
         """With its `Support`, if there is one."""
         return batch
 
-    def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> BatchLoss:
+    def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> LinkLoss:
         kind = ProjectedLinkLoss if PROJECTIONS in specs else FusedLinkLoss
         return kind(settings, specs, timers, precision_of(settings))
 
@@ -49,13 +52,37 @@ LINKS = Objective()
 
 
 def make_loss(
-    settings: Settings, specs: Specs, timers: Timers, objective: Objective = LINKS
+    settings: Settings,
+    specs: Specs,
+    timers: Timers,
+    objective: Objective = LINKS,
+    buffers: Floats | None = None,
 ) -> BatchLoss:
+    """Its steps change the `buffers` of any module."""
     if settings.is_fused:
-        return objective.fused_loss(settings, specs, timers)
-    from kgtrain.heads.link.plain import PlainLinkLoss
+        loss = objective.fused_loss(settings, specs, timers)
+    else:
+        from kgtrain.heads.link.plain import PlainLinkLoss
 
-    return PlainLinkLoss(settings, specs, timers, objective.support_losses)
+        loss = PlainLinkLoss(settings, specs, timers, objective.support_losses)
+    if loss.module and buffers is not None:
+        loss.module.use_buffers(buffers)
+    return loss
+
+
+def buffers_of(worker: Worker) -> Floats | None:
+    return worker.values[BUFFERS].array if BUFFERS in worker.values else None
+
+
+@dataclass(eq=False)
+class _RankSteps(HostSteps):
+    """Each rank has buffers of its own, and all score by those of the first."""
+
+    share_buffers: Callable[[], None]
+
+    def publish(self) -> None:
+        super().publish()
+        self.share_buffers()
 
 
 def host_batches(worker: Worker, objective: Objective) -> tuple[Sampler, Callable[[int], Batch]]:
@@ -107,11 +134,14 @@ def link_steps(worker: Worker, objective: Objective) -> Steps:
         return device_steps(worker, objective)
     blocks = gradient_blocks(tables.specs, settings, objective.support_width)
     store = tables.store(blocks, settings.train.async_update, settings.halves_rows)
-    loss = make_loss(settings, tables.specs, timers, objective)
+    loss = make_loss(settings, tables.specs, timers, objective, buffers := buffers_of(worker))
     precision = precision_of(settings)
     if worker.buckets and isinstance(store, BufferedStore):
         return BufferedSteps(worker, worker.buckets, store, loss, precision)
     sampler, batches = host_batches(worker, objective)
+    if settings.shards.sharded and buffers is not None:
+        share = partial(worker.group.broadcast, buffers)
+        return _RankSteps(batches, store, loss, timers, precision, share)
     if not settings.variance.is_on:
         return HostSteps(batches, store, loss, timers, precision)
     values = cast(Mapping[str, Floats], tables.values)  # snapshots are refused on shards
@@ -132,6 +162,7 @@ class LinkProbe(Probe):
         domains: Domains | None,
         head: str,
         objective: Objective = LINKS,
+        buffers: Floats | None = None,
     ) -> None:
         arrays = {name: table.values.array for name, table in tables.items()}
         specs = {name: TableSpec(len(each), each.shape[1], 0.0) for name, each in arrays.items()}
@@ -141,11 +172,12 @@ class LinkProbe(Probe):
         self.rows = {name: spec.rows for name, spec in specs.items()}
         self._frozen = {n: t.frozen.array for n, t in tables.items() if len(t.frozen.array)}
         trained = (n for n in specs if not (n in self._frozen and self._frozen[n].all()))
-        self.parts = {name: name if name == ENTITIES else RELATIONS for name in trained}
+        self.parts = {name: _PARTS.get(name, RELATIONS) for name in trained}
         self._tables, self._objective = tables, objective
         self._weight = settings.joint.link_weight if len(settings.heads) > 1 else 1.0
         self._sampler = Sampler(edges, self.entities, settings, 0, domains)
-        self._loss = make_loss(settings, specs, Timers(), objective)
+        own = None if buffers is None else buffers.copy()
+        self._loss = make_loss(settings, specs, Timers(), objective, own)
 
     def batch(
         self, turn: int, triples: Ids, weights: Floats, negatives: Random, rest: Random

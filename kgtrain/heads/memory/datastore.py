@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from kgtrain.config.custom import CUSTOM
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, ScoreSpec
 from kgtrain.core.arrays import (
@@ -49,7 +48,8 @@ class Keys:
 
     @classmethod
     def of_model(cls, model: "StoredModel") -> Self:
-        if not model.settings.has_embeddings or model.settings.model_name == CUSTOM:
+        score = model.settings.score
+        if not model.settings.has_embeddings or score.is_custom or score.module:
             return cls(None, {ENTITIES: model.vectors[ENTITIES]})
         tables = {name: model.arrays[name] for name in ScoreSpec.of(model.settings).tables(0, 0)}
         return cls(replace(model.settings, objective=("link",)), tables)

@@ -20,7 +20,6 @@ from kgtrain.heads.link.loss import (
 )
 from kgtrain.heads.link.sampler import ANCHOR_TYPE, Batch, Support
 from kgtrain.heads.link.steps import Objective
-from kgtrain.heads.steps import BatchLoss
 from kgtrain.kernels.buffers import matrix
 from kgtrain.kernels.cpu import support as kernels
 from kgtrain.kernels.cpu.losses import ABSENT, softmax_and_gradient
@@ -41,7 +40,7 @@ class Distillation(Objective):
     def collate(self, batch: Batch, entities: int) -> Batch:
         return collated(batch, self.targets, entities)
 
-    def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> BatchLoss:
+    def fused_loss(self, settings: Settings, specs: Specs, timers: Timers) -> FusedLinkLoss:
         return FusedDecoderLoss(settings, specs, timers, self.share)
 
     def support_losses(self, own: Any, probabilities: Any, shared: Any, counted: Any) -> Any:

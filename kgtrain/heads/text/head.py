@@ -77,10 +77,10 @@ class RetrievalHead(Head):
 
         return state_shapes(arrays, settings.of(TextSettings).tuned)
 
-    def initialise(self, values: Arrays, seed: int) -> None:
+    def initialise(self, settings: Settings, values: Arrays) -> None:
         from kgtrain.heads.text.network import randomise
 
-        randomise(values, seed)
+        randomise(values, settings.compute.seed)
 
     def grow(self, values: Arrays, earlier: StoredModel, graph: Graph) -> None:
         from kgtrain.heads.text.network import take_weights

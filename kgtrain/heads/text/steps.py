@@ -12,6 +12,7 @@ from torch import Tensor
 from kgtrain.config.options import JointSettings
 from kgtrain.config.settings import Settings
 from kgtrain.config.spec import RELATIONS
+from kgtrain.config.weights import rows_for
 from kgtrain.core.arrays import Floats, Ids, Rows
 from kgtrain.core.errors import log
 from kgtrain.data.edges import ArrayEdgeSampler, edge_sampler
@@ -24,7 +25,7 @@ from kgtrain.heads.text.loss import ContrastiveBatch, ContrastiveSampler, Retrie
 from kgtrain.heads.text.recipe import TextSettings, own_part, step_seconds
 from kgtrain.kernels.cpu.precision import uses_bfloat16
 from kgtrain.kernels.cuda.devices import device_of
-from kgtrain.storage.dense import DenseStore, moments_for, rows_for
+from kgtrain.storage.dense import DenseStore, moments_for
 from kgtrain.storage.tables import Gradients, GradientSpec
 
 BEGUN = "text_begun"  # of the state: whether the texts have been encoded

@@ -1,4 +1,4 @@
-"""The four comparators over a block of queries and a block of candidates. One serves one thread."""
+"""The comparators over a block of queries and a block of candidates. One serves one thread."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from kgtrain.kernels.cpu.precision import BFLOAT16, FLOAT32, INT8
 from kgtrain.kernels.cpu.products import transpose
 
 TERMS = {"dot": products.DOT, "l1": products.L1, "l2": products.L2, "modulus": products.MODULUS}
+TERMS["scaled_l1"] = products.SCALED_L1
 
 
 class Dot:
@@ -73,6 +74,28 @@ class Distance:
         distances.distances_backward(self._term, q, c, d_scores, dq, dc)
 
 
+class ScaledDistance(Distance):
+    """L1, from candidates that are brought to unit length and then scaled by each query."""
+
+    def __init__(self, offset: float) -> None:
+        super().__init__(products.SCALED_L1, offset)
+        self._units = Scratch()
+
+    def forward(self, queries: Floats, candidates: Floats, scores: Floats) -> None:
+        distances.normalise(candidates, units := self._units(*candidates.shape))
+        super().forward(queries, units, scores)
+
+    def backward(self, q: Floats, c: Floats, d_scores: Floats, dq: Floats, dc: Floats) -> None:
+        dq[...], dc[...], units = 0, 0, self._units(*c.shape)
+        distances.scaled_backward(q, units, d_scores, dq, dc)
+        distances.normalise_backward(c, units, dc)
+
+
+def distance(comparator: str, offset: float) -> Distance:
+    term = TERMS[comparator]
+    return ScaledDistance(offset) if term == products.SCALED_L1 else Distance(term, offset)
+
+
 def for_training(spec: ScoreSpec, precision: str) -> Dot | Distance:
     if spec.comparator == "l2":
         return ExpandedL2(precision, spec.offset)
@@ -85,7 +108,7 @@ def for_ranking(spec: ScoreSpec) -> Dot | Distance:
     """A float32 comparator, free of cancellation, for use forward only."""
     if spec.comparator == "dot":
         return Dot(FLOAT32)
-    return Distance(TERMS[spec.comparator], spec.offset)
+    return distance(spec.comparator, spec.offset)
 
 
 def clamp(scores: Floats, limit: float) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kgtrain.kernels.cpu.jit import LANES, REGISTERS, Matrix, Out, Vector, inline, kernel
-from kgtrain.kernels.cpu.products import DOT, L1, L2, MODULUS, TINY
+from kgtrain.kernels.cpu.products import DOT, L1, L2, MODULUS, SCALED_L1, TINY
 from kgtrain.kernels.cpu.tile_math import (
     fma,
     if_less,
@@ -42,8 +42,21 @@ def _gaps(query: Vector, answer: Vector, k: int) -> tuple[Tile, Tile, Tile]:
 
 
 @inline
+def _inverse_norm(row: Vector) -> float:
+    total = zero()
+    for k in range(0, len(row), LANES):
+        total = fma(load(row, k), load(row, k), total)
+    return np.float32(1) / np.sqrt(sum_lanes(total) + np.float32(TINY))
+
+
+@inline
 def _matched(term: int, query: Vector, answer: Vector) -> float:
     total = zero()
+    if term == SCALED_L1:
+        point, scales, inverse = query[: len(answer)], query[len(answer) :], _inverse_norm(answer)
+        for k in range(0, len(answer), LANES):
+            total += abs(load(point, k) - load(scales, k) * (load(answer, k) * inverse))
+        return -sum_lanes(total)
     if term == MODULUS:
         for k in range(0, len(query) // 2, LANES):
             total += _gaps(query, answer, k)[2]
@@ -62,6 +75,31 @@ def matched(term: int, queries: Matrix, answers: Matrix, offset: float, out: Out
         out[i] = offset + _matched(term, queries[i], answers[i])
 
 
+@inline
+def _scaled_matched_backward(
+    query: Vector, answer: Vector, g: float, d_query: Vector, d_answer: Vector, add: bool
+) -> None:
+    width, inverse, along = len(answer), _inverse_norm(answer), zero()
+    point, scales, d_point, d_scales = (
+        query[:width],
+        query[width:],
+        d_query[:width],
+        d_query[width:],
+    )
+    for k in range(0, width, LANES):
+        unit = load(answer, k) * inverse
+        pull = times_sign(g, load(point, k) - load(scales, k) * unit)
+        store(d_point, k, load(d_point, k) - pull)
+        store(d_scales, k, fma(pull, unit, load(d_scales, k)))
+        along = fma(pull * load(scales, k), unit, along)
+    radial = sum_lanes(along)  # which only changes the answer's length
+    for k in range(0, width, LANES):
+        unit = load(answer, k) * inverse
+        pull = times_sign(g, load(point, k) - load(scales, k) * unit)
+        own = (pull * load(scales, k) - unit * radial) * inverse
+        store(d_answer, k, own + load(d_answer, k) if add else own)
+
+
 @kernel
 def matched_backward(
     term: int,
@@ -78,6 +116,9 @@ def matched_backward(
     for i in range(len(d_scores)):
         query, answer, g = queries[i], answers[i], d_scores[i]
         d_query, d_answer = d_queries[i], d_answers[i]
+        if term == SCALED_L1:
+            _scaled_matched_backward(query, answer, g, d_query, d_answer, add)
+            continue
         if term == MODULUS:
             for k in range(0, half, LANES):
                 real, imaginary, modulus = _gaps(query, answer, k)
@@ -161,6 +202,53 @@ def distances_backward(
                         _modulus_backward(_column(), False, i, k, block)
                 for i in range(edge, rows):
                     _modulus_backward(zero(), term == MODULUS, i, k, block)
+
+
+@kernel
+def normalise(rows: Matrix, out: Out[Matrix]) -> None:
+    for i in range(len(rows)):
+        inverse = _inverse_norm(rows[i])
+        for k in range(0, rows.shape[1], LANES):
+            store(out[i], k, load(rows[i], k) * inverse)
+
+
+@kernel
+def normalise_backward(rows: Matrix, units: Matrix, gradients: Out[Matrix]) -> None:
+    """Turn `gradients` from those of the rows' `units` into the rows'."""
+    for i in range(len(rows)):
+        inverse, radial = _inverse_norm(rows[i]), _matched(DOT, units[i], gradients[i])
+        for k in range(0, rows.shape[1], LANES):
+            store(gradients[i], k, (load(gradients[i], k) - load(units[i], k) * radial) * inverse)
+
+
+@inline
+def _scaled_backward(like: Tile, i: int, k: int, block: Operands) -> None:
+    q, c, g, dq, dc = block
+    half = c.shape[1]
+    points, scales = load_tile(like, q[:, :half], i, k), load_tile(like, q[:, half:], i, k)
+    d_points, d_scales = load_tile(like, dq[:, :half], i, k), load_tile(like, dq[:, half:], i, k)
+    for j in range(len(c)):
+        unit = load(c[j], k)
+        pull = times_sign(down(like, g, i, j), points - scales * unit)
+        d_points, d_scales = d_points - pull, fma(pull, unit, d_scales)
+        store(dc[j], k, sum_rows(pull * scales) + load(dc[j], k))
+    store_tile(dq[:, :half], i, k, d_points)
+    store_tile(dq[:, half:], i, k, d_scales)
+
+
+@kernel
+def scaled_backward(q: Matrix, c: Matrix, g: Matrix, dq: Out[Matrix], dc: Out[Matrix]) -> None:
+    """As `distances_backward`, for SCALED_L1 and candidates of unit length. It adds to both."""
+    rows = len(q)
+    edge = rows - rows % _ROWS
+    for j in range(0, len(c), _CANDIDATES):
+        some = slice(j, j + _CANDIDATES)
+        block = q, c[some], g[:, some], dq, dc[some]
+        for k in range(0, c.shape[1], LANES):
+            for i in range(0, edge, _ROWS):
+                _scaled_backward(_column(), i, k, block)
+            for i in range(edge, rows):
+                _scaled_backward(zero(), i, k, block)
 
 
 # L2 in training: |q - c|² = |q|² + |c|² - 2 q·c. Its terms nearly cancel for near neighbours, so

@@ -20,7 +20,7 @@ from kgtrain.kernels.cpu.tiles import (
 )
 
 # PAIRS is DOT on bfloat16 pairs. ROUGH_MODULUS takes the CPU's estimate of each root.
-DOT, PAIRS, L1, L2, MODULUS, ROUGH_MODULUS = range(6)
+DOT, PAIRS, L1, L2, MODULUS, ROUGH_MODULUS, SCALED_L1 = range(7)
 # Added to a squared modulus, so that the root of zero has a (zero) gradient.
 TINY = 1e-30
 ROWS = 8 if REGISTERS == 32 else 5
@@ -59,6 +59,11 @@ def _distance(total: Tile, term: int, a: Matrix, b: Matrix, i: int, j: int) -> T
     if term == L1:
         for k in range(len(b)):
             total += abs(down(total, a, i, k) - across(total, b, k, j))
+        return total
+    if term == SCALED_L1:  # whose rows of `a` have their scales behind them
+        for k in range(len(b)):
+            scaled = down(total, a, i, len(b) + k) * across(total, b, k, j)
+            total += abs(down(total, a, i, k) - scaled)
         return total
     if term == L2:
         for k in range(len(b)):

@@ -125,7 +125,7 @@ def backward(
 
 
 def _vector_operator(spec: ScoreSpec, side: Side) -> tuple[int, float, float]:
-    assert spec.model.fused, "the others take the plain head and scorer"
+    assert spec.model.fused, "PyTorch or NumPy runs the others"
     return _OPERATORS.index(spec.model.fused), 1.0 if side == "tail" else -1.0, spec.init_range
 
 

@@ -72,10 +72,11 @@ def matrix_kernels(layout: Layout, shape: tuple[int, int, int], device: Device, 
 
 
 def distances(spec: ScoreSpec, device: Device) -> Pairwise:
-    """For the L1 and modulus comparators."""
+    """For the comparators that have no products."""
     trial, name = partial(_compared, spec, device), f"{spec.comparator} comparator"
     plain = scores.pairwise
-    if device.has_triton and agrees(name, trial, lambda: triton_module("pairs").pairwise, plain):
+    has_kernel = device.has_triton and not spec.model.is_scaled
+    if has_kernel and agrees(name, trial, lambda: triton_module("pairs").pairwise, plain):
         return triton_module("pairs").pairwise
     return plain
 

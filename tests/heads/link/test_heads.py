@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kgtrain.core.arrays import SIDES
-from kgtrain.core.score_models import PRODUCTS
+from kgtrain.core import score_models
 from tests import oracle
 from tests.support import (
     MODELS,
@@ -18,6 +18,7 @@ from tests.support import (
     settings_for,
 )
 
+PRODUCTS = [name for name in MODELS if name in score_models.PRODUCTS]
 ADVERSARIAL = {"neg_adversarial_sampling": True, "regularization_coef": 1e-3}
 SOFTMAX = {"loss_genre": "Softmax", "inverse_relations": True}
 VARIANTS = {
@@ -76,7 +77,7 @@ def test_plain_step_equals_autograd(model, variant):
 @pytest.mark.parametrize("variant", ["uniform", "softmax-mixed"])
 @pytest.mark.parametrize(
     ("model", "term"),
-    [(m, t) for m in PRODUCTS for t in TERMS if (m, t) != ("RESCAL", "relations")],
+    [(m, t) for m in PRODUCTS for t in TERMS if t != "relations" or m not in ("RESCAL", "QuatE")],
 )
 def test_added_terms_equal_autograd(model, term, variant, fused):
     settings = settings_for(model, fused=fused, **VARIANTS[variant] | TERMS[term])
