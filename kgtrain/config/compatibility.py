@@ -120,7 +120,7 @@ def unused_flags(settings: "Settings", given: Mapping[str, Any]) -> list[str]:
     score = settings.model.score
     if settings.train.init_size and score.is_product:
         unused["gamma"] = f"on {score.name} with --init_size"
-    if not (score.module or (settings.model.custom and settings.model.custom.layout)):
+    if not settings.model.has_weights:
         unused["module_lr"] = f"on {score.name}, which has no weights but its rows"
     if not score.module:
         unused["dropout"] = "on your own score" if score.is_custom else f"on {score.name}"

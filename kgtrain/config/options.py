@@ -73,6 +73,11 @@ class ModelSettings(Section):
         return len(self.heads) == 1 and self.heads[0].is_whole_in_checkpoints
 
     @property
+    def has_weights(self) -> bool:
+        """Of a module, beside the rows."""
+        return bool(self.score.module or (self.custom and self.custom.layout))
+
+    @property
     def is_inductive(self) -> bool:
         return self.heads[-1].is_inductive
 

@@ -41,7 +41,7 @@ def default_space(settings: Settings) -> Space:
         return {name: [*dict.fromkeys([values[name], *choices])]}
 
     space = around("lr", 10, 3) | around("init_size", 10, 10)
-    if score.module or (settings.model.custom and settings.model.custom.layout):
+    if settings.model.has_weights:
         space |= around("module_lr", 10, 5)
     if score.module:
         return space | {"dropout": Range(0.0, max(0.6, values["dropout"]))}

@@ -97,6 +97,7 @@ class Tuner:
         self._given = {k: v for k, v in request.flags.items() if k not in ("num_proc", "rerank")}
         draft = resolve("auto", request.flags).settings  # checks them before the data is read
         draft.model.check_function()
+        self._sample_scores = draft.model.sample_scores()
         weights = Weights.READ if draft.loss.has_edge_importance else Weights.REFUSED
         whole = load_data(request.data, request.reading, weights)
         self._test = {name: own for name, own in whole.splits.items() if name == "test"}
@@ -167,12 +168,11 @@ class Tuner:
         self._folder.claim()
         if request.overwrite:
             path.unlink(missing_ok=True)
-        custom = self._given.get("custom")
         asked = {
             "data": [self._graph.fingerprints(), len(self._graph.entities)],
             "flags": {name: own for name, own in self._given.items() if name != "custom"},
             "--space": request.space,
-            "score": custom and [custom.layout, getattr(custom.function, "__name__", "")],
+            "score": [f"{score:.3g}" for score in self._sample_scores],
         }
         try:
             self._storage = optuna.storages.RDBStorage(f"sqlite:///{_quoted(path)}")

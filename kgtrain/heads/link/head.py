@@ -59,7 +59,7 @@ class LinkHead(Head):
             f"{score.name} normalises by the batch, so --batch_size must be 2 or more",
         )
         require(
-            settings.train.lr > 0 or not (score.module or score.is_one_way),
+            settings.train.lr > 0 or not settings.model.has_weights,
             "a module's rate follows --lr as that decays, so --lr must be above 0",
         )
         require(

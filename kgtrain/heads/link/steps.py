@@ -71,7 +71,11 @@ def make_loss(
 
 
 def buffers_of(worker: Worker) -> Floats | None:
-    return worker.values[BUFFERS].array if BUFFERS in worker.values else None
+    """Frozen weights keep their statistics, so then the steps change only a copy."""
+    if BUFFERS not in worker.values:
+        return None
+    buffers = worker.values[BUFFERS].array
+    return buffers.copy() if worker.settings.train.freeze_known else buffers
 
 
 @dataclass(eq=False)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from kgtrain.core.arrays import SIDES
 from kgtrain.core import score_models
+from kgtrain.core.arrays import SIDES
 from tests import oracle
 from tests.support import (
     MODELS,

@@ -19,6 +19,7 @@ from kgtrain.config.spec import ScoreSpec
 from kgtrain.config.weights import BUFFERS, WEIGHTS, Entry, packed, unpacked
 from kgtrain.core.arrays import SIDES
 from kgtrain.core.score_models.parts import dropped
+from kgtrain.data.sample import sample_graph
 from kgtrain.inference.model import scorer_of
 from tests import oracle
 from tests.support import (
@@ -26,6 +27,7 @@ from tests.support import (
     assert_close,
     contents,
     metrics_in,
+    named,
     random_batch,
     random_tables,
     settings_for,
@@ -34,7 +36,7 @@ from tests.support import (
 RERANKS = True
 NAMES = ["TuckER", "ConvE"]
 QUICK = {"hidden_dim": 16, "seed": 0, "progress": False, "rerank": False, "num_proc": 1}
-SMALL = "--hidden_dim 16 --seed 0 --batch_size 250 --neg_sample_size 125"
+SMALL = "--hidden_dim 32 --seed 0 --batch_size 250 --neg_sample_size 125"
 
 
 class Mixer(nn.Module):
@@ -62,9 +64,9 @@ def random_model(name, **values):
     settings = settings_for(name, **{"inverse_relations": True, "hidden_dim": 24} | values)
     spec, tables = ScoreSpec.of(settings.model), random_tables(settings)
     buffers = np.random.default_rng(1).uniform(0.5, 1.5, spec.module_shapes[BUFFERS])
-    named = unpacked(spec.layout, tables | {BUFFERS: buffers})
-    state = {key: torch.tensor(own).double() for key, own in named.items()}
-    return settings, tables | packed(spec.layout, named), state
+    tensors = unpacked(spec.layout, tables | {BUFFERS: buffers})
+    state = {key: torch.tensor(own).double() for key, own in tensors.items()}
+    return settings, tables | packed(spec.layout, tensors), state
 
 
 @pytest.mark.parametrize("compute", [None, ComputeSettings(), ComputeSettings(fused=False)])
@@ -148,7 +150,7 @@ def test_tensors_come_back_from_their_tables(parts):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_commands_take_such_a_model(cli, name):
-    out = cli(f"kgtrain train sample --output run --model_name {name} {SMALL} --steps 400").out
+    out = cli(f"kgtrain train sample --output run --model_name {name} {SMALL} --steps 600").out
     found = json.loads(cli("kgtrain eval run --json").out)
     assert f"{found['MRR']:.4f}" in out and found["MRR"] > found["embeddings"]["MRR"] > 0.3
     asked = "--head person_7 --relation lives_in --include_known --top 1"
@@ -175,11 +177,18 @@ def test_the_commands_take_such_a_model(cli, name):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--num_proc 2", "--num_proc 2 --sharded", "--buffer_rows 900", "--no_fused"]
+    "flags",
+    [
+        "--num_proc 2",
+        "--num_proc 2 --sharded",
+        "--buffer_rows 900",
+        "--no_fused",
+        "--variance_reduction scsg",
+    ],
 )
 @pytest.mark.parametrize("name", NAMES)
 def test_every_arrangement_saves_the_model_that_it_has_ranked(cli, name, flags):
-    line = f"--model_name {name} {SMALL} --steps 400 --no_rerank {flags}"
+    line = f"--model_name {name} {SMALL} --steps 600 --no_rerank {flags}"
     out = cli(f"kgtrain train sample --output run {line}").out
     found = metrics_in(cli("kgtrain eval run --json").out)
     assert out.split() == [w for key, v in found.items() for w in (key, f"{v:.4f}")]
@@ -214,7 +223,7 @@ def test_a_users_module_is_trained_and_stored(tmp_path, make, more):
     module = make()
     before = {key: own.clone() for key, own in module.state_dict().items()}
     model = kgtrain.train(
-        "sample", score=module, steps=300, output=tmp_path / "run", **QUICK | more
+        "sample", score=module, steps=800, output=tmp_path / "run", **QUICK | more
     )
     assert (
         all(own.equal(before[key]) for key, own in module.state_dict().items()) and module.training
@@ -293,3 +302,22 @@ def test_only_the_same_module_opens_a_model(tmp_path):
 def test_a_mistake_in_a_module_is_named(module, values, cause):
     with pytest.raises(KgtrainError, match=cause):
         kgtrain.train("sample", score=module, steps=2, **QUICK | values)
+
+
+def test_frozen_rows_keep_their_scores(cli):
+    cli(f"kgtrain train sample --output run --model_name ConvE {SMALL} --steps 20 --no_rerank")
+    facts = [*named(sample_graph()), ("newcomer", "lives_in", "city_3")]
+    values = {"init_from": "run", "freeze_known": True, "steps": 20, "progress": False}
+    grown, earlier = (
+        kgtrain.train(
+            {
+                "train": facts,
+                "valid": named(sample_graph(), "valid"),
+                "test": named(sample_graph(), "test"),
+            },
+            **values,
+        ),
+        kgtrain.load("run"),
+    )
+    np.testing.assert_equal(grown.weights, earlier.weights)
+    assert np.array_equal(grown.score(facts[:50]), earlier.score(facts[:50]))
