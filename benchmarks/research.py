@@ -56,7 +56,7 @@ def tuning(data: Path, work: Path) -> Table:
         models.append(api.tune(data, output=work / f"{name}-tuned", time_limit=600, **values))
         valid, test = (
             api.compare(models, split=split, rerank=False, baselines=False)["rows"]
-            for split in ("valid", "test")  # type: ignore[arg-type]
+            for split in ("valid", "test")
         )
         interval = "{:+.3f} to {:+.3f}".format(*valid[1]["difference"]["intervals"]["MRR"])
         figures = [f"{row['MRR']:.3f}" for row in valid + test]

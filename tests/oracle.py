@@ -55,8 +55,7 @@ def module_query(name, state, h, r, training):
     if name == "TuckER":
         product = torch.einsum("rij,nr,ni->nj", state["core"], r, normalised(h, "before"))
         return normalised(product, "after")
-    width = {24: 6, 200: 20}[r.shape[1]]  # the second is the published shape
-    image = torch.cat([x.reshape(len(h), 1, -1, width) for x in (h[:, :-1], r)], 2)
+    image = torch.cat([x.reshape(len(h), 1, 2, -1) for x in (h[:, :-1], r)], 2)
     x = torch.nn.functional.conv2d(normalised(image, "of_image"), state["convolution.weight"])
     x = normalised(x, "of_features").relu().permute(0, 2, 3, 1).flatten(1)
     x = normalised(x @ state["linear.weight"].T, "of_query").relu()

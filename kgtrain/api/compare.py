@@ -10,16 +10,16 @@ import numpy as np
 from kgtrain.api.evaluate import Evaluation
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import require
+from kgtrain.core.files import repeats_in
 from kgtrain.data.graph import SPLITS, Graph, Renaming
 from kgtrain.data.loading import triples_of
 from kgtrain.inference.comparison import compared
 from kgtrain.inference.model import StoredModel
-from kgtrain.training.repeats import runs_in
 
 
 def run_folders(paths: Iterable[Path]) -> list[Path]:
     """The folder of `train --repeats` stands for its runs."""
-    return [run for path in paths for run in runs_in(path) or [path]]
+    return [run for path in paths for run in repeats_in(path) or [path]]
 
 
 def comparison(
@@ -32,6 +32,12 @@ def comparison(
     flags: Mapping[str, Any],
 ) -> dict[str, Any]:
     require(bool(models), "give the runs to compare")
+    for name, model in models.items():
+        require(
+            not model.settings.score.is_custom or model.settings.custom is not None,
+            f"{name} scores by code that no folder holds: in Python, open it by kgtrain.load with "
+            "score=, and compare that model",
+        )
     (leader, first), *_ = models.items()
     to_first = {
         name: Renaming(model.graph, first.graph, f"{name} and {leader} are not of one graph")
@@ -51,7 +57,13 @@ def comparison(
     flags = {"typed_eval": True, **flags} if is_typed and not source.negatives else flags
     found = {
         name: Evaluation(
-            [model], source, reading.of_entities, split, baselines and model is first, rerank=rerank
+            [model],
+            source,
+            reading.of_entities,
+            split,
+            baselines and model is first,
+            rerank=rerank,
+            label=name,
         ).ranked(flags)
         for name, model in models.items()
     }

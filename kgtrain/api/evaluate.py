@@ -86,6 +86,7 @@ class Evaluation:
     graph: Any = None
     negatives: Any = None
     ranks: Path | None = None
+    label: str = ""  # of the model, where it is one of several
 
     @property
     def model(self) -> StoredModel:
@@ -145,7 +146,7 @@ class Evaluation:
             mixed = rank_model(model, ranking, None, scorer)
             ranks, seconds = mixed.ranks, seconds + mixed.seconds
         is_file = isinstance(self.data, str | os.PathLike) and Path(self.data).is_file()
-        log.info(f"Ranked {self.data if is_file else f'the {split} split'} in {seconds:.1f} s:")
+        self._say(self.data if is_file else f"the {split} split", seconds)
         found = report(ranks, ranked.baselines, ranked.triples[:, 1], model.graph.relations)
         protocol = protocol_of(settings, model.graph, scope, triples, is_held_out=split != "train")
         found |= {"split": split, "protocol": protocol, "left_out": held.left_out}
@@ -183,11 +184,15 @@ class Evaluation:
         ranks = rank_against(model, triples, negatives, scope.asks(triples), compute)
         require(bool(ranks.any()), "no triple that is asked for has any negatives")
         triples, ranks = triples[ranks.any(axis=0)], ranks[:, ranks.any(axis=0)]
-        log.info(f"Ranked {len(triples):,} triples in {perf_counter() - start:.1f} s:")
+        self._say(f"{len(triples):,} triples", perf_counter() - start)
         protocol = {"given_negatives": True, **protocol_of(settings, graph, scope, triples)}
         found = report(ranks, {}, triples[:, 1], graph.relations)
         found |= {"split": split, "protocol": protocol, "left_out": HeldOut(triples, 0, 0).left_out}
         return Evaluated(found, graph, triples, ranks, {})
+
+    def _say(self, ranked: object, seconds: float) -> None:
+        by, end = (f" by {self.label}", ".") if self.label else ("", ":")
+        log.info(f"Ranked {ranked}{by} in {seconds:.1f} s{end}")
 
     def _on_graph(self, typed: Mapping[str, Any]) -> Evaluated:
         require(self.data is None, "give DATA or --graph, not both")

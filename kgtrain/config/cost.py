@@ -32,7 +32,7 @@ _SHARE_FOR_BUFFER = 0.95  # of the memory, with the workers. The rest is for fil
 _STAGE_BYTES = 70_000_000  # that a worker takes to sort edges, and to hold those of a stage
 SCSG_SLOWDOWN = 2.2  # a second gradient, and the sums
 _KEPT_GRADIENT_BYTES = 2**28  # that a snapshot may take, however small the tables are
-_AUTOGRAD_ROWS = 4  # whose updates take as long as a query without a kernel does
+_AUTOGRAD_ROWS = 2  # whose updates take as long as a query without a kernel does
 _WEIGHT_SECONDS = 1.5e-10  # for one use of a module's weight, forward and backward
 _AUTOGRAD_SLOWDOWN = 15  # of a score that has no kernel, beside a fused distance
 DEVICE_BYTES = 1_000_000_000  # CUDA's own, and a modest step's buffers
@@ -83,7 +83,7 @@ def step_seconds(settings: Settings, facts: RunFacts) -> float:
     if not model.score.query:
         flops *= _AUTOGRAD_SLOWDOWN
     elif not model.score.fused:
-        rows += _AUTOGRAD_ROWS * triples
+        rows += _AUTOGRAD_ROWS * triples * (3 if loss.regularizer == "DURA" else 1)
     if model.score.has_matrices or model.score.is_projected:
         rows += (triples // 4 + min(triples, facts.relations)) * width
     if settings.compute.gpus:

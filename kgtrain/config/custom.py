@@ -41,6 +41,10 @@ class CustomScore:
 
         self.function: Any = function
         if isinstance(function, torch.nn.Module):  # a copy, so that the user's stays as it is
+            require(
+                not any(map(torch.nn.parameter.is_lazy, tensors_of(function).values())),
+                "score has lazy layers, whose sizes are not yet known: call it once first",
+            )
             with torch.inference_mode(False):
                 self.function = deepcopy(function).cpu().eval()
 

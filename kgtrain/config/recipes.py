@@ -106,11 +106,6 @@ class Search:
             offset = (above - below) / (2 * at - below - above) / 2
             weight *= math.sqrt(WEIGHTS[best + 1] / WEIGHTS[best - 1]) ** offset
         weight = min(max(weight * self.widening**_WIDTH_POWER, WEIGHTS[0]), WEIGHTS[-1])
-        return self.values(weight)
-
-    def values(self, weight: float) -> dict[str, float]:
-        """For one of WEIGHTS, or one between them."""
-        weight *= self.trial.model.score.penalty_scale
         return {"regularization_coef": float(f"{weight:.2g}")}
 
 

@@ -1,6 +1,7 @@
 """The settings that `kgtrain tune` searches, and the values that each may take."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ _OF_STEPS = "steps", "epochs", "optimizer", "lr", "module_lr", "dropout", "lr_de
 _OF_DATA = "objective", "has_edge_importance", "normalize_weights", "typed_negatives"
 _OF_TRIALS = *ModelSettings().stored(), *vars(LossSettings()), *vars(BatchSettings()), *_OF_STEPS
 SEARCHED = tuple(name for name in _OF_TRIALS if name not in _OF_DATA)
+_MOST_LISTED = 10_000
 # What a user may hold fixed.
 TUNE_FLAGS = (
     *SEARCHED, *_OF_DATA[1:], "seed", "num_proc", "rerank", "valid_size",
@@ -57,6 +59,32 @@ def default_space(settings: Settings) -> Space:
     return space | around("regularization_coef", 10, 10_000)
 
 
+def nearest_in(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The point of the space that is most like these settings."""
+    found: dict[str, Any] = {}
+    for name, own in space.items():
+        value = values[name]
+        if isinstance(own, Range):
+            found[name] = type(own.low)(min(max(value, own.low), own.high))
+        elif isinstance(value, str):
+            found[name] = value if value in own else own[0]
+        else:
+            found[name] = min((abs(choice - value), choice) for choice in own)[1]
+    return found
+
+
+def combinations(space: Space) -> Iterator[dict[str, Any]]:
+    """All of them, but that a range of floats gives only its ends."""
+
+    def listed(own: Any) -> Any:
+        if not isinstance(own, Range):
+            return own
+        low, high = ends = own[:2]
+        return range(int(low), int(high) + 1)[:_MOST_LISTED] if type(low) is int else ends
+
+    return (dict(zip(space, each, strict=True)) for each in product(*map(listed, space.values())))
+
+
 def read_space(path: Path) -> Space:
     return read_toml(path, space_of)
 
@@ -69,7 +97,7 @@ def space_of(values: Mapping[str, Any]) -> Space:
 
 def _values_of(name: str, own: Any) -> Range | list[Any]:
     is_range = isinstance(own, Mapping) and {"low", "high"} <= own.keys() <= {*Range._fields}
-    if not (is_range or (isinstance(own, list | tuple) and own)):
+    if not (is_range or (isinstance(own, list) and own)):
         raise KgtrainError(
             f"{name} takes a list of choices, such as [0.1, 0.3], or a range, such as "
             "{low = 0.01, high = 1, log = true}; a flag holds a setting at one value"

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,18 @@ Blocks = Iterable[Any]  # of bytes, or of contiguous arrays
 _BYTES_AT_ONCE = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
 _TEXT_AT_ONCE = 1 << 16  # bytes, whose strings then reuse the memory of the last
+
+
+def is_repeat(run: Path) -> bool:
+    """Whether it has the name of a run of `kgtrain train --repeats`."""
+    return bool(re.fullmatch(r"run-[1-9][0-9]*", run.name))
+
+
+def repeats_in(folder: Path) -> list[Path]:
+    """The runs of `kgtrain train --repeats`, in order, unless the folder is a run itself."""
+    found = [] if (folder / SETTINGS).exists() else filter(is_repeat, folder.glob("run-*"))
+    runs = (path for path in found if (path / SETTINGS).exists())
+    return sorted(runs, key=lambda path: int(path.name.removeprefix("run-")))
 
 
 @contextmanager

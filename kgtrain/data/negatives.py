@@ -1,5 +1,6 @@
 """Triples that each come with the false heads and tails to rank them against."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,10 @@ def read_negatives(source: Any, split: str) -> Graph:
     is_path = isinstance(source, str | os.PathLike)
     with reading(source if is_path else "the negatives"):
         table = _of_file(Path(source)) if is_path else _of_object(source)
-        sides = [side for side in SIDES if f"{side}_neg" in table.column_names]
+        names = [field.name for field in table.schema if not pa.types.is_null(field.type)]
+        for odd in {name for name in names if "neg" in name.lower()} - {"head_neg", "tail_neg"}:
+            raise KgtrainError(f"it has {odd!r}, and a row must have {_FORM}")
+        sides = [side for side in SIDES if f"{side}_neg" in names]
         require(bool(sides) and {*TRIPLE} <= {*table.column_names}, f"a row must have {_FORM}")
         require(len(table) > 0, "it has no triples")
         heads, relations, tails = (_names(table[name], name) for name in TRIPLE)
@@ -43,24 +47,26 @@ def read_negatives(source: Any, split: str) -> Graph:
 
 
 def _of_file(path: Path) -> pa.Table:
-    from pyarrow import json, parquet
+    from pyarrow import parquet
 
     if path.suffix.lower() in (".parquet", ".pq"):
         return parquet.read_table(path)
-    try:
-        return json.read_json(path)
-    except pa.ArrowInvalid as error:
-        raise KgtrainError(
-            f"it must be Parquet, or JSON Lines in UTF-8, of {_FORM}: {error}"
-        ) from error
+    rows = []
+    with open(path, encoding="utf-8-sig") as file:  # Arrow's reader would make dates of some names
+        for number, line in enumerate(file, 1):
+            with reading(f"line {number:,} as JSON Lines"):
+                rows += [json.loads(line)] if line.strip() else []
+    return _of_object(rows)
 
 
 def _of_object(source: Any) -> pa.Table:
     if isinstance(source, Mapping):  # whose negatives may be matrices
+        require(not isinstance(source.get("head"), str | int), "give a list of rows, not one row")
         return pa.table({name: [*own] for name, own in source.items()})
-    return (
-        pa.Table.from_struct_array(pa.array(source)) if type(source) is list else pa.table(source)
-    )
+    if type(source) is not list:
+        return pa.table(source)
+    require({*map(type, source)} == {dict}, f"it must have rows, each with {_FORM}")
+    return pa.Table.from_struct_array(pa.array(source))
 
 
 def _names(column: pa.ChunkedArray, name: str) -> pa.Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kgtrain.config.options import CheckpointSettings, DiagnosticSettings
 from kgtrain.core.arrays import Ids
+from kgtrain.core.files import is_repeat
 from kgtrain.inference.metrics import difference, summary_of_runs
 from kgtrain.inference.model import StoredModel
 
@@ -20,7 +21,10 @@ def by_seed(models: Mapping[str, StoredModel]) -> list[list[str]]:
     for name, model in models.items():
         values = {key: own for key, own in model.trained_with.items() if key not in _IDLE}
         seed = values.pop("seed", None)
-        parts = values, model.settings.stored(), [f"{each:.3g}" for each in model.sample_scores]
+        # No file shows whether two modules of a user's are alike, unless one command made both.
+        run = model.folder.parent if model.folder else None
+        origin = run.parent if run and is_repeat(run) else name
+        parts = values, model.settings.stored(), origin if model.settings.score.is_custom else None
         key = json.dumps(parts, sort_keys=True, default=str) if seed is not None else name
         # A second model of one seed is a copy, or was changed later, and so is no repeat.
         if not (group := next((own for k, own in groups if k == key and seed not in own), None)):

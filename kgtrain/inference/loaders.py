@@ -10,7 +10,7 @@ from kgtrain.config.custom import CUSTOM, CUSTOM_MODELS
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.core.errors import KgtrainError, log, require
-from kgtrain.core.files import ENTITY_NAMES, MODEL_FOLDER, reading
+from kgtrain.core.files import ENTITY_NAMES, MODEL_FOLDER, reading, repeats_in
 from kgtrain.core.registry import LOADERS
 from kgtrain.core.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, are_one
 from kgtrain.data.files import map_array, open_tables
@@ -50,6 +50,10 @@ def open_model(
         if mappings:
             log.warning("--mappings has no effect on a model that has its names")
         return load_model(path)
+    if runs := repeats_in(path):
+        raise KgtrainError(
+            f"{path} holds {len(runs)} runs: give one, such as {runs[0]}, or use `kgtrain compare`"
+        )
     for folder in (path, path / MODEL_FOLDER):
         require(
             not (folder / ENTITY_NAMES).exists(),

@@ -167,7 +167,7 @@ class TrialJob:
         scores, seconds = np.zeros(len(WEIGHTS), np.int64), 0.0
         for number in range(group.rank, len(WEIGHTS), group.size):
             if time.monotonic() + seconds < self.deadline:
-                start, values = working_time(), self.search.values(WEIGHTS[number])
+                start, values = working_time(), {"regularization_coef": WEIGHTS[number]}
                 mrr = self._train(self.search.trial.changed(**values), Group(group.heartbeat))
                 scores[number], seconds = math.ceil(mrr * _UNIT), working_time() - start
                 report(events.Tried(values, seconds, {"MRR": mrr}))

@@ -1,29 +1,22 @@
 """`kgtrain train --repeats`: runs that differ only in their seeds."""
 
 import os
-import re
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from kgtrain.config.file import read_settings
+from kgtrain.config.options import BatchSettings, LossSettings, ModelSettings
 from kgtrain.config.reading import Weights
-from kgtrain.core.errors import log, require
-from kgtrain.core.files import SETTINGS
+from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.files import SETTINGS, repeats_in
 from kgtrain.core.launcher import is_rank
 from kgtrain.data.loading import load_data
 from kgtrain.training.request import Request
 from kgtrain.training.run_folder import RunFolder
 
 MOST_REPEATS = 100
-
-
-def runs_in(folder: Path) -> list[Path]:
-    """Those that were repeated there, in order."""
-    found = (path for path in folder.glob("run-*") if re.fullmatch(r"run-\d+", path.name))
-    runs = [] if (folder / SETTINGS).exists() else [path for path in found if path.is_dir()]
-    return sorted(runs, key=lambda path: int(path.name[4:]))
 
 
 def repeated(request: Request, count: int) -> Iterator[tuple[Request, float]]:
@@ -41,8 +34,10 @@ def repeated(request: Request, count: int) -> Iterator[tuple[Request, float]]:
         not RunFolder(parent).has_run, f"{parent} holds a single run: choose another for --repeats"
     )
     paths = [parent / f"run-{number}" for number in range(1, count + 1)]
-    for stale in (path for path in runs_in(parent) if path not in paths):
+    for stale in (path for path in repeats_in(parent) if path not in paths):
         require(bool(request.resume), f"{stale} would be left among the new runs: move it")
+    if request.resume:
+        _require_resumable(request, paths)
     for path in () if request.resume else paths:
         folder = RunFolder(path, request.overwrite)
         try:
@@ -65,3 +60,23 @@ def repeated(request: Request, count: int) -> Iterator[tuple[Request, float]]:
                 own = replace(own, flags=flags, config=paths[0] / SETTINGS, choose_gpus=False)
         log.info(f"Run {number + 1} of {count}:")
         yield own, time.monotonic()
+
+
+def _require_resumable(request: Request, paths: list[Path]) -> None:
+    """An --overwrite that was stopped has left some of the earlier runs."""
+    folders = [*map(RunFolder, paths)]
+    for folder in (each for each in folders if not each.has_checkpoint):
+        folder.require_startable(request.data is not None)
+    started = {each.path: read_settings(each.records[0]) for each in folders if each.has_checkpoint}
+    sections = ModelSettings, LossSettings, BatchSettings
+    names = {each.name for section in sections for each in section.options()}
+    names |= {"optimizer", "lr", "module_lr", "dropout", "seed"}
+    names |= set() if request.typed().keys() & {"steps", "epochs"} else {"steps"}
+    for number, path in enumerate(paths):
+        own, first = started.get(path, {}), started.get(paths[0], {})
+        expected = first | {"seed": first.get("seed", 0) + number}
+        if odd := sorted(name for name in names & own.keys() if own[name] != expected.get(name)):
+            raise KgtrainError(
+                f"{path} is no repeat of {paths[0]}, since its {odd[0]} differs: move it or delete "
+                "it, and it will be trained anew"
+            )

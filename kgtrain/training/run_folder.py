@@ -89,6 +89,7 @@ class RunFolder:
         if not (nearest := self._nearest_existing).is_dir():
             raise KgtrainError(f"{nearest} is a file: choose another --output")
         _require_writable(nearest, "choose another --output")
+        self._require_no_repeats()
         if (path / LOCK).exists():
             self._lock()
         if os.path.lexists(model := path / MODEL_FOLDER) and find_model(path) != model:
@@ -107,6 +108,13 @@ class RunFolder:
                 f"{path} holds {run}: {resume}choose another --output, or add --overwrite"
             )
 
+    def _require_no_repeats(self) -> None:
+        if count := len(files.repeats_in(self.path)):
+            raise KgtrainError(
+                f"{self.path} holds {count} runs of `kgtrain train --repeats`: give that flag "
+                "again, or choose another folder"
+            )
+
     def _foreign_file(self) -> Path | None:
         """One that has the name of a run's, in a folder that shows no other sign of a run."""
         if (self.path / LOCK).exists() or find_model(self.path) or self.checkpoints.has_snapshots:
@@ -117,6 +125,7 @@ class RunFolder:
     def require_startable(self, has_data: bool) -> None:
         """--resume has found no checkpoint."""
         path = self.path
+        self._require_no_repeats()
         require(
             not (path.name in (MODEL_FOLDER, CHECKPOINTS) and (path.parent / SETTINGS).exists()),
             f"--resume takes the run folder, which is {path.parent}",

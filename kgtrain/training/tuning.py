@@ -18,8 +18,8 @@ from kgtrain.config.cost import LEAST_VALID
 from kgtrain.config.reading import Reading, Weights
 from kgtrain.config.recipes import Plan, resolve
 from kgtrain.config.settings import Settings
-from kgtrain.config.space import Range, Space, default_space
-from kgtrain.core import files
+from kgtrain.config.space import Range, Space, combinations, default_space, nearest_in
+from kgtrain.core import atomic, files
 from kgtrain.core.errors import KgtrainError, log, require, warn
 from kgtrain.core.files import METRICS, MODEL_FOLDER
 from kgtrain.data.graph import Graph, with_normalized_weights
@@ -133,7 +133,10 @@ class Tuner:
         )
         if recipe.settings.loss.normalize_weights:
             graph = with_normalized_weights(graph)
-        warn(unused_flags(recipe.settings, self._given))
+        # A setting that has no effect in the first trial may have one beside another choice.
+        first = nearest_in(self._request.space or {}, recipe.settings.flat())
+        are_numbers = all(type(value) in (int, float) for value in first.values())
+        warn(unused_flags(recipe.settings, self._given | (first if are_numbers else {})))
         self._chosen = self._saved("chosen", lambda: self._choose(recipe, graph))
         self._recipe = self._settings({})
         found = default_space(self._recipe).items()
@@ -166,8 +169,9 @@ class Tuner:
         with files.writing(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
         self._folder.claim()
-        if request.overwrite:
-            path.unlink(missing_ok=True)
+        if request.overwrite and path.exists():  # its model stays until a trial replaces that
+            log.info(f"The earlier search's trials are kept in {atomic.keep_backup(path)}")
+            path.unlink()
         asked = {
             "data": [self._graph.fingerprints(), len(self._graph.entities)],
             "flags": {name: own for name, own in self._given.items() if name != "custom"},
@@ -184,11 +188,12 @@ class Tuner:
                 f"cannot use {path}, which --overwrite would replace: {error}"
             ) from error
         for name, value in json.loads(json.dumps(asked)).items():
-            require(
-                self._saved(name, lambda value=value: value) == value,
-                f"the search in {path.parent} began with other {name}: give those to go on with "
-                "it, choose another --output, or add --overwrite",
-            )
+            if (saved := self._saved(name, lambda value=value: value)) != value:
+                then = f" ({as_flags(saved) or 'none':.300})" if name == "flags" else ""
+                raise KgtrainError(
+                    f"the search in {path.parent} began with other {name}{then}: give those to go "
+                    "on with it, choose another --output, or add --overwrite"
+                )
         seed = self._saved("seed", lambda: resolve("auto", self._given).settings.compute.seed)
         self._given["seed"] = seed
         for killed in self.study.get_trials(False, [optuna.trial.TrialState.RUNNING]):
@@ -279,8 +284,8 @@ class Tuner:
     def _next(self, worker: int) -> dict[str, Any] | None:
         """The settings of the worker's next trial, unless the search is over."""
         while self._started < (self._request.trials or math.inf) and self._has_time:
-            trials = [*self.finished, *(trial for trial, _ in self._running.values())]
-            trial = self._ask(not any(each.user_attrs.get("recipe") for each in trials))
+            if not (trial := self._ask()):
+                break
             try:
                 settings = self._settings({} if trial.user_attrs["recipe"] else trial.params)
             except KgtrainError as error:  # some values do not go together
@@ -296,22 +301,20 @@ class Tuner:
         seconds = sorted(each.user_attrs["seconds"] for each in self.finished) or [0.0]
         return time.monotonic() + seconds[len(seconds) // 2] / 2 < self._job.deadline
 
-    def _ask(self, is_recipe: bool) -> Any:
-        kinds, own = _optuna().distributions, self._recipe.flat()
-        space = {
-            name: kinds.CategoricalDistribution(values)
-            if not isinstance(values, Range)
-            else (kinds.IntDistribution if type(values.low) is int else kinds.FloatDistribution)(
-                *values
-            )
-            for name, values in self.space.items()
-        }
-        if is_recipe:  # which teaches the sampler only those of its values that are in the space
-            space = {
-                name: each for name, each in space.items() if _has(self.space[name], own[name])
-            }
-            self.study.enqueue_trial({name: own[name] for name in space})
-        (trial := self.study.ask(space)).set_user_attr("recipe", is_recipe)
+    def _ask(self) -> Any:
+        """A trial of values that have not been tried, or None if there are no more."""
+        failed, own = _optuna().trial.TrialState.FAIL, self._recipe.flat()
+        tried = [each.params for each in self.study.get_trials(False) if each.state != failed]
+        if not tried:
+            self.study.enqueue_trial(nearest_in(self.space, own))
+        space = {name: _distribution(values) for name, values in self.space.items()}
+        if (trial := self.study.ask(space)).params in tried:
+            self.study.tell(trial, state=failed)
+            if not (new := next((v for v in combinations(self.space) if v not in tried), None)):
+                return None
+            self.study.enqueue_trial(new)
+            trial = self.study.ask(space)
+        trial.set_user_attr("recipe", not tried and trial.params.items() <= own.items())
         return trial
 
     def _record(self, trial: Any, settings: Settings, ended: TrialEnded) -> None:
@@ -348,8 +351,11 @@ class Tuner:
         self._folder.revise(settings)
 
 
-def _has(values: Range | list[Any], value: Any) -> bool:
-    return values.low <= value <= values.high if isinstance(values, Range) else value in values
+def _distribution(values: Range | list[Any]) -> Any:
+    kinds = _optuna().distributions
+    if not isinstance(values, Range):
+        return kinds.CategoricalDistribution(values)
+    return (kinds.IntDistribution if type(values.low) is int else kinds.FloatDistribution)(*values)
 
 
 def _quoted(path: Path) -> str:

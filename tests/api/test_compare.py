@@ -159,3 +159,17 @@ def test_python_repeats_on_data_that_can_be_read_only_once():
     models = kgtrain.train(table.to_reader(), repeats=2, hidden_dim=8, steps=5, progress=False)
     (row,) = kgtrain.compare(models, split="train", baselines=False)["rows"]
     assert row["runs"] == ["model 1", "model 2"] and row["deviations"]["MR"] > 0
+
+
+def test_a_folder_of_repeats_takes_no_other_run(cli):
+    write_splits(Path("graph"), **SPLITS)
+    cli(f"kgtrain train graph --output runs {SMALL} --repeats 2")
+    for line in (
+        "train graph --resume runs",
+        "train graph --output runs",
+        "tune sample --output runs",
+    ):
+        assert "holds 2 runs" in cli.refusal(f"kgtrain {line}")
+    assert "run-1" in cli.refusal("kgtrain eval runs")
+    cli(f"kgtrain train graph --output runs/run-1 {SMALL} --model_name DistMult --overwrite")
+    assert "no repeat of" in cli.refusal("kgtrain train graph --resume runs --repeats 2")

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from kgtrain import KgtrainError
+from kgtrain.data.negatives import read_negatives
 from kgtrain.data.sources import load_graph
 from tests import oracle
 from tests.support import named, random_tables, random_triples, saved_model, settings_for
@@ -140,5 +141,15 @@ def test_listed_negatives_may_differ_in_number(cli, name):
         assert (found["queries"], found["MR"]) == (11, pytest.approx(np.mean(expected)))
     with pytest.raises(KgtrainError, match="no entity 'stranger'"):
         model.evaluate(negatives=[rows[1] | {"head_neg": ["stranger"]}])
+    with pytest.raises(KgtrainError, match="it has 'tail_negs'"):
+        model.evaluate(negatives=[rows[1] | {"tail_negs": ["e1"]}])
     with pytest.raises(KgtrainError, match="must be lists of names"):
         model.evaluate(negatives=[rows[1] | {"head_neg": "e1,e2"}])
+
+
+def test_a_name_that_looks_like_a_date_or_a_number_stays_a_name(tmp_path):
+    row = {"head": "2024-01-01", "relation": 3, "tail": "007", "tail_neg": ["2024-01-02"]}
+    (path := tmp_path / "own.jsonl").write_text(f"{json.dumps(row)}\r\n\r\n", "utf-8-sig")
+    graph = read_negatives(path, "test")
+    assert named(graph, "test") == [("2024-01-01", "3", "007")]
+    assert graph.entities.take(graph.negatives["test"]["tail"].ids).to_pylist() == ["2024-01-02"]

@@ -88,6 +88,7 @@ def test_another_search_or_a_run_is_not_replaced_unasked(cli):
     assert contents("run/model") == before
     cli(f"{TUNE} --model_name DistMult --trials 1 --overwrite")
     assert len(trials_in("run")) == 1 and "DistMult" in repr(kgtrain.load("run"))
+    assert Path("run/study.db.1.bak").exists()
 
 
 def test_a_file_replaces_the_space_and_a_trial_that_fails_ends_nothing(cli):
@@ -97,7 +98,7 @@ def test_a_file_replaces_the_space_and_a_trial_that_fails_ends_nothing(cli):
     Path("space.toml").write_text(space)
     said = cli(f"{TUNE} --space space.toml --trials 6").err
     assert "failed (--regularizer N3 suits" in said
-    assert all(0.01 <= each.params["lr"] <= 0.02 for each in trials_in("run")[1:])
+    assert all(0.01 <= each.params["lr"] <= 0.02 for each in trials_in("run"))
     assert "both held fixed" in cli.refusal(f"{TUNE} --space space.toml --lr 0.1")
 
 
@@ -138,3 +139,11 @@ def test_every_value_of_a_models_usual_space_is_allowed(name):
 def test_a_mistake_in_a_space_is_named(space, cause):
     with pytest.raises(KgtrainError, match=cause):
         space_of(space)
+
+
+def test_the_winner_is_in_the_space_and_no_values_are_tried_twice(cli):
+    Path("space.toml").write_text("lr = [0.001, 0.002]\nmargin = [1, 5]\n")
+    assert "--margin has no effect" in cli(f"{TUNE} --space space.toml").err
+    tried = [(*t.params.values(),) for t in trials_in("run") if t.state.name != "FAIL"]
+    assert len(tried) == len({*tried}) == 4 and tried[0] == (0.002, 1)
+    assert tomllib.loads(Path("run/settings.toml").read_text())["lr"] <= 0.002

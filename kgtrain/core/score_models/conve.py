@@ -6,6 +6,7 @@ from typing import Any
 from kgtrain.core.score_models.parts import ScoreModel, StartingPoint, by_module, dropped
 
 _FILTERS, _KERNEL = 32, 3
+_HEIGHT = 4  # of an image: so low that every place of a filter has some of both rows
 _IMAGES_AT_ONCE = 128  # whose features stay in the cache
 
 
@@ -16,7 +17,7 @@ def _module(entity_dim: int, relation_dim: int, dropout: float) -> Any:
     floats = entity_dim - 1  # the last is the entity's bias
     pixels, common = floats + relation_dim, math.gcd(floats, relation_dim)
     widths = (width for width in range(1, common + 1) if common % width == 0)
-    width = min(widths, key=lambda width: abs(width - math.sqrt(pixels)))
+    width = min(widths, key=lambda width: abs(pixels / width - _HEIGHT))
     image = pixels // width, width
     kernel: Any = [min(_KERNEL, size) for size in image]
     places = (image[0] - kernel[0] + 1) * (image[1] - kernel[1] + 1)
@@ -33,8 +34,8 @@ def _module(entity_dim: int, relation_dim: int, dropout: float) -> Any:
             self.of_query = nn.BatchNorm1d(floats)
 
         def query(self, anchors: Tensor, relations: Tensor) -> Tensor:
-            x, rate = torch.cat([anchors[:, :floats], relations], 1), dropout * self.training
-            x = dropped(self.of_image(x.view(-1, 1, *image)), rate).flatten(1)
+            x = torch.cat([anchors[:, :floats], relations], 1)
+            x = self.of_image(x.view(-1, 1, *image)).flatten(1)
             filters, biases = self._normalised_filters(x)
             patches = (
                 images.index_select(1, of_patches.flatten()).view(-1, len(filters))
@@ -44,8 +45,8 @@ def _module(entity_dim: int, relation_dim: int, dropout: float) -> Any:
                 torch.addmm(biases, block, filters).relu_().view(-1, places * _FILTERS)
                 for block in patches
             )
-            x = self.of_query(dropped(torch.cat([*map(self.linear, features)]), rate))
-            return nn.functional.pad(x.relu(), (0, 1), value=1)
+            x = self.of_query(torch.cat([*map(self.linear, features)])).relu()
+            return nn.functional.pad(dropped(x, dropout * self.training), (0, 1), value=1)
 
         def _normalised_filters(self, images: Tensor) -> tuple[Tensor, Tensor]:
             """The convolution and its batch normalisation as one, which spares many passes.
@@ -73,7 +74,7 @@ MODELS = [
         "ConvE",
         by_module,
         "dot",
-        StartingPoint(64, 12.0, 0.1, 0.0, {"dropout": 0.15}),
+        StartingPoint(64, 12.0, 0.1, 0.0, {"dropout": 0.2}),
         module=_module,
         has_bias=True,
     )

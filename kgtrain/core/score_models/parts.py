@@ -52,7 +52,7 @@ class ScoreModel:
     weights_by_relation: bool = False  # they work once for each relation of a batch
     has_bias: bool = False  # one more float in an entity's row
     softmax_lr: float = 0.3
-    penalty_scale: float = 1.0  # of the usual weights of N3, by how it measures such rows
+    regularizer: str = "N3"  # both are the recipe's, under a softmax of products
     is_custom: bool = False  # so its code is its user's
 
     @property

@@ -27,6 +27,6 @@ MODELS = [
         StartingPoint(400, 143.0, 0.1, 2e-6),
         parts=4,
         softmax_lr=0.1,
-        penalty_scale=5.0,  # only the entities can carry a score's size
+        regularizer="DURA",
     )
 ]

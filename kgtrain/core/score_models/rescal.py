@@ -10,6 +10,12 @@ def _query(anchors: Array, relations: Array, sign: int) -> Array:
 
 MODELS = [
     ScoreModel(
-        "RESCAL", _query, "dot", StartingPoint(100, 24.0, 0.1, 2e-6), "bilinear", has_matrices=True
+        "RESCAL",
+        _query,
+        "dot",
+        StartingPoint(100, 24.0, 0.1, 2e-6),
+        "bilinear",
+        has_matrices=True,
+        regularizer="DURA",
     )
 ]

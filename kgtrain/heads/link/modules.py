@@ -63,6 +63,7 @@ class TrainedModule:
         self._module = spec.new_module(dropout).train()
         self.spec = _with_module(spec, self._module, torch.float32)
         self._weights, self._gradient = np.zeros((2, *spec.module_shapes.get(WEIGHTS, (0,))), "f")
+        self._buffers: dict[str, Floats] = {}
         _attach(spec, self._module, {WEIGHTS: self._weights})
         tensors = tensors_of(self._module)
         for entry, view in views(spec.layout, {WEIGHTS: self._gradient}):
@@ -70,7 +71,17 @@ class TrainedModule:
 
     def use_buffers(self, buffers: Floats) -> None:
         """Workers that share them update a batch normalisation's statistics without locks."""
-        _attach(self.spec, self._module, {BUFFERS: buffers})
+        self._buffers = {BUFFERS: buffers}
+        _attach(self.spec, self._module, self._buffers)
+
+    def _keep_buffers(self) -> None:
+        """A user's module may have put a new tensor in the place of a view."""
+        tensors = tensors_of(self._module)
+        for entry, view in views(self.spec.layout, self._buffers):
+            if (own := tensors[entry.name]).data_ptr() != view.ctypes.data:
+                require(own.shape == view.shape, f"score's {entry.name} changes its shape")
+                view[...] = own.detach_().numpy()
+        _attach(self.spec, self._module, self._buffers)
 
     @contextmanager
     def stepping(self, weights: Rows | None, dither: Floats, out: Gradients) -> Iterator[None]:
@@ -86,5 +97,7 @@ class TrainedModule:
                 if not self.spec.model.is_custom:
                     raise
                 raise KgtrainError(f"score fails in training: {error}") from error
+        if self._buffers and self.spec.model.is_custom:
+            self._keep_buffers()
         if weights:
             out[WEIGHTS].add(weights, self._gradient)

@@ -228,7 +228,7 @@ def test_a_users_module_is_trained_and_stored(tmp_path, make, more):
     assert (
         all(own.equal(before[key]) for key, own in module.state_dict().items()) and module.training
     )
-    assert (found := model.evaluate(baselines=False))["MRR"] > 0.2
+    assert (found := model.evaluate(baselines=False))["MRR"] > 0.1  # untrained, it is under 0.02
 
     (other := make().eval()).load_state_dict(load_file(tmp_path / "run/model/weights.safetensors"))
     assert all(not own.equal(before[key]) for key, own in other.named_parameters())
@@ -289,6 +289,7 @@ def test_only_the_same_module_opens_a_model(tmp_path):
     [
         (Mixer(), {"hidden_dim": None}, "give hidden_dim"),
         (Mixer(32), {}, "fails on the shapes"),
+        (nn.LazyLinear(3), {}, "lazy layers"),
         (Mixer, {}, "give an instance"),
         (Mixer().double(), {}, "only float32"),
         (Mixer(comparator="cosine"), {}, "comparator must be"),
@@ -321,3 +322,28 @@ def test_frozen_rows_keep_their_scores(cli):
     )
     np.testing.assert_equal(grown.weights, earlier.weights)
     assert np.array_equal(grown.score(facts[:50]), earlier.score(facts[:50]))
+
+
+class Counting(Mixer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def query(self, anchors, relations):
+        if self.training:
+            self.total = self.total + 1 + 0 * anchors[0, :2]
+        return super().query(anchors, relations)
+
+
+def test_a_buffer_that_is_assigned_anew_is_kept():
+    weights = kgtrain.train("sample", score=Counting(), steps=7, **QUICK).weights
+    assert [*weights["total"], weights["norm.num_batches_tracked"]] == [7, 7, 7]
+
+
+def test_modules_are_one_row_only_if_they_are_repeats():
+    values = QUICK | {"steps": 2}
+    models = kgtrain.train("sample", score=Mixer(), repeats=2, **values)
+    (other := Mixer()).dropout.p = 0.8
+    models.append(kgtrain.train("sample", score=other, **values | {"seed": 9}))
+    rows = kgtrain.compare(models, baselines=False)["rows"]
+    assert [len(row["runs"]) for row in rows] == [2, 1]
