@@ -38,7 +38,7 @@ from tests.commands import entry_point
 
 MODELS = ["TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE"]
 MODELS += ["QuatE", "PairRE"]  # TuckER and ConvE, which have weights, are in test_modules.py
-WIDENED = {"RotatE": " -de", "PairRE": " -dr"}
+WIDENED = {"RotatE": " -de", "PairRE": " -dr", "QuatE": " -de -dr"}
 
 
 def settings_for(model, **values):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import kgtrain
@@ -42,7 +42,7 @@ WISHES = st.fixed_dictionaries(
     {},
     optional={
         "model_name": st.sampled_from(MODEL_NAMES),
-        "hidden_dim": sizes(1000).map(lambda half: 2 * half),
+        "hidden_dim": sizes(1000).map(lambda quarter: 4 * quarter),
         "batch_size": sizes(10**5),
         "neg_sample_size": sizes(10**5),
         "loss_genre": st.sampled_from(["Softmax", "Hinge"]),
@@ -59,6 +59,8 @@ WISHES = st.fixed_dictionaries(
 
 @given(WISHES, FACTS)
 def test_whatever_the_user_sets_wins_on_any_graph(wishes, facts):
+    if wishes.get("model_name") in ("TuckER", "ConvE"):  # which refuse these, and say why
+        assume(wishes.get("lr") != 0 and wishes.get("batch_size") != 1)
     plan = resolve("auto", wishes, facts)
     assert plan.settings.flat().items() >= wishes.items()
     assert "num_proc" in wishes or plan.settings.compute.num_proc <= facts.cores

@@ -83,7 +83,7 @@ def predict(cli, name, form, mode, function, inverse=False):
         matrix = rows["projections"][r] if name == "TransR" else None
         ends = rows["entities"]
         value = float(oracle.score(settings.model, ends[h], rows["relations"][r], ends[t], matrix))
-        gamma = settings.model.gamma * name.startswith(("Trans", "Rot"))
+        gamma = settings.model.gamma * name.startswith(("Trans", "Rot", "Pair"))
         return value - gamma if function == "none" else -math.log1p(math.exp(-value))
 
     files = form.replace("*", "").replace("_", " ")

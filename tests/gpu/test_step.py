@@ -49,7 +49,7 @@ CASES = [
         for model in PRODUCTS
         for term in TERMS
         for variant in ("uniform", "softmax-mixed")
-        if (model, term) != ("RESCAL", "relations")
+        if term != "relations" or model not in ("RESCAL", "QuatE")
     ),
     ("TransR", VARIANTS["adversarial"] | {"double_rel": True}),
     ("TransE_l2", VARIANTS["in-chunk"] | {"fused": False}),

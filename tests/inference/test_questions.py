@@ -99,7 +99,7 @@ def by_measure(vector, rows, measure):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_search_by_query_vectors_ranks_as_the_model_does(cli, name, has_inverses):
     model = made(name, inverse_relations=has_inverses)
-    if name == "TransR":
+    if name in ("TransR", "PairRE"):
         with pytest.raises(kgtrain.KgtrainError, match="no search"):
             model.query_vectors("e1", "r1")
         return

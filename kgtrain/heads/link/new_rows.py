@@ -14,11 +14,12 @@ from kgtrain.core.arrays import ANCHOR_COLUMN, ANSWER_COLUMN, SIDES, Ids, runs
 from kgtrain.core.score_models.parts import translated
 from kgtrain.data.graph import Graph
 from kgtrain.heads.base import Arrays
-from kgtrain.kernels.scores import project, query
+from kgtrain.kernels.scores import compare, project, query
 
 _HOPS = 3  # a name that lies further from the known ones keeps its random row
 _TRIPLES_AT_ONCE = 4096  # also the most that a relation is guessed from
 _ROWS_MEASURED = 10_000
+_FITTING_STEPS, _FITTED_TRIPLES = 40, 64
 # A guess points straight at its queries, as no trained row does. At full size it would outscore
 # the true answers of all that are like them.
 _SHARE_OF_NORM = 0.4
@@ -92,6 +93,20 @@ def _sized(rows: Tensor, norm: float) -> Tensor:
     return torch.nn.functional.normalize(rows, dim=-1) * (_SHARE_OF_NORM * norm)
 
 
+def _fitted(
+    spec: ScoreSpec, entities: Tensor, anchors: Tensor, answers: Tensor, row: Tensor, norm: float
+) -> Tensor:
+    """Where no formula gives the best row: some steps of a softmax among a few entities."""
+    some, others = (each[:: 1 + len(each) // _FITTED_TRIPLES] for each in (anchors, entities))
+    candidates = torch.cat([answers[:: 1 + len(answers) // _FITTED_TRIPLES], others])
+    row = (torch.nn.functional.normalize(row, dim=0) * norm).requires_grad_()
+    for step in range(_FITTING_STEPS):
+        scores = compare(spec, query(spec, some, row.expand(len(some), -1), "tail"), candidates)
+        (gradient,) = torch.autograd.grad(scores.log_softmax(1).trace(), row)
+        row.data += gradient.sign() * (0.3 * norm / len(row) ** 0.5 * (1 - step / _FITTING_STEPS))
+    return row.detach()
+
+
 def _start_relation(
     spec: ScoreSpec, rows: Mapping[str, Tensor], relation: int, triples: Ids, norm: float
 ) -> None:
@@ -106,8 +121,10 @@ def _start_relation(
         elif spec.model.has_angles:
             starts, ends = (torch.complex(*each.chunk(2, -1)) for each in (anchors, answers))
             best = (ends * starts.conj()).sum(0).angle() * (spec.init_range / math.pi)
-        elif not (spec.model.is_product and spec.model.fused):
+        elif spec.model.is_custom or spec.model.module:
             return
+        elif not (spec.model.is_product and spec.model.fused):
+            best = _fitted(spec, rows[ENTITIES], anchors, answers, rows[RELATIONS][row], norm)
         else:  # the score is linear in the relation, so its gradient is the same everywhere
             point = rows[RELATIONS][row].clone().requires_grad_()
             score = (query(spec, anchors, point, "tail") * answers).sum()

@@ -77,6 +77,8 @@ def key_of(settings, tables, query):
     side, anchor, relation, projection, _ = _rows(settings, tables, query)
     if settings.model.model_name in ("TransE_l1", "TransE_l2", "RotatE", "TransR"):
         return (anchor if projection is None else anchor @ projection.view(len(anchor), -1)).numpy()
+    if settings.model.model_name == "PairRE":
+        return (anchor / anchor.norm() * relation.chunk(2)[side == "head"]).numpy()
     other = torch.zeros_like(anchor, requires_grad=True)
     head, tail = (anchor, other) if side == "tail" else (other, anchor)
     (key,) = torch.autograd.grad(oracle.score(settings.model, head, relation, tail), other)
