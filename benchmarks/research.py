@@ -1,9 +1,9 @@
 """The newer models' quality and speed, and what a search gains. The speed part needs PyKEEN."""
 
 import argparse
-import json
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,31 +16,29 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.sources import load_graph
 
 _BATCH, _NEGATIVES, _SECONDS = 1000, 32, 12
+_AS_OURS = {"embedding_height": 2, "input_dropout": 0.0, "feature_map_dropout": 0.0}  # of ConvE
 # The sizes of the automatic recipe, for kgtrain and for PyKEEN.
 _SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "TuckER": ({"hidden_dim": 64}, {"embedding_dim": 128, "relation_dim": 64}),
-    "ConvE": ({"hidden_dim": 64}, {"embedding_dim": 64, "feature_map_dropout": 0.0}),
+    "ConvE": ({"hidden_dim": 64}, {"embedding_dim": 64, **_AS_OURS}),
     "QuatE": ({"hidden_dim": 800}, {"embedding_dim": 200}),
     "PairRE": ({"hidden_dim": 400}, {"embedding_dim": 400}),
 }
 
 
-def quality(data: Path, work: Path) -> Table:
-    """Test MRR with no flag but the model and the seed."""
-    yield "Model", "Embeddings alone", "Reranked", "Minutes"
-    for name in _SIZES:
-        start = time.monotonic()
-        api.train(data, output=work / name, model_name=name, seed=0, overwrite=True)
-        minutes, lines = (
-            (time.monotonic() - start) / 60,
-            (work / name / "metrics.jsonl").read_text(),
-        )
-        (test,) = (own for own in map(json.loads, lines.splitlines()) if own.get("split") == "test")
-        alone = test["embeddings"] or test["metrics"]
-        yield name, f"{alone['MRR']:.3f}", f"{test['metrics']['MRR']:.3f}", f"{minutes:.1f}"
+def quality(data: Path, work: Path, names: Sequence[str]) -> Table:
+    """Test MRR of the embeddings alone, by a model's file of settings, or else with no flags."""
+    yield "Model", "MRR", "Minutes"
+    for name in names or _SIZES:
+        start, values = time.monotonic(), dict[str, Any](model_name=name, seed=0, overwrite=True)
+        if (config := Path(__file__).parent / f"recipes/models/{name}.toml").exists():
+            values |= {"config": config, "rerank": False}
+        model = api.train(data, output=work / name, repeats=None, **values)
+        minutes = (time.monotonic() - start) / 60
+        yield name, f"{model.evaluate(rerank=False)['MRR']:.3f}", f"{minutes:.1f}"
 
 
-def tuning(data: Path, work: Path) -> Table:
+def tuning(data: Path, work: Path, names: Sequence[str]) -> Table:
     """Validation MRR of the embeddings, by the automatic recipe and after ten minutes of search."""
     yield (
         "Model",
@@ -50,7 +48,7 @@ def tuning(data: Path, work: Path) -> Table:
         "Test, automatic",
         "Test, tuned",
     )
-    for name in ("TransE_l2", "ComplEx"):
+    for name in names or ("TransE_l2", "ComplEx"):
         values: dict[str, Any] = {"model_name": name, "seed": 0, "overwrite": True}
         models = [api.train(data, output=work / name, **values)]
         models.append(api.tune(data, output=work / f"{name}-tuned", time_limit=600, **values))
@@ -63,11 +61,12 @@ def tuning(data: Path, work: Path) -> Table:
         yield name, *figures[:2], interval, *figures[2:]
 
 
-def speed(data: Path, work: Path) -> Table:
+def speed(data: Path, work: Path, names: Sequence[str]) -> Table:
     """Queries a second in training, under one recipe and on all cores."""
     graph = load_graph(data)
     yield "Model", "Candidates", "kgtrain", "PyKEEN", "Times as fast"
-    cases = [(name, _NEGATIVES) for name in _SIZES] + [("TuckER", -1), ("ConvE", -1)]
+    cases = [(name, _NEGATIVES) for name in names or _SIZES]
+    cases += [(name, -1) for name, _ in cases if name in ("TuckER", "ConvE")]
     for name, negatives in cases:
         ours, theirs = _ours(graph, name, negatives), _pykeen(graph, name, negatives)
         kind = f"{negatives} sampled" if negatives > 0 else "all"
@@ -131,7 +130,8 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path, help="a data folder")
     parser.add_argument("--work", type=Path, help="a folder to keep the runs in")
+    parser.add_argument("--models", nargs="+", default=[], help="only these")
     given = parser.parse_args()
     with command(parser.prog), tempfile.TemporaryDirectory() as passing:
         part = parts[given.part]
-        print_table(part.__doc__, part(given.data, given.work or Path(passing)))
+        print_table(part.__doc__, part(given.data, given.work or Path(passing), given.models))
