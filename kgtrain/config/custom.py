@@ -30,7 +30,9 @@ _COMPARATORS: tuple[Comparator, ...] = "dot", "l1", "l2"
 CUSTOM_MODELS = {
     CUSTOM: ScoreModel(CUSTOM, None, "l2", StartingPoint(64, 12.0, 0.1, 2e-6), is_custom=True)
 } | {
-    name: ScoreModel(name, by_module, each, StartingPoint(128, 12.0, 0.1, 0.0), is_custom=True)
+    name: ScoreModel(
+        name, by_module, each, StartingPoint(128, 12.0, 0.1, 0.0), regularizer="Lp", is_custom=True
+    )
     for name, each in ((f"{CUSTOM}_{each}", each) for each in _COMPARATORS)
 }
 

@@ -46,6 +46,7 @@ def default_space(settings: Settings) -> Space:
     if settings.model.has_weights:
         space |= around("module_lr", 10, 5)
     if score.module:
+        space |= around("regularization_coef", 5, 5)
         return space | {"dropout": Range(0.0, max(0.6, values["dropout"]))}
     if score.is_custom:
         return space

@@ -38,6 +38,7 @@ MODELS = [
         by_module,
         "dot",
         StartingPoint(64, 12.0, 0.05, 0.0, {"double_ent": True, "module_lr": 0.03, "dropout": 0.3}),
+        regularizer="Lp",  # at a weight of 0: dropout does more for it
         module=_module,
         weights_by_relation=True,
     )

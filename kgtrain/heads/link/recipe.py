@@ -38,6 +38,7 @@ _SHARE_OF_LIMIT = 0.6  # the rest of a time limit goes to trials, validation and
 _TRIPLES_A_FLOAT = 32  # of a row. Beyond the least width, a graph with fewer gains nothing.
 SHARE_OF_MEMORY = 0.8
 _LEAST_BATCH = 125
+_MODULE_PENALTY = 0.1  # of N3, where trials cannot choose it
 _BY_RELATION, _MANY_TRIPLES = 4, 200_000  # a larger batch shares the work on its relations
 _MOST_GPU_FACTOR, _GPU_UPDATES = 8, 4000
 _WORKERS_SHARE = 0.35  # of the memory, where they would take it from a buffer
@@ -288,20 +289,20 @@ def _margins(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
 
 
 def _module(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
-    """A softmax as for a product, where dropout stands for the penalty."""
+    """A softmax as for a product, with dropout."""
     score, values = _model(name), _softmax(name, size, given, facts)
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     genre = given.get("loss_genre", "Logistic" if asks_for_margins else "Softmax")
     if genre != "Softmax":
         values |= {"neg_sample_size": _NEGATIVES, "chunk_size": 0, "neg_deg_sample": False}
+    is_lp = given.get("regularizer", values["regularizer"]) == "Lp"
     usual, _, lr, _, others = score.starting_point
     width = given.get("hidden_dim", min(values["hidden_dim"], usual))
     return values | {
         "hidden_dim": width,
         "loss_genre": genre,
         "gradient_samples": values["gradient_samples"] * (score.is_product and genre == "Softmax"),
-        "regularizer": "Lp",
-        "regularization_coef": 0.0 if given.get("regularizer", "Lp") == "Lp" else 0.01,
+        "regularization_coef": 0.0 if is_lp else _MODULE_PENALTY,
         "lr": lr,
         "init_size": 0.0 if "gamma" in given else 0.02 if score.module else 0.1,
         **others,
