@@ -62,6 +62,9 @@ def _plot(trials: Sequence[Any], space: Space, path: Path) -> None:
                 axes.set_xlim(-0.5, len(values) - 0.5)
             elif isinstance(values, Range):
                 axes.set_xscale("log" if values.log else "linear")
+                ticks = (np.geomspace if values.log else np.linspace)(values.low, values.high, 4)
+                axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+                axes.minorticks_off()
             else:
                 best = np.maximum.accumulate([each.value for each in finished])
                 axes.step([each.number for each in finished], best, where="post", color=_BLUE)
