@@ -16,7 +16,6 @@ from kgtrain.config.cost import RunFacts
 from kgtrain.config.spec import ScoreSpec, TableSpec
 from kgtrain.core import arrays
 from kgtrain.core.arrays import SIDES
-from kgtrain.core.score_models import PRODUCTS
 from kgtrain.core.timers import Timers
 from kgtrain.data.edges import ArrayEdgeSampler
 from kgtrain.heads.link import device_batches
@@ -28,7 +27,7 @@ from kgtrain.kernels.cuda.devices import Device
 from kgtrain.kernels.cuda.updates import Layout, Runs, Update
 from tests import oracle
 from tests.gpu.support import DeviceTrainer
-from tests.heads.link.test_heads import TERMS, VARIANTS
+from tests.heads.link.test_heads import PRODUCTS, TERMS, VARIANTS
 from tests.support import (
     MODELS,
     Trainer,
