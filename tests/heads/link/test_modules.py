@@ -39,6 +39,11 @@ QUICK = {"hidden_dim": 16, "seed": 0, "progress": False, "rerank": False, "num_p
 SMALL = "--hidden_dim 32 --seed 0 --batch_size 250 --neg_sample_size 125"
 
 
+@pytest.fixture(autouse=True)
+def modules_start_alike():
+    torch.manual_seed(0)
+
+
 class Mixer(nn.Module):
     def __init__(self, width=16, comparator="dot"):
         super().__init__()
@@ -336,7 +341,7 @@ class Counting(Mixer):
 
 
 def test_a_buffer_that_is_assigned_anew_is_kept():
-    weights = kgtrain.train("sample", score=Counting(), steps=7, **QUICK).weights
+    weights = kgtrain.train("sample", score=Counting(), steps=7, valid=False, **QUICK).weights
     assert [*weights["total"], weights["norm.num_batches_tracked"]] == [7, 7, 7]
 
 
