@@ -52,7 +52,6 @@ def _plot(trials: Sequence[Any], space: Space, path: Path) -> None:
         for place, name in enumerate(["trial", *space]):
             axes, values = figure.add_subplot(rows, _COLUMNS, place + 1), space.get(name)
             for label, (colour, marker, own) in kinds.items():
-                own = [each for each in own if name in each.params or not values]
                 xs = [each.params.get(name, each.number) for each in own]
                 xs = [*map(values.index, xs)] if isinstance(values, list) else xs
                 look: Any = {"color": colour, "marker": marker, "label": None if place else label}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgtrain.config.weights import WEIGHTS, Layout, layout_of, tensors_of
 from kgtrain.core.errors import KgtrainError, require
+from kgtrain.core.score_models import BY_NAME
 from kgtrain.core.score_models.parts import Comparator, ScoreModel, StartingPoint, by_module
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ CUSTOM_MODELS = {
     )
     for name, each in ((f"{CUSTOM}_{each}", each) for each in _COMPARATORS)
 }
+
+
+def model_named(name: str) -> ScoreModel:
+    return BY_NAME.get(name) or CUSTOM_MODELS[name]
 
 
 class CustomScore:
@@ -142,7 +147,8 @@ class CustomScore:
             else:  # which may be variances, or indices
                 values = 1 + values / 2 if dtype == "float32" else 0 * values
             tensors[name].data.copy_(values)
-        module.requires_grad_(False) if is_frozen else None
+        if is_frozen:
+            module.requires_grad_(False)
         return module.query if self.makes_queries else module
 
     def samples(self, entity_dim: int, relation_dim: int) -> list[float]:

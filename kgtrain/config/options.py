@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from kgtrain.config.custom import CUSTOM_MODELS, CustomScore
+from kgtrain.config.custom import CUSTOM_MODELS, CustomScore, model_named
 from kgtrain.config.sections import Numbers, Section, Strings, option
 from kgtrain.config.weights import Layout
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.registry import HEADS
-from kgtrain.core.score_models import BY_NAME, MODEL_NAMES
+from kgtrain.core.score_models import MODEL_NAMES
 from kgtrain.core.score_models.parts import ScoreModel
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class ModelSettings(Section):
 
     @property
     def score(self) -> ScoreModel:
-        return BY_NAME.get(self.model_name) or CUSTOM_MODELS[self.model_name]
+        return model_named(self.model_name)
 
     @property
     def has_embeddings(self) -> bool:

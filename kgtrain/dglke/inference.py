@@ -45,9 +45,9 @@ def predict(flags: argparse.Namespace) -> None:
     axes = _with_lists(flags, [Axis("head", *ends), Axis("rel", *relations), Axis("tail", *ends)])
     grouped, is_raw = _GROUPS.get(flags.exec_mode), flags.score_func == "none"
     column = 2 - grouped if grouped in (0, 2) else 0 if len(axes[0]) > len(axes[2]) else 2
-    # With inverse relations, the format alone says which of a relation's two rows is asked.
     name = model.settings.model_name
     require(not model.settings.score.is_one_way, f"DGL-KE has no {name}: use `kgtrain predict`")
+    # With inverse relations, the format alone says which of a relation's two rows is asked.
     is_turned = model.settings.inverse_relations and flags.format in ("*_r_t", "*_*_t")
     count = len(model.graph.relations)
     own, order = slice(count * is_turned, count * (1 + is_turned)), -1 if is_turned else 1

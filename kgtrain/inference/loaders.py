@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.config.custom import CUSTOM, CUSTOM_MODELS
+from kgtrain.config.custom import CUSTOM, model_named
 from kgtrain.config.options import ModelSettings
 from kgtrain.config.spec import ENTITIES, PROJECTIONS, RELATIONS
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.core.files import ENTITY_NAMES, MODEL_FOLDER, reading, repeats_in
 from kgtrain.core.registry import LOADERS
-from kgtrain.core.score_models import BY_NAME, MODEL_NAMES, PRODUCTS, are_one
+from kgtrain.core.score_models import MODEL_NAMES, PRODUCTS, are_one
 from kgtrain.data.files import map_array, open_tables
 from kgtrain.data.graph import Graph, Names, numbered
 from kgtrain.data.mappings import FILES, read_mapping
@@ -118,7 +118,7 @@ def _bare_tables(folder: Path, given: Mapping[str, Any]) -> ForeignTables:
     named = re.search(f"(?:^|_)({'|'.join(MODEL_NAMES)})_entit", files[ENTITIES].name)
     name = named[1] if named else given.get("model_name")
     require(bool(name), f"{files[ENTITIES]} does not say what model it is: give --model_name")
-    score = {**BY_NAME, **CUSTOM_MODELS}[str(name)]
+    score = model_named(str(name))
     require(not score.is_one_way, f"{folder} has bare tables, and {name} needs more than those")
     files |= {PROJECTIONS: only(PROJECTIONS)} if score.is_projected else {}
     shapes = [map_array(files[table]).shape for table in (ENTITIES, RELATIONS)]

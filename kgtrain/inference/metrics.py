@@ -69,10 +69,10 @@ def _of_seeds(values: np.ndarray, ranks: Ids) -> float:
 
     That is the spread of the runs' means, less the part that the queries' variance has already.
     """
-    from scipy.special import stdtrit
-
     if (count := len(values)) == 1:
         return 0.0
+    from scipy.special import stdtrit
+
     by_queries = sum(_variance(own, ranks) for own in values - values.mean(axis=0)) / (count - 1)
     spread = max(float(values.mean(axis=1).var(ddof=1)) - by_queries, 0.0)
     return float(stdtrit(count - 1, 0.975)) ** 2 * spread / count

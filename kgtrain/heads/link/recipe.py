@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kgtrain.config import cost
 from kgtrain.config.compatibility import against_disk
 from kgtrain.config.cost import LEAST_VALID, RunFacts
-from kgtrain.config.custom import CUSTOM, CUSTOM_MODELS
+from kgtrain.config.custom import CUSTOM, model_named
 from kgtrain.config.options import (
     BatchSettings,
     ComputeSettings,
@@ -29,7 +29,6 @@ from kgtrain.config.recipes import (
 )
 from kgtrain.config.settings import Settings
 from kgtrain.core.score_models import BY_NAME, PRODUCTS
-from kgtrain.core.score_models.parts import ScoreModel
 from kgtrain.heads.base import Values
 
 Choices = dict[str, Any]
@@ -197,7 +196,7 @@ def _as_given(size: Size, given: Values, facts: RunFacts) -> Settings:
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     softmax = given.get("loss_genre", "" if asks_for_margins else "Softmax") == "Softmax"
     family = _own if name == CUSTOM else _softmax if softmax and name in PRODUCTS else _margins
-    family = _module if _model(name).is_one_way else family
+    family = _module if model_named(name).is_one_way else family
     values = {"model_name": name, "lr_decay": 1.0, **family(name, size, given, facts)}
     is_asked = any(given.get(name) for name in vars(ValidationSettings()))
     values |= {"test": facts.has_test, "valid": facts.valid >= (1 if is_asked else LEAST_VALID)}
@@ -222,12 +221,8 @@ def _as_given(size: Size, given: Values, facts: RunFacts) -> Settings:
     return settings.changed(**{key: value for key, value in later.items() if key not in given})
 
 
-def _model(name: str) -> ScoreModel:
-    return BY_NAME.get(name) or CUSTOM_MODELS[name]
-
-
 def _softmax(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
-    (width, negatives, epochs), score = size, _model(name)
+    (width, negatives, epochs), score = size, model_named(name)
     has_matrices = score.has_matrices
     # More floats than twice the entities say nothing new, and RESCAL's relations have their square.
     width = min(width, 2 * _power_of_two(facts.entities), 128 if has_matrices else width)
@@ -290,7 +285,7 @@ def _margins(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
 
 def _module(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     """A softmax as for a product, with dropout."""
-    score, values = _model(name), _softmax(name, size, given, facts)
+    score, values = model_named(name), _softmax(name, size, given, facts)
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     genre = given.get("loss_genre", "Logistic" if asks_for_margins else "Softmax")
     if genre != "Softmax":
@@ -315,13 +310,13 @@ def _own(name: str, size: Size, given: Values, facts: RunFacts) -> Choices:
     """A softmax needs no margin, and Adagrad by coordinate no scale, so they suit any score."""
     asks_for_margins = given.get("pairwise") or given.get("neg_adversarial_sampling")
     return {
-        "hidden_dim": min(size.width, _model(name).starting_point.hidden_dim),
+        "hidden_dim": min(size.width, model_named(name).starting_point.hidden_dim),
         "loss_genre": "Logistic" if asks_for_margins else "Softmax",
         "batch_size": max(_batch(facts), given.get("chunk_size", 0)),
         "neg_sample_size": 50,
         "epochs": size.epochs,
         "optimizer": "Adagrad",
-        "lr": _model(name).starting_point.lr,
+        "lr": model_named(name).starting_point.lr,
         "init_size": 0.0 if "gamma" in given else 0.1,
     }
 
