@@ -79,9 +79,20 @@ class CustomScore:
         return isinstance(self.function, torch.nn.Module)
 
     @property
+    def _is_function(self) -> bool:
+        """A module that scores triples and learns nothing is one too, and keeps its constants."""
+        import torch
+
+        return not self.is_module or (
+            type(self.function).forward is not torch.nn.Module.forward
+            and not any(each.requires_grad for each in self.function.parameters())
+            and not any(getattr(m, "track_running_stats", False) for m in self.function.modules())
+        )
+
+    @property
     def makes_queries(self) -> bool:
         """An attention layer may have a part of that name, which is no method."""
-        return self.is_module and callable(getattr(type(self.function), "query", None))
+        return not self._is_function and callable(getattr(type(self.function), "query", None))
 
     @property
     def model_name(self) -> str:
@@ -93,7 +104,7 @@ class CustomScore:
 
     @cached_property
     def layout(self) -> Layout:
-        return layout_of(self.function) if self.is_module else ()
+        return () if self._is_function else layout_of(self.function)
 
     def check(self, entity_dim: int, relation_dim: int) -> None:
         """Try it on a few rows, so that a mistake shows at once, and not in a worker."""

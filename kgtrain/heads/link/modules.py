@@ -28,7 +28,8 @@ def for_scoring(spec: ScoreSpec, tables: Mapping[str, Floats]) -> ScoreSpec:
     with torch.inference_mode(False):
         module = spec.new_module().eval()
         require(
-            layout_of(module) == spec.layout, f"the model's weights are not {spec.model.name}'s"
+            not spec.layout or layout_of(module) == spec.layout,
+            f"the model's weights are not {spec.model.name}'s",
         )
         _attach(spec, module, {name: np.array(tables[name]) for name in spec.module_shapes})
         dtype = torch.float32 if spec.model.is_custom else torch.float64

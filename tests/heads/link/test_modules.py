@@ -352,3 +352,32 @@ def test_modules_are_one_row_only_if_they_are_repeats():
     models.append(kgtrain.train("sample", score=other, **values | {"seed": 9}))
     rows = kgtrain.compare(models, baselines=False)["rows"]
     assert [len(row["runs"]) for row in rows] == [2, 1]
+
+
+class Scaled(nn.Module):
+    """It learns nothing, and its `query` is only a helper."""
+
+    def __init__(self, scale=2.0):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float64))
+        self.shift = nn.Parameter(torch.tensor(0.25), requires_grad=False)
+
+    def query(self, heads, relations):
+        return heads * relations * self.scale.float() + self.shift
+
+    def forward(self, heads, relations, tails):
+        return (self.query(heads, relations) * tails).sum(-1)
+
+
+def test_a_module_of_constants_is_a_score_function_as_the_first_release_stored_it(tmp_path):
+    flags = {"seed": 0, "progress": False, "rerank": False, "num_proc": 1, "valid": False}
+    run, fact = tmp_path / "run", ("person_7", "lives_in", "city_7")
+    plain = kgtrain.train("sample", score=Scaled().__call__, steps=6, output=run, **flags)
+    assert kgtrain.load(run, score=Scaled()).score(fact) == plain.score(fact)
+    again = kgtrain.train("sample", score=Scaled(), steps=6, **flags)
+    assert np.array_equal(again.entity_vectors(), plain.entity_vectors())
+    kgtrain.train("sample", score=Scaled(), init_from=run, steps=2, **flags)
+    longer = kgtrain.train(resume=run, score=Scaled(), steps=8, progress=False)
+    assert longer.score(fact) != plain.score(fact)
+    with pytest.raises(KgtrainError, match="gives other scores"):
+        kgtrain.load(run, score=Scaled(3.0))
