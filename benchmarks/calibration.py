@@ -35,7 +35,7 @@ def errors(run: Path) -> Table:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.calibration", description=__doc__)
+    parser = argparse.ArgumentParser("benchmarks/run.sh calibration", description=__doc__)
     parser.add_argument("run", type=Path, help="a run of kgtrain train, with a test split")
     with command(parser.prog):
         print_table(errors.__doc__, errors(parser.parse_args().run))

@@ -238,7 +238,7 @@ def server(run: Path, work: Path, split: str) -> Table:
 
 if __name__ == "__main__":
     parts: dict[str, Any] = {part.__name__: part for part in (updates, queries, audit, server)}
-    parser = argparse.ArgumentParser("python -m benchmarks.daily", description=__doc__)
+    parser = argparse.ArgumentParser("benchmarks/run.sh daily", description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("path", type=Path, help="a graph, or a run for queries and server")
     parser.add_argument("--work", type=Path, help="a folder to keep the runs in")

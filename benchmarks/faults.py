@@ -196,7 +196,7 @@ def run_faults(kills: int, seed: int, flags: str = "") -> dict[tuple[str, int], 
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.faults", allow_abbrev=False)
+    parser = argparse.ArgumentParser("benchmarks/run.sh faults", allow_abbrev=False)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--flags", default="", help="more for kgtrain train")

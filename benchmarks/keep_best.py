@@ -44,7 +44,7 @@ def compared(graphs: list[str], seeds: int, settings: Mapping[str, Any]) -> Tabl
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.keep_best", description=__doc__)
+    parser = argparse.ArgumentParser("benchmarks/run.sh keep_best", description=__doc__)
     parser.add_argument("data", nargs="+", help="folders with a validation and a test split")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--config", type=Path, help="settings in TOML, for every run")

@@ -160,7 +160,7 @@ def _sizes(objective: str, skew: float) -> Table:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.memory", description=__doc__)
+    parser = argparse.ArgumentParser("benchmarks/run.sh memory", description=__doc__)
     parser.add_argument("part", choices=("quality", "transfer", "steps"))
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--work", type=Path, help="keep the runs here, and reuse those that are")

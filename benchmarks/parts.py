@@ -17,10 +17,10 @@ from benchmarks.loading import loading
 from benchmarks.long_runs import growth, kgtrain, scale
 from benchmarks.published import MODELS, flags_of
 from benchmarks.race import race
-from benchmarks.recipe_runs import recipes
+from benchmarks.recipe_runs import accuracy, recipes
 from benchmarks.runs import Bench, ratio, write_plain
 from benchmarks.shards import shard_memory, shard_plans, shard_quality, shard_speed
-from benchmarks.steps import earlier, earlier_start, precision, start
+from benchmarks.steps import precision, start
 from kgtrain.data.graph import SPLITS, Graph, numbered
 
 Table = Iterator[Sequence[str]]
@@ -50,7 +50,7 @@ def speed(bench: Bench, models: Sequence[str], rounds: int) -> Table:
         peer_flags = _timed(model, MODELS[model].peer_interval)
         flags = _timed(model, MODELS[model].our_interval)
         ours, theirs, exact = [], [], []
-        for _ in range(rounds):
+        for _ in range(rounds if MODELS[model].peer_interval > 1 else 1):  # or it takes minutes
             ours.append(bench.train(bench.ours, flags))
             theirs.append(bench.train(bench.theirs, peer_flags))
             exact.append(bench.train(bench.ours, f"{flags} --precision float32"))
@@ -153,8 +153,8 @@ def memory(bench: Bench, models: Sequence[str], rounds: int) -> Table:
 PARTS = {
     part.__name__: part
     for part in (
-        *(speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale, loading),
-        *(earlier, earlier_start, precision, start, shard_quality, shard_speed, shard_memory),
+        *(accuracy, speed, whole, quality, scaling, usage, memory, recipes, race, growth, scale),
+        *(loading, precision, start, shard_quality, shard_speed, shard_memory),
         *(shard_plans, gpu_launches, gpu_planning, gpu_batch),
         *(disk_quality, disk_scale, answers, all_pairs),
     )

@@ -1,4 +1,4 @@
-"""What the reranker gains, and what it costs."""
+"""The reranker on unseen entities, and what it costs."""
 
 import argparse
 import json
@@ -19,20 +19,6 @@ _VALID = 20_000  # triples, which are more than the reranker takes
 # The recipe's width for a large graph, and a small part of its six epochs.
 _SHORT = "--hidden_dim", 256, "--steps", _STEPS, "--no_valid", "--no_checkpoints"
 _SMALL = "--hidden_dim", 16, "--steps", 200, "--no_rerank", "--regularization_coef", 0.01
-
-
-def quality(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
-    """Filtered test MRR of `kgtrain train` on each graph."""
-    yield "Graph", "Reranked", "Embeddings", "Best baseline", "Minutes", "Reranker's share"
-    for data in paths:
-        run = work / data.name
-        done = kgtrain("train", data, "--output", run, "--overwrite", *flags)
-        test = events(run, "evaluated")[-1]
-        plain = json.loads(kgtrain("eval", run, "--no_rerank", "--json", "--num_thread", 2).out)
-        baseline = max(each["MRR"] for each in plain["baselines"].values())
-        share = (seconds_in(run, "reranked") + test["seconds"]) / done.seconds
-        figures = (f"{mrr:.4f}" for mrr in (test["metrics"]["MRR"], plain["MRR"], baseline))
-        yield data.name, *figures, f"{done.seconds / 60:.1f}", f"{share:.0%}"
 
 
 def unseen(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
@@ -95,8 +81,8 @@ def scale(paths: Sequence[Path], work: Path, flags: Sequence[str]) -> Table:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (quality, unseen, answers, hub, scale)}
-    parser = argparse.ArgumentParser("python -m benchmarks.reranking", description=__doc__)
+    parts = {part.__name__: part for part in (unseen, answers, hub, scale)}
+    parser = argparse.ArgumentParser("benchmarks/run.sh reranking", description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("paths", nargs="+", type=Path, help="graphs, runs or sizes")
     parser.add_argument("--work", type=Path, help="a folder to keep the runs in")

@@ -126,7 +126,7 @@ def _pykeen(graph: Graph, name: str, negatives: int) -> float:
 
 if __name__ == "__main__":
     parts: dict[str, Any] = {part.__name__: part for part in (quality, speed, tuning)}
-    parser = argparse.ArgumentParser("python -m benchmarks.research", description=__doc__)
+    parser = argparse.ArgumentParser("benchmarks/run.sh research", description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path, help="a data folder")
     parser.add_argument("--work", type=Path, help="a folder to keep the runs in")

@@ -76,7 +76,7 @@ def chunks(data: Path) -> Table:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
-        "python -m benchmarks.retrieval", description=__doc__, allow_abbrev=False
+        "benchmarks/run.sh retrieval", description=__doc__, allow_abbrev=False
     )
     parser.add_argument("part", choices=("quality", "chunks"))
     parser.add_argument("data", type=Path)

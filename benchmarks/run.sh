@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets kgtrain and its peers up, and measures them. `benchmarks/run.sh --help` lists the parts.
+# Sets kgtrain and its peers up, and measures them. --help lists all that it can measure.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 "$root/launch/setup.sh"

@@ -46,8 +46,10 @@ class Run:
 
 
 class Bench:
-    def __init__(self, work: Path, data: Path, configs: Sequence[Path] = ()) -> None:
-        self.work, self.data, self.configs = work, data, configs
+    def __init__(
+        self, work: Path, data: Path, configs: Sequence[Path] = (), graphs: Sequence[str] = ()
+    ) -> None:
+        self.work, self.data, self.configs, self.graphs = work, data, configs, graphs
         self.ours = [str(Path(sys.executable).with_name("dglke_train"))]
 
     @cached_property

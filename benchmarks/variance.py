@@ -138,7 +138,7 @@ def report(data: Path, work: Path, seconds: float) -> Table:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (overhead, agreement, race, advice, report)}
-    parser = argparse.ArgumentParser("python -m benchmarks.variance", description=__doc__)
+    parser = argparse.ArgumentParser("benchmarks/run.sh variance", description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument(
         "data", type=Path, nargs="?", help="for all but report, which makes its own"

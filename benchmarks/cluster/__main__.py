@@ -13,7 +13,7 @@ from kgtrain.data.sample import sample_graph
 _PACKAGES = {"unshare": "util-linux", "ip": "iproute2", "sshd": "openssh-server"}
 _SLURM = {"munged": "munge", "slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client"}
 
-parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
+parser = argparse.ArgumentParser("benchmarks/run.sh cluster", description=__doc__)
 parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
 names = list(dict.fromkeys(parser.parse_args().cases))
 if os.geteuid():
