@@ -7,7 +7,8 @@ from kgtrain.core import registry
 from kgtrain.core.errors import KgtrainError
 
 if TYPE_CHECKING:
-    from kgtrain.api.model import Model, add_to_memory, compare, load
+    from kgtrain.api.compare import compare
+    from kgtrain.api.model import Model, add_to_memory, load
     from kgtrain.api.training import audit, train, tune
 
 __version__ = "0.1.0"
@@ -21,7 +22,7 @@ registry.HEADS["memory"] = "kgtrain.heads.memory.head:DECODER"
 registry.LOADERS["dglke"] = "kgtrain.dglke.folder:find_tables"
 registry.FRONT_ENDS["dglke"] = "kgtrain.dglke.outputs:FRONT_END"
 
-_HOMES = {"Model": "model", "load": "model", "add_to_memory": "model", "compare": "model"}
+_HOMES = {"Model": "model", "load": "model", "add_to_memory": "model", "compare": "compare"}
 _HOMES |= {"train": "training", "audit": "training", "tune": "training"}
 
 if not TYPE_CHECKING:

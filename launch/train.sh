@@ -7,5 +7,4 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 "$root/launch/setup.sh"
 
 case "${1:--}" in -*) set -- sample "$@" ;; esac
-# Of two --output flags, the later one counts.
-exec "$root/.venv/bin/kgtrain" train --output "runs/$(date +%Y-%m-%d-%H%M%S)" "$@"
+exec "$root/.venv/bin/kgtrain" train "$@"

@@ -1,7 +1,8 @@
 """Keyword arguments, as the settings and data flags that they stand for."""
 
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from kgtrain.config.custom import CustomScore, ScoreFunction
 from kgtrain.config.file import check_keywords
 from kgtrain.config.reading import NAMES, Reading
 from kgtrain.config.sections import Section
-from kgtrain.core.errors import require
+from kgtrain.core.errors import KgtrainError, hint, require
 from kgtrain.data.loading import with_lists
 from kgtrain.data.name_lists import as_names
 
@@ -45,6 +46,17 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def require_taken(
+    keywords: Iterable[str], function: Callable[..., Any], taken: Collection[str]
+) -> None:
+    """`taken` are those that the function accepts beside the parameters that it names."""
+    for name in keywords:
+        if name not in taken:
+            meant = hint(name, [*taken, *inspect.signature(function).parameters])
+            where = f"help(kgtrain.{function.__qualname__})"
+            raise KgtrainError(f"{function.__name__} does not take {name}: see {where}{meant}")
 
 
 def with_score(settings: Mapping[str, Any], score: ScoreFunction | None) -> dict[str, Any]:

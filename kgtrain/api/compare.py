@@ -1,13 +1,17 @@
 """`kgtrain compare`: several models, ranked on the same queries."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from kgtrain.api.arguments import StrPath, as_path, parted
 from kgtrain.api.evaluate import Evaluation
+from kgtrain.api.model import Model, load
+from kgtrain.config.options import ComputeSettings, EvalSettings
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import require
 from kgtrain.core.files import repeats_in
@@ -15,6 +19,34 @@ from kgtrain.data.graph import SPLITS, Graph, Renaming
 from kgtrain.data.loading import triples_of
 from kgtrain.inference.comparison import compared
 from kgtrain.inference.model import StoredModel
+
+
+def compare(
+    runs: Iterable[Model | StrPath] | Mapping[str, Model | StrPath] | StrPath,
+    *,
+    data: Any = None,
+    split: Literal["train", "valid", "test"] = "test",
+    baselines: bool = True,
+    rerank: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The figures of `kgtrain compare --json`, whose flags are the keywords.
+
+    runs: models or their folders, or a dict of those by the names that they are to have.
+    """
+    require(split in SPLITS, f"split must be one of {SPLITS}")
+    reading, flags = parted(settings, [EvalSettings, ComputeSettings], "compare")
+    runs = [runs] if isinstance(runs, str | os.PathLike | Model) else runs
+    named = runs.items() if isinstance(runs, Mapping) else (("", each) for each in runs)
+    models: dict[str, StoredModel] = {}
+    for name, run in named:
+        if isinstance(run, Model):
+            models[str(name) or f"model {len(models) + 1}"] = run._stored
+            continue
+        for path in run_folders([as_path(run)]):
+            own = os.path.normpath(Path(str(name), path.relative_to(run))) if name else str(path)
+            models[own] = load(path)._stored
+    return comparison(models, data, reading, split, baselines, rerank, flags)
 
 
 def run_folders(paths: Iterable[Path]) -> list[Path]:

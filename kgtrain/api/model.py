@@ -1,9 +1,8 @@
 """`kgtrain.Model`, `kgtrain.load` and `kgtrain.add_to_memory`."""
 
-import inspect
 import os
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Sized
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgtrain.api import DIAGNOSE_FLAGS, HOST, PORT
-from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
+from kgtrain.api.arguments import (
+    StrPath,
+    TextSource,
+    as_path,
+    parted,
+    path_of,
+    require_taken,
+    with_score,
+)
 from kgtrain.api.predict import (
     ListRequest,
     PredictRequest,
@@ -24,15 +31,15 @@ from kgtrain.api.predict import (
 )
 from kgtrain.config.custom import ScoreFunction
 from kgtrain.config.options import ComputeSettings, EvalSettings, ModelSettings
-from kgtrain.config.reading import NAMES, Reading, Weights
+from kgtrain.config.reading import NAMES, OF_ENTITIES, Reading, Weights
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import SECTIONS
 from kgtrain.config.spec import ENTITIES, RELATIONS, ScoreSpec
 from kgtrain.config.weights import unpacked
-from kgtrain.core.errors import KgtrainError, hint, log, require
+from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.descriptions import or_else, read_texts
 from kgtrain.data.graph import SPLITS, Graph, places_of
-from kgtrain.data.loading import OF_ENTITIES, load_data, note_encoding, with_descriptions
+from kgtrain.data.loading import load_data, note_encoding, with_descriptions
 from kgtrain.data.name_lists import as_names, by_names
 from kgtrain.data.strings import shown
 from kgtrain.inference.context import Context
@@ -55,11 +62,10 @@ class Model:
 
     def __repr__(self) -> str:
         settings, graph = self._stored.settings, self._graph
-        heads = " and ".join(head.title(settings) for head in settings.heads)
         has_vectors = any(head.vectors for head in settings.heads)
         width = f" of {self._stored.vectors[ENTITIES].shape[1]} floats" if has_vectors else ""
         return (
-            f"<kgtrain.Model: {heads}, {len(graph.entities):,} entities{width}, "
+            f"<kgtrain.Model: {settings.title}, {len(graph.entities):,} entities{width}, "
             f"{len(graph.relations):,} relations>"
         )
 
@@ -182,7 +188,7 @@ class Model:
         Leave out the part that you ask for, or both ends for a relation's likeliest missing facts.
         `together_with` are other models of the same graph.
         """
-        form = _of_data(reading, "predict", NAMES)
+        form = _of_data(reading, self.predict, NAMES)
         request = picked(PredictRequest, locals(), reading=form, memory=path_of(memory))
         contexts = _contexts([self, *_models(together_with)], request)
         answers = request.predictor(contexts, self._with_memory).answers()
@@ -214,7 +220,7 @@ class Model:
 
         A condition is a (head, relation, tail) triple, in which a variable begins with "?".
         """
-        form = _of_data(reading, "query", OF_ENTITIES)
+        form = _of_data(reading, self.query, OF_ENTITIES)
         request = picked(QueryRequest, locals(), reading=form)
         return request.rows(*_contexts([self], request))
 
@@ -233,13 +239,13 @@ class Model:
         **reading: Any,
     ) -> list[dict[str, Any]]:
         """The rows of `kgtrain similar --json`, whose flags are the keywords."""
-        form = _of_data(reading, "similar", OF_ENTITIES)
+        form = _of_data(reading, self.similar, OF_ENTITIES)
         request = picked(SimilarRequest, locals(), reading=form)
         return request.rows(*_contexts([self], request))
 
     def with_entities(self, texts: TextSource, **reading: Any) -> "Model":
         """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
-        form, graph = _of_data(reading, "with_entities", OF_ENTITIES), self._graph
+        form, graph = _of_data(reading, self.with_entities, OF_ENTITIES), self._graph
         require_inductive(self._stored, "adding entities")
         names, given = read_texts(texts, form.encoding)
         require("" not in names.to_pylist(), "a text has no name")
@@ -276,7 +282,7 @@ class Model:
 
         add, remove = (None if isinstance(own, list) and not own else own for own in (add, remove))
         paths = [*map(as_path, [memory] if isinstance(memory, str | os.PathLike) else memory or ())]
-        form = _of_data(reading, "update", NAMES)
+        form = _of_data(reading, self.update, NAMES)
         request = picked(
             UpdateRequest, locals(), reading=form, memory=paths, output=path_of(output)
         )
@@ -299,7 +305,7 @@ class Model:
         """As `kgtrain rerank`. The new model is not saved."""
         from kgtrain.api.rerank import reranked
 
-        return Model(reranked(self._stored, data, _of_data(reading, "with_reranker", NAMES)))
+        return Model(reranked(self._stored, data, _of_data(reading, self.with_reranker, NAMES)))
 
     def rules(
         self, relation: Name | Iterable[Name] | None = None, *, top: int | None = None
@@ -327,7 +333,7 @@ class Model:
         """As `kgtrain memory build`, whose flags are the keywords."""
         from kgtrain.api.memory import MemoryRequest, build_memory
 
-        form, path = _of_data(reading, "build_memory", NAMES), as_path(output)
+        form, path = _of_data(reading, self.build_memory, NAMES), as_path(output)
         build_memory(self._stored, picked(MemoryRequest, locals(), reading=form, output=path))
 
     def export(
@@ -336,7 +342,7 @@ class Model:
         """As `kgtrain export`. Returns the files that it wrote into the folder `output`."""
         from kgtrain.inference.export import export
 
-        note_encoding(form := _of_data(reading, "export", OF_ENTITIES), has_file=False)
+        note_encoding(form := _of_data(reading, self.export, OF_ENTITIES), has_file=False)
         if format in ("numpy", "word2vec"):
             form.note_unused(OF_ENTITIES, "a format that holds only names")
         self._stored.verify()
@@ -376,7 +382,7 @@ class Model:
         """The figures of `kgtrain diagnose --json`, whose flags are the keywords."""
         from kgtrain.api.diagnose import diagnosed
 
-        _require_taken(settings, "diagnose", {*DIAGNOSE_FLAGS, *NAMES})
+        require_taken(settings, self.diagnose, {*DIAGNOSE_FLAGS, *NAMES})
         return diagnosed(self._stored, data, *parted(settings, SECTIONS, "diagnose"))
 
     def save(self, output: StrPath, *, overwrite: bool = False) -> None:
@@ -402,16 +408,11 @@ def _contexts(models: list[Model], request: ListRequest) -> list[Context]:
     return [model._context if request.rerank else model._unreranked for model in models]
 
 
-def _require_taken(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> None:
-    for name in keywords:
-        if name not in taken:
-            meant = hint(name, [*taken, *inspect.signature(getattr(Model, caller)).parameters])
-            raise KgtrainError(f"{caller} does not take {name}: see help(model.{caller}){meant}")
-
-
-def _of_data(keywords: dict[str, Any], caller: str, taken: Collection[str]) -> Reading:
-    _require_taken(keywords, caller, taken)
-    return parted(keywords, [], caller)[0]
+def _of_data(
+    keywords: dict[str, Any], caller: Callable[..., Any], taken: Collection[str]
+) -> Reading:
+    require_taken(keywords, caller, taken)
+    return parted(keywords, [], caller.__name__)[0]
 
 
 def add_to_memory(memory: StrPath, data: Any, **reading: Any) -> int:
@@ -419,36 +420,6 @@ def add_to_memory(memory: StrPath, data: Any, **reading: Any) -> int:
     from kgtrain.api.memory import add_facts
 
     return add_facts(as_path(memory), data, parted(reading, [], "add_to_memory")[0])
-
-
-def compare(
-    runs: "Iterable[Model | StrPath] | Mapping[str, Model | StrPath] | StrPath",
-    *,
-    data: Any = None,
-    split: Literal["train", "valid", "test"] = "test",
-    baselines: bool = True,
-    rerank: bool = True,
-    **settings: Any,
-) -> dict[str, Any]:
-    """The figures of `kgtrain compare --json`, whose flags are the keywords.
-
-    runs: models or their folders, or a dict of those by the names that they are to have.
-    """
-    from kgtrain.api.compare import comparison, run_folders
-
-    require(split in SPLITS, f"split must be one of {SPLITS}")
-    reading, flags = parted(settings, [EvalSettings, ComputeSettings], "compare")
-    runs = [runs] if isinstance(runs, str | os.PathLike | Model) else runs
-    named = runs.items() if isinstance(runs, Mapping) else (("", each) for each in runs)
-    models: dict[str, StoredModel] = {}
-    for name, run in named:
-        if isinstance(run, Model):
-            models[str(name) or f"model {len(models) + 1}"] = run._stored
-            continue
-        for path in run_folders([as_path(run)]):
-            own = os.path.normpath(Path(str(name), path.relative_to(run))) if name else str(path)
-            models[own] = load(path)._stored
-    return comparison(models, data, reading, split, baselines, rerank, flags)
 
 
 def load(

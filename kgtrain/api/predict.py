@@ -10,16 +10,10 @@ from typing import Any
 import numpy as np
 
 from kgtrain.api import MEASURES, PARTS, PATHS, TOP
-from kgtrain.config.reading import FOR_FORMATS, NAMES, Reading, Weights
+from kgtrain.config.reading import FOR_FORMATS, NAMES, OF_ENTITIES, Reading, Weights
 from kgtrain.core.arrays import RELATION_COLUMN, Floats
 from kgtrain.core.errors import KgtrainError, log, require
-from kgtrain.data.loading import (
-    OF_ENTITIES,
-    load_data,
-    note_encoding,
-    triples_of,
-    with_descriptions,
-)
+from kgtrain.data.loading import load_data, note_encoding, triples_of, with_descriptions
 from kgtrain.data.name_lists import as_names, listed
 from kgtrain.inference.context import Context
 from kgtrain.inference.interpolation import MemoryContext

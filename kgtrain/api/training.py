@@ -7,17 +7,25 @@ from contextlib import ExitStack, nullcontext
 from typing import Any, overload
 
 from kgtrain.api import AUDIT_FLAGS, TUNE_SECONDS
-from kgtrain.api.arguments import StrPath, TextSource, as_path, parted, path_of, with_score
+from kgtrain.api.arguments import (
+    StrPath,
+    TextSource,
+    as_path,
+    parted,
+    path_of,
+    require_taken,
+    with_score,
+)
 from kgtrain.api.model import Model, load
 from kgtrain.config.custom import ScoreFunction
 from kgtrain.config.reading import NAMES
 from kgtrain.config.sections import picked
 from kgtrain.config.settings import all_sections
 from kgtrain.config.space import TUNE_FLAGS, read_space, space_of
-from kgtrain.core.errors import KgtrainError, hint, log, require
-from kgtrain.core.terminal import messages
-from kgtrain.distributed.events import Evaluated, Event, Report, Saved
-from kgtrain.training.progress import Callback, in_a_line
+from kgtrain.core.errors import require
+from kgtrain.core.terminal import leave_out_details, messages
+from kgtrain.distributed.events import Event, Report, Saved
+from kgtrain.training.progress import Callback
 from kgtrain.training.request import Request
 
 _PATHS = "output", "resume", "init_from", "mappings", "config", "memory"
@@ -29,8 +37,7 @@ def audit(
     """The rows of `kgtrain audit --json`, whose flags are the keywords."""
     from kgtrain.api.audit import audit_rows
 
-    for name in settings.keys() - {*AUDIT_FLAGS, *NAMES}:
-        raise KgtrainError(f"audit does not take {name}{hint(name, [*AUDIT_FLAGS, *NAMES])}")
+    require_taken(settings, audit, [*AUDIT_FLAGS, *NAMES])
     return audit_rows(data, *parted(settings, all_sections(), "audit"), top, folds)
 
 
@@ -52,9 +59,8 @@ def tune(
     """
     from kgtrain.api.tune import TuneRequest, search
 
-    began, taken = time.monotonic(), [*TUNE_FLAGS, *NAMES]
-    for name in settings.keys() - {*taken}:
-        raise KgtrainError(f"tune does not take {name}{hint(name, taken)}")
+    began = time.monotonic()
+    require_taken(settings, tune, [*TUNE_FLAGS, *NAMES])
     reading, flags = parted(settings, all_sections(), "tune")
     own = None
     if space is not None:
@@ -75,6 +81,7 @@ def train(
     output: StrPath | None = None,
     score: ScoreFunction | None = None,
     progress: bool = True,
+    verbose: bool = False,
     overwrite: bool = False,
     resume: StrPath | None = None,
     init_from: StrPath | None = None,
@@ -96,6 +103,7 @@ def train(
     output: the run folder. Without it there are no checkpoints, and nothing stays on disk.
     score: your own score function of (heads, relations, tails) tensors, or a torch.nn.Module.
     progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
+    verbose: whether a terminal or a notebook gets every line of that, and not a bar and a summary.
     entity_text, relation_text: for the retrieval head, a file or a dict of texts by name.
     memory: for objective="memory", the folder that the decoder learns from.
     callback: is called with a step and a dict of measurements, as they come.
@@ -104,10 +112,13 @@ def train(
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")
     require(callback is None or callable(callback), "callback takes a function of (step, values)")
+    require(progress or not verbose, "give verbose=True or progress=False, not both")
     reading, flags = parted(settings, all_sections(), "train")
     with ExitStack() as stack:
         if progress:
             stack.enter_context(messages(alone=True))
+            if not (verbose or "log_interval" in flags):
+                leave_out_details()
         if is_passing := output is None and resume is None:
             for name in ("checkpoints", "checkpoint_seconds", "checkpoint_interval", "tensorboard"):
                 require(not flags.get(name), f"{name} needs an output folder")
@@ -121,8 +132,6 @@ def train(
         def show(event: Event, lines: Report) -> None:
             if progress and not (is_passing and isinstance(event, Saved)):
                 lines(event)
-            if isinstance(event, Evaluated) and event.split == "test":
-                log.info(f"test  {in_a_line(event.metrics, event.protocol)}")
 
         from kgtrain.training import trainer
         from kgtrain.training.repeats import repeated

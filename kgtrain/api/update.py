@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kgtrain.api.memory import is_memory_of, rebuild_memories
-from kgtrain.config.reading import DESCRIBING, NAMES, Reading, Weights
+from kgtrain.config.reading import DESCRIBING, NAMES, OF_ENTITIES, Reading, Weights
 from kgtrain.config.settings import Settings
 from kgtrain.core.errors import log, require
 from kgtrain.core.files import CHECKPOINTS, METRICS, MODEL_FOLDER, SETTINGS
@@ -19,7 +19,7 @@ from kgtrain.core.system import LOCK, folder_locked
 from kgtrain.data.changes import Changes, changed, require_no_header
 from kgtrain.data.descriptions import described, read_texts
 from kgtrain.data.graph import Graph
-from kgtrain.data.loading import OF_ENTITIES, load_data, triples_of
+from kgtrain.data.loading import load_data, triples_of
 from kgtrain.data.name_lists import as_names, by_names
 from kgtrain.data.sources import with_other_files
 from kgtrain.data.strings import shown

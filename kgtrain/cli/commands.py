@@ -23,13 +23,12 @@ from kgtrain.api import (
 )
 from kgtrain.cli.flags import add_data_flags, add_examples, add_flags
 from kgtrain.config.options import ComputeSettings, EvalSettings
-from kgtrain.config.reading import METHODS, TEXTS
+from kgtrain.config.reading import METHODS, OF_ENTITIES, TEXTS
 from kgtrain.config.recipes import RECIPES
 from kgtrain.config.settings import SECTIONS, all_sections
 from kgtrain.config.space import TUNE_FLAGS
 from kgtrain.core.registry import HEADS
 from kgtrain.core.score_models import MODEL_NAMES
-from kgtrain.data.loading import OF_ENTITIES
 
 _MOST_USED = "model_name", "hidden_dim", "epochs", "time_limit", "seed", "gpu"
 _OWN_DATA = "as for train [the triples kept with the model]"
@@ -37,6 +36,13 @@ _OWN_DATA = "as for train [the triples kept with the model]"
 _FORMS: dict[Any, str] = {None: "{}", "?": "[{}]", "+": "{0} [{0} ...]", "*": "[{} ...]"}
 AddFlags = Callable[[ArgumentParser], None]
 GROUPS = {"memory": "improve a trained model from the answers of similar queries"}
+TASKS = {
+    "Prepare a graph": ("stats", "split", "audit", "partition"),
+    "Train a model": ("train", "tune", "update", "add"),
+    "Ask it": ("predict", "query", "similar", "rules", "serve", "export"),
+    "Judge it": ("eval", "compare", "report", "diagnose"),
+    "Improve it": ("rerank", "memory", "index"),
+}
 COMMANDS: dict[str, "Command"] = {}
 
 
@@ -69,15 +75,19 @@ def _command(run: str, summary: str) -> Callable[[AddFlags], None]:
 def _train(parser: ArgumentParser) -> None:
     add_examples(
         parser,
-        "sample --output runs/sample",
+        "sample",
         "edges.csv --output runs/mine --time_limit 600",
         "--resume runs/mine",
     )
-    parser.usage = _usage("DATA --output DIR", "--resume DIR")
+    parser.usage = _usage("DATA", "--resume DIR")
     add = parser.add_argument
     text = "a folder of train, valid and test files, one file of triples, a built-in name such as "
     add("data", metavar="DATA", nargs="?", help=text + "FB15k, or sample")
-    _add_output(parser, "the run folder", "a run that is there", required=False)
+    _add_output(
+        parser, "the run folder [a new one in runs/]", "a run that is there", required=False
+    )
+    text = "on a terminal too, show every setting, trial, validation and timing"
+    add("--verbose", action="store_true", help=text)
     text = "go on with this run from its checkpoint; with DATA, start it if it is not there"
     add("--resume", metavar="DIR", type=Path, help=text)
     text = "print the settings, the memory of a rank and the bytes that it sends, and stop"
@@ -148,7 +158,7 @@ def _eval(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
-@_command("models:compare", "rank the same queries with several models, and test their differences")
+@_command("models:compare", "compare models on the same queries, with significance tests")
 def _compare(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample runs/tuned --split valid")
     add = parser.add_argument
@@ -308,10 +318,7 @@ def _add(parser: ArgumentParser) -> None:
     add_data_flags(parser, only=OF_ENTITIES)
 
 
-@_command(
-    "models:diagnose",
-    "measure the noise of a model's gradients, and advise on batches and negatives",
-)
+@_command("models:diagnose", "measure gradient noise, and advise on batches and negatives")
 def _diagnose(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample")
     _add_model(parser)
@@ -324,7 +331,7 @@ def _diagnose(parser: ArgumentParser) -> None:
     _add_model_flags(parser)
 
 
-@_command("report.page:run", "draw one or several runs in a page that opens offline")
+@_command("report.page:run", "plot one or several runs in an HTML page")
 def _report(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample --output report.html")
     add = parser.add_argument
@@ -333,7 +340,7 @@ def _report(parser: ArgumentParser) -> None:
     add("--split", choices=("valid", "test"), help="what to rank [valid, if the run has one]")
 
 
-@_command("models:index", "make predict and similar faster on a large model, by approximate search")
+@_command("models:index", "speed up predict and similar by approximate search")
 def _index(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample")
     _add_model(parser)

@@ -2,20 +2,29 @@
 
 import argparse
 import sys
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from kgtrain import __version__
-from kgtrain.cli.commands import COMMANDS, GROUPS
+from kgtrain.cli.commands import COMMANDS, GROUPS, TASKS
 from kgtrain.cli.entry import command
 from kgtrain.cli.flags import add_examples
 from kgtrain.config.reading import Reading
 from kgtrain.core.errors import hint
 
 _EXAMPLES = (
-    "train sample --output runs/sample",
+    "train sample",
     "predict runs/sample --head person_7 --relation lives_with",
 )
+
+
+def _commands_by_task() -> str:
+    summaries = GROUPS | {name: own.summary for name, own in COMMANDS.items()}
+    lines = []
+    for task, names in TASKS.items():
+        lines += [f"{task}:", *(f"  {name:<10} {summaries[name]}" for name in names), ""]
+    return "\n".join([*lines, "For a command's flags, run: kgtrain COMMAND --help"])
 
 
 def _parsed(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -33,15 +42,22 @@ def _parsed(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Names
 
 def main(argv: Sequence[str] | None = None) -> None:
     about = "Train knowledge-graph embeddings, and use them."
-    parser = argparse.ArgumentParser("kgtrain", description=about, allow_abbrev=False)
+    usage, listed = "kgtrain COMMAND ... | --version", _commands_by_task()
+    parser = argparse.ArgumentParser(
+        "kgtrain", usage, about, listed, allow_abbrev=False, add_help=False
+    )
+    parser.add_argument("-h", "--help", action="help", help=SUPPRESS)
     add_examples(parser, *_EXAMPLES)
-    parser.add_argument("--version", action="version", version=f"kgtrain {__version__}")
-    groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
+    parser.add_argument(
+        "--version", action="version", version=f"kgtrain {__version__}", help=SUPPRESS
+    )
+    top = parser.add_subparsers(prog="kgtrain", metavar="COMMAND", required=True, help=SUPPRESS)
+    groups = {"": top}
     parsers = {}
     for name, own in COMMANDS.items():
         group, _, last = name.rpartition(" ")
         if group not in groups:
-            outer = groups[""].add_parser(group, help=GROUPS[group], allow_abbrev=False)
+            outer = top.add_parser(group, description=GROUPS[group], allow_abbrev=False)
             groups[group] = outer.add_subparsers(dest="command", required=True)
         parsers[tuple(name.split())] = own.fill(groups[group].add_parser(last, help=own.summary))
     with command("kgtrain"):
@@ -51,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 arguments = _parsed(subparser, words[len(start) :])
                 break
         else:
-            arguments = parser.parse_args(words)
+            is_bare = " ".join(words) in ("", *GROUPS)
+            arguments = parser.parse_args([*words, "--help"] if is_bare else words)
         arguments.reading = Reading.pick(vars(arguments))
         resolve_name(f"kgtrain.cli.{arguments.run}")(arguments)

@@ -59,6 +59,10 @@ class ModelSettings(Section):
         return [HEADS[name] for name in HEADS if name in self.objective]
 
     @property
+    def title(self) -> str:
+        return " and ".join(head.title(self) for head in self.heads)
+
+    @property
     def score(self) -> ScoreModel:
         return model_named(self.model_name)
 

@@ -19,6 +19,7 @@ FORMATS = ("text", "parquet", "jsonl", "xlsx", "sqlite", "duckdb", *_RDF)
 FILES = ("entity_types", "entity_labels", "relation_labels")
 TEXTS = ("entity_text", "relation_text")
 DESCRIBING = (*FILES, "type_separator")  # which go by names, and so suit any graph
+OF_ENTITIES = (*DESCRIBING, "encoding")  # the flags of data that need no DATA
 _COUNTS = {"columns": (2, 3), "type_columns": (2,), "label_columns": (2,)}
 METHODS = ("random", "relation", "metis")
 MOST_PARTS = 2**15 - 1  # a part's number is an int16
@@ -103,8 +104,7 @@ class Reading:
 
     @property
     def of_entities(self) -> "Reading":
-        """Only the flags that need no DATA."""
-        return Reading(**{name: getattr(self, name) for name in (*DESCRIBING, "encoding")})
+        return Reading(**{name: getattr(self, name) for name in OF_ENTITIES})
 
     def note_formless(self, source: str) -> None:
         """For a graph that does not come in tables."""

@@ -3,11 +3,13 @@
 import io
 import json
 import logging
+import os
 import re
 import sys
+import textwrap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 from urllib.parse import quote
 
 from kgtrain.core.errors import log
@@ -16,6 +18,7 @@ _LETTERS = {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 # A spreadsheet would run it as a formula, or a CSV reader take it for a quoted field.
 _ACTIVE = re.compile(r'[=@"]|[-+](?!\d*\.?\d+$)')
 OutputRow = Mapping[str, Any]
+BARS: list[Any] = []  # those of tqdm that are on show
 _FIGURES = "query", "rank", "score", "probability", "degree", "confidence", "support"
 
 
@@ -33,18 +36,38 @@ def for_terminal(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def is_watched() -> bool:
+    """Whether standard error is a terminal or a notebook, where a bar can be redrawn."""
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def write(text: str, file: TextIO) -> None:
+    """Print a line above any bar."""
+    if BARS:
+        BARS[-1].write(text, file)
+    else:  # tqdm's lock would start a helper process
+        print(text, file=file)
+    file.flush()
+
+
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "note: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        text = "note: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        if getattr(record, "is_urgent", False) and is_watched():
+            text = "\n" + textwrap.fill(text, 79)
+            text = text if os.environ.get("NO_COLOR") else f"\x1b[1;31m{text}\x1b[0m"
+        write(text, sys.stderr)
 
 
 @contextmanager
 def messages(alone: bool = False) -> Iterator[None]:
-    """In here the log goes to standard error and, if `alone`, to no handler of the caller's."""
+    """In here the log goes to standard error and, if `alone`, to no handler of the caller's.
+
+    Its debug messages are the details of a run, which `leave_out_details` hides.
+    """
     handler, level, propagates = _Messages(), log.level, log.propagate
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)
     log.propagate = propagates and not alone
     try:
         yield
@@ -52,6 +75,12 @@ def messages(alone: bool = False) -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(level)
         log.propagate = propagates
+
+
+def leave_out_details() -> None:
+    """Within `messages`. A log file keeps them, since it has no bar to show the progress."""
+    if is_watched():
+        log.setLevel(logging.INFO)
 
 
 class _Labels(NamedTuple):

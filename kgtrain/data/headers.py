@@ -1,14 +1,15 @@
 """What a table's columns hold: by common words, by public layouts, and by the counts of names."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.core.arrays import Triples, blocks_of
-from kgtrain.data.graph import Graph, Names, occurrences, places_of
+from kgtrain.data.graph import Graph, Names, numbered, occurrences, places_of
 
 SCOPE = "::"  # between a type and an id, as in Hetionet and DRKG
 _WORDS = {
@@ -223,3 +224,14 @@ def header_among_rows(graph: Graph) -> list[str] | None:
 def _with_heads(graph: Graph, heads: np.ndarray) -> Triples:
     blocks = (block for triples in graph.splits.values() for block in blocks_of(triples))
     return np.concatenate([block[np.isin(block[:, 0], heads)] for block in blocks])
+
+
+def numbered_by_type(counts: Mapping[str, int], untyped: str) -> tuple[Names, Names | None]:
+    """Names like TYPE::ID, and their types. A graph of the one type `untyped` has bare ids."""
+    ids = pa.concat_arrays([*map(numbered, counts.values())])
+    if [*counts] == [untyped]:
+        return ids, None
+    types = pa.array([*counts], ids.type).take(
+        np.repeat(np.arange(len(counts)), [*counts.values()])
+    )
+    return pc.binary_join_element_wise(types, ids, pa.scalar(SCOPE, ids.type)), types

@@ -11,8 +11,6 @@ from kgtrain.core.errors import require
 if TYPE_CHECKING:
     from kgtrain.data.graph import Graph
 
-OF_ENTITIES = (*DESCRIBING, "encoding")  # the flags of data that need no DATA
-
 
 def load_data(source: Any, reading: Reading, weights: Weights, split: str = "train") -> "Graph":
     from kgtrain.data.descriptions import described

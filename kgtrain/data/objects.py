@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kgtrain.config.reading import Reading, Weights
 from kgtrain.core.errors import log, require
 from kgtrain.data.columns import ONLY_RELATION
 from kgtrain.data.frames import Rows, field
 from kgtrain.data.graph import SPLITS, Graph, numbered
-from kgtrain.data.headers import NODE_WORDS, SCOPE, role_of
+from kgtrain.data.headers import NODE_WORDS, numbered_by_type, role_of
 from kgtrain.data.strings import trimmed
 from kgtrain.data.tables import TRIPLE, RowBlock, Wanted
 
@@ -120,11 +119,7 @@ def _of_typed(source: _Typed, reading: Reading, weights: Weights, split: str) ->
     """Every node gets a row: by type, and then by id."""
     counts = [*source.nodes.values()]
     firsts = dict(zip(source.nodes, np.cumsum([0, *counts]), strict=False))
-    entities, types = pa.concat_arrays([*map(numbered, counts)]), None
-    if [*source.nodes] != [_PLAIN[0]]:
-        kinds = pa.array([*source.nodes], entities.type)
-        types = kinds.take(np.repeat(np.arange(len(counts)), counts))
-        entities = pc.binary_join_element_wise(types, entities, pa.scalar(SCOPE, types.type))
+    entities, types = numbered_by_type(source.nodes, untyped=_PLAIN[0])
 
     relations: list[str] = []
     blocks = []

@@ -13,7 +13,7 @@ from kgtrain.core.arrays import SIDES, Triples
 from kgtrain.core.errors import KgtrainError, require
 from kgtrain.core.files import reading
 from kgtrain.data.graph import MOST_IDS, SPLITS, Graph, Negatives, numbered
-from kgtrain.data.headers import SCOPE
+from kgtrain.data.headers import numbered_by_type
 
 _BY_TYPE, _IN_ALL = "raw/num-node-dict.csv.gz", "raw/num-node-list.csv.gz"
 _MOST_RELATIONS = 10**6  # which no file counts
@@ -34,11 +34,7 @@ def read_ogb(folder: Path, ranked: str) -> Graph:
         with reading(path):
             splits[split], own = _split(_arrays(path), counts, split == ranked)
         negatives |= {split: own} if own else {}
-    entities, types = pa.concat_arrays([*map(numbered, counts.values())]), None
-    if "" not in counts:
-        kinds = np.repeat(np.arange(len(counts)), [*counts.values()])
-        types = pa.array([*counts], entities.type).take(kinds)
-        entities = pc.binary_join_element_wise(types, entities, pa.scalar(SCOPE, types.type))
+    entities, types = numbered_by_type(counts, untyped="")
     require(len(splits["train"]) > 0, f"{folder} has no training triples")
     relations = numbered(1 + max(int(own[:, 1].max(initial=0)) for own in splits.values()))
     return Graph(entities, relations, splits, types=types, negatives=negatives)

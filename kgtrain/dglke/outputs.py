@@ -9,6 +9,7 @@ from typing import Any
 
 from kgtrain.core import atomic
 from kgtrain.core.errors import KgtrainError, log
+from kgtrain.core.terminal import write
 from kgtrain.data.graph import Graph
 from kgtrain.dglke.data import copy_to_data, data_paths, read_data, write_mappings
 from kgtrain.dglke.flags import OFFERED
@@ -41,7 +42,7 @@ class TrainingLog:
     def __call__(self, event: Event) -> None:
         self._bar(event)
         if lines := list(self._lines(event)):
-            self._bar.write("\n".join(lines), sys.stdout)
+            write("\n".join(lines), sys.stdout)
 
     def _lines(self, event: Event) -> Iterator[str]:
         match event:

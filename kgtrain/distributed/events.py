@@ -40,6 +40,13 @@ class Started(Event):
 
 
 @dataclass(frozen=True)
+class Working(Event):
+    """A part of the run has begun that has no steps to count."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Progress(Event):
     """A few times a second, for a progress bar."""
 
@@ -160,6 +167,29 @@ class Revalidated(Event):
     seconds: float
     metrics: dict[str, float]
     protocol: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compared(Event):
+    """The metrics of the model and of the baselines, on the same queries.
+
+    `metrics` is empty if the model has a reranker, but only its embeddings were ranked.
+    """
+
+    split: str
+    metrics: dict[str, float]
+    embeddings: dict[str, float]
+    baselines: dict[str, dict[str, float]]
+    protocol: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    """The run is complete. `question` is a head and a relation that its model could be asked."""
+
+    folder: str
+    seconds: float
+    question: tuple[str, str]
 
 
 @dataclass(frozen=True)

@@ -229,7 +229,7 @@ def _work(job: object, rank: int, counts: SharedArray, rendezvous: Path, pipe: C
 
     launcher.worker_number = rank
     log.addFilter(forward)
-    log.setLevel(logging.INFO)  # the parent's level decides
+    log.setLevel(logging.DEBUG)  # the parent's level decides
     try:
         from kgtrain.distributed.gloo import GlooGroup
 

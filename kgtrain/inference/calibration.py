@@ -148,7 +148,7 @@ class Calibration:
                 "were not trained on"
             )
             return
-        log.info(f"Calibrating the probability of a {TRIPLE[column]}.")
+        log.debug(f"Calibrating the probability of a {TRIPLE[column]}.")
         self._fit(column)
 
     def prepare(self) -> None:

@@ -38,7 +38,7 @@ def compared(
 ) -> list[Row]:
     """A row for each group of runs, and then for each baseline. Differences are from the first."""
     groups = [
-        (_common(names), _title(models[names[0]]), names, [ranks[name] for name in names])
+        (_common(names), models[names[0]].settings.title, names, [ranks[name] for name in names])
         for names in by_seed({name: models[name] for name in ranks})
     ]
     groups += [(name, "baseline", [], [own]) for name, own in baselines.items()]
@@ -48,10 +48,6 @@ def compared(
         | {"difference": None if own is first else difference(own, first)}
         for name, title, runs, own in groups
     ]
-
-
-def _title(model: StoredModel) -> str:
-    return " and ".join(head.title(model.settings) for head in model.settings.heads)
 
 
 def _common(names: Sequence[str]) -> str:

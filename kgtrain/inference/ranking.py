@@ -168,7 +168,9 @@ def note_loss(mrr: float, theirs: Mapping[str, float], split: str) -> None:
     if theirs and theirs[name := max(theirs, key=theirs.__getitem__)] > mrr:
         log.warning(
             f"the model loses to {BASELINES[name]}, which is not trained at all: its {split} MRR "
-            f"is {mrr:.3f}, against {theirs[name]:.3f}"
+            f"is {mrr:.3f}, against {theirs[name]:.3f}. Do not rely on its predictions yet. Check "
+            "the data with `kgtrain stats`, train for longer, or run `kgtrain tune`.",
+            extra={"is_urgent": True},
         )
 
 

@@ -30,6 +30,7 @@ from kgtrain.training.checkpoints import RunState
 from kgtrain.training.preflight import memory_for
 from kgtrain.training.progress import as_flags
 from kgtrain.training.request import LaunchedJob, Request
+from kgtrain.training.reranking import is_reranked
 from kgtrain.training.resume import resumed
 from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.warm_start import WarmStart
@@ -129,7 +130,7 @@ def _planned(
         plan = fastest([*map(plan_for, fewer), plan], facts)
     if validates and facts.valid < LEAST_VALID:
         _say_too_few(facts.valid, "valid" in graph.splits, plan.settings.validation.valid, scope)
-    _explain(plan, {**typed, **launched})
+    _explain(plan, {**typed, **launched}, len(graph.splits["train"]))
     # A run's own file lists every setting, and only those that were changed are the user's.
     warn(unused_flags(plan.settings, _changed(typed) | dict(flags)))
     if graph.parts is not None and not plan.settings.shards.sharded:
@@ -202,17 +203,24 @@ def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if plain[name] != defaults.get(name)}
 
 
-def _explain(plan: Plan, typed: Mapping[str, Any]) -> None:
+def _explain(plan: Plan, typed: Mapping[str, Any], triples: int) -> None:
+    settings, model = plan.settings, plan.settings.model
+    dimension = f" of dimension {model.hidden_dim:,}" * model.has_embeddings
+    epochs = settings.train.steps * settings.triples / (settings.heads[0].passes * triples)
+    length = f"{epochs:,.0f} epochs" if epochs >= 2 else f"{settings.train.steps:,} steps"
+    workers = f"{settings.compute.num_proc} worker{'s' * (settings.compute.num_proc > 1)}"
+    reranker = ", then a reranker" * is_reranked(settings)
+    log.info(f"Plan: {model.title}{dimension}, {length} on {workers}{reranker}.")
     searched = ["regularization_coef"] if plan.search else []
     values = plan.settings.flat()
     shown = {*_changed(values), *(name for head in plan.settings.heads for name in head.shown)}
     chosen = [(name, value) for name, value in values.items() if name in shown]
     if rest := {name: value for name, value in chosen if name not in (*typed, *searched)}:
-        log.info(f"The recipe chose {as_flags(rest)}")
+        log.debug(f"The recipe chose {as_flags(rest)}")
     if searched:
-        log.info("Small trials will choose --regularization_coef.")
+        log.debug("Small trials will choose --regularization_coef.")
     elif plan.why_no_search:
-        log.info(
+        log.debug(
             f"--regularization_coef is {values['regularization_coef']:g} by rule. No trials choose "
             f"it, since {plan.why_no_search}."
         )

@@ -1,75 +1,95 @@
 """A run's events for people: lines and a bar on standard error, and numbers for a tracker."""
 
-import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TextIO
+from typing import Any
 
 from tqdm import tqdm
 
-from kgtrain.core.errors import require
-from kgtrain.core.terminal import aligned
+from kgtrain.core.errors import log, require
+from kgtrain.core.terminal import BARS, aligned, is_watched
 from kgtrain.diagnostics import tables
 from kgtrain.distributed import events
 from kgtrain.distributed.events import Event
 from kgtrain.inference.scope import Protocol, in_words
+from kgtrain.training.summary import Summary
 
 # Is given the steps of all workers together, and some measurements by name.
 Callback = Callable[[int, dict[str, float]], object]
 LOG_SUFFIX = ".kgtrain"  # tells our TensorBoard logs from the user's
+_STEPS = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 
 
 class Bar:
-    """Rate, loss and time left, on a terminal only."""
+    """One live line: the steps with their loss and time left, or what else the run is doing."""
 
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
+        self._closed = threading.Event()
         self._steps: dict[int, int] = {}
         self._ends: dict[int, int] = {}
+        self._validation = ""
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, events.Started) and sys.stderr.isatty():
-            self._bar = tqdm(
-                total=event.steps, initial=event.first, unit="step", leave=False, dynamic_ncols=True
-            )
-            self._steps = dict.fromkeys(range(event.workers), event.first // event.workers)
-            self._ends = dict.fromkeys(range(event.workers), event.steps // event.workers)
-        elif isinstance(event, events.Progress) and self._bar is not None:
-            self._steps[event.worker], self._ends[event.worker] = event.step, event.of
-            self._bar.total = sum(self._ends.values())  # a run may be cut short
-            self._bar.set_postfix_str(f"loss {event.loss:.4f}", refresh=False)
-            self._bar.update(sum(self._steps.values()) - self._bar.n)
-        elif isinstance(event, events.Trained):
-            self.close()
+        match event:
+            case events.Working():
+                self._open(desc=event.text, bar_format="{desc} [{elapsed}]")
+            case events.Started():
+                self._open(total=event.steps, initial=event.first, bar_format=_STEPS)
+                self._steps = dict.fromkeys(range(event.workers), event.first // event.workers)
+                self._ends = dict.fromkeys(range(event.workers), event.steps // event.workers)
+                self._validation = ""
+            case events.Evaluated(split="valid"):
+                self._validation = f", valid MRR {event.metrics['MRR']:.3f}"
+            case events.Progress() if self._bar is not None:
+                self._steps[event.worker], self._ends[event.worker] = event.step, event.of
+                self._bar.total = sum(self._ends.values())  # a run may be cut short
+                self._bar.set_postfix_str(f"loss {event.loss:.3f}{self._validation}", False)
+                self._bar.update(sum(self._steps.values()) - self._bar.n)
+            case events.Trained() | events.Compared() | events.Ended():
+                self.close()
+
+    def _open(self, **options: Any) -> None:
+        def tick(bar: "tqdm[Any]", closed: threading.Event) -> None:
+            while not closed.wait(1):
+                bar.refresh()
+
+        self.close()
+        if is_watched():
+            self._bar = tqdm(leave=False, dynamic_ncols=True, **options)
+            BARS.append(self._bar)
+            self._closed = threading.Event()
+            threading.Thread(target=tick, args=(self._bar, self._closed), daemon=True).start()
 
     def close(self) -> None:
         if self._bar is not None:
+            self._closed.set()
+            BARS[:] = [each for each in BARS if each is not self._bar]
             self._bar.close()
-
-    def write(self, text: str, file: TextIO) -> None:
-        """Print above the bar."""
-        if self._bar is None:  # tqdm's lock would start a helper process
-            print(text, file=file)
-        else:
-            self._bar.write(text, file)
-        file.flush()
+            self._bar = None
 
 
 class ProgressLines:
     """`kgtrain train`'s account of a run. It speaks for all workers through the first."""
 
     def __init__(self, bar: Bar) -> None:
-        self._bar = bar
+        self._bar, self._summary = bar, Summary()
         self._findings: dict[str, dict[str, Any]] = {}  # the latest of each head
 
     def __call__(self, event: Event) -> None:
         self._bar(event)
         if line := self._line(event):
-            self._bar.write(line, sys.stderr)
+            is_resumed = isinstance(event, events.Started) and event.first
+            (log.info if is_resumed else log.debug)(line)
+        if isinstance(event, events.Trained):
+            for found in self._findings.values():
+                log.info("\n".join(["", *lines(found, False), ""]))
+        self._summary(event)
 
     def _line(self, event: Event) -> str | None:
         match event:
@@ -95,6 +115,8 @@ class ProgressLines:
             case events.Evaluated(split="valid"):
                 scores = in_a_line(event.metrics, event.protocol)
                 return f"step {self._total(event.step):,}  validation  {scores}"
+            case events.Evaluated():
+                return f"Ranked the test split in {event.seconds:.1f} s."
             case events.Revalidated():
                 scores = in_a_line(event.metrics, event.protocol)
                 return f"Validation, ranked as the test is:  {scores}"
@@ -124,8 +146,7 @@ class ProgressLines:
             case events.Trained():
                 steps = event.steps - self._run.first
                 took = f"Trained for {steps:,} step{'s' * (steps != 1)} in {event.seconds:.1f} s."
-                advice = ("\n".join(["", *lines(f, False), ""]) for f in self._findings.values())
-                return "\n".join([took + self._traffic(steps), *advice])
+                return took + self._traffic(steps)
             case events.Reranked():
                 return event.in_words()
             case events.Saved():
@@ -155,11 +176,6 @@ def as_flags(values: Mapping[str, Any]) -> str:
 def in_a_line(metrics: dict[str, float], protocol: Protocol | None = None) -> str:
     figures = (f"{name} {value:.4f}" for name, value in metrics.items())
     return "  ".join([*figures, in_words(protocol or {})]).rstrip()
-
-
-def print_metrics(metrics: dict[str, float], protocol: Protocol) -> None:
-    for name, value in metrics.items():
-        print(f"{name:<8} {value:.4f}  {in_words(protocol)}".rstrip())
 
 
 def lines(found: Mapping[str, Any], by_position: bool = True) -> Iterator[str]:

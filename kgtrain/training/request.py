@@ -40,7 +40,9 @@ class Request:
         require(bool(self.init_from or not self.mappings), "--mappings needs --init_from")
         if not (resume := self.resume):
             is_whole = self.data is not None and (self.output or self.dry_run)
-            require(bool(is_whole), "give DATA and --output DIR, or --resume DIR")
+            require(
+                bool(is_whole), "give DATA, such as a file of triples or sample, or --resume DIR"
+            )
             return
         require(not self.overwrite, "--overwrite would replace the run to --resume: drop one")
         require(

@@ -12,7 +12,7 @@ from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.timers import Period
 from kgtrain.data.domains import Domains
 from kgtrain.data.graph import Graph
-from kgtrain.distributed.events import Evaluated, Report
+from kgtrain.distributed.events import Evaluated, Report, Working
 from kgtrain.inference.context import Context
 from kgtrain.inference.metrics import metrics_of
 from kgtrain.inference.model import StoredModel
@@ -57,7 +57,8 @@ def add_reranker(
     except KgtrainError as error:
         log.warning(f"there is no reranker: {error}")
         return
-    log.info("Mining rules, and fitting the reranker.")
+    log.debug("Mining rules, and fitting the reranker.")
+    report(Working("Mining rules, and fitting the reranker"))
     taken = Reranker.of(earlier) if earlier else None
     with building.all_threads() as threads, Period(end) as period:
         model, found = building.with_reranker(model, threads, period, taken)

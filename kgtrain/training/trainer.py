@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kgtrain.config.cost import RERANK_SHARE
 from kgtrain.config.recipes import SEARCH_SHARE, Plan
 from kgtrain.config.settings import Settings
@@ -49,7 +51,14 @@ from kgtrain.training.schedule import Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
 from kgtrain.training.workers import Workers, worker_group
 
-_UNRECORDED = events.Progress, events.Improved, events.Paused, events.Saved
+_UNRECORDED = (
+    events.Progress,
+    events.Working,
+    events.Improved,
+    events.Paused,
+    events.Saved,
+    events.Ended,
+)
 
 # Tells the user of an event. It is also given what writes the usual line, and moves the bar.
 Show = Callable[[Event, Report], None]
@@ -99,7 +108,9 @@ class Trainer:
         self._front_end = front_end_of(state.origin)
         self._folder: RunFolder | None = None
         self._latest: dict[type, Any] = {}  # event of each kind, in this training
-        self._mrr: tuple[RankedSplit, float] | None = None  # validation's, or else the test's
+        # The split on which the baselines are ranked too, and the model's metrics there.
+        self._judged: tuple[RankedSplit, events.Evaluated | events.Revalidated | events.Kept] | None
+        self._judged = None
         # What a refitted model takes over from the first, since it has no held-out triples.
         self._calibration: Mapping[str, Any] = {}
         self._mix: Floats | None = None
@@ -136,6 +147,8 @@ class Trainer:
                 self._calibrate(folder)
                 self._rerank(folder, graph, settings)
                 self._compare_with_baselines()
+                seconds = time.monotonic() - self._began
+                self._emit(events.Ended(str(folder.path), seconds, _question(self._graph)))
         except BaseException:
             with suppress(OSError):
                 self._say_how_to_resume()
@@ -149,10 +162,11 @@ class Trainer:
         if not (search := self._run_state.plan.search):
             return
         inputs = self._run_state.inputs if search.trial.heads == self._settings.heads else {}
+        self._emit(events.Working("Choosing the regularisation weight"))
         workers.search(search, self._graph, inputs, self._deadline(SEARCH_SHARE), self._emit)
         chosen = self._settings.changed(**(values := self._latest[events.Chosen].values))
         if not values:
-            log.info(f"--regularization_coef is {chosen.loss.regularization_coef:g} by rule.")
+            log.debug(f"--regularization_coef is {chosen.loss.regularization_coef:g} by rule.")
         self._commit(replace(self._run_state, plan=Plan(chosen)))
         if self._folder:
             self._folder.revise(self._settings)
@@ -216,12 +230,13 @@ class Trainer:
                 log.warning(f"--time_limit left time for {taken:,} of {planned:,} steps")
             self._save(state, graph, is_finished=not is_stopped)
             self._stop.release()
+            self._working("Evaluating")
             call("evaluate", relay)
         kept = latest.get(events.Kept)
         if final := latest.get(events.Revalidated) or kept:
-            self._mrr = RankedSplit.of(settings, "valid", final is not kept), final.metrics["MRR"]
+            self._judged = RankedSplit.of(settings, "valid", final is not kept), final
         elif settings.train.test and not state.is_refit:
-            self._mrr = RankedSplit.of(settings, "test"), latest[events.Evaluated].metrics["MRR"]
+            self._judged = RankedSplit.of(settings, "test"), latest[events.Evaluated]
         return kept.steps if kept and kept.steps else taken
 
     def _restore(self, state: TrainingState, graph: Graph) -> TrainerState:
@@ -332,24 +347,33 @@ class Trainer:
         if not self._reranks:
             return
         add_reranker(folder.path, settings, self._earlier, self._deadline(1), self._emit)
-        is_kept = getattr(self._latest.get(events.Reranked), "is_kept", False)
         if self._test:
+            self._working("Evaluating")
             self._emit(test := reranked_test(folder.path, settings, graph, self._test))
-            if test.embeddings and graph is self._graph:
-                self._mrr = RankedSplit.of(settings, "test"), test.metrics["MRR"]
-                return
-        if is_kept:
-            self._mrr = None  # which is that of the embeddings alone
+            if graph is self._graph:
+                self._judged = RankedSplit.of(settings, "test"), test
 
     def _compare_with_baselines(self) -> None:
         """On the very queries that gave the model its MRR."""
-        graph = self._graph
-        if self._mrr and len(train := graph.splits["train"]) <= MOST_TRIPLES:
-            split, mrr = self._mrr
+        if not self._judged:
+            return
+        (split, found), graph, theirs = self._judged, self._graph, {}
+        if len(train := graph.splits["train"]) <= MOST_TRIPLES:
+            self._working("Evaluating the baselines")
             rank = split.whole(graph, self._settings).ranks
             scorers = baseline_scorers(train, len(graph.entities), len(graph.relations))
-            theirs = {name: metrics_of(rank(scorer))["MRR"] for name, scorer in scorers.items()}
-            note_loss(mrr, theirs, split.split)
+            theirs = {name: metrics_of(rank(scorer)) for name, scorer in scorers.items()}
+        metrics, embeddings = found.metrics, getattr(found, "embeddings", {})
+        mrr, reranked = metrics["MRR"], self._latest.get(events.Reranked)
+        if reranked and reranked.is_kept and not embeddings:  # the split was ranked without it
+            metrics, embeddings = {}, metrics
+            mrr += reranked.after - reranked.before if reranked.queries else math.inf
+        self._emit(events.Compared(split.split, metrics, embeddings, theirs, split.protocol(graph)))
+        note_loss(mrr, {name: own["MRR"] for name, own in theirs.items()}, split.split)
+
+    def _working(self, text: str) -> None:
+        if self._front_end.is_own:
+            self._emit(events.Working(text))
 
     def _deadline(self, share: float) -> float:
         """For a job that may have this share of the time that is left."""
@@ -384,3 +408,11 @@ class Trainer:
             command = shlex.join(["kgtrain", "train", "--resume", str(self._folder.path)])
             how = "To go on, start ranks of" if is_rank() else "To go on"
             log.info(f"The checkpoint is at step {position.steps:,}. {how}: {command}")
+
+
+def _question(graph: Graph) -> tuple[str, str]:
+    """Of a relation that is common among the held-out triples, if there are any."""
+    splits = (graph.to_rank("valid"), graph.to_rank("test"), graph.splits["train"])
+    triples = next(each for each in splits if len(each))[:1000]
+    head, relation, _ = triples[np.bincount(triples[:, 1])[triples[:, 1]].argmax()].tolist()
+    return graph.entities[head].as_py(), graph.relations[relation].as_py()

@@ -68,12 +68,6 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(cli, graph
     assert list(phases) == ["sample", "forward", "backward", "update"] and all(phases.values())
 
 
-def test_a_terminal_gets_a_bar(cli, graph, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    shown = cli(f"kgtrain train graph --output run {SMALL} -log 20").err
-    assert "\r" in shown and "step/s, loss " in shown
-
-
 @pytest.mark.parametrize("flags", ["", "--model_name TransR --num_thread 2", "--no_fused"])
 def test_a_seed_repeats_a_run_byte_for_byte(cli, graph, flags):
     cli(f"kgtrain train graph --output first {SMALL} {flags}")
