@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -71,15 +72,14 @@ def _wait_for(run: "subprocess.Popen[str]", text: str) -> None:
     _expect(any(line.startswith(text) for line in run.stdout or ()), f"no run said {text!r}")
 
 
-def _events(folder: Path, kind: str) -> list[dict[str, float]]:
+def _events(folder: Path, kind: str) -> list[dict[str, Any]]:
     lines = map(json.loads, (folder / "run/metrics.jsonl").read_bytes().splitlines())
     return [line for line in lines if line["event"] == kind]
 
 
 def _result(folder: Path) -> tuple[dict[str, bytes], float]:
     files = {path.name: path.read_bytes() for path in (folder / "run/model").iterdir()}
-    last = json.loads((folder / "run/metrics.jsonl").read_bytes().splitlines()[-1])
-    return files, last["metrics"]["MRR"]
+    return files, _events(folder, "evaluated")[-1]["metrics"]["MRR"]
 
 
 def _unbroken(workers: int, flags: str) -> Unbroken:

@@ -17,8 +17,8 @@ with open("drugs.csv", "w", newline="") as file:
     rows.writerow(["source", "relation", "target"])
     for drug in range(DRUGS):
         name = f"Drug::{drug}"
-        rows.writerows([name, "binds", gene] for gene in of_pathway("Gene", GENES, drug, 4))
-        rows.writerow([name, "binds", f"Gene::{random.randrange(GENES)}"])
+        genes = [*of_pathway("Gene", GENES, drug, 4), f"Gene::{random.randrange(GENES)}"]
+        rows.writerows([name, "binds", gene] for gene in dict.fromkeys(genes))
         for disease in of_pathway("Disease", DISEASES, drug, random.randint(2, 4)):
             rows.writerow([name, random.choice(["treats"] * 5 + ["palliates"]), disease])
     for disease in range(DISEASES):

@@ -2,6 +2,7 @@ import gzip
 import os
 import random
 import secrets
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -78,3 +79,10 @@ def cli(capsys, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return Commands(capsys)
+
+
+@pytest.fixture
+def terminal(cli, monkeypatch):
+    """The same, but the command takes its output for a terminal."""
+    monkeypatch.setattr(type(sys.stderr), "isatty", lambda _: True, raising=False)  # and stdout's
+    return cli

@@ -3,7 +3,8 @@
 import inspect
 
 import kgtrain
-from tests.commands import REFERENCE, ROOT, parsers, reference
+from tests.commands import ROOT, parsers
+from tests.reference import pages
 
 
 def parameters(function):
@@ -38,5 +39,6 @@ def test_the_public_names_and_flags_are_those_on_the_list():
     assert not now - listed, "list these, if they are to be kept for ever"
 
 
-def test_the_flag_reference_is_current():
-    assert REFERENCE.read_text("utf-8") == reference(), "run python -m tests.commands"
+def test_the_generated_pages_are_current():
+    for path, text in pages().items():
+        assert path.read_text("utf-8") == text, "run python -m tests.reference"

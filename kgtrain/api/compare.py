@@ -30,9 +30,9 @@ def compare(
     rerank: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
-    """The figures of `kgtrain compare --json`, whose flags are the keywords.
+    """Return the figures of `kgtrain compare --json`, whose flags are the keywords.
 
-    runs: models or their folders, or a dict of those by the names that they are to have.
+    runs: models or their folders, or a dict of those whose keys name them in the result.
     """
     require(split in SPLITS, f"split must be one of {SPLITS}")
     reading, flags = parted(settings, [EvalSettings, ComputeSettings], "compare")

@@ -82,20 +82,20 @@ class Model:
 
     @cached_property
     def entities(self) -> list[str]:
-        """Their names, in the order of their rows."""
+        """The entities' names, in the order of their vectors."""
         return self._graph.entities.to_pylist()
 
     @cached_property
     def relations(self) -> list[str]:
-        """Their names, in the order of their rows."""
+        """The relations' names, in the order of their vectors."""
         return self._graph.relations.to_pylist()
 
     def entity_vectors(self, names: Name | Iterable[Name] | None = None) -> NDArray[np.float32]:
-        """The vector of one name, a row for each of several, or all rows, which are read-only."""
+        """Return one name's vector, a matrix for several names, or the whole read-only table."""
         return self._vectors(ENTITIES, names)
 
     def relation_vectors(self, names: Name | Iterable[Name] | None = None) -> NDArray[np.float32]:
-        """As `entity_vectors`. The rows of inverse relations are left out."""
+        """Return relations' vectors, as `entity_vectors` does. Inverse relations are left out."""
         return self._vectors(RELATIONS, names)
 
     @property
@@ -117,7 +117,7 @@ class Model:
         relation: Name | Iterable[Name] | None = None,
         tail: Name | Iterable[Name] | None = None,
     ) -> tuple[NDArray[np.float32], str]:
-        """Vectors for questions, and the measure by which `entity_vectors` rank as their answers.
+        """Return query vectors, and the measure by which to compare `entity_vectors` with them.
 
         Give the relation and one end. Several names give a row for each pair of them, in order.
         The measure is "dot", where higher is better, or the distance "l2", "l1" or "modulus".
@@ -139,7 +139,7 @@ class Model:
         return vectors[0] if _is_one(ends) and _is_one(relation) else vectors, search[1]
 
     def score(self, triples: Any, **reading: Any) -> NDArray[np.float32]:
-        """A score for each of some triples, in any form that `train` takes. Higher is likelier."""
+        """Return a score for each triple, from any data that `train` takes. Higher is better."""
         self._stored.settings.require_function()
         is_flat = isinstance(triples, tuple | list) or getattr(triples, "ndim", None) == 1
         if is_flat and isinstance(next(iter(triples), None), Name | np.integer):
@@ -183,7 +183,7 @@ class Model:
         graph: Any = None,
         **reading: Any,
     ) -> list[dict[str, Any]]:
-        """The rows of `kgtrain predict --json`, whose flags are the keywords.
+        """Return the rows of `kgtrain predict --json`, whose flags are the keywords.
 
         Leave out the part that you ask for, or both ends for a relation's likeliest missing facts.
         `together_with` are other models of the same graph.
@@ -216,7 +216,7 @@ class Model:
         skip_known: bool = False,
         **reading: Any,
     ) -> list[dict[str, Any]]:
-        """The rows of `kgtrain query --json`, whose flags are the keywords.
+        """Return the rows of `kgtrain query --json`, whose flags are the keywords.
 
         A condition is a (head, relation, tail) triple, in which a variable begins with "?".
         """
@@ -238,13 +238,13 @@ class Model:
         exact: bool = False,
         **reading: Any,
     ) -> list[dict[str, Any]]:
-        """The rows of `kgtrain similar --json`, whose flags are the keywords."""
+        """Return the rows of `kgtrain similar --json`, whose flags are the keywords."""
         form = _of_data(reading, self.similar, OF_ENTITIES)
         request = picked(SimilarRequest, locals(), reading=form)
         return request.rows(*_contexts([self], request))
 
     def with_entities(self, texts: TextSource, **reading: Any) -> "Model":
-        """As `kgtrain add`, from a file or a dict of texts by name. The new model is not saved."""
+        """Return an unsaved model with more entities, from a file or a dict of texts by name."""
         form, graph = _of_data(reading, self.with_entities, OF_ENTITIES), self._graph
         require_inductive(self._stored, "adding entities")
         names, given = read_texts(texts, form.encoding)
@@ -274,9 +274,9 @@ class Model:
         seed: int = 0,
         **reading: Any,
     ) -> "Model":
-        """As `kgtrain update`, from any data that `train` takes. It returns the new model.
+        """Return an updated model, as `kgtrain update` does, from any data that `train` takes.
 
-        That is saved only with an `output`, which may be the folder that this one came from.
+        It is saved only with an `output`, which may be the folder that this one came from.
         """
         from kgtrain.api.update import UpdateRequest
 
@@ -291,7 +291,7 @@ class Model:
     def serve(
         self, port: int = PORT, *, host: str = HOST, allowed_hosts: str | Iterable[str] = ()
     ) -> None:
-        """As `kgtrain serve`, until it is interrupted."""
+        """Run the server of `kgtrain serve`, until it is interrupted."""
         from kgtrain.api.server import serve
 
         def opened(path: Path) -> StoredModel:
@@ -302,7 +302,7 @@ class Model:
         serve(stored, stored.folder, opened, host, port, as_names(allowed_hosts))
 
     def with_reranker(self, data: Any = None, **reading: Any) -> "Model":
-        """As `kgtrain rerank`. The new model is not saved."""
+        """Return an unsaved model with a new reranker, as `kgtrain rerank` does."""
         from kgtrain.api.rerank import reranked
 
         return Model(reranked(self._stored, data, _of_data(reading, self.with_reranker, NAMES)))
@@ -310,13 +310,13 @@ class Model:
     def rules(
         self, relation: Name | Iterable[Name] | None = None, *, top: int | None = None
     ) -> list[dict[str, Any]]:
-        """The rows of `kgtrain rules --json`, whose flags are the keywords."""
+        """Return the rows of `kgtrain rules --json`, whose flags are the keywords."""
         from kgtrain.api.rerank import rule_rows
 
         return rule_rows(self._stored, relation, top)
 
     def build_index(self) -> dict[str, float]:
-        """As `kgtrain index`, in the model's folder. Returns the recall of each index."""
+        """Build the indexes of `kgtrain index` in the model's folder, and return their recalls."""
         return self._context.indexes.build()
 
     def build_memory(
@@ -330,7 +330,7 @@ class Model:
         exact: bool = False,
         **reading: Any,
     ) -> None:
-        """As `kgtrain memory build`, whose flags are the keywords."""
+        """Write a memory, as by `kgtrain memory build`, whose flags are the keywords."""
         from kgtrain.api.memory import MemoryRequest, build_memory
 
         form, path = _of_data(reading, self.build_memory, NAMES), as_path(output)
@@ -339,7 +339,7 @@ class Model:
     def export(
         self, output: StrPath, format: str = "parquet", *, overwrite: bool = False, **reading: Any
     ) -> list[Path]:
-        """As `kgtrain export`. Returns the files that it wrote into the folder `output`."""
+        """Write the vectors into the folder `output`, and return the files' paths."""
         from kgtrain.inference.export import export
 
         note_encoding(form := _of_data(reading, self.export, OF_ENTITIES), has_file=False)
@@ -366,9 +366,9 @@ class Model:
         ranks: StrPath | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
-        """The figures of `kgtrain eval --json`, whose flags are the keywords.
+        """Return the figures of `kgtrain eval --json`, whose flags are the keywords.
 
-        Without `data`, it ranks a split that is kept with the model. A lone table is ranked whole.
+        Without `data`, it ranks a split that the model keeps. A single table is ranked whole.
         """
         from kgtrain.api.evaluate import Evaluation
 
@@ -379,7 +379,7 @@ class Model:
         return picked(Evaluation, locals(), **paths).report(flags)
 
     def diagnose(self, data: Any = None, **settings: Any) -> list[dict[str, Any]]:
-        """The figures of `kgtrain diagnose --json`, whose flags are the keywords."""
+        """Return the figures of `kgtrain diagnose --json`, whose flags are the keywords."""
         from kgtrain.api.diagnose import diagnosed
 
         require_taken(settings, self.diagnose, {*DIAGNOSE_FLAGS, *NAMES})
@@ -416,7 +416,7 @@ def _of_data(
 
 
 def add_to_memory(memory: StrPath, data: Any, **reading: Any) -> int:
-    """As `kgtrain memory add`, from any table that `train` takes. Returns how many were new."""
+    """Add facts to a memory, from any data that `train` takes, and return how many were new."""
     from kgtrain.api.memory import add_facts
 
     return add_facts(as_path(memory), data, parted(reading, [], "add_to_memory")[0])

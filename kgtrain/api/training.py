@@ -34,7 +34,7 @@ _PATHS = "output", "resume", "init_from", "mappings", "config", "memory"
 def audit(
     data: Any, *, top: int | None = None, folds: int | None = None, **settings: Any
 ) -> list[dict[str, Any]]:
-    """The rows of `kgtrain audit --json`, whose flags are the keywords."""
+    """Return the rows of `kgtrain audit --json`, whose flags are the keywords."""
     from kgtrain.api.audit import audit_rows
 
     require_taken(settings, audit, [*AUDIT_FLAGS, *NAMES])
@@ -95,19 +95,19 @@ def train(
     repeats: int | None = None,
     **settings: Any,
 ) -> Any:
-    """Train a model, as `kgtrain train` does. Every flag of that is a keyword here.
+    """Train a model, as `kgtrain train` does. Each of its flags is a keyword here.
 
     data: a path or built-in name; a data frame, an Arrow stream, an array, or a list of tuples or
         dicts; a graph of networkx, DGL, PyG or PyKEEN; or a dict of those under "train", "valid"
         and "test".
     output: the run folder. Without it there are no checkpoints, and nothing stays on disk.
     score: your own score function of (heads, relations, tails) tensors, or a torch.nn.Module.
-    progress: whether to tell of the run on standard error. Notes go to `logging` otherwise.
-    verbose: whether a terminal or a notebook gets every line of that, and not a bar and a summary.
+    progress: whether to show the progress on standard error. If not, notes go to `logging`.
+    verbose: whether a terminal or a notebook shows every detail, and not only a bar and a summary.
     entity_text, relation_text: for the retrieval head, a file or a dict of texts by name.
     memory: for objective="memory", the folder that the decoder learns from.
     callback: is called with a step and a dict of measurements, as they come.
-    repeats: train so many models, which differ only in their seeds, and return them in a list.
+    repeats: train this many models, which differ only in their seeds, and return them in a list.
     """
     began = time.monotonic()
     require(data is not None or resume is not None, "give the data, or a run to resume")

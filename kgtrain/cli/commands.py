@@ -83,16 +83,14 @@ def _train(parser: ArgumentParser) -> None:
     add = parser.add_argument
     text = "a folder of train, valid and test files, one file of triples, a built-in name such as "
     add("data", metavar="DATA", nargs="?", help=text + "FB15k, or sample")
-    _add_output(
-        parser, "the run folder [a new one in runs/]", "a run that is there", required=False
-    )
+    _add_output(parser, "the run folder [a new one in runs/]", "an existing run", required=False)
     text = "on a terminal too, show every setting, trial, validation and timing"
     add("--verbose", action="store_true", help=text)
-    text = "go on with this run from its checkpoint; with DATA, start it if it is not there"
+    text = "continue this run from its checkpoint; with DATA, start it if it does not exist"
     add("--resume", metavar="DIR", type=Path, help=text)
-    text = "print the settings, the memory of a rank and the bytes that it sends, and stop"
+    text = "print the settings and the estimated memory and traffic, without training"
     add("--dry_run", action="store_true", help=text)
-    text = "train so many runs, which differ only in their seeds, in DIR/run-1 and so on"
+    text = "train N runs, which differ only in their seeds, in DIR/run-1 and so on"
     add("--repeats", metavar="N", type=int, help=text)
     text = "use only as many of --gpu as the tables need, or as make the run faster"
     add("--choose_gpus", action="store_true", help=text)
@@ -101,16 +99,21 @@ def _train(parser: ArgumentParser) -> None:
     add("--init_from", metavar="MODEL", type=Path, help=text)
     _add_mappings(group)
     text = (
-        "settings in TOML, such as a run's settings.toml; flags win over it, and any switch --NAME "
+        "settings in TOML, such as a run's settings.toml; flags override it, and any switch --NAME "
         "is turned off by --no_NAME"
     )
     add("--config", metavar="FILE", type=Path, help=text)
-    text = "where the settings that you leave alone come from [auto]"
+    text = "the source of the settings that you do not give [auto]"
     add("--recipe", choices=RECIPES, help=text)
     for name in TEXTS:
         text = f"names and their texts, for the retrieval head [DATA's {name} file]"
         add(f"--{name}", metavar="FILE", type=Path, help=text)
-    add("--memory", metavar="DIR", type=Path, help="for --objective memory: the one to learn from")
+    add(
+        "--memory",
+        metavar="DIR",
+        type=Path,
+        help="for --objective memory: the memory to learn from",
+    )
     add_data_flags(parser)
     chosen = {name for head in HEADS.values() for name in head.chosen()}
     add_flags(parser, all_sections(), overridden=chosen, leading=_MOST_USED)
@@ -120,11 +123,11 @@ def _train(parser: ArgumentParser) -> None:
 def _tune(parser: ArgumentParser) -> None:
     add_examples(parser, "sample --output runs/tuned --model_name TransE --time_limit 60")
     add = parser.add_argument
-    add("data", metavar="DATA", help="as for train")
-    _add_output(parser, "the folder of the search, which goes on if it is there", "that search")
-    text = f"seconds by which it ends [{TUNE_SECONDS}]"
+    add("data", metavar="DATA", help="a file or folder of triples, as for train")
+    _add_output(parser, "the folder of the search, which continues if it exists", "that search")
+    text = f"seconds for the whole search [{TUNE_SECONDS}]"
     add("--time_limit", metavar="X", type=float, default=TUNE_SECONDS, help=text)
-    add("--trials", metavar="N", type=int, help="end after so many trials")
+    add("--trials", metavar="N", type=int, help="end after N trials")
     text = (
         "the settings to search, in TOML; any flag below holds one fixed [the model's usual ones]"
     )
@@ -138,16 +141,16 @@ def _eval(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample --by_relation", "runs/sample new_triples.tsv --json")
     _add_model(parser)
     add = parser.add_argument
-    text = "as for train; a lone file is ranked whole [the splits kept with the model]"
+    text = "triples to rank; a single file is ranked whole [the splits kept with the model]"
     add("data", metavar="DATA", nargs="?", help=text)
     _add_split_flags(parser)
     add("--by_relation", action="store_true", help="show each relation's figures too")
     add("--ranks", metavar="FILE", type=Path, help="write each query's rank there, as TSV")
     text = "instead of DATA: triples, each with the false heads and tails to rank it against"
     add("--negatives", metavar="FILE", help=text)
-    text = "also tell the split from these [DATA's test_negatives file]"
+    text = "false triples, for triple classification [DATA's test_negatives file]"
     add("--false_triples", metavar="FILE", help=text)
-    text = "to fit the thresholds on [DATA's valid_negatives file]"
+    text = "false triples on which to fit its thresholds [DATA's valid_negatives file]"
     add("--valid_false_triples", metavar="FILE", help=text)
     text = "other models of the graph: rank by all of them, as predict does"
     add("--together_with", metavar="MODEL", nargs="+", type=Path, default=[], help=text)
@@ -189,18 +192,28 @@ def _predict(parser: ArgumentParser) -> None:
     title = "Question: leave out the part that you ask for, or none to judge triples"
     add = parser.add_argument_group(title).add_argument
     for part in PARTS:
-        add(f"--{part}", metavar="NAME", nargs="+", action="extend", help="several are pooled")
+        add(
+            f"--{part}",
+            metavar="NAME",
+            nargs="+",
+            action="extend",
+            help=f"the {part}; several give one combined list",
+        )
     for part in PARTS[::2]:
         add(f"--{part}_text", metavar="TEXT", help=f"describes a {part}, for a retrieval head")
     add("--queries", metavar="FILE", help="instead: rows of head, relation and tail, with one ?")
-    add("--skip_unknown", action="store_true", help="pass over queries with an unknown name")
+    add("--skip_unknown", action="store_true", help="skip queries with an unknown name")
     add = (group := parser.add_argument_group("Answers")).add_argument
     _add_list_flags(group)
     add("--include_known", action="store_true", help="keep known facts among the answers")
-    add("--symmetric", action="store_true", help="a fact holds both ways, and none is a loop")
+    add(
+        "--symmetric",
+        action="store_true",
+        help="treat a reversed fact as known, and exclude self-loops",
+    )
     text = "show the rules or paths that support each, and a memory's facts for it"
     add("--explain", action="store_true", help=text)
-    add("--paths", metavar="N", type=int, help=f"so many for each [{PATHS}]")
+    add("--paths", metavar="N", type=int, help=f"explanations for each answer [{PATHS}]")
     add("--data", metavar="DATA", help="more known facts, or the graph of a model that keeps none")
     _add_reranker_flags(parser)
     _add_memory_flags(parser)
@@ -216,7 +229,7 @@ def _query(parser: ArgumentParser) -> None:
     condition = partial(add, nargs=3, action="append", metavar=("HEAD", "RELATION", "TAIL"))
     condition("--where", required=True, help="a link that must hold; a variable begins with ?")
     condition("--without", help="a link that must not hold")
-    add("--select", metavar="VARIABLE", help="the one that is the answer [the first]")
+    add("--select", metavar="VARIABLE", help="the variable that is the answer [the first]")
     add("--skip_known", action="store_true", help="leave out answers whose links are all known")
     _add_list_flags(parser, has_index=False)
     add_data_flags(parser, only=OF_ENTITIES)
@@ -253,11 +266,16 @@ def _update(parser: ArgumentParser) -> None:
     changes("--remove", help="facts that no longer hold")
     text = "entities to delete, with their labels, vectors and facts"
     add("--forget", metavar="NAME", nargs="+", action="extend", help=text)
-    _add_output(parser, "the new model folder, or MODEL itself", "another model that is there")
-    add("--entity_text", metavar="FILE", type=Path, help="of new entities, for a retrieval head")
+    _add_output(parser, "the new model folder, or MODEL itself", "another existing model")
+    add(
+        "--entity_text",
+        metavar="FILE",
+        type=Path,
+        help="descriptions of new entities, for a retrieval head",
+    )
     text = "memories of this model to build again, beside any within --output"
     add("--memory", metavar="DIR", type=Path, nargs="+", default=[], help=text)
-    add("--seed", metavar="N", type=int, default=0, help="of the training [0]")
+    add("--seed", metavar="N", type=int, default=0, help="the training's seed [0]")
     add_data_flags(parser)
 
 
@@ -267,7 +285,7 @@ def _serve(parser: ArgumentParser) -> None:
     _add_model(parser)
     add = parser.add_argument
     add("--port", metavar="N", type=int, default=PORT, help=f"0 for any that is free [{PORT}]")
-    text = f"to listen on; any but loopback needs a token in {TOKEN_VARIABLE} [{HOST}]"
+    text = f"where to listen; any but loopback needs a token in {TOKEN_VARIABLE} [{HOST}]"
     add("--host", metavar="ADDRESS", default=HOST, help=text)
     text = "further names by which clients reach it, such as a proxy's; these need the token too"
     add("--allowed_hosts", metavar="NAME", nargs="+", default=[], help=text)
@@ -279,7 +297,7 @@ def _audit(parser: ArgumentParser) -> None:
     add_examples(parser, "edges.csv --top 50 --time_limit 600")
     add = parser.add_argument
     add("data", metavar="DATA", help="as for train; its splits are pooled")
-    add("--top", metavar="N", type=int, help=f"rows to give [{AUDITED}]")
+    add("--top", metavar="N", type=int, help=f"the number of rows [{AUDITED}]")
     text = f"models to train, each without a part of the facts [{FOLDS}]"
     add("--folds", metavar="K", type=int, help=text)
     add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
@@ -293,7 +311,7 @@ def _rules(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a run or model folder")
     add("--relation", metavar="NAME", nargs="+", action="extend", help="only rules for these [all]")
-    add("--top", metavar="N", type=int, help=f"of each kind, for each relation [{TOP}]")
+    add("--top", metavar="N", type=int, help=f"rules of each kind, for each relation [{TOP}]")
     add("--json", action="store_true", help="print a JSON list, and not a table or TSV")
 
 
@@ -303,7 +321,7 @@ def _rerank(parser: ArgumentParser) -> None:
     _add_model(parser)
     text = "the splits that the model does not keep, or a file of validation triples"
     parser.add_argument("data", metavar="DATA", nargs="?", help=text)
-    _add_output(parser, "the new model folder", "a model that is there")
+    _add_output(parser, "the new model folder", "an existing model")
     add_data_flags(parser)
     _add_model_flags(parser)
 
@@ -314,7 +332,7 @@ def _add(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a run or model folder with a retrieval head")
     add("file", metavar="FILE", type=Path, help="names and their texts")
-    _add_output(parser, "the new model folder", "a model that is there")
+    _add_output(parser, "the new model folder", "an existing model")
     add_data_flags(parser, only=OF_ENTITIES)
 
 
@@ -361,7 +379,7 @@ def _export(parser: ArgumentParser) -> None:
 @_command("data:stats", "describe a graph, and find what leaks between its splits")
 def _stats(parser: ArgumentParser) -> None:
     add_examples(parser, "sample")
-    parser.add_argument("data", metavar="DATA", help="as for train")
+    parser.add_argument("data", metavar="DATA", help="a file or folder of triples, as for train")
     parser.add_argument("--json", action="store_true", help="print it all as a JSON object")
     add_data_flags(parser, has_weights=True)
 
@@ -371,13 +389,13 @@ def _split(parser: ArgumentParser) -> None:
     add_examples(parser, "edges.csv --output data/mine --eval_relations treats")
     add = parser.add_argument
     add("data", metavar="FILE", help="the triples; the splits of other DATA are pooled")
-    _add_output(parser, "the data folder", "splits that are there")
+    _add_output(parser, "the data folder", "existing splits")
     for split in ("valid", "test"):
         text = f"the {split} split's share of the triples, or from 1 on its size [0.1]"
         add(f"--{split}_size", metavar="X", type=float, default=0.1, help=text)
     text = "hold out only these, and count shares of them"
     add("--eval_relations", metavar="NAME", nargs="+", help=text)
-    add("--seed", metavar="N", type=int, default=0, help="of the choice [0]")
+    add("--seed", metavar="N", type=int, default=0, help="the split's seed [0]")
     add_data_flags(parser, has_weights=True)
 
 
@@ -387,7 +405,7 @@ def _partition(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="as for train, or a partition folder")
     add("--num_parts", metavar="K", type=int, required=True, help="how many parts")
-    _add_output(parser, "the partition folder", "a partition folder that is there")
+    _add_output(parser, "the partition folder", "an existing partition folder")
     text = "assign edges at random, keep relations whole, or keep neighbours together [random]"
     add("--method", choices=METHODS, default="random", help=text)
     add("--seed", metavar="N", type=int, help="seed of the partition [0]")
@@ -402,7 +420,7 @@ def _memory_build(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample sample --output memories/sample")
     _add_model(parser)
     parser.add_argument("data", metavar="DATA", nargs="?", help=_OWN_DATA)
-    _add_output(parser, "the memory's folder", "a memory that is there")
+    _add_output(parser, "the memory's folder", "an existing memory")
     add = parser.add_argument_group("The targets, which only a decoder reads").add_argument
     add("--neighbours", metavar="N", type=int, help="similar queries that vote [64]")
     add("--temperature", metavar="X", type=float, help="as a share of their median distance [0.1]")
@@ -442,8 +460,10 @@ def _add_model_flags(parser: ArgumentParser, has_heads: bool = True) -> None:
         group := parser.add_argument_group("A folder of DGL-KE's, or of bare .npy tables")
     )
     add = partial(group.add_argument, default=SUPPRESS)
-    add("--model_name", metavar="NAME", choices=MODEL_NAMES, help="if no file says")
-    add("-g", "--gamma", metavar="X", type=float, help="likewise; RotatE needs it")
+    add("--model_name", metavar="NAME", choices=MODEL_NAMES, help="the model, if no file names it")
+    add(
+        "-g", "--gamma", metavar="X", type=float, help="gamma, if no file gives it; RotatE needs it"
+    )
 
 
 def _add_mappings(group: _ActionsContainer) -> None:
@@ -475,7 +495,7 @@ def _add_memory_flags(parser: ArgumentParser) -> None:
 
 def _add_list_flags(parser: _ActionsContainer, has_index: bool = True) -> None:
     add = parser.add_argument
-    add("--top", metavar="N", type=int, help=f"rows to give [{TOP}]")
+    add("--top", metavar="N", type=int, help=f"the number of rows [{TOP}]")
     add("--candidates", metavar="FILE", type=Path, help="only the names that this lists")
     add("--type", metavar="TYPE", nargs="+", action="extend", help="only entities of these types")
     if has_index:

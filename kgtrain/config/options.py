@@ -30,18 +30,25 @@ class ModelSettings(Section):
     """Model"""
 
     objective: Strings = option(
-        ("link",), "the heads: of tables, of text, both, or a decoder of --memory", choices=HEADS
+        ("link",),
+        "what to train: embeddings, a text head, both, or a decoder of --memory",
+        choices=HEADS,
     )
     model_name: str = option(
         "TransE", "score function; TransE is TransE_l2", choices=MODEL_NAMES, unlisted=CUSTOM_MODELS
     )
-    hidden_dim: int = option(400, "floats in a row", least=1)
+    hidden_dim: int = option(400, "the dimension of the embeddings", least=1)
     gamma: float = option(
-        12.0, "offset of distances; rows start within (gamma + 2) / hidden_dim", "-g", above=-2
+        12.0,
+        "offset of distance scores; embeddings start within (gamma + 2) / hidden_dim",
+        "-g",
+        above=-2,
     )
-    double_ent: bool = option(False, "make entity rows twice as wide", "-de")
-    double_rel: bool = option(False, "make relation rows twice as wide", "-dr")
-    inverse_relations: bool = option(False, "give each relation a second row, to ask for heads")
+    double_ent: bool = option(False, "double the entities' dimension", "-de")
+    double_rel: bool = option(False, "double the relations' dimension", "-dr")
+    inverse_relations: bool = option(
+        False, "give each relation a second embedding, to predict heads"
+    )
     custom: CustomScore | None = field(default=None, compare=False)  # if the score is_custom
     stored_layout: Layout = field(default=(), compare=False)  # of a module, as its file gives it
 
@@ -154,7 +161,7 @@ class LossSettings(Section):
 
     loss_genre: str = option(
         "Logsigmoid",
-        "Logsigmoid, Logistic and BCE are one loss",
+        "the loss; Logsigmoid, Logistic and BCE are the same",
         choices=("Logsigmoid", "Logistic", "BCE", "Hinge", "Softmax"),
     )
     pairwise: bool = option(False, "take the loss of score differences", "-pw")
@@ -166,16 +173,16 @@ class LossSettings(Section):
     gradient_samples: int = option(
         0, "negatives of a triple that get a softmax's gradient; 0 for all", least=0, most=2**20
     )
-    regularizer: str = option("Lp", "the penalty on rows", choices=("Lp", "N3", "DURA"))
-    regularization_coef: float = option(2e-6, "weight of the penalty on rows", "-rc", least=0)
+    regularizer: str = option("Lp", "the penalty on large embeddings", choices=("Lp", "N3", "DURA"))
+    regularization_coef: float = option(2e-6, "the weight of the regulariser", "-rc", least=0)
     regularization_norm: int = option(
         3, "power of the Lp penalty; 0 for none", "-rn", least=0, most=16
     )
     relation_prediction: float = option(
-        0.0, "weight of a second loss, for telling a triple's relation from its ends", least=0
+        0.0, "weight of a second loss, for predicting a triple's relation", least=0
     )
     has_edge_importance: bool = option(False, "a fourth column weights each triple")
-    normalize_weights: bool = option(False, "scale those to a mean of 1, and clip outliers")
+    normalize_weights: bool = option(False, "scale the weights to a mean of 1, and clip outliers")
 
     @property
     def hinge(self) -> bool:
@@ -230,10 +237,10 @@ class BatchSettings(Section):
         256, "negatives that a chunk of triples shares; -1 for all entities", least=-1, most=2**31
     )
     chunk_size: int = option(
-        0, "triples in a chunk; 0 for one a negative, up to the batch", least=0, most=2**24
+        0, "triples in a chunk; 0 for as many as it has negatives", least=0, most=2**24
     )
     neg_deg_sample: bool = option(False, "add the chunk's own answers to its negatives")
-    typed_negatives: bool = option(False, "take negatives of the types that the relation takes")
+    typed_negatives: bool = option(False, "use only negatives of the relation's types")
 
     @property
     def chunk(self) -> int:
@@ -259,22 +266,26 @@ class TrainSettings(Section):
     steps: int = option(80000, "steps of all workers together", least=0)
     epochs: float = option(
         0.0,
-        "instead of --steps: times that each end of each triple is asked for",
+        "passes over the training triples, instead of --steps",
         least=0,
         most=1e6,
     )
-    time_limit: float = option(0.0, "seconds by which the run ends; 0 for no limit", least=0)
+    time_limit: float = option(0.0, "seconds for the whole run; 0 for no limit", least=0)
     optimizer: str = option(
         "RowAdagrad",
-        "a sum of squares for each row, or each float",
+        "Adagrad with a state for each row, or for each value",
         choices=("RowAdagrad", "Adagrad"),
     )
     lr: float = option(0.01, "the learning rate", least=0)
-    module_lr: float = option(0.01, "that of the weights of TuckER, ConvE or a module", least=0)
+    module_lr: float = option(
+        0.01, "the learning rate of the weights of TuckER, ConvE or a module", least=0
+    )
     dropout: float = option(0.0, "the rate of TuckER's and ConvE's dropout", least=0, most=0.99)
-    lr_decay: float = option(0.0, "share of --lr that is lost, evenly, by the end", least=0, most=1)
-    init_size: float = option(0.0, "rows start within this; 0 to go by --gamma", least=0)
-    freeze_known: bool = option(False, "with --init_from, train the rows of new names only")
+    lr_decay: float = option(
+        0.0, "fraction of --lr that linear decay removes by the end", least=0, most=1
+    )
+    init_size: float = option(0.0, "range of the initial embeddings; 0 to use --gamma", least=0)
+    freeze_known: bool = option(False, "with --init_from, train only the embeddings of new names")
     log_interval: int = option(1000, "a worker's steps between loss lines", "-log", least=1)
     test: bool = option(False, "rank the test split at the end")
     rel_part: bool = option(False, "give each relation to one worker, where that is balanced")
@@ -289,14 +300,18 @@ class TrainSettings(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class JointSettings(Section):
-    """Both heads: the other groups' batches and rates are then the link head's"""
+    """Training both heads, where the other groups' flags apply to the link head"""
 
-    link_weight: float = option(1.0, "scales that head's loss, and its steps", above=0)
-    retrieval_weight: float = option(1.0, "likewise", above=0)
-    retrieval_interval: int = option(1, "a worker's steps for each of that head's", least=1)
-    retrieval_batch_size: int = option(512, "its --batch_size", least=1, most=2**24)
-    retrieval_neg_sample_size: int = option(1024, "its --neg_sample_size", least=-1, most=2**31)
-    retrieval_lr: float = option(0.003, "its --lr", least=0)
+    link_weight: float = option(1.0, "the weight of the link head's loss", above=0)
+    retrieval_weight: float = option(1.0, "the weight of the retrieval head's loss", above=0)
+    retrieval_interval: int = option(1, "link steps for each step of the retrieval head", least=1)
+    retrieval_batch_size: int = option(
+        512, "the retrieval head's --batch_size", least=1, most=2**24
+    )
+    retrieval_neg_sample_size: int = option(
+        1024, "the retrieval head's --neg_sample_size", least=-1, most=2**31
+    )
+    retrieval_lr: float = option(0.003, "the retrieval head's --lr", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,7 +325,7 @@ class VarianceSettings(Section):
         10, "batches in a snapshot's mean; -1 for an epoch, which is SVRG", least=-1, most=2**24
     )
     recalibration_interval: int = option(
-        0, "a worker's steps for each snapshot; 0 for one a batch", least=0, most=2**24
+        0, "a worker's steps for each snapshot; 0 for --megabatch_size", least=0, most=2**24
     )
     vr_from_epoch: int = option(1, "the first epoch that is corrected", least=1, most=10**6)
 
@@ -371,7 +386,9 @@ class ValidationSettings(Section):
     keep_best: bool = option(
         False, "save the best validation's model, if the last is clearly worse"
     )
-    patience: int = option(0, "validations without a gain that end the run; 0 for no end", least=0)
+    patience: int = option(
+        0, "validations without a gain that end the run; 0 never to stop early", least=0
+    )
     refit: bool = option(False, "then train again, on the validation triples too")
 
     @property
@@ -397,10 +414,10 @@ class CheckpointSettings(Section):
 
     checkpoints: bool = option(True, "keep checkpoints, to resume or extend the run from")
     checkpoint_seconds: float = option(
-        0.0, "seconds between them; 0 for 120, or more if they are slow to write", least=0
+        0.0, "seconds between checkpoints; 0 for 120, or more if they are slow to write", least=0
     )
     checkpoint_interval: int = option(
-        0, "also take one after so many steps of a worker; 0 for none", least=0
+        0, "also write one every N steps of a worker; 0 for none", least=0
     )
 
     def _unused(self) -> Iterator[tuple[str, bool, str]]:
@@ -418,10 +435,12 @@ class EvalSettings(Section):
     batch_size_eval: int = option(8, "triples that share their sampled candidates", least=1)
     neg_deg_sample_eval: bool = option(False, "add those triples' answers to the sample")
     typed_eval: bool = option(
-        False, "rank among the types that the relation takes [as --typed_negatives]", both_ways=True
+        False,
+        "rank only among entities of the relation's types [as --typed_negatives]",
+        both_ways=True,
     )
     eval_relations: Strings = option((), "rank only the triples of these relations")
-    eval_side: str = option("both", "the end that is asked for", choices=("both", "tail", "head"))
+    eval_side: str = option("both", "the side to predict", choices=("both", "tail", "head"))
     eval_candidates: Strings = option((), "rank among the entities that this lists", is_file=True)
 
     def ranked(self, triples: int, most: int = 0) -> int:
@@ -492,10 +511,12 @@ class MemorySettings(Section):
     """Graphs larger than memory"""
 
     ram_limit: str = option(
-        "auto", "the most memory that the run takes, such as 4GB; auto is all it may", takes="SIZE"
+        "auto",
+        "the most memory that the run takes, such as 4GB; auto is all that is free",
+        takes="SIZE",
     )
     buffer_rows: int = option(
-        0, "keep the entity table on disk, and so many rows in memory; 0 for no disk", least=0
+        0, "keep the entity table on disk, and N rows in memory; 0 for no disk", least=0
     )
 
     @property

@@ -44,7 +44,7 @@ class Reading:
     type_columns: Sequence[Column] | None = option(None, "the types of head and tail")
     label_columns: Sequence[Column] | None = option(None, "the labels of head and tail")
     negated_column: Column | None = option(
-        None, "rows that are true here are no facts; '' for none [negated]"
+        None, "skip the rows in which this column is true; '' for none [negated]"
     )
     truth_column: Column | None = option(
         None, "1 for a true triple, and -1 or 0 for a false one; '' for none"
@@ -60,14 +60,18 @@ class Reading:
     data_format: str | None = option(
         None, f"{', '.join(FORMATS)} [by the file's name]", takes="NAME"
     )
-    table: str | None = option(None, "of a database, or the sheet of a workbook", takes="NAME")
+    table: str | None = option(
+        None, "the table of a database, or the sheet of a workbook", takes="NAME"
+    )
     query: str | None = option(None, "a SELECT that gives the rows of a database", takes="SQL")
     header: bool | None = option(None, "the first row names the columns")
-    skip_rows: int | None = option(None, "lines to pass over at the top of each file", takes="N")
-    delimiter: str | None = option(None, "between fields [a tab, or , ; or |]", takes="MARK")
-    quoted: bool | None = option(None, "double quotes enclose fields, and are no part of names")
-    comments: bool | None = option(None, "pass over the lines that begin with #")
-    encoding: str | None = option(None, "of text files [UTF-8]", takes="NAME")
+    skip_rows: int | None = option(None, "lines to skip at the top of each file", takes="N")
+    delimiter: str | None = option(
+        None, "the mark between fields [a tab, or , ; or |]", takes="MARK"
+    )
+    quoted: bool | None = option(None, "double quotes enclose fields, and are not part of names")
+    comments: bool | None = option(None, "skip the lines that begin with #")
+    encoding: str | None = option(None, "the encoding of text files [UTF-8]", takes="NAME")
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():

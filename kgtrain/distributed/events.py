@@ -26,13 +26,13 @@ Report = Callable[[Event], None]
 
 @dataclass(frozen=True)
 class Started(Event):
-    """Every worker is ready for its first step."""
+    """Training starts. `first` is the number of steps that were taken before it was resumed."""
 
     workers: int
     steps: int
     triples_per_step: int
     precision: str
-    first: int  # the steps that were taken before a checkpoint
+    first: int
 
     def rate(self, interval: "Interval") -> float:
         """Triples a second, if every worker is as fast as that one."""
@@ -58,7 +58,7 @@ class Progress(Event):
 
 @dataclass(frozen=True)
 class Interval(Event):
-    """A worker's mean losses over its last `steps` steps, and the seconds that they took."""
+    """A worker's mean losses over its last `steps` steps, and the seconds of each phase."""
 
     worker: int
     step: int
@@ -79,7 +79,7 @@ class Finished(Event):
 
 @dataclass(frozen=True)
 class Exchanged(Event):
-    """Over its `seconds` of training, a rank `sent` so many bytes and `waited` for the others."""
+    """Over its `seconds` of training, a rank `sent` this many bytes and `waited` for the others."""
 
     worker: int
     seconds: float
@@ -105,7 +105,7 @@ class Paused(Event):
 
 @dataclass(frozen=True)
 class Checkpointed(Event):
-    """The checkpoint after so many steps of all workers together is on the disk."""
+    """A checkpoint has been written, which took `seconds`."""
 
     steps: int
     seconds: float
@@ -113,7 +113,7 @@ class Checkpointed(Event):
 
 @dataclass(frozen=True)
 class Trained(Event):
-    """The tables are final, after so many steps of all workers together."""
+    """Training has ended."""
 
     seconds: float
     steps: int
@@ -126,17 +126,19 @@ class Saved(Event):
 
 @dataclass(frozen=True)
 class Evaluated(Event):
+    """A split has been ranked. With a reranker, `embeddings` has the metrics without it."""
+
     split: str
     step: int
     seconds: float
     metrics: dict[str, float]
     protocol: dict[str, Any] = field(default_factory=dict)  # where it is not the standard one
-    embeddings: dict[str, float] = field(default_factory=dict)  # if `metrics` are the reranker's
+    embeddings: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Reranked(Event):
-    """The MRRs are of the validation queries that it learned from, by cross-fitting."""
+    """A reranker was fitted. `before` and `after` are its cross-validated validation MRRs."""
 
     rules: int
     queries: int = 0
@@ -194,7 +196,7 @@ class Ended(Event):
 
 @dataclass(frozen=True)
 class Diagnosed(Event):
-    """The noise of one head's gradients, after so many steps of all workers together."""
+    """The noise of one head's gradients has been measured."""
 
     steps: int
     epoch: int
@@ -204,7 +206,7 @@ class Diagnosed(Event):
 
 @dataclass(frozen=True)
 class Tried(Event):
-    """A small model was trained, to judge these values of some settings by its validation MRR."""
+    """A small trial model was trained with these `values`, and got this validation MRR."""
 
     values: dict[str, float]
     seconds: float
@@ -213,7 +215,7 @@ class Tried(Event):
 
 @dataclass(frozen=True)
 class Chosen(Event):
-    """What the trials came to."""
+    """The trials have chosen these settings."""
 
     values: dict[str, float]
 
@@ -228,7 +230,7 @@ class Stalled(Event):
 
 @dataclass(frozen=True)
 class Kept(Event):
-    """The model is that of the best validation, after so many steps of all workers together."""
+    """The model that is saved had this many `steps`, and these validation metrics."""
 
     steps: int
     metrics: dict[str, float]
@@ -270,3 +272,10 @@ class Logged(Event):
 
     level: int
     message: str
+
+
+# Those that stay out of metrics.jsonl.
+UNRECORDED = (
+    *(Working, Progress, Improved, Paused, Saved, Ended),
+    *(TrialValidated, TrialEnded, Failed, Logged),
+)

@@ -69,7 +69,14 @@ class Worker:
 
 
 class Head(ABC):
-    """One way to score triples, with all that it takes to train and to store. It holds no state."""
+    """One way to score triples, with all that it takes to train and to store. It holds no state.
+
+    A head needs a `name`, its parameters (`tables` that a store updates, or dense `arrays` that it
+    updates itself), the `stored` ones among those, its `steps` and its `scorer`. `HostSteps` makes
+    the steps of a head with tables. One with arrays writes its own `Steps`: workers add up their
+    gradients by `worker.group.sum`, and only those with `worker.writes` write to the arrays, which
+    start as zeros. Workers must be able to import the head's module.
+    """
 
     name: str  # in --objective
     section: type[Section] | None = None  # its own settings, which become flags

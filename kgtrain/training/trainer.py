@@ -51,15 +51,6 @@ from kgtrain.training.schedule import Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
 from kgtrain.training.workers import Workers, worker_group
 
-_UNRECORDED = (
-    events.Progress,
-    events.Working,
-    events.Improved,
-    events.Paused,
-    events.Saved,
-    events.Ended,
-)
-
 # Tells the user of an event. It is also given what writes the usual line, and moves the bar.
 Show = Callable[[Event, Report], None]
 
@@ -382,7 +373,7 @@ class Trainer:
 
     def _emit(self, event: Event) -> None:
         self._latest[type(event)] = event
-        if self._folder and not isinstance(event, _UNRECORDED):
+        if self._folder and not isinstance(event, events.UNRECORDED):
             self._folder.record(event)
         try:
             self._report(event)

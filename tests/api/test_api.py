@@ -1,7 +1,6 @@
 """`kgtrain.train`, `kgtrain.load` and their model."""
 
 import json
-import re
 import subprocess
 import sys
 import textwrap
@@ -216,13 +215,6 @@ def test_a_script_needs_no_guard_and_keeps_its_global_state(tmp_path):
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"the script runs\n"), done.stderr.decode()
     assert b"on 2 workers" in done.stderr
-
-
-def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), found := {})
-    assert isinstance(found["model"], kgtrain.Model)
 
 
 class Trap:

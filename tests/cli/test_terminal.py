@@ -14,27 +14,12 @@ import kgtrain
 from kgtrain.cli.commands import COMMANDS
 from kgtrain.cli.train import SAMPLE_FACT
 from kgtrain.data.sample import sample_graph
+from tests.commands import ROOT
+from tests.examples import PAGES, blocks, screen, unprinted
 from tests.support import events, named, printed_metrics
 
 RERANKS = True
 QUICK = "--hidden_dim 16 --steps 40 --seed 0"
-
-
-def screen(text):
-    """The lines that stay, once each carriage return has let the next text overwrite the last."""
-    lines = []
-    for line in re.sub(r"\x1b\[[\d;]*m", "", text).replace("\r\n", "\n").split("\n"):
-        shown = ""
-        for part in line.split("\r"):
-            shown = part + shown[len(part) :]
-        lines.append(shown.rstrip())
-    return "\n".join(lines).rstrip().splitlines()
-
-
-@pytest.fixture
-def terminal(cli, monkeypatch):
-    monkeypatch.setattr(type(sys.stderr), "isatty", lambda _: True, raising=False)  # and stdout's
-    return cli
 
 
 def suggested(err):
@@ -67,6 +52,8 @@ def test_the_sample_takes_twenty_lines_and_its_next_command_works(cli):
     assert rows["Test split"] == "MRR" and rows["model"] == f"{found['MRR']:.4f}"
     for name, own in found["baselines"].items():
         assert rows[f"{name.replace('_', ' ')} baseline"] == f"{own['MRR']:.4f}"
+    ((_, example), *_) = (each for each in blocks(PAGES[ROOT / "README.md"]) if "Plan:" in each[1])
+    assert not unprinted(example, "\n".join(lines), 0.05)
     assert events("runs/sample", "interval")[0]["phases"]["forward"] > 0
 
     (row,) = json.loads(cli(suggested("\n".join(lines)), "--json").out)

@@ -44,15 +44,15 @@ class TextSettings(Section):
     encoder: str = option(
         "sentence-transformers/all-MiniLM-L6-v2", "a Hugging Face encoder, by name or folder"
     )
-    max_tokens: int = option(64, "that are read of a text", least=4, most=8192)
-    hard_negatives: int = option(0, "mined for a step, beside the others", least=0, most=2**16)
-    head_dropout: float = option(0.15, "in the head's own layers", least=0, most=0.9)
+    max_tokens: int = option(64, "tokens to read from each text", least=4, most=8192)
+    hard_negatives: int = option(0, "hard negatives to mine for each step", least=0, most=2**16)
+    head_dropout: float = option(0.15, "dropout in the head's own layers", least=0, most=0.9)
     fine_tune: bool = option(False, "train the encoder too")
     warmup_steps: int = option(0, "steps that the head first takes on the frozen encoder", least=0)
     encoder_lr: float = option(2e-4, "the encoder's learning rate", least=0)
     encoder_dropout: bool = option(False, "train the encoder with its dropout")
     separate_encoders: bool = option(False, "train one copy for queries, and one for entities")
-    encode_chunk_size: int = option(0, "texts whose activations are held; 0 for all", least=0)
+    encode_chunk_size: int = option(0, "texts to encode at a time; 0 for all", least=0)
 
     @property
     def tuned(self) -> int:
