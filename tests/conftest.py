@@ -1,3 +1,4 @@
+import gc
 import gzip
 import os
 import random
@@ -20,6 +21,18 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection goes through the libraries and the tests again
+
+
+@pytest.fixture(scope="session", autouse=True)
+def disk_is_not_waited_for():
+    """No test cuts the power. A command in a process of its own still flushes its files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,7 @@ def test_the_ranked_triples_leave_the_split_that_a_reranker_learns_from():
     assert sample | rest == {*map(tuple, graph.splits["valid"])}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the race pins its cores")
 def test_the_race_ranks_the_reranked_model_after_the_last_copy(shared, tmp_path):
     graph = with_sample(load_graph(str(umls := shared / "data/umls")))

@@ -89,6 +89,7 @@ def test_a_pages_commands_run_and_print_what_it_shows(terminal, home, monkeypatc
 
     def briefly(line):
         line = re.sub(r"--(max_step|epochs) \d+", r"--\1 2", line)
+        line = re.sub("^kgtrain audit", "kgtrain audit --hidden_dim 16 --epochs 1", line)
         result = terminal(line.replace("kgtrain train", "kgtrain train --config brief.toml"))
         assert result.out or re.search("Saved|Wrote|Added 1 fact|model is in", result.err), line
         return result
@@ -112,11 +113,11 @@ def test_every_flag_that_the_manual_names_exists():
     ]
     flags |= {flag for path in scripts for flag in re.findall(r"--\w+", path.read_text("utf-8"))}
     flags |= {"--nnodes", "--node_rank", "--nproc_per_node", "--master_addr", "--master_port"}
-    flags |= {"--shutdown_timeout", "--rdzv_backend", "--NAME", "--no_NAME"}
+    flags |= {"--shutdown_timeout", "--rdzv_backend", "--mem", "--NAME", "--no_NAME"}
     named = {
         flag for text in PAGES.values() for flag in re.findall(r"(?<![\w-])--[a-zA-Z]\w+", text)
     }
-    assert not named - flags
+    assert sorted(named - flags) == []
 
 
 def test_the_manual_is_right_about_what_each_model_takes():

@@ -179,6 +179,7 @@ def test_an_own_score_trains_and_ranks_as_the_same_built_in_one(cli, loss):
     assert grown.entities[-1] == "new"
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_keeps_its_global_state(tmp_path):
     script = """
         import logging, multiprocessing, os, random, signal

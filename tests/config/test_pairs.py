@@ -116,6 +116,7 @@ def training_mrr(cli, run, head):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", covering(), ids="-".join)
 def test_the_others_learn(cli, line, places, case):
     steps = 40 if "retrieval" in case else 600

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import package_copy
 
 PAIRED = """
@@ -23,6 +25,7 @@ main("predict run --head person_7 --relation lives_in --include_known --top 1".s
 """
 
 
+@pytest.mark.slow
 def test_a_new_model_is_one_file(tmp_path):
     (package_copy(tmp_path) / "core/score_models/paired.py").write_text(PAIRED)
     lines = subprocess.check_output([sys.executable, "-c", USE], cwd=tmp_path, text=True)

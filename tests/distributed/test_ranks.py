@@ -73,6 +73,7 @@ def ending(process, status=1):
     return said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "message"),
     [
@@ -127,6 +128,7 @@ def test_a_platforms_variables_for_one_process_change_nothing(cli, monkeypatch):
     assert "num_proc = 2\n" in cli("kgtrain train sample --dry_run --num_proc 2").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "what", ["value of lr", "value of overwrite", "data", "version of kgtrain"]
 )
@@ -155,6 +157,7 @@ def test_a_busy_port_is_named(rank, port):
         assert f"port {port} of 127.0.0.1 is busy" in ending(rank(0, 2, ENDLESS))
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_from_its_checkpoint_but_takes_up_no_other_run(start, port):
     line = f"-m torch.distributed.run --master_addr 127.0.0.1 --master_port {port} "
     line += f"--nproc_per_node 2 --max_restarts 1 -m kgtrain {ENDLESS}"
@@ -170,6 +173,7 @@ def test_torchrun_restarts_a_job_from_its_checkpoint_but_takes_up_no_other_run(s
     assert "run holds a run" in said and len(events("run", "started")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "message"),
     [(signal.SIGKILL, "worker 2 died of signal 9"), (signal.SIGSTOP, "worker 2 (process")],

@@ -178,6 +178,7 @@ def test_a_rank_that_fails_while_it_saves_fails_the_job(start):
     assert status == 1 and err.endswith("host 127.0.0.2 failed: a process ended with status 1\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "lines"),
     [
@@ -194,6 +195,7 @@ def test_a_failed_host_is_named_and_ends_the_others(start, victim, number, lines
     assert all(line in err for line in lines) and "Traceback" not in err, err
 
 
+@pytest.mark.slow
 def test_a_frozen_host_is_named(start):
     job = start("deaf", "--stop_timeout=0")
     os.kill(job.started(1)[0]["parent"], signal.SIGSTOP)

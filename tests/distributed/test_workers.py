@@ -174,11 +174,13 @@ def endless_run(folder, flags=""):
                 os.killpg(parent.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
 def test_killed_runs_leave_nothing_behind_and_resume():
     assert sum(count["kills"] for count in run_faults(kills=4, seed=1).values()) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "message"),
     [
@@ -195,6 +197,7 @@ def test_a_worker_that_dies_or_hangs_is_named(tmp_path, number, message):
     assert message.format(workers[1].pid) in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_every_process_saves_a_checkpoint_and_a_model(cli, tmp_path, number):
     with endless_run(tmp_path / "run") as (parent, _):
@@ -212,6 +215,7 @@ def test_a_signal_to_every_process_saves_a_checkpoint_and_a_model(cli, tmp_path,
     assert events("run", "started")[-1]["first"] == saved["steps"] > 0
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_without_waiting(tmp_path):
     with endless_run(tmp_path / "run") as (parent, workers):
         workers[0].suspend()

@@ -130,6 +130,7 @@ FUSED = "ComplEx", "DistMult", "SimplE", "TransE_l1", "TransE_l2", "RotatE"
 NO_CANDIDATE = {"batch_size": 2, "chunk_size": 1, "neg_sample_size": 1}  # at times
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "values"),
     [
@@ -184,6 +185,7 @@ def test_a_fused_loss_shows_divergence(triton_device, model, variant):
     assert loss.totals()[0].isnan()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "values"),
     [
@@ -225,6 +227,7 @@ def broken(*_):
     raise RuntimeError("no C compiler\nand much more")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "name", "fake", "message"),
     [
@@ -251,6 +254,7 @@ def test_a_faulty_kernel_gives_way(triton_device, monkeypatch, caplog, module, n
     assert caplog.text.count(message) == 1 and "the plain one is used" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile(capability, tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}

@@ -6,10 +6,13 @@ import sys
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from kgtrain.kernels.cpu import jit
 from tests.support import random_triples, write_splits
 
 
+@pytest.mark.slow
 def test_a_run_compiles_only_what_it_uses_and_only_once(tmp_path):
     write_splits(tmp_path / "graph", train=random_triples(200, 30, 3))
     flags = "--model_name DistMult --precision float32 --steps 2 --no_valid --overwrite"

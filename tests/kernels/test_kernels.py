@@ -83,6 +83,7 @@ def test_a_block_sums_gradients_and_squares_by_id(calls):
     assert_close(block.squares[: len(block.ids)], squares[block.ids])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 @pytest.mark.parametrize(
     ("name", "features", "lanes"), [("haswell", "+avx,+avx2,+fma", 8), ("x86-64", "+sse2", 4)]

@@ -285,6 +285,7 @@ def test_any_other_limit_is_refused(text):
         MemorySettings(ram_limit=text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--keep_best --optimizer RowAdagrad", "--refit"])
 def test_a_stopped_run_resumes_to_the_bytes_of_an_unbroken_one(cli, graph, flags):
     line = f"{TRAIN} --steps 120 --eval_interval 30 --patience 0 --checkpoint_interval 1 {flags}"

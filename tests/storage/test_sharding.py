@@ -104,7 +104,9 @@ def test_real_ranks_give_the_tables_of_one_process_on_the_joined_batches(cli, sh
     check_against_one_process(cli, shards, line, is_real=True)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(n, marks=[pytest.mark.slow] * (n != 3)) for n in (2, 3, 4)]
+)
 @pytest.mark.parametrize(
     "flags",
     [

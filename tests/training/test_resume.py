@@ -284,7 +284,7 @@ def test_changed_data_is_refused_but_not_data_that_was_moved_or_sorted(cli, grap
         ("--resume nowhere", "no checkpoint"),
         ("--resume run/model", "which is run"),
         ("graph --output run", "--resume run"),
-        ("graph", "--output"),
+        ("graph --overwrite", "--output"),
     ],
 )
 def test_a_refusal_leaves_the_run_as_it_was(cli, flags, named):

@@ -107,6 +107,7 @@ def test_the_lead_moves_no_rows_for_a_checkpoint_and_the_model_is_the_same(cli, 
     assert contents("run/model") == contents("apart/model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["Adagrad", "RowAdagrad"])
 @pytest.mark.parametrize("other", ["--num_proc 3", "--num_proc 5", "--no_sharded --num_proc 1"])
 def test_parts_resume_at_any_size_as_whole_files_do(cli, optimizer, other):
@@ -197,6 +198,7 @@ def test_parts_join_to_their_table(tmp_path_factory, owners, size, is_vector):
         JoinedTable(folder, parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--local_negatives 0", "--rel_part"])
 @pytest.mark.parametrize("fault", ["missing", "short", "changed"])
 def test_ranks_read_the_edges_that_the_lead_would_send(cli, moved, monkeypatch, flags, fault):

@@ -61,6 +61,7 @@ def test_the_test_split_has_no_say(cli):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_finished_trial(cli):
     command = [sys.executable, "-m", *f"{TUNE} --num_proc 2 --trials 500".split()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

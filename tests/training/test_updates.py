@@ -166,7 +166,9 @@ def test_a_forgotten_name_leaves_the_settings_and_the_users_own_file_is_named(cl
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_takes_every_change_and_repeats_with_a_seed(name):
     small = SMALL | {"hidden_dim": 8, "rerank": False}
-    old = kgtrain.train("sample", model_name=name, steps=20, **small)
+    small |= {"batch_size": 40, "neg_sample_size": 10}
+    some = [fact for fact in named(sample_graph()) if fact[1] in ("based_in", "city_of")]
+    old = kgtrain.train([*some, ("bob", "lives_in", "city_1")], model_name=name, steps=20, **small)
     change = {
         "add": [("ann", "likes", "city_1"), ("ann", "lives_in", "city_2")],
         "forget": "city_3",

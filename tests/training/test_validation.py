@@ -13,6 +13,7 @@ from kgtrain.data.holdout import cut_validation, without_validation
 from kgtrain.distributed.events import Evaluated
 from kgtrain.distributed.group import Group
 from kgtrain.inference.evaluator import Evaluator
+from kgtrain.inference.metrics import metrics_of
 from kgtrain.storage.tables import LocalStore
 from kgtrain.training.schedule import Schedule, TrainerState
 from tests.support import (
@@ -145,7 +146,8 @@ def test_a_limit_that_has_already_passed_still_leaves_a_model(cli, graph):
 @pytest.mark.parametrize("flags", ["", "--no_valid"])
 def test_a_time_limit_leaves_room_for_the_test(cli, graph, rates, monkeypatch, flags):
     def evaluate(_, evaluator, split, step):
-        return Evaluated(split, step, (split == "test") * evaluator.work / 400, {"MRR": 1.0}), None
+        seconds = (split == "test") * evaluator.work / 400
+        return Evaluated(split, step, seconds, metrics_of(np.ones(1))), None
 
     # With the last validation there are 4,000 ranks, so ten seconds. No query repeats.
     test = random_triples(2000, 60, 1) + np.outer(np.arange(3, 2003), [0, 1, 0])

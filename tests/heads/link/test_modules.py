@@ -37,6 +37,8 @@ RERANKS = True
 NAMES = ["TuckER", "ConvE"]
 QUICK = {"hidden_dim": 16, "seed": 0, "progress": False, "rerank": False, "num_proc": 1}
 SMALL = "--hidden_dim 32 --seed 0 --batch_size 250 --neg_sample_size 125"
+# The steps that each needs to learn. Giving the regularisation weight spares the trials.
+BRIEF = {"TuckER": "--steps 200", "ConvE": "--steps 600 -rc 0.1"}
 
 
 @pytest.fixture(autouse=True)
@@ -155,7 +157,7 @@ def test_tensors_come_back_from_their_tables(parts):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_commands_take_such_a_model(cli, name):
-    out = cli(f"kgtrain train sample --output run --model_name {name} {SMALL} --steps 600").out
+    out = cli(f"kgtrain train sample --output run --model_name {name} {SMALL} {BRIEF[name]}").out
     found = json.loads(cli("kgtrain eval run --json").out)
     assert f"{found['MRR']:.4f}" in out and found["MRR"] > found["embeddings"]["MRR"] > 0.3
     asked = "--head person_7 --relation lives_in --include_known --top 1"
@@ -181,6 +183,7 @@ def test_the_commands_take_such_a_model(cli, name):
     assert "runs on the CPU" in cli.refusal("kgtrain eval run --gpu 0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -193,7 +196,7 @@ def test_the_commands_take_such_a_model(cli, name):
 )
 @pytest.mark.parametrize("name", NAMES)
 def test_every_arrangement_saves_the_model_that_it_has_ranked(cli, name, flags):
-    line = f"--model_name {name} {SMALL} --steps 600 --no_rerank {flags}"
+    line = f"--model_name {name} {SMALL} {BRIEF[name]} --no_rerank {flags}"
     out = cli(f"kgtrain train sample --output run {line}").out
     found = metrics_in(cli("kgtrain eval run --json").out)
     assert out.split() == [w for key, v in found.items() for w in (key, f"{v:.4f}")]

@@ -85,6 +85,7 @@ def test_its_settings_file_repeats_a_run(cli, train, data):
     assert contents("run/model") == contents("again/model")
 
 
+@pytest.mark.slow
 def test_workers_and_the_ranks_of_torchrun_train_one_model(cli, train):
     line = f"{train} {ALONE} {TUNED} --steps 21 --batch_size 40 --checkpoint_interval 5"
     assert "Encoding the texts" in cli(f"{line} --output workers --num_proc 2").err
