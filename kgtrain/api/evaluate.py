@@ -265,7 +265,7 @@ class Evaluation:
             fitted_on = [each.back.triples(each.context.held_out) for each in fitted]
             if fitted and among(models[0].context.graph, triples, *fitted_on).mean() > _FEW:
                 log.warning(
-                    f"the {part} is fitted on some of these very triples, which flatters it"
+                    f"these figures are optimistic, since the {part} was fitted on these triples"
                 )
         if classifies:
             log.warning("--memory has no effect on classification")

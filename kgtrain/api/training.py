@@ -95,7 +95,7 @@ def train(
     repeats: int | None = None,
     **settings: Any,
 ) -> Any:
-    """Train a model, as `kgtrain train` does. Each of its flags is a keyword here.
+    """Train a model, as `kgtrain train` does. Its flags are keywords here, but for --dry_run.
 
     data: a path or built-in name; a data frame, an Arrow stream, an array, or a list of tuples or
         dicts; a graph of networkx, DGL, PyG or PyKEEN; or a dict of those under "train", "valid"
@@ -117,8 +117,7 @@ def train(
     with ExitStack() as stack:
         if progress:
             stack.enter_context(messages(alone=True))
-            if not (verbose or "log_interval" in flags):
-                leave_out_details()
+            leave_out_details(verbose, flags)
         if is_passing := output is None and resume is None:
             for name in ("checkpoints", "checkpoint_seconds", "checkpoint_interval", "tensorboard"):
                 require(not flags.get(name), f"{name} needs an output folder")

@@ -137,7 +137,7 @@ class UpdateRequest:
             rebuild_memories(new, [*inner, *self.memory], removed)
             if run:
                 if run.has_checkpoint:
-                    log.info("The run's checkpoint is of the earlier model, and is deleted.")
+                    log.info("Deleted the old checkpoint, so the run can no longer be resumed.")
                 lists_names = forgets and old.trained_with.get("eval_candidates")
                 run.disown(Settings.pick(new.trained_with) if lists_names else None)
 
@@ -178,6 +178,6 @@ def _tell(old: Graph, changes: Changes, forgotten: int) -> None:
             log.info(f"New {kind}: {len(names):,} ({first}{', ...' * (len(names) > _NAMED)}).")
     if forgotten:
         log.info(
-            f"Entities forgotten, with their labels, vectors and facts: {forgotten:,}. The "
-            "vectors of other entities were once shaped by them: only a new training undoes that."
+            f"Entities forgotten: {forgotten:,}. Other vectors were once shaped by them, and only "
+            "a new training undoes that."
         )

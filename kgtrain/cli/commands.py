@@ -99,8 +99,8 @@ def _train(parser: ArgumentParser) -> None:
     add("--init_from", metavar="MODEL", type=Path, help=text)
     _add_mappings(group)
     text = (
-        "settings in TOML, such as a run's settings.toml; flags override it, and any switch --NAME "
-        "is turned off by --no_NAME"
+        "settings in TOML, such as a run's settings.toml; flags override it, and --no_NAME turns "
+        "off a switch that it sets"
     )
     add("--config", metavar="FILE", type=Path, help=text)
     text = "the source of the settings that you do not give [auto]"
@@ -237,7 +237,7 @@ def _query(parser: ArgumentParser) -> None:
     parser.usage = _usage("MODEL --where HEAD RELATION TAIL [--where ...]")
 
 
-@_command("models:similar", "find the entities that are most like some")
+@_command("models:similar", "find similar entities")
 def _similar(parser: ArgumentParser) -> None:
     add_examples(parser, "runs/sample city_7 --top 5")
     _add_model(parser)

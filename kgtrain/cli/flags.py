@@ -49,7 +49,7 @@ def add_flags(
                 kind: Any = setting.type
                 if kind in ITEMS:
                     kind, empty = ITEMS[kind], "none" if ITEMS[kind] is int else "all"
-                    default = " ".join(default) or empty  # type: ignore[arg-type]
+                    default = chooser if by_recipe else " ".join(default) or empty  # type: ignore[arg-type]
                     options["nargs"] = None if "is_file" in facts else "+"
                 word = "FILE" if "is_file" in facts else {str: "NAME", int: "N"}.get(kind, "X")
                 group.add_argument(

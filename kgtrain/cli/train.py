@@ -19,7 +19,7 @@ from kgtrain.config.settings import all_sections
 from kgtrain.config.space import read_space
 from kgtrain.core.errors import log, require
 from kgtrain.core.launcher import is_rank
-from kgtrain.core.terminal import for_terminal, leave_out_details
+from kgtrain.core.terminal import for_terminal, is_watched, leave_out_details
 from kgtrain.distributed.events import Ended, Evaluated, Event, Report
 from kgtrain.training.request import Request
 
@@ -37,8 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         require(not is_rank(), "under a launcher, give --output DIR or --resume DIR")
         require(not arguments.overwrite, "--overwrite needs --output, to name the run to replace")
         arguments.output = _new_folder(arguments.data)
-    if not (arguments.verbose or "log_interval" in values):
-        leave_out_details()
+    leave_out_details(arguments.verbose, values)
     show = partial(_show, arguments.data == "sample" and not os.path.exists("sample"))
     request = picked(Request, values, flags=given(arguments, all_sections()))
     typed = request.typed()
@@ -92,8 +91,9 @@ def _show(is_sample: bool, event: Event, lines: Report) -> None:
     from kgtrain.inference.scope import in_words
 
     lines(event)
-    if isinstance(event, Evaluated) and event.split == "test" and not sys.stdout.isatty():
-        for name, value in event.metrics.items():  # for a program, since a person has the summary
+    has_summary = sys.stdout.isatty() and is_watched()
+    if isinstance(event, Evaluated) and event.split == "test" and not has_summary:
+        for name, value in event.metrics.items():
             print(f"{name:<8} {value:.4f}  {in_words(event.protocol)}".rstrip())
     elif isinstance(event, Ended):
         _suggest(event, is_sample)
@@ -107,7 +107,7 @@ def _suggest(run: Ended, is_sample: bool) -> None:
         asked, aim = dict(zip(PARTS, SAMPLE_FACT, strict=True)), "explain a fact that was held out"
     words = [f"--{k}{'=' if v.startswith('-') else ' '}{shlex.quote(v)}" for k, v in asked.items()]
     lines = [f"  kgtrain predict {shlex.quote(run.folder)}"]
-    for word in map(for_terminal, [*words, "--explain"]):
+    for word in map(for_terminal, [*words, *["--top 3"] * (not is_sample), "--explain"]):
         if len(lines[-1]) + len(word) > _COLUMNS - 3:
             lines[-1:] = f"{lines[-1]} \\", "   "
         lines[-1] += f" {word}"

@@ -77,9 +77,9 @@ def messages(alone: bool = False) -> Iterator[None]:
         log.propagate = propagates
 
 
-def leave_out_details() -> None:
+def leave_out_details(verbose: bool, flags: Collection[str]) -> None:
     """Within `messages`. A log file keeps them, since it has no bar to show the progress."""
-    if is_watched():
+    if is_watched() and not (verbose or "log_interval" in flags):
         log.setLevel(logging.INFO)
 
 

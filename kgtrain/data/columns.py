@@ -211,7 +211,7 @@ class _Choice:
     def _question(self, cause: str) -> KgtrainError:
         first = self._first
         example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
-        weights = "; a column of weights is --weight_column" * (len(first) in (3, 4))
+        weights = "; if one has weights, give it as --weight_column" * (len(first) in (3, 4))
         if self._marks() & {*FALSE}:
             return KgtrainError(
                 f"{self._where} {cause}: {_listed(first)}. If the fourth tells true triples from "

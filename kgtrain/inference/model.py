@@ -131,7 +131,7 @@ class StoredModel:
         known = list(self.graph.splits.values())
         require(bool(data or known), "the model's folder holds no triples: give DATA to rank")
         has_valid = not data and "valid" in self.graph.splits
-        remedy = ": " + "rank the others with --split valid, or " * has_valid
+        remedy = ": " + "use --split valid, or " * has_valid
         remedy += "hold some out with `kgtrain split` before training"
         triples = (data or self.graph).split(split, "ranking", remedy if split == "test" else "")
         if data is None:

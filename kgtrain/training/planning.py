@@ -138,7 +138,7 @@ def _planned(
     if "local_negatives" in _changed(typed) | dict(flags):
         _say_if_not_local(plan.settings, graph)
     if not len(graph.splits.get("test", ())):
-        log.info("There is no test split to rank. `kgtrain split` makes one.")
+        log.info("There is no test split. To make one, run `kgtrain split` first.")
     for split, triples in graph.held_out.items():
         if len(graph.splits[split]) > 0 == len(triples):
             log.warning(f"every {split} triple is trained on, so none is ranked")
@@ -170,7 +170,7 @@ def with_validation(graph: Graph, scope: Scope) -> Graph:
     among = None if scope.is_whole else scope.positions(graph.splits["train"])
     graph = cut_validation(graph, LEAST_VALID, among)
     if count := len(first_occurrences(graph, graph.to_rank("valid"))):
-        log.info(f"{count:,} triples are held out to validate on. --refit trains on them too.")
+        log.info(f"{count:,} triples are held out for validation.")
     return graph
 
 
@@ -206,7 +206,7 @@ def _changed(values: Mapping[str, Any]) -> dict[str, Any]:
 def _explain(plan: Plan, typed: Mapping[str, Any], triples: int) -> None:
     settings, model = plan.settings, plan.settings.model
     dimension = f" of dimension {model.hidden_dim:,}" * model.has_embeddings
-    epochs = settings.train.steps * settings.triples / (settings.heads[0].passes * triples)
+    epochs = settings.train.steps / settings.epoch_steps(triples)
     length = f"{epochs:,.0f} epochs" if epochs >= 2 else f"{settings.train.steps:,} steps"
     workers = f"{settings.compute.num_proc} worker{'s' * (settings.compute.num_proc > 1)}"
     reranker = ", then a reranker" * is_reranked(settings)

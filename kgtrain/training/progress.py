@@ -22,7 +22,7 @@ from kgtrain.training.summary import Summary
 # Is given the steps of all workers together, and some measurements by name.
 Callback = Callable[[int, dict[str, float]], object]
 LOG_SUFFIX = ".kgtrain"  # tells our TensorBoard logs from the user's
-_STEPS = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+_STEPS = "Training {percentage:3.0f}%|{bar}| {n:,}/{total:,}, {remaining} left{postfix}"
 
 
 class Bar:
@@ -55,20 +55,22 @@ class Bar:
                 self.close()
 
     def _open(self, **options: Any) -> None:
-        def tick(bar: "tqdm[Any]", closed: threading.Event) -> None:
-            while not closed.wait(1):
+        def tick(bar: "tqdm[Any]") -> None:
+            while not self._closed.wait(1):
                 bar.refresh()
 
         self.close()
         if is_watched():
             self._bar = tqdm(leave=False, dynamic_ncols=True, **options)
             BARS.append(self._bar)
-            self._closed = threading.Event()
-            threading.Thread(target=tick, args=(self._bar, self._closed), daemon=True).start()
+            self._closed.clear()
+            self._clock = threading.Thread(target=tick, args=[self._bar], daemon=True)
+            self._clock.start()
 
     def close(self) -> None:
         if self._bar is not None:
             self._closed.set()
+            self._clock.join()  # or it could draw the bar again
             BARS[:] = [each for each in BARS if each is not self._bar]
             self._bar.close()
             self._bar = None
@@ -85,7 +87,7 @@ class ProgressLines:
         self._bar(event)
         if line := self._line(event):
             is_resumed = isinstance(event, events.Started) and event.first
-            (log.info if is_resumed else log.debug)(line)
+            (log.info if is_resumed or isinstance(event, events.Stalled) else log.debug)(line)
         if isinstance(event, events.Trained):
             for found in self._findings.values():
                 log.info("\n".join(["", *lines(found, False), ""]))
@@ -135,7 +137,9 @@ class ProgressLines:
                 return f"The trials chose {as_flags(event.values) or 'nothing, for lack of time'}."
             case events.Stalled():
                 end = self._total(event.end)
-                return f"Validation has stopped gaining: the run ends at step {end:,}."
+                return (
+                    f"The validation MRR has stopped improving, so training ends at step {end:,}."
+                )
             case events.Kept():
                 step, mrr = event.steps, event.metrics["MRR"]
                 return f"Keeping the model of step {step:,}, with running validation MRR {mrr:.4f}."

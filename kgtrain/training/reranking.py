@@ -57,8 +57,8 @@ def add_reranker(
     except KgtrainError as error:
         log.warning(f"there is no reranker: {error}")
         return
-    log.debug("Mining rules, and fitting the reranker.")
-    report(Working("Mining rules, and fitting the reranker"))
+    report(stage := Working("Mining rules, and fitting the reranker"))
+    log.debug(f"{stage.text}.")
     taken = Reranker.of(earlier) if earlier else None
     with building.all_threads() as threads, Period(end) as period:
         model, found = building.with_reranker(model, threads, period, taken)

@@ -86,8 +86,8 @@ def resumed(
         taken, planned = state.position.steps, state.plan.settings.train.steps
         if taken < planned and not state.is_refitting:
             log.info(
-                f"The run ended early, at step {taken:,} of {planned:,}. Another --patience, "
-                "--time_limit or number of --steps takes it further."
+                f"The run ended early, at step {taken:,} of {planned:,}. To continue, give "
+                "--patience 0, a longer --time_limit, or more --epochs or --steps."
             )
         else:
             log.info(f"The run has taken its {taken:,} steps. A greater --steps extends it.")
@@ -134,7 +134,8 @@ def _changed(state: RunState, typed: Values, graph: Graph) -> RunState:
     if position and any(new.flat()[name] != then[name] for name in ends):
         require(
             new.train.steps >= position.steps,
-            f"the run has taken {position.steps:,} steps: it cannot end at {new.train.steps:,}",
+            f"the run has taken {position.steps:,} steps: it cannot end at {new.train.steps:,}. "
+            "--steps and --epochs give the new total",
         )
         if new.train.steps != old.train.steps and "time_limit" not in typed:
             new = new.changed(time_limit=0.0)  # it was meant for the old length

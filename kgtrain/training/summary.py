@@ -13,43 +13,52 @@ _TITLES = {"valid": "Validation split", "test": "Test split"}
 
 class Summary:
     def __init__(self) -> None:
-        self._test: events.Evaluated | None = None
-        self._reranked: events.Reranked | None = None
+        self._waiting: events.Evaluated | None = None  # the test, or else the last validation
+        self._fitted: events.Reranked | None = None  # the first, since a refit only takes it over
+        self._trainings = 0
 
     def __call__(self, event: Event) -> None:
         match event:
-            case events.Evaluated(split="test"):
-                self._test = event
+            case events.Started():
+                self._trainings += 1
+            case events.Evaluated():
+                self._waiting = event
             case events.Reranked():
-                self._reranked = event
+                self._fitted = self._fitted or event
             case events.Compared():
-                self._show_test(unless=event.split == "test")
-                _show(event, event.baselines)
-                self._show_reranker(event)
+                waiting, self._waiting = self._waiting, None
+                if waiting and waiting.split == "test" != event.split:
+                    _show(_TITLES["test"], waiting, {})
+                is_refit = self._trainings > 1
+                _show(
+                    "Validation before refit" if is_refit else _TITLES[event.split],
+                    event,
+                    event.baselines,
+                )
+                self._tell_of_reranker(is_in_table=bool(event.metrics))
             case events.Ended():
-                self._show_test()
+                if last := self._waiting:
+                    _show(_TITLES["test"] if last.split == "test" else "Last validation", last, {})
+                self._tell_of_reranker(is_in_table=True)
 
-    def _show_test(self, unless: bool = False) -> None:
-        if self._test and not unless:
-            _show(self._test, {})
-        self._test = None
-
-    def _show_reranker(self, compared: events.Compared) -> None:
-        """Where the table does not. Its own figure is cross-validated, and has no row."""
-        if not (found := self._reranked) or not found.queries:
-            return
-        if not found.is_kept:
-            log.info("A reranker brought no clear gain, so the embeddings rank alone.")
-        elif not compared.metrics:
-            log.info(f"The model's reranker adds {found.after - found.before:.3f} to the MRR.")
+    def _tell_of_reranker(self, is_in_table: bool) -> None:
+        found, self._fitted = self._fitted, None
+        if found and not found.is_kept:
+            cause = "brought no clear gain" if found.queries else "needs validation triples"
+            log.info(f"A reranker {cause}, so the embeddings rank alone.")
+        elif found and found.queries and not is_in_table:
+            change = f"from {found.before:.3f} to {found.after:.3f}"
+            log.info(f"In cross-validation, the model's reranker raises the MRR {change}.")
 
 
 def _show(
-    event: events.Evaluated | events.Compared, baselines: Mapping[str, Mapping[str, float]]
+    title: str,
+    event: events.Evaluated | events.Compared,
+    baselines: Mapping[str, Mapping[str, float]],
 ) -> None:
     rows = {"model": event.metrics, "embeddings alone": event.embeddings}
     rows |= {f"{name.replace('_', ' ')} baseline": dict(own) for name, own in baselines.items()}
-    log.info("\n".join(["", *_table(_TITLES[event.split], rows, event.protocol)]))
+    log.info("\n".join(["", *_table(title, rows, event.protocol)]))
 
 
 def _table(title: str, rows: Mapping[str, Mapping[str, float]], protocol: Protocol) -> list[str]:

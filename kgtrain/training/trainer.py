@@ -25,6 +25,7 @@ from kgtrain.core.launcher import is_rank
 from kgtrain.core.machine import memory_limit, release_unused
 from kgtrain.data.graph import Graph, with_normalized_weights
 from kgtrain.data.holdout import with_held_out, without_validation
+from kgtrain.data.known import pair_keys
 from kgtrain.distributed import events
 from kgtrain.distributed.events import Event, Report
 from kgtrain.heads.base import Values
@@ -50,6 +51,8 @@ from kgtrain.training.run_folder import RunFolder
 from kgtrain.training.schedule import Stop, TrainerState
 from kgtrain.training.state import RankedSplit, TrainingState
 from kgtrain.training.workers import Workers, worker_group
+
+_MOST_LOOKED_AT = 200_000  # triples, for a question to suggest
 
 # Tells the user of an event. It is also given what writes the usual line, and moves the bar.
 Show = Callable[[Event, Report], None]
@@ -102,6 +105,7 @@ class Trainer:
         # The split on which the baselines are ranked too, and the model's metrics there.
         self._judged: tuple[RankedSplit, events.Evaluated | events.Revalidated | events.Kept] | None
         self._judged = None
+        self._fitted: events.Reranked | None = None  # the first, since a refit only takes it over
         # What a refitted model takes over from the first, since it has no held-out triples.
         self._calibration: Mapping[str, Any] = {}
         self._mix: Floats | None = None
@@ -138,6 +142,7 @@ class Trainer:
                 self._calibrate(folder)
                 self._rerank(folder, graph, settings)
                 self._compare_with_baselines()
+            if folder:
                 seconds = time.monotonic() - self._began
                 self._emit(events.Ended(str(folder.path), seconds, _question(self._graph)))
         except BaseException:
@@ -153,7 +158,7 @@ class Trainer:
         if not (search := self._run_state.plan.search):
             return
         inputs = self._run_state.inputs if search.trial.heads == self._settings.heads else {}
-        self._emit(events.Working("Choosing the regularisation weight"))
+        self._working("Choosing the regularisation weight")
         workers.search(search, self._graph, inputs, self._deadline(SEARCH_SHARE), self._emit)
         chosen = self._settings.changed(**(values := self._latest[events.Chosen].values))
         if not values:
@@ -355,10 +360,10 @@ class Trainer:
             scorers = baseline_scorers(train, len(graph.entities), len(graph.relations))
             theirs = {name: metrics_of(rank(scorer)) for name, scorer in scorers.items()}
         metrics, embeddings = found.metrics, getattr(found, "embeddings", {})
-        mrr, reranked = metrics["MRR"], self._latest.get(events.Reranked)
-        if reranked and reranked.is_kept and not embeddings:  # the split was ranked without it
+        mrr, fitted = metrics["MRR"], self._fitted
+        if fitted and fitted.is_kept and not embeddings:  # the split was ranked without it
             metrics, embeddings = {}, metrics
-            mrr += reranked.after - reranked.before if reranked.queries else math.inf
+            mrr = max(mrr, fitted.after if fitted.queries else math.inf)
         self._emit(events.Compared(split.split, metrics, embeddings, theirs, split.protocol(graph)))
         note_loss(mrr, {name: own["MRR"] for name, own in theirs.items()}, split.split)
 
@@ -373,6 +378,8 @@ class Trainer:
 
     def _emit(self, event: Event) -> None:
         self._latest[type(event)] = event
+        if isinstance(event, events.Reranked):
+            self._fitted = self._fitted or event
         if self._folder and not isinstance(event, events.UNRECORDED):
             self._folder.record(event)
         try:
@@ -402,8 +409,10 @@ class Trainer:
 
 
 def _question(graph: Graph) -> tuple[str, str]:
-    """Of a relation that is common among the held-out triples, if there are any."""
-    splits = (graph.to_rank("valid"), graph.to_rank("test"), graph.splits["train"])
-    triples = next(each for each in splits if len(each))[:1000]
-    head, relation, _ = triples[np.bincount(triples[:, 1])[triples[:, 1]].argmax()].tolist()
-    return graph.entities[head].as_py(), graph.relations[relation].as_py()
+    """One that is likely to have answers left: of a many-to-many relation, and with few known."""
+    triples = graph.splits["train"][:_MOST_LOOKED_AT]
+    counts = np.bincount(triples[:, 1])
+    distinct = (np.unique(pair_keys(triples[:, 1], triples[:, end])) >> 32 for end in (0, 2))
+    relation = int(np.argmax(counts - np.maximum(*map(np.bincount, distinct)) + counts.clip(0, 1)))
+    heads, answers = np.unique(triples[triples[:, 1] == relation, 0], return_counts=True)
+    return graph.entities[int(heads[answers.argmin()])].as_py(), graph.relations[relation].as_py()

@@ -88,7 +88,7 @@ def _learned(model: StoredModel, changes: Changes, seed: int) -> StoredModel:
     data = replace(changes.graph, splits={"train": train}, ancestors=None)
     settling = min(_SETTLING_STEPS, model.trained_with.get("steps", 0) // 4)
     for is_frozen, rate, visits in passes:
-        log.info("Training the new rows." if is_frozen else "Training all rows.")
+        log.info("Training the new vectors." if is_frozen else "Training all vectors.")
         steps = math.ceil(visits * len(train) / settings.batch.triples)
         flags: dict[str, Any] = {"seed": seed, "valid": False, "rerank": False, "lr": size * rate}
         flags["steps"] = max(steps, _LEAST_STEPS, 0 if is_frozen else settling)

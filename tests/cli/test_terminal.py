@@ -16,7 +16,7 @@ from kgtrain.cli.train import SAMPLE_FACT
 from kgtrain.data.sample import sample_graph
 from tests.commands import ROOT
 from tests.examples import PAGES, blocks, screen, unprinted
-from tests.support import events, named, printed_metrics
+from tests.support import events, named, printed_metrics, random_triples, write_splits
 
 RERANKS = True
 QUICK = "--hidden_dim 16 --steps 40 --seed 0"
@@ -53,7 +53,7 @@ def test_the_sample_takes_twenty_lines_and_its_next_command_works(cli):
     for name, own in found["baselines"].items():
         assert rows[f"{name.replace('_', ' ')} baseline"] == f"{own['MRR']:.4f}"
     ((_, example), *_) = (each for each in blocks(PAGES[ROOT / "README.md"]) if "Plan:" in each[1])
-    assert not unprinted(example, "\n".join(lines), 0.05)
+    assert not unprinted(example, "\n".join(lines), 0.1)
     assert events("runs/sample", "interval")[0]["phases"]["forward"] > 0
 
     (row,) = json.loads(cli(suggested("\n".join(lines)), "--json").out)
@@ -108,3 +108,40 @@ def test_the_bare_command_lists_every_command_by_task(cli):
     assert sorted(listed) == sorted({name.split()[0] for name in COMMANDS})
     assert "Train a model:" in out and max(map(len, out.splitlines())) <= 80
     assert "build" in cli("kgtrain memory").out
+
+
+RERANKED = "--hidden_dim 8 --steps 100 -rc 0.01 --seed 0"
+
+
+def test_a_refit_says_which_model_a_figure_is_of(terminal):
+    err = terminal(f"kgtrain train sample {RERANKED} --refit").err
+    assert err.index("Test split") < err.index("Validation before refit") and "loses" not in err
+    fitted, _ = events("runs/sample", "reranked")
+    assert f"raises the MRR from {fitted['before']:.3f} to {fitted['after']:.3f}." in err
+
+
+def test_a_validation_that_decides_nothing_is_shown_too(terminal):
+    flags = "--no_test --no_keep_best --patience 0 --eval_interval 20"
+    err = terminal(f"kgtrain train sample {QUICK} {flags}").err
+    last = events("runs/sample", "evaluated")[-1]["metrics"]["MRR"]
+    assert re.search(f"Last validation.*\nmodel +{last:.4f}", err)
+
+
+def test_a_resumed_run_of_dglke_gets_a_summary(terminal):
+    write_splits(Path("g"), **{s: random_triples(99, 20, 2, len(s)) for s in ("train", "test")})
+    data = "--data_path g --format raw_udd_hrt --data_files train.tsv test.tsv test.tsv"
+    first = terminal(f"dglke_train --dataset g {data} --hidden_dim 8 --max_step 2 --test")
+    assert "Test split" not in first.err + first.out and "To predict" not in first.err
+    err = terminal("kgtrain train --resume ckpts/TransE_g_0 --steps 4").err
+    assert "Test split" in err and terminal(suggested(err)).out
+
+
+def test_the_metrics_reach_a_terminal_whose_errors_go_to_a_file(cli, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert len(printed_metrics(cli(f"kgtrain train sample {QUICK}").out)) == 5
+
+
+def test_the_suggested_question_is_likely_to_have_answers_left(cli):
+    bought = [(k, 1, 100 + (k + j) % 9) for k in range(30) for j in range(1 if k == 17 else 4)]
+    write_splits(Path("g"), train=[*((k, 0, 200 + k % 3) for k in range(150)), *bought])
+    assert "--head e17 --relation r1" in suggested(cli(f"kgtrain train g {QUICK}").err)

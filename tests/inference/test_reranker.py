@@ -84,7 +84,7 @@ def test_a_run_reranks_by_default_and_every_figure_is_told_apart(cli, run):
     assert [each["split"] for each in events("run", "evaluated")].count("test") == 1
     assert mrr(cli, "run --no_rerank") == found["embeddings"]["MRR"]
     assert "embeddings" in cli("kgtrain eval run").out.splitlines()[0]
-    assert "flatters" in cli("kgtrain eval run --split valid").err
+    assert "are optimistic" in cli("kgtrain eval run --split valid").err
     for flags in ("--split train", "--neg_sample_size_eval 50"):
         result = cli(f"kgtrain eval run {flags}")
         assert "embeddings rank alone" in result.err and "embeddings" not in result.out

@@ -243,7 +243,7 @@ def test_a_fit_leaves_added_facts_out_and_does_not_outlive_them(cli):
     line = "kgtrain predict model --head e1 --relation r1 --memory memory --json"
     clean = cli(line).out
     next(Path("model").glob("mixture-*")).unlink()
-    assert "flatters it" in cli("kgtrain eval model --memory memory --split valid").err
+    assert "are optimistic" in cli("kgtrain eval model --memory memory --split valid").err
     write_graph(Path("leak"), {"train": both.splits["valid"][:60]})
     cli("kgtrain memory add memory leak")
     said = cli(line).err
