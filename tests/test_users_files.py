@@ -203,6 +203,7 @@ def test_a_model_without_facts_is_not_grown_on_a_few_of_its_entities(cli):
         assert "unknown_training" in cli(f"kgtrain eval {model} g --json").out
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_report(cli):
     cli(f"{TRAIN} --output run")
     cli("kgtrain report run --output report.html")

@@ -53,6 +53,7 @@ def splits():
     return {split: named(graph, split) for split in graph.splits}
 
 
+@pytest.mark.slow
 def test_it_gives_the_numbers_of_the_commands(cli, splits):
     Path("data").mkdir()
     frames = {split: pd.DataFrame(rows, columns=[*"hrt"]) for split, rows in splits.items()}
@@ -156,6 +157,7 @@ def model():
     return kgtrain.train("sample", **SMALL | {"hidden_dim": np.int64(8)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [{}, {"loss_genre": "Hinge", "inverse_relations": True}])
 def test_an_own_score_trains_and_ranks_as_the_same_built_in_one(cli, loss):
     def transe(heads, relations, tails):

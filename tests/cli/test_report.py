@@ -144,6 +144,7 @@ def test_steps_that_a_kill_lost_are_drawn_once(tmp_path):
     assert first.times == {0: {"update": 4.5, "other": 1.5}}
 
 
+@pytest.mark.slow
 def test_odd_runs_get_a_page(cli, runs):
     shutil.copytree(runs[1] / "model", "alone")
     kgtrain.train([("a", "r", "b")], output="tiny", steps=0, progress=False)

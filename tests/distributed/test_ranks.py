@@ -98,6 +98,7 @@ def test_a_lost_rank_ends_the_others_and_the_run_resumes(cli, rank, victim, numb
     assert events("run", "started")[-1]["first"] >= steps > 0
 
 
+@pytest.mark.slow
 def test_the_rank_with_the_data_leads_and_a_signal_to_another_saves(rank):
     Path("bare").mkdir()
     ranks = [rank(0, 2, ENDLESS, cwd="bare"), rank(1, 2, ENDLESS)]
@@ -111,6 +112,7 @@ def test_the_rank_with_the_data_leads_and_a_signal_to_another_saves(rank):
     assert Path("run/model").exists() and not any(Path("bare").iterdir())
 
 
+@pytest.mark.slow
 def test_the_furthest_checkpoint_leads_though_it_is_older_and_has_no_data(cli, rank):
     cli(f"kgtrain train graph --output early {FLAGS} --steps 10")
     shutil.copytree("early", "bare/run")

@@ -142,6 +142,7 @@ def test_each_host_gets_its_ranks(start, folder, port):
         assert facts == [str(folder / AWKWARD), "4", HOSTS[0], str(port)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_ranks_save_and_end_with_their_launcher(start, port, number, status):
     job = start("waits, waits")

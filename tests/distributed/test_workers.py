@@ -143,6 +143,7 @@ def test_divergence_in_a_worker_ends_the_run(cli):
     assert not Path("run/model").exists()
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once(tmp_path):
     arguments = [*SAMPLE.split(), "--output", "run", "--steps", "2", "--num_proc", "2"]
     script = tmp_path / "script.py"

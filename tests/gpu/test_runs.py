@@ -83,12 +83,14 @@ def test_it_learns_the_sample(cli, gpus, flags):
     assert float(result.out.split()[1]) > 0.6 and "note:" not in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "--rel_part --num_thread 2"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_host_tables_train_as_on_the_cpu(cli, gpus, recipe, more):
     assert_same_training(cli, recipe, f"{recipe} {gpus(1)} --mix_cpu_gpu {more}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("recipe", [*RECIPES, f"{MARGINS} --rel_part"])
 def test_shards_train_as_on_the_cpu(cli, ranks_as_threads, recipe, ranks):
@@ -142,6 +144,7 @@ def test_typed_negatives_train_as_on_the_cpu(cli, ranks_as_threads, types, recip
     assert_same_training(cli, f"{flags} --no_fused {PLACES[place]}", f"{flags} {place}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("more", ["", "--typed_negatives --optimizer RowAdagrad"])
 def test_a_decoder_trains_as_on_the_cpu(cli, ranks_as_threads, types, more, place):
@@ -151,6 +154,7 @@ def test_a_decoder_trains_as_on_the_cpu(cli, ranks_as_threads, types, more, plac
     assert_same_training(cli, f"{flags} --no_fused {PLACES[place]}", f"{flags} {place}")
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_gpu(cli, gpus):
     sizes = "--hidden_dim 32 --steps 300 --batch_size 250 --neg_sample_size 125 -rc 0.01"
     line = f"kgtrain train sample --output run {gpus(1)} --num_proc 2 --rel_part {sizes}"

@@ -168,6 +168,7 @@ def test_on_a_random_graph_it_is_at_chance_though_held_out_entities_have_no_edge
     assert "not kept" in result.err and "embeddings" not in kgtrain.load("run").evaluate()
 
 
+@pytest.mark.slow
 def test_with_few_validation_triples_it_learns_from_training_triples(cli):
     splits = family_splits(families=100)
     write_splits(Path("data"), **splits | {"valid": splits["valid"][:12]})
@@ -297,6 +298,7 @@ def test_a_model_of_dglke_gets_one_from_its_data(cli, run):
     assert mrr(cli, "added") > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--refit", "--sharded --num_proc 2", "--time_limit 300"])
 def test_it_is_part_of_any_kind_of_run(cli, run, flags):
     result = cli(f"kgtrain train data --output other {FLAGS} {flags}")

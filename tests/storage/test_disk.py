@@ -335,6 +335,7 @@ def test_a_buffer_too_small_is_refused_with_the_least_that_works(cli, graph):
     cli(line, least)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="peak sizes are Linux's")
 def test_a_limit_too_small_is_refused_with_the_least_that_works_and_that_goes_to_disk(tmp_path):
     ends = np.random.default_rng(0).permutation(100_000).reshape(-1, 2)

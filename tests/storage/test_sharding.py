@@ -246,6 +246,7 @@ def test_a_penalty_on_distinct_rows_counts_them_in_each_ranks_batch(cli, shards)
     check_against_one_process(cli, shards, line, summed_step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("method", ["random", "relation", "metis"])
 def test_a_partition_trains_on_any_ranks_with_negatives_from_everywhere(cli, shards, method, ranks):
@@ -354,6 +355,7 @@ def test_trials_a_time_limit_and_a_refit(cli, monkeypatch):
     assert {event["worker"] for event in events("run", "interval")} == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["", "--async_update"])
 def test_the_summed_steps_of_ranks_do_not_overshoot(cli, shards, flag):
     line = "kgtrain train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv --no_valid"
@@ -391,6 +393,7 @@ def test_no_rank_has_room_for_the_table_or_the_edges(cli, shards, monkeypatch):
     assert max(len(shard.edges[0]) for shard in shards.values()) <= 25_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["", "--precision float32", "--recipe dglke", "--local_negatives 0"]
 )

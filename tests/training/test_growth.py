@@ -53,6 +53,7 @@ def mean_rank(cli, run, split):
     return json.loads(cli(f"kgtrain eval {run} {split} --json").out)["MR"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_new_names_start_from_their_neighbours_and_known_rows_can_be_frozen(
     cli, data, model, monkeypatch

@@ -61,8 +61,8 @@ def scores(run):
     "flags",
     [
         "--patience 0",
-        "--patience 1 --lr 3 --steps 40",
-        "--refit --patience 0",
+        pytest.param("--patience 1 --lr 3 --steps 40", marks=pytest.mark.slow),
+        pytest.param("--refit --patience 0", marks=pytest.mark.slow),
         "--model_name TransR --no_valid",
         "--no_fused --optimizer RowAdagrad --no_keep_best",
     ],
@@ -317,6 +317,7 @@ def test_each_damaged_file_of_a_checkpoint_is_named(cli):
     assert "upgrade kgtrain" in cli.refusal("kgtrain train --resume run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ["write", "flush"])
 def test_a_disk_that_fills_at_any_point_spares_the_last_checkpoint(cli, function):
     line = f"{TRAIN} --steps 6 --checkpoint_interval 2 --resume"

@@ -81,6 +81,7 @@ def snapshot(kind):
     return Path("run/checkpoints", index["snapshots"][kind]["folder"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["random", "relation", "metis"])
 def test_the_lead_moves_no_rows_for_a_checkpoint_and_the_model_is_the_same(cli, moved, method):
     cli(f"kgtrain partition graph --num_parts 2 --method {method} --output cut")

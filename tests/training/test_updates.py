@@ -220,6 +220,7 @@ def test_two_updates_of_a_model_folder_at_once_do_not_both_succeed(run):
     assert facts(run)["test"] - facts("own")["test"] == {held[bool(jobs[0].exception())]}
 
 
+@pytest.mark.slow
 def test_memories_change_together_and_only_if_they_are_the_models(cli, run):
     model, fact = kgtrain.load(run), ("person_2", "lives_in", "city_3")
     model.build_memory("run/a")

@@ -155,6 +155,7 @@ def test_tensors_come_back_from_their_tables(parts):
     np.testing.assert_equal(unpacked(layout, packed(layout, tensors)), tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_commands_take_such_a_model(cli, name):
     out = cli(f"kgtrain train sample --output run --model_name {name} {SMALL} {BRIEF[name]}").out

@@ -49,6 +49,7 @@ def test_a_decoder_learns_what_the_memory_knows_and_the_triples_do_not_say(cli):
     assert found[1] > found[0] + 0.1
 
 
+@pytest.mark.slow
 def test_two_workers_give_a_decoder_that_lifts_a_model(cli):
     said = cli(f"{TRAIN} --num_proc 2 --async_update --steps 300 -rc 0.01 --output run").err
     assert "on 2 workers" in said

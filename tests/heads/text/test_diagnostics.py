@@ -11,6 +11,7 @@ from tests.support import events
 QUICK = "--diagnostics_repeats 2 --megabatch_size 2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [f"{ALONE} {TUNED}", f"{BOTH} --retrieval_interval 2"])
 def test_diagnostics_change_no_byte(cli, train, flags):
     line = f"{train} {flags} --steps 12 --num_proc 1 --no_valid --no_test"
