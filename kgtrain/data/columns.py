@@ -211,6 +211,8 @@ class _Choice:
     def _question(self, cause: str) -> KgtrainError:
         first = self._first
         example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
+        if not self._header:
+            example += ", or by their names if this is a header"
         weights = "; if one has weights, give it as --weight_column" * (len(first) in (3, 4))
         if self._marks() & {*FALSE}:
             return KgtrainError(

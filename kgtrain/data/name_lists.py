@@ -108,11 +108,12 @@ def _as_array(names: Sequence[str], known: Names) -> pa.Array:
 def _with_nearest(name: str, known: Names, labels: pa.Array | None) -> tuple[str, list[str]]:
     """For a message, and the nearest names themselves."""
     text = name.encode(errors="replace").decode()[:_LONG_NAME]
-    lead, ids = "it has", [] if labels is None else np.flatnonzero(pc.equal(labels, text)).tolist()
+    ids = [] if labels is None else np.flatnonzero(pc.equal(labels, text)).tolist()
     if text and ids:
         lead, ids = f"that is the label of {len(ids):,}, so give a name, such as", ids[:_SHARING]
     else:
         ids = like(text, known, labels)[:3]
+        lead = "the nearest is" if len(ids) == 1 else "the nearest are"
     near = [
         shown(known[id].as_py()) + f" ({shown(label)})" * bool(label)
         for id in ids

@@ -142,7 +142,10 @@ def test_a_resumed_run_reads_its_data_as_it_first_did(cli, splits):
         (lambda m: kgtrain.train("sample", score=with_lock, num_proc=2), "cannot be sent"),
         (lambda m: m.score(["person_1", "owns", "firm_1"]), "no relation 'owns'"),
         (lambda m: m.evaluate(lr=1), "evaluate does not take lr"),
-        (lambda m: m.entity_vectors(["Person_1"]), "no entity 'Person_1'; it has 'person_1'"),
+        (
+            lambda m: m.entity_vectors(["Person_1"]),
+            "no entity 'Person_1'; the nearest are 'person_1'",
+        ),
         (lambda m: m.score([("person_1", "owns", "firm_1")]), "no relation 'owns'"),
         (lambda m: m.score([("",) * 3, ("firm_1", "employs", "person_1")]), "can have no score"),
     ],

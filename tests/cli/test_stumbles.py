@@ -1,5 +1,6 @@
 """A newcomer's first mistakes, each of which gets its remedy."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,11 @@ def test_a_model_with_no_test_split_and_unknown_keywords(cli):
         model.predict("a1", "r", topK=1)
     with pytest.raises(kgtrain.KgtrainError, match="give baselines as false"):
         model.evaluate(no_baselines=True)
+
+
+def test_the_advice_covers_a_header_that_is_not_recognised(cli):
+    rows = (f"a{k},likes,b{k},2026-01-{1 + k % 28:02},c{k % 3}\n" for k in range(40))
+    Path("g.csv").write_text("Who,Did,What,When,Shop\n" + "".join(rows))
+    assert "by their names if this is a header" in cli.refusal("kgtrain stats g.csv")
+    found = json.loads(cli("kgtrain stats g.csv --columns Who Did What --json").out)
+    assert found["splits"]["train"]["triples"] == 40

@@ -134,7 +134,7 @@ def test_split_holds_out_chosen_relations_with_their_inverses(cli):
         "of inverse relations go with" in cli("kgtrain split g --output b --eval_relations r1").err
     )
     assert {line.split()[1] for line in lines_of("b")["test"]} == {"r1", "r3"}
-    assert "no relation 'r22'; it has 'r2'" in cli.refusal(
+    assert "no relation 'r22'; the nearest is 'r2'" in cli.refusal(
         "kgtrain split g --output c --eval_relations r22"
     )
 

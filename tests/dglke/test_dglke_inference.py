@@ -130,7 +130,7 @@ def test_every_likeness_in_every_format_and_mode(cli, lists, measure):
         ("'h_r_*' --data_files h r --exec_mode triplet_wise", "", "one length, not 3, 3, 9"),
         ("'h_*_*' --data_files f", "1\n9\n", "line 2: expected an id from 0 to 8"),
         ("'h_*_*' --data_files f", "e1\n", "add --raw_data"),
-        ("'h_*_*' --data_files f --raw_data", "e11\n", "has no 'e11'; it has 'e1'"),
+        ("'h_*_*' --data_files f --raw_data", "e11\n", "has no 'e11'; the nearest is 'e1'"),
         ("'h_*_*' --data_files f", "\n", "f is empty"),
         ("'h_*_*' --data_files h --raw_data --entity_mfile f", "0\ta\n", "f has 1 names"),
         ("'h_*_*' --data_files f --raw_data --topK 99", "e1\n", "a name has a tab"),

@@ -232,9 +232,9 @@ def test_a_file_of_queries_gives_what_each_does_alone(cli, content):
     ("flags", "content", "message"),
     [
         ("--head e3", "", "two or three of"),
-        ("--head E33 --relation r1", "", "no entity 'E33'; it has 'e33'"),
+        ("--head E33 --relation r1", "", "no entity 'E33'; the nearest are 'e33'"),
         ("--head e3 --relation r1 --top 0", "", "--top must be"),
-        ("--head e3 --relation r1 --type od", "", "no type 'od'; it has 'odd'"),
+        ("--head e3 --relation r1 --type od", "", "no type 'od'; the nearest is 'odd'"),
         ("--head e3 --tail e1 --type odd", "", "--type is for entities"),
         ("--head e3 --relation r1 --candidates f", "x\ny\n", "none of the names"),
         ("--head e3 --relation r1 --candidates f", "\n", "has no names"),
@@ -321,7 +321,7 @@ def test_a_near_spelling_is_found_among_many_names_and_by_label(cli):
     tables = random_tables(settings, count, 1)
     model = saved_model("model", settings, tables, splits, labels=labels)
     for typed in ("acetylsalicilic acid", "E69999"):
-        with pytest.raises(kgtrain.KgtrainError, match=r"it has 'e69999' \('Acetyls"):
+        with pytest.raises(kgtrain.KgtrainError, match=r"the nearest \w+ 'e69999' \('Acetyls"):
             model.predict(typed, "r0")
 
 

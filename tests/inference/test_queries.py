@@ -153,7 +153,7 @@ def test_known_links_are_followed_past_the_beam(sample, monkeypatch):
         ([("?x", "r0", "?y"), ("?y", "r1", "?x")], {}, "must be a tree"),
         ([("?x", "r0", "e1"), ("?y", "r0", "e1")], {}, "no variable joins"),
         ([("?x", "r0", "e1")], {"select": "?y"}, "no variable of --where"),
-        ([("?x", "r0", "e111")], {}, "no entity 'e111'; it has 'e11'"),
+        ([("?x", "r0", "e111")], {}, "no entity 'e111'; the nearest are 'e11'"),
         ([("?x", "r0", "e1")] * 17, {}, "16 conditions"),
     ],
 )

@@ -264,7 +264,7 @@ def test_an_unfinished_run_keeps_its_checkpoint(cli):
     ("flags", "message"),
     [
         ("", "give --add, --remove or --forget"),
-        ("--forget persn_1", "no entity 'persn_1'; it has 'person_1'"),
+        ("--forget persn_1", "no entity 'persn_1'; the nearest are 'person_1'"),
         ("--remove new.tsv", "lacks a name of every fact"),
         ("--add new.tsv --add known.tsv", "give --add once"),
         ("--add titled.tsv", "add --header"),
