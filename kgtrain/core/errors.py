@@ -31,6 +31,14 @@ class UnknownName(KgtrainError):
         self.suggestions = [*suggestions]
 
 
+class UnclearColumns(KgtrainError):
+    """Its advice counts columns as flags do. A traceback shows the note, and a command does not."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.add_note("Flags count columns from 1, but in Python, columns=[0, 1, 2] counts from 0.")
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal has ended the work."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kgtrain.core.arrays import NO_TRIPLES, Ids, Triples, blocks_of, joined
-from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.errors import UnclearColumns, log, require
 from kgtrain.data.graph import DESCRIPTIONS, SPLITS, Graph, places_of
 from kgtrain.data.holdout import among, first_occurrences, with_ancestor
 from kgtrain.data.strings import shown
@@ -63,7 +63,7 @@ def _require_in_order(add: Graph, old: Graph) -> None:
     odd = unknown.filter(places_of(unknown, old.entities).is_valid())
     swapped = places_of(add.entities, old.relations).null_count < len(add.entities)
     if swapped and 2 * len(odd) > len(add.relations) and not odd[0].as_py().isdecimal():
-        raise KgtrainError(
+        raise UnclearColumns(
             f"--add has the entity {shown(odd[0].as_py())} for a relation: say which columns are "
             "head, relation and tail, as in --columns 1 3 2"
         )

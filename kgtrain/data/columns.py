@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kgtrain.config.reading import Column, Reading, Weights
-from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.errors import KgtrainError, UnclearColumns, log, require
 from kgtrain.data import headers
 from kgtrain.data.strings import shown
 from kgtrain.data.tables import ENDS, TRIPLE, NumberedRow, Table, Wanted
@@ -76,7 +76,7 @@ class _Choice:
     def _refuse_row_names(self, rows: list[NumberedRow], width: int) -> None:
         if self._table.is_text and 1 < rows[0].width == width - 1 and _count_up(rows[1:]):
             places = " ".join(map(str, range(2, min(width, 4) + 1)))
-            raise KgtrainError(
+            raise UnclearColumns(
                 f"{self._at(rows[0])} lacks a field for the rows' numbers, as R's headers do: add "
                 f"--skip_rows {rows[0].number}, and give places, as in --columns {places}: "
                 + _listed(["", *rows[0].fields])
@@ -211,18 +211,19 @@ class _Choice:
     def _question(self, cause: str) -> KgtrainError:
         first = self._first
         example = _example(first) if self._header else "1 2 3" if len(first) > 2 else "1 2"
-        if not self._header:
-            example += ", or by their names if this is a header"
+        how = f"as in --columns {example}"
+        if not self._header and self._reading.header is not False:
+            how = f"by name if this row is a header, and otherwise {how}"
         weights = "; if one has weights, give it as --weight_column" * (len(first) in (3, 4))
         if self._marks() & {*FALSE}:
-            return KgtrainError(
+            return UnclearColumns(
                 f"{self._where} {cause}: {_listed(first)}. If the fourth tells true triples from "
                 "false ones, add --truth_column 4. Otherwise say which are head, relation and "
-                f"tail, as in --columns {example}"
+                f"tail, {how}"
             )
-        return KgtrainError(
+        return UnclearColumns(
             f"{self._where} {cause}: {_listed(first)}. Say which are head, relation and tail, or "
-            f"just head and tail, as in --columns {example}{weights}"
+            f"just head and tail, {how}{weights}"
         )
 
     def _spare(self, taken: set[int]) -> int:

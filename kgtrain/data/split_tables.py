@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.reading import FILES, FOR_FORMATS, TEXTS, Reading, Weights
-from kgtrain.core.errors import KgtrainError, log, require
+from kgtrain.core.errors import KgtrainError, UnclearColumns, log, require
 from kgtrain.data import headers
 from kgtrain.data.annotations import Annotations, with_kgtk_literals
 from kgtrain.data.columns import FALSE, TRUE, Columns, choose_columns, is_header
@@ -283,7 +283,8 @@ class SplitTables:
                 f"the order is head, relation, tail, add --columns {usual}; a column of weights is "
                 "--weight_column"
             )
-            require(not is_clear, text)
+            if is_clear:
+                raise UnclearColumns(text)
             log.warning(text)
 
 

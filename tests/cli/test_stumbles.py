@@ -43,6 +43,17 @@ def test_a_model_with_no_test_split_and_unknown_keywords(cli):
 def test_the_advice_covers_a_header_that_is_not_recognised(cli):
     rows = (f"a{k},likes,b{k},2026-01-{1 + k % 28:02},c{k % 3}\n" for k in range(40))
     Path("g.csv").write_text("Who,Did,What,When,Shop\n" + "".join(rows))
-    assert "by their names if this is a header" in cli.refusal("kgtrain stats g.csv")
+    assert "by name if this row is a header" in cli.refusal("kgtrain stats g.csv")
+    assert "header" not in cli.refusal("kgtrain stats g.csv --no_header")
     found = json.loads(cli("kgtrain stats g.csv --columns Who Did What --json").out)
     assert found["splits"]["train"]["triples"] == 40
+
+
+def test_advice_that_counts_columns_tells_python_to_count_from_zero(cli):
+    rows = [(f"a{k}", "likes", f"b{k}", f"c{k % 3}") for k in range(40)]
+    with pytest.raises(kgtrain.KgtrainError, match="--columns 1 2 3") as refusal:
+        kgtrain.train(rows, steps=1)
+    assert "columns=[0, 1, 2]" in refusal.value.__notes__[0]
+    assert kgtrain.train(rows, steps=1, columns=[0, 1, 2]).relations == ["likes"]
+    Path("g.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    assert "Python" not in cli.refusal("kgtrain stats g.csv")
