@@ -36,7 +36,9 @@ class UnclearColumns(KgtrainError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.add_note("Flags count columns from 1, but in Python, columns=[0, 1, 2] counts from 0.")
+        self.add_note(
+            "In Python, integer positions count from 0, so subtract 1 from each of those."
+        )
 
 
 class Interrupted(KeyboardInterrupt):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from kgtrain.config.cost import LEAST_VALID
-from kgtrain.core.arrays import RELATION_COLUMN, Floats, Ids, answered
+from kgtrain.core.arrays import Floats, Ids, answered
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import reading
 from kgtrain.core.seeds import Stream, generator
@@ -28,6 +28,7 @@ _BANDS = 60  # of ranks, each of which stands as one weighted candidate. The fir
 # weights, and of a relation's departure from those.
 _COMMON, _OWN = np.array([0.01, 0.1, 0.1, 1.0]), np.array([2.0, 8.0, 8.0, 8.0])
 _ROUNDS = 25
+_ENDS = 2, 0  # the columns of tails and of heads
 _FEWEST, _MOST = 200, 1000  # queries that a calibrator is fitted on
 _WORK = 1e11  # multiplications, which bound their number: about three seconds
 _FITTING = threading.Lock()  # one for all, since a model's contexts share its calibration
@@ -56,7 +57,7 @@ def _features(scores: np.ndarray, ranks: np.ndarray) -> np.ndarray:
 
 
 def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
-    """Each query has a relation (or -1), its candidates' scores, and the places of its facts.
+    """Each query has a relation, its candidates' scores, and the places of its facts.
 
     Those that are no candidates score minus infinity.
     """
@@ -69,7 +70,7 @@ def fit(queries: Iterable[tuple[int, Floats, Ids]]) -> Calibrator:
     weights[:, 1] /= spread
     weights[:, 0] -= centre * weights[:, 1]
     first, *own = ([float(f"{each:.7g}") for each in row] for row in weights)
-    return Calibrator(first, {k: row for k, row in zip(ids.tolist(), own, strict=True) if k >= 0})
+    return Calibrator(first, dict(zip(ids.tolist(), own, strict=True)))
 
 
 def _bands(relation: int, scores: Floats, facts: Ids) -> np.ndarray:
@@ -127,8 +128,8 @@ class Calibration:
         self._context, model = context, context.model
         is_own = sidecars.is_of(model.calibration, model.arrays)
         self._calibrators: dict[int, Calibrator | None] = {}
-        for column, role in enumerate(TRIPLE):
-            if is_own and role in model.calibration:
+        for column in _ENDS:
+            if is_own and (role := TRIPLE[column]) in model.calibration:
                 with reading(f"the model's {model.calibration_file}"):
                     self._calibrators[column] = Calibrator.of_json(model.calibration[role])
 
@@ -153,7 +154,7 @@ class Calibration:
 
     def prepare(self) -> None:
         """Fit those of heads and tails now, if that is quick."""
-        for column in (2, 0):
+        for column in _ENDS:
             is_due = self._can_fit and column not in self._calibrators
             if is_due and self._afforded(column) >= _FEWEST:
                 self._fit(column)
@@ -165,8 +166,7 @@ class Calibration:
     def _afforded(self, column: int) -> int:
         """Going by how much slower than a matrix product each way of scoring is."""
         scorer = self._context.scorer
-        slowness = max(scorer.slowness, 1000 * (column == RELATION_COLUMN))
-        return int(_WORK / (scorer.candidates(column) * scorer.dimension * slowness))
+        return int(_WORK / (scorer.candidates(column) * scorer.dimension * scorer.slowness))
 
     def _fit(self, column: int) -> None:
         self._context.model.verify()
@@ -188,16 +188,10 @@ class Calibration:
         count = min(max(self._afforded(column), _FEWEST), _MOST)
         queries = generator(0, Stream.CALIBRATION).permutation(queries)[:count]
         has_loops = context.loops_among([*context.learned, valid])
-        scorer = context.scorer if column == RELATION_COLUMN else context.judged
-        for part, scores in context.scans(column, queries, scorer):
+        for part, scores in context.scans(column, queries, context.judged):
             for learned in context.learned:
                 scores[learned.answers(column, queries[part])] = -np.inf
             context.mask(column, queries[part], scores, has_loops)
             rows, answers = valid.answers(column, queries[part])
             for row, relation in enumerate(queries[part, 1].tolist()):
-                facts = np.unique(answers[rows == row])
-                yield (
-                    -1 if column == RELATION_COLUMN else relation,
-                    scores[row],
-                    facts,
-                )
+                yield relation, scores[row], np.unique(answers[rows == row])

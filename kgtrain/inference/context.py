@@ -26,7 +26,7 @@ from kgtrain.data.domains import MOST_TYPES, Domains
 from kgtrain.data.graph import Graph
 from kgtrain.data.holdout import HeldOut
 from kgtrain.data.known import TripleIndex
-from kgtrain.inference.calibration import Calibration
+from kgtrain.inference.calibration import Calibration, Calibrator
 from kgtrain.inference.completeness import Completeness
 from kgtrain.inference.indexes import Indexes
 from kgtrain.inference.mixtures import rows_at_once
@@ -133,14 +133,19 @@ class Context:
     def probabilities(
         self, column: int, triples: Triples, scores: Floats, ranks: Ids
     ) -> np.ndarray:
-        """Of answers, from the ranker's scores and ranks. They are NaN if there are none."""
-        relations = triples[:, RELATION_COLUMN]
-        if column != RELATION_COLUMN and (network := getattr(self.ranker, "network", None)):
-            calibrator, relations = network.calibrator, 2 * relations + (column == 0)
-        elif not (self.model.tables and (calibrator := self.calibration.calibrator(column))):
+        """Of heads or tails, from the ranker's scores and ranks. They are NaN if there are none."""
+        if not (calibrator := self.calibrator(column)):
             return np.full(len(triples), np.nan)
+        relations = triples[:, RELATION_COLUMN]
+        if getattr(self.ranker, "network", None):  # whose calibrator serves both directions
+            relations = 2 * relations + (column == 0)
         found = calibrator.probabilities(relations, scores, ranks)
-        return found if column == RELATION_COLUMN else found * self._open.factors(column, triples)
+        return found * self._open.factors(column, triples)
+
+    def calibrator(self, column: int) -> Calibrator | None:
+        if network := getattr(self.ranker, "network", None):
+            return network.calibrator
+        return self.calibration.calibrator(column) if self.model.tables else None
 
     def most_probable(self, column: int, queries: Triples) -> np.ndarray:
         """What no answer's probability exceeds."""

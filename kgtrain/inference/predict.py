@@ -86,7 +86,14 @@ def _scored(
     context, own = model.context, model.triples(triples)
     ranks, ranked = listed or context.ranks(column, own)
     scores = context.scorer.exact(own, column) if context.model.tables else ranked
-    probabilities = context.probabilities(column, own, ranked if context.reranks else scores, ranks)
+    if column != RELATION_COLUMN:
+        judged = ranked if context.reranks else scores
+        probabilities = context.probabilities(column, own, judged, ranks)
+    elif context.calibrator(2):
+        # As a whole triple's. Some relation ranks first even between entities that have no link.
+        probabilities = _scored(model, 2, triples, None)[2]
+    else:
+        probabilities = np.full(len(triples), np.nan)
     return scores.astype(float), ranks, probabilities
 
 

@@ -149,11 +149,9 @@ def tabled(graph: Graph, source: Any, reading: Reading, skips_unknown: bool = Fa
 def _of_table(graph: Graph, table: Table, reading: Reading, skips_unknown: bool) -> Questions:
     blocks: list[Triples] = []
     wanted = _wanted(graph, table, reading)
-    is_unsure = reading.header is None and not table.names and wanted.after < 0
+    is_unsure = reading.header is None and table.is_text and wanted.after < 0
     for block in filter(len, table.read(wanted)):
-        if is_unsure and not blocks and not skips_unknown:
-            _require_no_header(graph, block)
-        blocks.append(_encoded(graph, block, skips_unknown))
+        blocks.append(_encoded(graph, block, skips_unknown, is_unsure and not blocks))
         if len(blocks) == 1:
             first = {role: fields[0].as_py() for role, fields in block.columns.items()}
             parts = (f"{role} {shown(first.get(role) or _MISSING, 50)}" for role in TRIPLE)
@@ -217,37 +215,27 @@ def _wanted(graph: Graph, table: Table, reading: Reading) -> Wanted:
     return Wanted(places, after, max(places.values()) + 1, len(fields))
 
 
-def _require_no_header(graph: Graph, block: RowBlock) -> None:
-    fields = {role: own[:1] for role, own in block.only(*TRIPLE).columns.items()}
-    require(
-        any(
-            own[0].as_py() in ("", _MISSING) or looked_up(own, *_names_for(graph, role))[0] >= 0
-            for role, own in fields.items()
-        ),
-        f"{block.place} {block.numbers[0]} has no name that the model knows: add --header if it "
-        "is a header, or else --skip_unknown",
-    )
-
-
-def _names_for(graph: Graph, role: str) -> tuple[pa.Array, pa.Array | None]:
-    if role == "relation":
-        return graph.relations, graph.relation_labels
-    return graph.entities, graph.labels
-
-
-def _encoded(graph: Graph, block: RowBlock, skips_unknown: bool) -> Triples:
+def _encoded(graph: Graph, block: RowBlock, skips_unknown: bool, may_have_header: bool) -> Triples:
     """With -1 for what is asked."""
     triples = np.full((len(block), 3), -1, np.int32)
     for role, fields in block.only(*TRIPLE).columns.items():
         column = TRIPLE.index(role)
-        ids = looked_up(fields, *_names_for(graph, role))
+        known = (
+            (graph.entities, graph.labels)
+            if column != 1
+            else (graph.relations, graph.relation_labels)
+        )
+        ids = looked_up(fields, *known)
         is_unknown = (ids < 0) & ~np.asarray(pc.is_in(fields, pa.array(["", _MISSING])))
         if (index := first_true(is_unknown)) is not None and not skips_unknown:
             try:
                 ids_named(graph, [fields[index].as_py()], column == 1)
             except KgtrainError as error:
                 place = f"{block.place} {block.numbers[index]}"
-                raise KgtrainError(f"{place}: {error}. --skip_unknown passes over it") from None
+                advice = "--skip_unknown passes over it"
+                if may_have_header and index == 0:
+                    advice = f"If this row is a header, add --header. Otherwise {advice}"
+                raise KgtrainError(f"{place}: {error}. {advice}") from None
         triples[:, column] = np.where(is_unknown, _UNKNOWN, ids)
     block.refuse((triples == -1).sum(axis=1) > 1, "only one part of a query can be missing")
     return triples

@@ -53,7 +53,7 @@ def test_advice_that_counts_columns_tells_python_to_count_from_zero(cli):
     rows = [(f"a{k}", "likes", f"b{k}", f"c{k % 3}") for k in range(40)]
     with pytest.raises(kgtrain.KgtrainError, match="--columns 1 2 3") as refusal:
         kgtrain.train(rows, steps=1)
-    assert "columns=[0, 1, 2]" in refusal.value.__notes__[0]
+    assert "count from 0" in refusal.value.__notes__[0]
     assert kgtrain.train(rows, steps=1, columns=[0, 1, 2]).relations == ["likes"]
     Path("g.csv").write_text("".join(",".join(row) + "\n" for row in rows))
     assert "Python" not in cli.refusal("kgtrain stats g.csv")

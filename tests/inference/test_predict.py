@@ -246,7 +246,7 @@ def test_a_file_of_queries_gives_what_each_does_alone(cli, content):
         ("--head e3 --relation r1 --data f", "E3,r1,E4\nE4,r1,E3\n", "lacks a name of every"),
         ("--queries f", "e3\tr1\t?\ne3\t?\t?\n", "line 2: only one part"),
         ("--queries f", "e3\tr1\t?\nnone\tr1\t?\n", "line 2: the model has no entity 'none'"),
-        ("--queries f", "Item,Link,Other item\ne3,r1,?\n", "line 1 has no name that the model"),
+        ("--queries f", "Item,Link,Other item\ne3,r1,?\n", "If this row is a header, add --header"),
         ("--queries f", "none\tr1\t?\n", "line 1: the model has no entity 'none'"),
         ("--queries f", "head,relation\n", "holds no queries"),
     ],

@@ -383,6 +383,15 @@ def test_a_question_that_has_all_its_answers_gets_low_probabilities(run):
         assert run.predict("e0", "r2", rerank=rerank)[0]["probability"] < 0.05
 
 
+@pytest.mark.parametrize("rerank", [True, False])
+def test_a_relation_has_the_probability_of_its_whole_triple(run, rerank):
+    rows = run.predict("e0", None, "e100", rerank=rerank)
+    whole = run.predict(queries=[("e0", row["name"], "e100") for row in rows], rerank=rerank)
+    found, expected = ([row["probability"] for row in own] for own in (rows, whole))
+    assert found == pytest.approx(expected, rel=0.02)
+    assert 0 < max(found) < 0.05  # they are of different families
+
+
 def test_completeness_goes_by_like_questions():
     born = [(k, 0, 1000) for k in range(195)]
     likes = [(k, 1, 1001 + n) for k in range(200) for n in range(1 + k % 2)]
