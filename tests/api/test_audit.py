@@ -11,12 +11,13 @@ from kgtrain.data.sample import sample_graph
 from tests.support import distinct_triples, named, write_splits
 
 
+@pytest.mark.slow
 def test_planted_errors_come_first_with_the_answers_that_were_expected():
     graph = sample_graph()
     facts = [fact for split in graph.splits for fact in named(graph, split)]
     wrong = {f"person_{k}": f"city_{(k + 7) % 60}" for k in range(20)}
     facts = [(h, r, wrong.get(h, t) if r == "lives_in" else t) for h, r, t in facts]
-    rows = kgtrain.audit(facts, top=60, num_proc=1, hidden_dim=64, epochs=10, seed=0)
+    rows = kgtrain.audit(facts, top=60, num_proc=1)
     found = [row for row in rows[:60] if row["relation"] == "lives_in" and row["head"] in wrong]
     assert len(found) >= 18 and all(row["tail_rank"] > 1 for row in found)
     assert sum(row["expected_tail"] == row["head"].replace("person", "city") for row in found) >= 16
