@@ -15,6 +15,7 @@ from kgtrain.distributed.watchdog import HEARTBEAT_SECONDS, HUNG, LOST, Alarm, H
 
 _SUSPECT_SECONDS = 2.0  # of silence, that are enough once a connection has closed
 _LEAVE_SECONDS = 3.0  # for a rank to tidy up, and for the others to hear why it ends
+_HEAR_SECONDS = 15.0  # more, while none is lost or hung: a busy host can stall a rank for seconds
 
 
 class PeerMonitor:
@@ -37,6 +38,7 @@ class PeerMonitor:
         self.signal = 0  # that this rank has heard, for the lead to act on
         self._verdict: tuple[str, int] | None = None  # this rank's own: a message, or a signal
         self._rounds, self._is_decided, self._left = 0, False, Event()
+        self._has_fault = False  # a rank is lost or hung, and so may never hear the verdict
         for target in (self._listen, self._enforce):
             Thread(target=target, daemon=True).start()
 
@@ -47,7 +49,8 @@ class PeerMonitor:
         else:
             text = str(cause) if isinstance(cause, KgtrainError | OSError) else repr(cause)
             self._verdict = f"{self._names[self._rank]} failed: {text}", 0
-        self._left.wait(_LEAVE_SECONDS)
+        if not self._left.wait(_LEAVE_SECONDS) and not self._has_fault:
+            self._left.wait(_HEAR_SECONDS)
 
     def _listen(self) -> None:
         try:
@@ -83,10 +86,13 @@ class PeerMonitor:
                 os.kill(os.getpid(), signal.SIGTERM)
             suspect = closed.check(rounds)
             fault = lost.check(rounds) or (self.alarm.is_broken and suspect) or hung.check(work)
+            if fault:
+                self._store.set("fault", "1")
             if self._verdict or fault:
                 self._store.compare_set("verdict", "", json.dumps(self._verdict or (fault, 0)))
             else:
                 time.sleep(HEARTBEAT_SECONDS)
+        self._has_fault = self._store.check(["fault"])
         return json.loads(self._store.get("verdict"))
 
     def _enforce(self) -> None:
@@ -97,6 +103,8 @@ class PeerMonitor:
             if not self._is_decided and (fault := watchdog.check({self._store_name: self._rounds})):
                 self.alarm.ring(KgtrainError(fault))
                 self._left.set()
+        if not self._has_fault:
+            self._left.wait(_HEAR_SECONDS)
         time.sleep(_LEAVE_SECONDS + 1)
         with suppress(OSError):
             sys.stderr.write(f"kgtrain: error: {cause}\n")  # whole, among ranks

@@ -154,6 +154,32 @@ def test_the_leads_refusal_reaches_every_rank(rank):
         assert "train.tsv, line 3: expected 3 fields" in ending(process)
 
 
+STALLED = """
+import os, time
+from torch.distributed import HashStore
+from kgtrain.distributed import peers
+
+class Stalled:
+    def __getattr__(self, name):
+        time.sleep(max(0, until - time.monotonic()))
+        return getattr(store, name)
+
+store, until = HashStore(), time.monotonic() + peers._LEAVE_SECONDS + 1
+lead, other = (
+    peers.PeerMonitor(own, "here", rank, ["first", "second"], 60, 60)
+    for rank, own in enumerate([store, Stalled()])
+)
+lead.leave(OSError("no data"))
+print(other.alarm.cause, flush=True)
+os._exit(0)
+"""
+
+
+def test_a_rank_that_fails_keeps_the_store_up_for_one_that_is_slow_to_hear(start):
+    Path("stalled.py").write_text(STALLED)
+    assert "first failed: no data" in ending(start("stalled.py"), 0)
+
+
 def test_a_busy_port_is_named(rank, port):
     with socket.create_server(("127.0.0.1", port)):
         assert f"port {port} of 127.0.0.1 is busy" in ending(rank(0, 2, ENDLESS))
