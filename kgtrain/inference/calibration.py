@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from kgtrain.config.cost import LEAST_VALID
-from kgtrain.core.arrays import Floats, Ids, answered
+from kgtrain.core.arrays import SIDE_OF, Floats, Ids, answered
 from kgtrain.core.errors import KgtrainError, log
 from kgtrain.core.files import reading
 from kgtrain.core.seeds import Stream, generator
@@ -28,7 +28,6 @@ _BANDS = 60  # of ranks, each of which stands as one weighted candidate. The fir
 # weights, and of a relation's departure from those.
 _COMMON, _OWN = np.array([0.01, 0.1, 0.1, 1.0]), np.array([2.0, 8.0, 8.0, 8.0])
 _ROUNDS = 25
-_ENDS = 2, 0  # the columns of tails and of heads
 _FEWEST, _MOST = 200, 1000  # queries that a calibrator is fitted on
 _WORK = 1e11  # multiplications, which bound their number: about three seconds
 _FITTING = threading.Lock()  # one for all, since a model's contexts share its calibration
@@ -128,10 +127,10 @@ class Calibration:
         self._context, model = context, context.model
         is_own = sidecars.is_of(model.calibration, model.arrays)
         self._calibrators: dict[int, Calibrator | None] = {}
-        for column in _ENDS:
-            if is_own and (role := TRIPLE[column]) in model.calibration:
+        for column, side in SIDE_OF.items():
+            if is_own and side in model.calibration:
                 with reading(f"the model's {model.calibration_file}"):
-                    self._calibrators[column] = Calibrator.of_json(model.calibration[role])
+                    self._calibrators[column] = Calibrator.of_json(model.calibration[side])
 
     def calibrator(self, column: int) -> Calibrator | None:
         """None if there is too little to fit one on."""
@@ -154,7 +153,7 @@ class Calibration:
 
     def prepare(self) -> None:
         """Fit those of heads and tails now, if that is quick."""
-        for column in _ENDS:
+        for column in SIDE_OF:
             is_due = self._can_fit and column not in self._calibrators
             if is_due and self._afforded(column) >= _FEWEST:
                 self._fit(column)
