@@ -110,12 +110,14 @@ class Cluster:
         self._store = open_store(address, port, serves, waits[0])
         me = replace(me, address=_route(address))
         try:
+            # gloo's wait for a key blocks its connection, so the heartbeats need their own.
+            second = self._store.clone()
             attempt, self._ranks = self._rendezvous(me, place, waits[1])
         except RuntimeError:
             raise KgtrainError(f"the connection to {place} broke before all met") from None
         self._names = [f"rank {k} ({r.host}, {r.address})" for k, r in enumerate(self._ranks)]
-        self._store = dist.PrefixStore(attempt, self._store)
-        self._monitor = PeerMonitor(self._store, place, self._rank, self._names, *waits)
+        self._store, second = (dist.PrefixStore(attempt, each) for each in (self._store, second))
+        self._monitor = PeerMonitor(second, place, self._rank, self._names, *waits)
         self.launchers = sorted({each.launcher for each in self._ranks} - {""})
         # The furthest checkpoint first, so that no work is lost where hosts share no files.
         claims = [(self._progress(each), each.data is not None) for each in self._ranks]

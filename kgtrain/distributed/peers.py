@@ -19,7 +19,10 @@ _HEAR_SECONDS = 15.0  # more, while none is lost or hung: a busy host can stall 
 
 
 class PeerMonitor:
-    """`lead` may go without progress, since it alone reads the data and writes the files."""
+    """No other thread may use the connection `store`.
+
+    `lead` may go without progress, since it alone reads the data and writes the files.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,9 @@ class PeerMonitor:
             while self._store.add("left", 0) < len(self._names):
                 time.sleep(HEARTBEAT_SECONDS / 5)
         except RuntimeError:
-            self.alarm.ring(KgtrainError(f"{self._store_name} is gone: its connection has closed"))
+            if not self._is_decided:  # after the verdict, the store's host is free to end
+                gone = f"{self._store_name} is gone: its connection has closed"
+                self.alarm.ring(KgtrainError(gone))
         self._left.set()
 
     def _await_verdict(self) -> tuple[str, int]:

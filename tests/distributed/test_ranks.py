@@ -51,9 +51,9 @@ def start(cli):
 
 @pytest.fixture
 def rank(start, port):
-    def started(number, size, line, **more):
+    def started(number, size, line, program="-m kgtrain", **more):
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        return start(f"-m kgtrain {line}", RANK=number, WORLD_SIZE=size, **place, **more)
+        return start(f"{program} {line}", RANK=number, WORLD_SIZE=size, **place, **more)
 
     return started
 
@@ -178,6 +178,50 @@ os._exit(0)
 def test_a_rank_that_fails_keeps_the_store_up_for_one_that_is_slow_to_hear(start):
     Path("stalled.py").write_text(STALLED)
     assert "first failed: no data" in ending(start("stalled.py"), 0)
+
+
+# A job that does nothing, in which one thread is held back as a busy host might hold it.
+DELAYED = """
+import os, sys, time
+from torch.distributed import PrefixStore
+from kgtrain.distributed.cluster import Cluster, RankInfo
+from kgtrain.distributed.gloo import GlooGroup
+from kgtrain.distributed.peers import PeerMonitor
+
+def delay(owner, name, rank, wait):
+    method = getattr(owner, name)
+    if os.environ["RANK"] == str(rank):
+        setattr(owner, name, lambda *arguments: (wait(), method(*arguments))[1])
+
+def until_rank_0_has_beaten():
+    seen = set()
+    while len(seen) < 5 and not cluster._monitor.alarm.cause:
+        seen.add(cluster._store.get("heartbeat 0"))
+        time.sleep(0.05)
+
+match sys.argv[1]:
+    case "first_heartbeat":
+        delay(PeerMonitor, "_listen", 0, lambda: time.sleep(1))
+        delay(Cluster, "group", 1, lambda: time.sleep(0.3))
+    case "joining":
+        delay(Cluster, "group", 1, until_rank_0_has_beaten)
+    case "last_barrier":  # by whose end rank 0 has gone, with the store
+        delay(PrefixStore, "add", 1, lambda: time.sleep(0.5))
+        delay(GlooGroup, "_finish", 1, lambda: cluster._monitor._left.wait())
+
+cluster = Cluster(RankInfo({"peer_timeout": 20}, None, [], None))
+with cluster.group():
+    pass
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("what", ["first_heartbeat", "joining", "last_barrier"])
+def test_a_job_succeeds_whichever_thread_is_late(rank, what):
+    Path("delayed.py").write_text(DELAYED)
+    for process in [rank(k, 2, what, "delayed.py") for k in range(2)]:
+        ending(process, 0)
 
 
 def test_a_busy_port_is_named(rank, port):
