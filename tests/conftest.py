@@ -3,6 +3,7 @@ import gzip
 import os
 import random
 import secrets
+import socket
 import sys
 from pathlib import Path
 
@@ -83,6 +84,15 @@ def umls(shared, tmp_path):
         (folder / name).write_bytes(gzip.decompress((shared / f"data/umls/{name}.gz").read_bytes()))
     return ["--dataset", "umls", "--data_path", folder, "--format", "raw_udd_hrt",
             "--data_files", *files]  # fmt: skip
+
+
+@pytest.fixture
+def port():
+    """A free one. Left in TIME_WAIT, it is not given to another test's listener meanwhile."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()):
+            server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 @pytest.fixture

@@ -21,12 +21,6 @@ ENDLESS = f"train graph --output run {FLAGS} --steps 1000000000 --checkpoint_int
 
 
 @pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-@pytest.fixture
 def start(cli):
     """Starts a process, and ends it and its children with the test."""
     write_splits(Path("graph"), train=random_triples(900, 40, 3), test=random_triples(9, 40, 3, 1))
