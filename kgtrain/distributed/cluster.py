@@ -146,7 +146,7 @@ class Cluster:
             interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
             group = GlooGroup(rank, size, store, interface, monitor.heartbeat, monitor.alarm)
             yield group
-            group.barrier()
+            monitor.finish()
         except BaseException as error:
             cause = error
             raise

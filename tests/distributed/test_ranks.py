@@ -63,7 +63,7 @@ def ending(process, status=1):
     except subprocess.TimeoutExpired:
         process.send_signal(signal.SIGABRT)  # at which it prints the stack of each thread
         pytest.fail(f"it has not ended:\n{process.communicate(timeout=PATIENCE)[0]}")
-    assert process.returncode == status and "Traceback" not in said, said
+    assert process.returncode == status and "Traceback" not in said and "[c10d]" not in said, said
     return said
 
 
@@ -176,11 +176,14 @@ def test_a_rank_that_fails_keeps_the_store_up_for_one_that_is_slow_to_hear(start
 
 # A job that does nothing, in which one thread is held back as a busy host might hold it.
 DELAYED = """
-import os, sys, time
+import os, signal, sys, time
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 from torch.distributed import PrefixStore
+from kgtrain.core.errors import KgtrainError
+from kgtrain.distributed import peers
 from kgtrain.distributed.cluster import Cluster, RankInfo
-from kgtrain.distributed.gloo import GlooGroup
 from kgtrain.distributed.peers import PeerMonitor
+from kgtrain.distributed.watchdog import Alarm
 
 def delay(owner, name, rank, wait):
     method = getattr(owner, name)
@@ -189,9 +192,12 @@ def delay(owner, name, rank, wait):
 
 def until_rank_0_has_beaten():
     seen = set()
-    while len(seen) < 5 and not cluster._monitor.alarm.cause:
+    while len(seen) < 5 and not monitor.alarm.cause:
         seen.add(cluster._store.get("heartbeat 0"))
         time.sleep(0.05)
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 match sys.argv[1]:
     case "first_heartbeat":
@@ -199,23 +205,44 @@ match sys.argv[1]:
         delay(Cluster, "group", 1, lambda: time.sleep(0.3))
     case "joining":
         delay(Cluster, "group", 1, until_rank_0_has_beaten)
-    case "last_barrier":  # by whose end rank 0 has gone, with the store
+    case "hearing":  # for longer than a rank that fails would wait
+        peers._LEAVE_SECONDS = peers._HEAR_SECONDS = 0
+        delay(PrefixStore, "get", 1, lambda: time.sleep(1))
+    case "leaving":  # until rank 0 has gone, with the store
         delay(PrefixStore, "add", 1, lambda: time.sleep(0.5))
-        delay(GlooGroup, "_finish", 1, lambda: cluster._monitor._left.wait())
+        delay(Alarm, "check", 1, lambda: monitor._is_done and monitor._left.wait())
+    case "frozen_before_the_end":
+        delay(PeerMonitor, "finish", 2, freeze)
+    case "frozen_after_the_end":
+        delay(PrefixStore, "add", 2, freeze)
 
-cluster = Cluster(RankInfo({"peer_timeout": 20}, None, [], None))
-with cluster.group():
-    pass
+cluster = Cluster(RankInfo({"peer_timeout": 10}, None, [], None))
+monitor = cluster._monitor
+try:
+    with cluster.group():
+        pass
+except KgtrainError as error:
+    print(error, flush=True)
+    os._exit(1)
 os._exit(0)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("what", ["first_heartbeat", "joining", "last_barrier"])
+@pytest.mark.parametrize("what", ["first_heartbeat", "joining", "hearing", "leaving"])
 def test_a_job_succeeds_whichever_thread_is_late(rank, what):
     Path("delayed.py").write_text(DELAYED)
     for process in [rank(k, 2, what, "delayed.py") for k in range(2)]:
-        ending(process, 0)
+        assert ending(process, 0) == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("when", "status"), [("before", 1), ("after", 0)])
+def test_a_rank_that_freezes_at_the_end_holds_up_no_other(rank, when, status):
+    Path("delayed.py").write_text(DELAYED)
+    *others, _ = [rank(k, 3, f"frozen_{when}_the_end", "delayed.py") for k in range(3)]
+    for process in others:
+        assert ending(process, status).startswith("rank 2 (") == bool(status)
 
 
 def test_a_busy_port_is_named(rank, port):
