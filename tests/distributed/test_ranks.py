@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.distributed.test_workers import PATIENCE, endless_run
+from tests.distributed.test_workers import HANG_FLAGS, PATIENCE, endless_run
 from tests.support import events, package_copy, random_triples, write_splits
 
 FLAGS = "--hidden_dim 8 --batch_size 50 --neg_sample_size 10 -rc 0.01 --no_valid"
@@ -272,7 +272,7 @@ def test_torchrun_restarts_a_job_from_its_checkpoint_but_takes_up_no_other_run(s
     [(signal.SIGKILL, "worker 2 died of signal 9"), (signal.SIGSTOP, "worker 2 (process")],
 )
 def test_ranks_of_one_host_listen_on_loopback_and_end_together(tmp_path, number, message):
-    flags = "--sharded --num_proc 3 --hang_timeout 15 --async_update"
+    flags = f"--sharded --num_proc 3 --async_update {HANG_FLAGS[number]}"
     with endless_run(tmp_path / "run", flags) as (lead, others):
         sockets = [s for p in [psutil.Process(lead.pid), *others] for s in p.net_connections()]
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}

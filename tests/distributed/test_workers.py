@@ -31,6 +31,8 @@ from tests.support import events, metrics_in, printed_metrics, random_triples, w
 
 SAMPLE = "train sample --hidden_dim 32 -g 8 --lr 0.2 --neg_sample_size 50 -adv --no_valid --seed 0"
 PATIENCE = 120  # seconds before a hang counts as one; not a measure of speed
+# The timeout also runs while workers start, which on a busy host takes many seconds.
+HANG_FLAGS = {signal.SIGKILL: "", signal.SIGSTOP: "--hang_timeout 45"}
 
 
 @dataclass
@@ -190,7 +192,7 @@ def test_killed_runs_leave_nothing_behind_and_resume():
     ],
 )
 def test_a_worker_that_dies_or_hangs_is_named(tmp_path, number, message):
-    with endless_run(tmp_path / "run", "--hang_timeout 15") as (parent, workers):
+    with endless_run(tmp_path / "run", HANG_FLAGS[number]) as (parent, workers):
         workers[1].send_signal(number)
         # Every process of the run holds this pipe, so it ends only when all of them have.
         _, errors = parent.communicate(timeout=PATIENCE)
