@@ -502,7 +502,7 @@ class ShardSettings(Section):
         0.95, "the share of a rank's negatives that are drawn from its own rows", least=0, most=1
     )
     peer_timeout: float = option(
-        60.0, "seconds of silence after which a rank under torchrun counts as lost", least=2
+        60.0, "seconds of silence after which a rank under a launcher counts as lost", least=2
     )
 
 

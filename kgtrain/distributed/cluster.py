@@ -9,6 +9,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
@@ -107,12 +108,19 @@ class Cluster:
             raise KgtrainError(f"RANK is {self._rank}, and WORLD_SIZE only {self._world_size}")
         place, waits = f"port {port} of {address}", timeouts(me.flags)
         serves = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        self._store = open_store(address, port, serves, waits[0])
-        me = replace(me, address=_route(address))
-        try:
+
+        def meet() -> tuple[Any, str, list[RankInfo]]:
+            self._store = open_store(address, port, serves, waits[0])
             # gloo's wait for a key blocks its connection, so the heartbeats need their own.
             second = self._store.clone()
-            attempt, self._ranks = self._rendezvous(me, place, waits[1])
+            return second, *self._rendezvous(replace(me, address=_route(address)), place, waits[1])
+
+        try:
+            # In a thread, since a call to a host that is frozen or cut off never returns.
+            meeting = ThreadPoolExecutor(1).submit(meet)
+            second, attempt, self._ranks = meeting.result(sum(waits) + _LEAST_SECONDS_TO_CONNECT)
+        except TimeoutError:
+            raise KgtrainError(f"{place} has stopped answering before all met") from None
         except RuntimeError:
             raise KgtrainError(f"the connection to {place} broke before all met") from None
         self._names = [f"rank {k} ({r.host}, {r.address})" for k, r in enumerate(self._ranks)]
@@ -134,9 +142,7 @@ class Cluster:
     def group(self) -> Iterator[GlooGroup]:
         """Refuse ranks that differ, and connect the rest. The lead is the group's first rank."""
         monitor, cause = self._monitor, None
-        for number in SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._hear)
+        _handle_signals(self._hear)
         try:
             self._require_same("version of ", [each.versions for each in self._ranks])
             self._require_same("value of ", [each.flags for each in self._ranks])
@@ -146,14 +152,14 @@ class Cluster:
             interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
             group = GlooGroup(rank, size, store, interface, monitor.heartbeat, monitor.alarm)
             yield group
+            _handle_signals(signal.SIG_IGN)  # nothing is left to interrupt
             monitor.finish()
         except BaseException as error:
             cause = error
             raise
         finally:
             # A launcher ends all ranks when one ends, and each has yet to say why.
-            for number in SIGNALS:
-                signal.signal(number, signal.SIG_IGN)
+            _handle_signals(signal.SIG_IGN)
             monitor.leave(cause)
 
     def _hear(self, number: int, _: object) -> None:
@@ -198,6 +204,13 @@ class Cluster:
         if ip_address(address).is_loopback and outside:
             address = _route(outside[0])
         return interface_of(address, "set GLOO_SOCKET_IFNAME")
+
+
+def _handle_signals(handler: Any) -> None:
+    """A signal that is ignored, as under nohup, stays so."""
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def _route(host: str) -> str:

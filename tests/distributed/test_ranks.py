@@ -211,6 +211,8 @@ match sys.argv[1]:
     case "leaving":  # until rank 0 has gone, with the store
         delay(PrefixStore, "add", 1, lambda: time.sleep(0.5))
         delay(Alarm, "check", 1, lambda: monitor._is_done and monitor._left.wait())
+    case "signal":  # which another rank passes on to the lead when the work is done
+        delay(PeerMonitor, "finish", 0, lambda: signal.raise_signal(signal.SIGTERM))
     case "frozen_before_the_end":
         delay(PeerMonitor, "finish", 2, freeze)
     case "frozen_after_the_end":
@@ -229,7 +231,7 @@ os._exit(0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("what", ["first_heartbeat", "joining", "hearing", "leaving"])
+@pytest.mark.parametrize("what", ["first_heartbeat", "joining", "hearing", "leaving", "signal"])
 def test_a_job_succeeds_whichever_thread_is_late(rank, what):
     Path("delayed.py").write_text(DELAYED)
     for process in [rank(k, 2, what, "delayed.py") for k in range(2)]:
@@ -243,6 +245,22 @@ def test_a_rank_that_freezes_at_the_end_holds_up_no_other(rank, when, status):
     *others, _ = [rank(k, 3, f"frozen_{when}_the_end", "delayed.py") for k in range(3)]
     for process in others:
         assert ending(process, status).startswith("rank 2 (") == bool(status)
+
+
+IMPATIENT = """
+from kgtrain.cli.main import main
+from kgtrain.distributed import cluster
+cluster._LEAST_SECONDS_TO_CONNECT = 0
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_gives_up_on_a_store_that_is_frozen_before_all_have_met(rank, port):
+    Path("impatient.py").write_text(IMPATIENT)
+    with socket.create_server(("127.0.0.1", port)):  # which takes connections, and says nothing
+        process = rank(1, 2, f"{ENDLESS} --peer_timeout 2 --hang_timeout 1", "impatient.py")
+        assert f"port {port} of 127.0.0.1 has stopped answering" in ending(process)
 
 
 def test_a_busy_port_is_named(rank, port):
