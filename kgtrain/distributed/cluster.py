@@ -107,25 +107,17 @@ class Cluster:
         if not 0 <= self._rank < self._world_size:
             raise KgtrainError(f"RANK is {self._rank}, and WORLD_SIZE only {self._world_size}")
         place, waits = f"port {port} of {address}", timeouts(me.flags)
-        serves = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-
-        def meet() -> tuple[Any, str, list[RankInfo]]:
-            self._store = open_store(address, port, serves, waits[0])
-            # gloo's wait for a key blocks its connection, so the heartbeats need their own.
-            second = self._store.clone()
-            return second, *self._rendezvous(replace(me, address=_route(address)), place, waits[1])
-
         try:
             # In a thread, since a call to a host that is frozen or cut off never returns.
-            meeting = ThreadPoolExecutor(1).submit(meet)
-            second, attempt, self._ranks = meeting.result(sum(waits) + _LEAST_SECONDS_TO_CONNECT)
+            meeting = ThreadPoolExecutor(1).submit(self._meet, me, address, port, place)
+            seconds = sum(waits) + _LEAST_SECONDS_TO_CONNECT
+            self._ranks, self._store, heartbeats = meeting.result(seconds)
         except TimeoutError:
             raise KgtrainError(f"{place} has stopped answering before all met") from None
         except RuntimeError:
             raise KgtrainError(f"the connection to {place} broke before all met") from None
         self._names = [f"rank {k} ({r.host}, {r.address})" for k, r in enumerate(self._ranks)]
-        self._store, second = (dist.PrefixStore(attempt, each) for each in (self._store, second))
-        self._monitor = PeerMonitor(second, place, self._rank, self._names, *waits)
+        self._monitor = PeerMonitor(heartbeats, place, self._rank, self._names, *waits)
         self.launchers = sorted({each.launcher for each in self._ranks} - {""})
         # The furthest checkpoint first, so that no work is lost where hosts share no files.
         claims = [(self._progress(each), each.data is not None) for each in self._ranks]
@@ -167,9 +159,23 @@ class Cluster:
             raise Interrupted(number)
         self._monitor.signal = number
 
-    def _rendezvous(self, me: RankInfo, place: str, timeout: float) -> tuple[str, list[RankInfo]]:
+    def _meet(
+        self, me: RankInfo, address: str, port: int, place: str
+    ) -> tuple[list[RankInfo], Any, Any]:
+        """All ranks, and two connections to their store: gloo's wait for a key blocks its own."""
+        peer_timeout, hang_timeout = timeouts(me.flags)
+        serves = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        store = open_store(address, port, serves, peer_timeout)
+        second = store.clone()  # now, while rank 0 is sure to wait for this one
+        me = replace(me, address=_route(address))
+        attempt, ranks = self._rendezvous(store, me, place, hang_timeout)
+        return ranks, dist.PrefixStore(attempt, store), dist.PrefixStore(attempt, second)
+
+    def _rendezvous(
+        self, store: Any, me: RankInfo, place: str, timeout: float
+    ) -> tuple[str, list[RankInfo]]:
         """A restart finds the last attempt's keys in the store, so each attempt has its own."""
-        store, deadline, keys = self._store, time.monotonic() + timeout, []
+        deadline, keys = time.monotonic() + timeout, []
         if self._rank == 0:
             store.set("kgtrain", me.nonce)
         while time.monotonic() < deadline:
@@ -207,7 +213,7 @@ class Cluster:
 
 
 def _handle_signals(handler: Any) -> None:
-    """A signal that is ignored, as under nohup, stays so."""
+    """As `signals_handled`, but for good: a rank must live to say why it ends."""
     for number in SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handler)
