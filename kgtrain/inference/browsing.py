@@ -12,7 +12,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.name_lists import like
 from kgtrain.inference.context import Context
 from kgtrain.inference.predict import Predictor, Row
-from kgtrain.inference.questions import Questions, as_rows, described, ids_named
+from kgtrain.inference.questions import Questions, as_rows, described, ids_named, names_and_labels
 from kgtrain.inference.shortlists import Options, similar
 
 _NEIGHBOURS, _SHARING = 10, 4  # a relation is asked about if so many of the like entities have it
@@ -21,9 +21,7 @@ _MOST_ASKED, _OF_EACH = 32, 3  # questions about an entity, and the answers that
 
 def search(graph: Graph, text: str, of_relations: bool, top: int) -> list[Row]:
     """Whole matches come first, then beginnings, then parts, each by degree. Or else like ones."""
-    texts = (
-        (graph.relations, graph.relation_labels) if of_relations else (graph.entities, graph.labels)
-    )
+    texts = names_and_labels(graph, of_relations)
     merits, text = np.zeros(len(texts[0]), np.int8), text.strip()
     for names in (each for each in texts if each is not None):
         are_there = (pc.match_substring(names, word, ignore_case=True) for word in text.split())

@@ -14,7 +14,7 @@ from kgtrain.core.arrays import Ids, Triples, first_true
 from kgtrain.core.errors import KgtrainError, log, require
 from kgtrain.data.formats import open_table
 from kgtrain.data.frames import table_in_memory
-from kgtrain.data.graph import Graph, places_of
+from kgtrain.data.graph import Graph, Names, places_of
 from kgtrain.data.headers import role_of
 from kgtrain.data.name_lists import ids_among, ids_of, looked_up
 from kgtrain.data.strings import shown
@@ -29,10 +29,16 @@ _SAY_HOW = (
 )
 
 
-def ids_named(graph: Graph, names: Sequence[str], are_relations: bool) -> Ids:
+def names_and_labels(graph: Graph, are_relations: bool) -> tuple[Names, pa.Array | None]:
     if are_relations:
-        return ids_of(names, graph.relations, "the model has no relation", graph.relation_labels)
-    return ids_of(names, graph.entities, "the model has no entity", graph.labels)
+        return graph.relations, graph.relation_labels
+    return graph.entities, graph.labels
+
+
+def ids_named(graph: Graph, names: Sequence[str], are_relations: bool) -> Ids:
+    known, labels = names_and_labels(graph, are_relations)
+    kind = "relation" if are_relations else "entity"
+    return ids_of(names, known, f"the model has no {kind}", labels)
 
 
 def candidates_of(
@@ -41,12 +47,8 @@ def candidates_of(
     """Sorted, or None for all."""
     if are_relations:
         require(types is None, "--type is for entities, and a relation is asked for")
-        return (
-            None
-            if names is None
-            else ids_among(names, graph.relations, "--candidates", graph.relation_labels)
-        )
-    ids = None if names is None else ids_among(names, graph.entities, "--candidates", graph.labels)
+    known, labels = names_and_labels(graph, are_relations)
+    ids = None if names is None else ids_among(names, known, "--candidates", labels)
     if types is None:
         return ids
     if graph.types is None:
@@ -79,7 +81,7 @@ def names_of(graph: Graph, triples: Triples) -> list[list[str]]:
 
 def labels_of(graph: Graph, names: Sequence[str], are_relations: bool) -> dict[str, str]:
     """Of those that have one."""
-    labels = graph.relation_labels if are_relations else graph.labels
+    _, labels = names_and_labels(graph, are_relations)
     if labels is None or not names:
         return {}
     found = labels.take(ids_named(graph, names, are_relations)).to_pylist()
@@ -220,12 +222,7 @@ def _encoded(graph: Graph, block: RowBlock, skips_unknown: bool, may_have_header
     triples = np.full((len(block), 3), -1, np.int32)
     for role, fields in block.only(*TRIPLE).columns.items():
         column = TRIPLE.index(role)
-        known = (
-            (graph.entities, graph.labels)
-            if column != 1
-            else (graph.relations, graph.relation_labels)
-        )
-        ids = looked_up(fields, *known)
+        ids = looked_up(fields, *names_and_labels(graph, column == 1))
         is_unknown = (ids < 0) & ~np.asarray(pc.is_in(fields, pa.array(["", _MISSING])))
         if (index := first_true(is_unknown)) is not None and not skips_unknown:
             try:
